@@ -1,0 +1,23 @@
+"""Mistakes that the user can fix. The command line prints them without a traceback and exits with 2."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """The message names the cause and the fix."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """A sentence that points to the nearest valid word, or lists them all."""
+    choices = sorted(valid)
+    if nearest := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def require_at_least(minimum: float, **settings: float | None) -> None:
+    """Refuse any setting below `minimum`. None stands for a default, and passes."""
+    for name, value in settings.items():
+        if value is not None and not value >= minimum:
+            raise UsageError(f"{name} must be at least {minimum}, not {value}.")

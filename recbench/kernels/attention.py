@@ -1,0 +1,104 @@
+"""HSTU attention: out_i = scale · Σ_j mask_ij · SiLU(q_i·k_j / √head_dim) · v_j, with no softmax."""
+
+from abc import ABC, abstractmethod
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from recbench.errors import UsageError
+from recbench.kernels.mask import JaggedMask
+
+
+class Attention(ABC):
+    """An implementation of the attention. Subclass it, and name it in `model.attention`, to try your own."""
+
+    @abstractmethod
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        """q, k, v and the result are [tokens, heads, head_dim]."""
+
+    def check(self, device: torch.device, head_dim: int) -> None:  # noqa: B027
+        """Raise UsageError if this implementation cannot run so. Called before training."""
+
+
+class ReferenceAttention(Attention):
+    """The definition, one sequence at a time. The others are tested against it."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        indices = torch.arange(len(mask.lengths), device=q.device).split(1)
+        sequences = zip(indices, *(x.split(mask.lengths) for x in (q, k, v)), strict=True)
+        outputs = [
+            _dense_attention(q[None], k[None], v[None], mask.dense(index, len(q)), scale)[0]
+            for index, q, k, v in sequences
+        ]
+        return torch.cat(outputs)
+
+
+class BucketedAttention(Attention):
+    """Plain PyTorch that batches sequences of like length, padding none by more than a quarter."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        if not len(q):
+            return q + k + v
+        buckets = [
+            (torch.tensor(members, device=q.device), mask.lengths[members[0]])
+            for members in length_buckets(mask.lengths)
+        ]
+        tokens, is_real = [], []
+        for sequences, size in buckets:
+            token = mask.offsets[sequences, None] + torch.arange(size, device=q.device)
+            tokens.append(token.flatten())
+            is_real.append((token < mask.offsets[sequences + 1, None]).flatten())
+
+        # One gather for all buckets: one each would cost a full-size gradient each.
+        source, real = torch.cat(tokens), torch.cat(is_real).nonzero()[:, 0]
+        sizes = [len(token) for token in tokens]
+        padded = [x.index_select(0, source.clamp(max=len(q) - 1)).split(sizes) for x in (q, k, v)]
+        outputs = []
+        for (sequences, size), *inputs in zip(buckets, *padded, strict=True):
+            q_b, k_b, v_b = (x.unflatten(0, (-1, size)) for x in inputs)
+            outputs.append(_dense_attention(q_b, k_b, v_b, mask.dense(sequences, size), scale).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, real[source[real].argsort()])
+
+
+class TritonAttention(Attention):
+    """The fused jagged kernel, which never stores the attention matrix."""
+
+    MAX_HEAD_DIM = 256
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        from recbench.kernels.triton_attention import jagged_attention
+
+        return jagged_attention(q, k, v, mask, scale)
+
+    def check(self, device: torch.device, head_dim: int) -> None:
+        fix = "Set model.attention to BucketedAttention"
+        if device.type != "cuda":
+            raise UsageError(f"TritonAttention needs a CUDA device, and this run is on {device.type}. {fix}.")
+        if find_spec("triton") is None:
+            raise UsageError(f"TritonAttention needs Triton, which is not installed. {fix}, or install it.")
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            raise UsageError(f"TritonAttention needs an Ampere GPU or newer. {fix}.")
+        if head_dim > self.MAX_HEAD_DIM:
+            raise UsageError(f"TritonAttention takes head_dim up to {self.MAX_HEAD_DIM}, not {head_dim}. {fix}.")
+
+
+def default_attention(device: torch.device) -> Attention:
+    return TritonAttention() if device.type == "cuda" else BucketedAttention()
+
+
+def length_buckets(lengths: list[int]) -> list[list[int]]:
+    """Indices of the non-empty sequences, grouped. Each group starts with its longest."""
+    buckets: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if buckets and lengths[buckets[-1][0]] <= 1.25 * lengths[index]:
+            buckets[-1].append(index)
+        elif lengths[index]:
+            buckets.append([index])
+    return buckets
+
+
+def _dense_attention(q: Tensor, k: Tensor, v: Tensor, sees: Tensor, scale: float) -> Tensor:
+    scores = torch.einsum("bihd,bjhd->bhij", q * q.shape[-1] ** -0.5, k)
+    return torch.einsum("bhij,bjhd->bihd", F.silu(scores) * sees[:, None], v) * scale

@@ -1,0 +1,125 @@
+"""Launches the four passes of the Triton attention kernel, and ties them into autograd."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from recbench.kernels.mask import JaggedMask
+from recbench.kernels.triton_attention_pass import attention_pass
+
+
+class Tiling(NamedTuple):
+    owned: int
+    """Rows of the result that one program computes."""
+    streamed: int
+    """Rows of the other side that it reads at a time."""
+    warps: int
+    stages: int
+
+
+# By padded head dim: the tilings of the value passes (out, dV) and of the score passes (dQ, dK).
+HOPPER_TILINGS = {
+    16: (Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3)),
+    32: (Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3)),
+    64: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    128: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)),
+}
+
+
+@cache
+def choose_tiling(device: torch.device, dtype: torch.dtype, head_dim: int, score_pass: bool) -> Tiling:
+    if device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9:
+        return HOPPER_TILINGS[head_dim][score_pass]
+    # Small enough for the 99 KiB of shared memory that every GPU since Ampere has.
+    return Tiling(32, 32, 4, 2) if head_dim * dtype.itemsize <= 256 else Tiling(16, 16, 4, 1)
+
+
+def jagged_attention(q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+    if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise TypeError(f"TritonAttention takes bfloat16, float16 or float32, not {q.dtype}.")
+    head_dim = q.shape[-1]
+    padding = max(16, triton.next_power_of_2(head_dim)) - head_dim
+    if padding:  # Zeros add nothing to a dot product, so this is exact.
+        q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
+    out = _JaggedAttention.apply(q, k, v, mask, head_dim**-0.5, scale)
+    return out[..., :head_dim] if padding else out
+
+
+class _JaggedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, alpha: float, scale: float) -> Tensor:
+        q, k, v = _aligned(q), _aligned(k), _aligned(v)
+        ctx.save_for_backward(q, k, v)
+        ctx.settings = mask, alpha, scale
+        return run_pass((q, None), (k, v), mask, alpha, scale, owns_keys=False)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = ctx.saved_tensors
+        mask, alpha, scale = ctx.settings
+        d_out = _aligned(d_out)
+        dq = run_pass((q, d_out), (k, v), mask, alpha, alpha * scale, owns_keys=False)
+        dk = run_pass((k, v), (q, d_out), mask, alpha, alpha * scale, owns_keys=True)
+        dv = run_pass((k, None), (q, d_out), mask, alpha, scale, owns_keys=True)
+        return dq, dk, dv, None, None, None
+
+
+def run_pass(
+    owned: tuple[Tensor, Tensor | None],
+    streamed: tuple[Tensor, Tensor],
+    mask: JaggedMask,
+    alpha: float,
+    scale: float,
+    owns_keys: bool,
+) -> Tensor:
+    """One launch of `attention_pass`. A second owned tensor makes it a score pass."""
+    a, b = owned
+    out = torch.empty(a.shape, dtype=a.dtype, device=a.device)
+    tokens, heads, head_dim = a.shape
+    if not tokens:
+        return out
+    tiling = choose_tiling(a.device, a.dtype, head_dim, b is not None)
+    tiles = triton.cdiv(max(mask.lengths), tiling.owned)
+    attention_pass[(tiles * heads * len(mask.lengths),)](
+        _descriptor(a, tiling.owned),
+        None if b is None else _descriptor(b, tiling.owned),
+        _descriptor(streamed[0], tiling.streamed),
+        _descriptor(streamed[1], tiling.streamed),
+        out,
+        mask.offsets,
+        mask.targets,
+        tiles,
+        alpha,
+        scale,
+        HEADS=heads,
+        HEAD_DIM=head_dim,
+        CONTEXT=mask.context,
+        WINDOW=mask.window,
+        GROUP=mask.target_group,
+        OWNS_KEYS=owns_keys,
+        OWNED=tiling.owned,
+        STREAMED=tiling.streamed,
+        APPROXIMATE=a.is_cuda and a.dtype.itemsize == 2,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    return out
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """`x` as the copy engine can read it. Column slices of a fused projection pass without a copy."""
+    readable = x.stride()[1:] == (x.shape[2], 1) and x.stride(0) >= x.shape[1] * x.shape[2]
+    if readable and x.data_ptr() % 16 == 0 and x.stride(0) * x.itemsize % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _descriptor(x: Tensor, rows: int) -> TensorDescriptor:
+    tokens, heads, head_dim = x.shape
+    return TensorDescriptor(x, [tokens, heads * head_dim], [x.stride(0), 1], [rows, head_dim])

@@ -1,0 +1,183 @@
+"""One Triton kernel that computes HSTU attention and each of its three gradients.
+
+A program owns a tile of rows of A (and B), and streams the rows of X and Y past it. With S = α·A·Xᵀ:
+
+    pass   A  B   X  Y    result
+    out    Q      K  V    (mask ⊙ SiLU(S)) · Y
+    dV     K      Q  dO   the same
+    dQ     Q  dO  K  V    (mask ⊙ SiLU'(S) ⊙ B·Yᵀ) · X
+    dK     K  V   Q  dO   the same
+
+With no softmax to carry, each pass keeps one accumulator. So it fits in registers at head dim 256,
+needs no atomics, and is deterministic.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def attention_pass(
+    a_desc: tl.tensor_descriptor,
+    b_desc: tl.tensor_descriptor,
+    x_desc: tl.tensor_descriptor,
+    y_desc: tl.tensor_descriptor,
+    out: tl.tensor,
+    offsets: tl.tensor,
+    targets: tl.tensor,
+    tiles: tl.tensor,
+    alpha: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    CONTEXT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    OWNS_KEYS: tl.constexpr,
+    OWNED: tl.constexpr,
+    STREAMED: tl.constexpr,
+    APPROXIMATE: tl.constexpr,
+) -> None:
+    # Neighbouring programs share a head, whose rows then stay in L2. Its longest tiles start first.
+    tile = tl.program_id(0) % tiles
+    if not OWNS_KEYS:
+        tile = tiles - 1 - tile
+    column = tl.program_id(0) // tiles % HEADS * HEAD_DIM
+    sequence = tl.program_id(0) // tiles // HEADS
+    start = tl.load(offsets + sequence).to(tl.int32)
+    length = tl.load(offsets + sequence + 1).to(tl.int32) - start
+    first = tile * OWNED
+    if first >= length:
+        return
+    history_end = length - tl.load(targets + sequence).to(tl.int32)
+
+    # Tiles may run into the next sequence. Such rows are masked when streamed, and not stored when owned.
+    a = a_desc.load([start + first, column])
+    b = None
+    if b_desc is not None:
+        b = b_desc.load([start + first, column])
+    owned = first + tl.arange(0, OWNED)
+    total = tl.zeros((OWNED, HEAD_DIM), tl.float32)
+
+    if OWNS_KEYS:
+        lead, low, high, clear_low, clear_high = _queries_of(first, length, history_end, CONTEXT, WINDOW, OWNED)
+    else:
+        lead, low, high, clear_low, clear_high = _keys_of(first, length, history_end, CONTEXT, WINDOW, OWNED)
+    low = low // STREAMED
+    high = tl.cdiv(high, STREAMED)
+    lead = tl.minimum(tl.cdiv(lead, STREAMED), low)
+    clear_low = tl.minimum(tl.maximum(tl.cdiv(clear_low, STREAMED), low), high)
+    clear_high = tl.maximum(clear_high // STREAMED, clear_low)
+
+    for block in range(clear_low, clear_high):
+        row = start + block * STREAMED
+        x, y = x_desc.load([row, column]), y_desc.load([row, column])
+        total = _accumulate(total, a, b, x, y, None, alpha, APPROXIMATE)
+
+    # The blocks that need the mask: [0, lead), [low, clear_low) and [clear_high, high).
+    for count in range(lead + clear_low - low + high - clear_high):
+        edge = tl.where(count < lead, count, count - lead + low)
+        edge = tl.where(edge < clear_low, edge, edge - clear_low + clear_high) * STREAMED
+        x, y = x_desc.load([start + edge, column]), y_desc.load([start + edge, column])
+        streamed = (edge + tl.arange(0, STREAMED))[None, :]
+        if OWNS_KEYS:
+            sees = _sees(streamed, owned[:, None], history_end, CONTEXT, WINDOW, GROUP) & (streamed < length)
+        else:
+            sees = _sees(owned[:, None], streamed, history_end, CONTEXT, WINDOW, GROUP)
+        total = _accumulate(total, a, b, x, y, sees, alpha, APPROXIMATE)
+
+    rows = (start + owned).to(tl.int64) * (HEADS * HEAD_DIM)
+    pointers = out + rows[:, None] + column + tl.arange(0, HEAD_DIM)[None, :]
+    tl.store(pointers, (total * scale).to(out.dtype.element_ty), mask=owned[:, None] < length)
+
+
+@triton.jit
+def _keys_of(
+    first: tl.tensor,
+    length: tl.tensor,
+    history_end: tl.tensor,
+    CONTEXT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    OWNED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Some query of the tile sees the keys in [low, high), and all see those in [clear_low, clear_high)."""
+    zero = first * 0
+    low, clear_low = zero, zero
+    if WINDOW is not None:
+        low = tl.where(first - WINDOW < CONTEXT, 0, first - WINDOW)
+        clear_low = tl.maximum(first + OWNED - 1 - WINDOW, 0)
+    high = tl.minimum(first + OWNED, length)
+    high = tl.where(first < CONTEXT, tl.maximum(high, history_end), high)
+    return zero, low, high, clear_low, tl.minimum(first, history_end)
+
+
+@triton.jit
+def _queries_of(
+    first: tl.tensor,
+    length: tl.tensor,
+    history_end: tl.tensor,
+    CONTEXT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    OWNED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The same for a tile of keys, which the contextual queries in [0, lead) see as well."""
+    high, clear_high = length, length
+    if WINDOW is not None:
+        high = tl.minimum(tl.maximum(first + OWNED, CONTEXT) + WINDOW, length)
+        clear_high = tl.minimum(first + WINDOW + 1, length)
+    clear_high = tl.where(first + OWNED <= history_end, clear_high, 0)
+    return tl.where(first < history_end, CONTEXT, 0), first, high, first + OWNED, clear_high
+
+
+@triton.jit
+def _sees(
+    i: tl.tensor,
+    j: tl.tensor,
+    history_end: tl.tensor,
+    CONTEXT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """Whether query i sees key j, as in `JaggedMask.dense`."""
+    group_start = i - tl.maximum(i - history_end, 0) % GROUP
+    sees = (j <= i) & ((j < history_end) | (j >= group_start))
+    if WINDOW is not None:
+        sees &= i - tl.maximum(j, CONTEXT - 1) <= WINDOW
+    if CONTEXT > 0:
+        sees |= (i < CONTEXT) & (j < history_end)
+    return sees
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    sees: tl.tensor,
+    alpha: tl.tensor,
+    APPROXIMATE: tl.constexpr,
+) -> tl.tensor:
+    # With h = s/2 and t = tanh(h): SiLU(s) = h + h·t, and SiLU'(s) = (1 + t)(1 + h − h·t)/2.
+    h = tl.dot(a, x.T, input_precision="ieee") * (0.5 * alpha)
+    if b is None:
+        weights = h + h * _tanh(h, APPROXIMATE)
+        values = y
+    else:
+        d_weights = tl.dot(b, y.T, input_precision="ieee")
+        t = _tanh(h, APPROXIMATE)
+        weights = d_weights * (0.5 + 0.5 * t) * (1.0 + h - h * t)
+        values = x
+    if sees is not None:
+        weights = tl.where(sees, weights, 0.0)
+    return tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+
+
+@triton.jit
+def _tanh(h: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
+    if APPROXIMATE:  # One instruction, and as exact as a 16-bit float.
+        t = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [h], tl.float32, True, 1)
+    else:
+        t = 2.0 * tl.sigmoid(2.0 * h) - 1.0
+    return t

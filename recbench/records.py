@@ -1,0 +1,93 @@
+"""What a run stores (step rows and the run record), and how any code adds to the current step."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, Protocol, SupportsFloat
+
+FORMAT_VERSION = 1
+
+StepRow = dict[str, float]
+"""One rank's measurements of one step. What could not be measured is absent."""
+
+INDEX_COLUMNS = ("rank", "step", "warmup", "end_time")
+EVENT_COLUMNS = ("compiles", "malloc_retries", "device_mallocs")
+MEASURED_COLUMNS = (
+    *("step_ms", "wall_ms", "gpu_ms", "gpu_busy_ms", "cpu_ms", "gc_ms"),
+    *("forward_ms", "backward_ms", "optimizer_ms"),
+    *("gpu_alloc_gib", "gpu_reserved_gib", "gpu_used_gib", "rss_gib"),
+    *EVENT_COLUMNS,
+)
+
+Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
+
+
+@dataclass
+class RunRecord:
+    """All that is known of a run, apart from its steps and artifacts."""
+
+    experiment: str
+    name: str | None
+    start_time: float
+    status: Status = "RUNNING"
+    end_time: float | None = None
+    ranks: int = 1
+    peak_tflops: float | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    logger_run_id: str | None = None
+    """The run of the Trainer's MLFlowLogger, which is written to instead of a new one."""
+    format_version: int = FORMAT_VERSION
+
+
+class StepSink(Protocol):
+    """Receives reports and phases while a PerfCallback is recording."""
+
+    def add(self, values: Mapping[str, SupportsFloat]) -> None: ...
+    def mark(self) -> Any: ...
+    def end_phase(self, column: str, start: Any) -> None: ...
+
+
+_sink: StepSink | None = None
+
+
+@contextmanager
+def recording_to(sink: StepSink) -> Iterator[None]:
+    global _sink
+    previous, _sink = _sink, sink
+    try:
+        yield
+    finally:
+        _sink = previous
+
+
+def report(**values: SupportsFloat) -> None:
+    """Add numbers or one-element tensors to the current step's row, without waiting for the device.
+
+    Values reported under one name within a step are summed. Outside a recorded run this does nothing.
+    """
+    for name in values:
+        _check_column_name(name)
+    if _sink is not None:
+        _sink.add(values)
+
+
+@contextmanager
+def phase(column: str) -> Iterator[None]:
+    """Add the block's duration, on the clock of `step_ms`, to a column of the current step."""
+    sink = _sink
+    start = sink.mark() if sink else None
+    yield
+    if sink:
+        sink.end_phase(column, start)
+
+
+@cache
+def _check_column_name(name: str) -> None:
+    if name in INDEX_COLUMNS or name in MEASURED_COLUMNS:
+        raise ValueError(f"recbench measures {name!r} itself. Report yours under another name.")
+    # MLflow would reject every metric sent along with a bad name.
+    if len(name) > 200 or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", name, re.ASCII):
+        raise ValueError(f"Cannot report {name!r}: a name is up to 200 letters, digits and _ . - / signs.")

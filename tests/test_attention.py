@@ -1,0 +1,152 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from recbench.errors import UsageError
+from recbench.kernels import BucketedAttention, JaggedMask, ReferenceAttention, TritonAttention
+from recbench.kernels.attention import length_buckets
+
+# Without a GPU, the kernel runs in Triton's interpreter.
+KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MASKS = {
+    "causal": {},
+    "context": {"context": 3},
+    "targets": {"targets": 37},
+    "groups": {"targets": 37, "target_group": 4},
+    "window": {"window": 75},
+    "narrow-window": {"window": 0},
+    "long-context": {"context": 40, "window": 9},
+    "everything": {"context": 3, "targets": 9, "target_group": 2, "window": 70},
+}
+
+
+def make_mask(lengths, device="cpu", targets=0, **rules):
+    sizes = torch.tensor(lengths, device=device)
+    offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+    room = (sizes - rules.get("context", 0)).clamp(min=0)
+    return JaggedMask(offsets, room.clamp(max=targets), lengths, **rules)
+
+
+def results(attention, qkv, d_out, mask):
+    qkv = qkv.detach().requires_grad_()
+    out = attention(*qkv.unbind(1), mask, 0.1)
+    out.backward(d_out)
+    return out.detach(), *qkv.grad.unbind(1)
+
+
+def assert_matches_reference(attention, mask, heads, head_dim, dtype, tolerance):
+    torch.manual_seed(0)
+    qkv = torch.randn(sum(mask.lengths), 3, heads, head_dim, device=mask.offsets.device).to(dtype)
+    d_out = torch.randn_like(qkv[:, 0])
+    expected = results(ReferenceAttention(), qkv.double(), d_out.double(), mask)
+    actual = results(attention, qkv, d_out, mask)
+    for name, got, want in zip(["out", "dq", "dk", "dv"], actual, expected, strict=True):
+        assert got.dtype == dtype
+        # By sequence, so that a wrong short one cannot hide among the long ones.
+        for got_rows, want_rows in zip(got.split(mask.lengths), want.split(mask.lengths), strict=True):
+            assert (got_rows - want_rows).norm() <= tolerance * want_rows.norm(), (name, len(got_rows))
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Fills every torch.empty with NaN, which exposes elements that a kernel never wrote."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@given(st.integers(0, 3), st.integers(0, 6), st.integers(0, 5), st.none() | st.integers(0, 6), st.integers(1, 3))
+def test_mask_follows_its_definition(context, history, targets, window, group):
+    length, end = context + history + targets, context + history
+    mask = make_mask([length], targets=targets, context=context, window=window, target_group=group)
+    dense = mask.dense(torch.tensor([0]), length + 2)[0]
+
+    def position(i):
+        return max(i - context + 1, 0) if context else i
+
+    for i, j in itertools.product(range(length + 2), repeat=2):
+        sees = i == j or position(i) > position(j)
+        if i >= end and j >= end:
+            sees &= (i - end) // group == (j - end) // group
+        if window is not None:
+            sees &= position(i) - position(j) <= window
+        sees |= i < context and j < end
+        assert dense[i, j] == (sees and max(i, j) < length)
+
+
+def test_reference_on_a_case_worked_by_hand():
+    q, k, v = torch.tensor([[1.0, 2.0], [1.0, -1.0], [10.0, 100.0]]).view(3, 2, 1, 1)
+    out = ReferenceAttention()(q, k, v, make_mask([2]), 0.5)
+    assert out.flatten().tolist() == pytest.approx([0.5 * 7.31059, 0.5 * (17.61594 - 23.84058)], rel=1e-5)
+
+
+@pytest.mark.parametrize("rules", MASKS.values(), ids=MASKS)
+def test_bucketed_matches_reference(rules, device):
+    mask = make_mask([0, 1, 130, 33, 0, 120, 30, 2, 1, 110], device, **rules)
+    assert_matches_reference(BucketedAttention(), mask, 2, 5, torch.float64, 1e-12)
+
+
+@given(st.lists(st.integers(0, 5000), max_size=40))
+def test_buckets_hold_each_sequence_once_and_pad_little(lengths):
+    buckets = length_buckets(lengths)
+    assert sorted(itertools.chain(*buckets)) == [index for index, length in enumerate(lengths) if length]
+    for bucket in buckets:
+        assert all(lengths[index] <= lengths[bucket[0]] <= 1.25 * lengths[index] for index in bucket)
+
+
+@pytest.mark.parametrize("rules", MASKS.values(), ids=MASKS)
+@pytest.mark.usefixtures("poisoned_memory")
+def test_kernel_matches_reference(rules):
+    mask = make_mask([0, 1, 170, 32, 0, 65], KERNEL_DEVICE, **rules)
+    assert_matches_reference(TritonAttention(), mask, 2, 16, torch.float32, 1e-5)
+
+
+@pytest.mark.skipif(KERNEL_DEVICE == "cuda", reason="each example would be compiled anew")
+@settings(max_examples=20)
+@given(
+    lengths=st.lists(st.integers(0, 200), min_size=1, max_size=2),
+    context=st.integers(0, 70),
+    targets=st.integers(0, 100),
+    window=st.none() | st.integers(0, 150),
+    target_group=st.integers(1, 40),
+)
+def test_kernel_skips_only_blocks_that_are_masked_out(lengths, **rules):
+    from recbench.kernels import triton_attention
+
+    with pytest.MonkeyPatch.context() as patch:
+        # Owned tiles span several streamed blocks here, as they do on Hopper.
+        patch.setattr(triton_attention, "choose_tiling", lambda *_: triton_attention.Tiling(64, 16, 4, 1))
+        assert_matches_reference(TritonAttention(), make_mask(lengths, **rules), 1, 16, torch.float32, 1e-5)
+
+
+def test_kernel_pads_an_odd_head_dim_exactly():
+    assert_matches_reference(TritonAttention(), make_mask([40, 3], KERNEL_DEVICE), 3, 25, torch.float32, 1e-5)
+
+
+@pytest.mark.parametrize("attention", [ReferenceAttention(), BucketedAttention(), TritonAttention()])
+def test_a_batch_without_tokens(attention):
+    qkv = torch.zeros(0, 3, 2, 16, device=KERNEL_DEVICE)
+    for result in results(attention, qkv, qkv[:, 0], make_mask([0, 0], KERNEL_DEVICE)):
+        assert result.shape == (0, 2, 16)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(
+    ("name", "head_dim", "dtype"),
+    [(name, 256, torch.bfloat16) for name in MASKS]
+    + [("everything", head_dim, torch.bfloat16) for head_dim in (16, 32, 50, 128)]
+    + [("everything", 64, torch.float16), ("everything", 256, torch.float32)],
+)
+def test_kernel_matches_reference_at_full_size(name, head_dim, dtype):
+    mask = make_mask([0, 1, 1500, 128, 0, 129, 127, 2, 700], "cuda", **MASKS[name])
+    tolerance = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}[dtype]
+    assert_matches_reference(TritonAttention(), mask, 4, head_dim, dtype, tolerance)
+
+
+def test_kernel_is_refused_on_cpu():
+    with pytest.raises(UsageError, match=r"needs a CUDA device.*BucketedAttention"):
+        TritonAttention().check(torch.device("cpu"), 64)
