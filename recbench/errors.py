@@ -11,7 +11,7 @@ class UsageError(ValueError):
 def suggest(word: str, valid: Iterable[str]) -> str:
     """A sentence that points to the nearest valid word, or lists them all."""
     choices = sorted(valid)
-    if nearest := get_close_matches(word.lower(), choices, n=1):
+    if nearest := get_close_matches(word, choices, n=1) or get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}."
 

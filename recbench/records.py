@@ -34,6 +34,7 @@ class RunRecord:
     status: Status = "RUNNING"
     end_time: float | None = None
     ranks: int = 1
+    planned_steps: int | None = None
     peak_tflops: float | None = None
     params: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,50 @@
+description: NVIDIA's reference HSTU ranking model on Zipf lengths, under the base and sparse-dist pipelines.
+repeats: 3
+
+base:
+  trainer: {precision: bf16-mixed, max_epochs: 1, enable_checkpointing: false}
+  perf: {warmup_steps: 10}
+  model:
+    class_path: recbench.training.HSTURanking
+    init_args:
+      network: {layers: 8, width: 1024, heads: 4, head_dim: 256}
+      head: [512]
+      # The reference has 50M rows in each dynamic table, over 16 GPUs. These are one GPU's share.
+      tables:
+        item: {dim: 128, dynamic: true, rows: 3125000}
+        user: {dim: 128, dynamic: true, rows: 3125000}
+        action: {dim: 128}
+        age: {dim: 128}
+        region: {dim: 128}
+      table_optimizer: {name: adam, lr: 0.001}
+  data:
+    class_path: recbench.data.SyntheticSequences
+    init_args:
+      batch_size: 32
+      batches: 60
+      lengths: {min: 1, max: 4096, exponent: 1.2, tail: clamp}
+      items: &unbounded {max: 0x4000_0000_0000_0000, exponent: 1.05, tail: truncate}
+      actions: {max: 99}
+      context:
+        user: *unbounded
+        age: {max: 99}
+        region: {max: 49}
+      tasks: 8
+
+small:
+  trainer: {accelerator: cpu, devices: 2, precision: 32-true}
+  model:
+    network: {layers: 2, width: 64, heads: 2, head_dim: 32}
+    head: [64]
+    tables:
+      item: {dim: 32, rows: 100000}
+      user: {dim: 32, rows: 100000}
+      action: {dim: 32}
+      age: {dim: 32}
+      region: {dim: 32}
+    table_optimizer: {name: rowwise_adagrad, lr: 0.01}
+  data: {batch_size: 16, lengths.max: 128}
+
+variants:
+  base: {}
+  sparse-dist: {model.pipeline: sparse_dist}

@@ -1,0 +1,1 @@
+"""Statistics over finished runs. It does not import torch."""

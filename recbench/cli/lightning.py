@@ -1,0 +1,23 @@
+"""`recbench fit`, `validate` and `test`."""
+
+import signal
+
+from recbench.runner.builds import check_builds
+
+
+def main() -> int:
+    check_builds()
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+    from recbench.training.cli import RecCLI
+
+    # Lightning would exit with 0 after SIGTERM, and with 1 after Ctrl-C.
+    try:
+        RecCLI()
+    except SIGTERMException:
+        return 128 + signal.SIGTERM
+    except SystemExit as leaving:
+        if isinstance(leaving.__context__, KeyboardInterrupt):
+            return 128 + signal.SIGINT
+        raise
+    return 0

@@ -1,0 +1,92 @@
+"""The table that ends `recbench run`."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from recbench.analysis.repeats import combine
+
+if TYPE_CHECKING:
+    from recbench.runner.study import Outcome
+
+_ABSENT = "-"
+_GAP = 2
+
+
+class _Column(NamedTuple):
+    header: str
+    metrics: tuple[str, ...]
+    format: str
+    optional: bool = False
+    """Shown only if some variant has it."""
+
+
+_COLUMNS = (
+    _Column("Step\nms", ("step_ms.mean",), ",.2f"),
+    _Column("± sd\nms", ("step_ms.spread",), ",.2f", optional=True),
+    _Column("GPU P90\nms", ("gpu_ms.p90",), ",.2f"),
+    _Column("CPU P90\nms", ("cpu_ms.p90",), ",.2f"),
+    _Column("Samples\na second", ("samples_per_s",), ",.0f"),
+    _Column("TFLOPS", ("tflops",), ".3g", optional=True),
+    _Column("MFU", ("mfu",), ".1%", optional=True),
+    _Column("GPU alloc\nGiB", ("gpu_alloc_gib.max",), ".2f"),
+    _Column("reserved\nGiB", ("gpu_reserved_gib.max",), ".2f"),
+    _Column("used\nGiB", ("gpu_used_gib.max",), ".2f"),
+    _Column("Retries\nP50/90/100", ("malloc_retries.p50", "malloc_retries.p90", "malloc_retries.max"), ".3g"),
+    _Column("RSS\nGiB", ("rss_gib.max",), ".2f"),
+    _Column("AUC", ("val/auc",), ".3f", optional=True),
+    _Column("HR@10", ("val/hr_at_10",), ".3f", optional=True),
+    _Column("NDCG@10", ("val/ndcg_at_10",), ".3f", optional=True),
+)
+
+
+def print_table(title: str, outcomes: "dict[str, list[Outcome]]") -> None:
+    """A row for each variant, from its finished runs. A narrow terminal gets the columns in several parts."""
+    finished = [[run.summary for run in runs if not run.failure] for runs in outcomes.values()]
+    figures = [combine(summaries) for summaries in finished]
+    counts = [
+        str(len(good)) if len(good) == len(runs) else f"{len(runs) - len(good)} of {len(runs)} failed"
+        for good, runs in zip(finished, outcomes.values(), strict=True)
+    ]
+    columns = [["Runs", *counts]]
+    for column in _COLUMNS:
+        cells = [_cell(column, variant) for variant in figures]
+        if not column.optional or set(cells) != {_ABSENT}:
+            columns.append([column.header, *cells])
+
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    names = ["Variant", *outcomes]
+    console.print(Text(f"\n{title}", style="bold"))
+    for part in _split_to_fit(columns, console.width - _width(names)):
+        table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
+        table.add_column(names[0], overflow="fold")
+        for header, *_ in part:
+            table.add_column(header, justify="right", no_wrap=True)
+        for row in list(zip(names, *part, strict=True))[1:]:
+            table.add_row(*map(Text, row))
+        console.print(table, "")
+
+
+def _cell(column: _Column, figures: dict[str, float]) -> str:
+    if not all(metric in figures for metric in column.metrics):
+        return _ABSENT
+    return "/".join(format(figures[metric], column.format) for metric in column.metrics)
+
+
+def _width(cells: list[str]) -> int:
+    return max(cell_len(line) for cell in cells for line in cell.split("\n"))
+
+
+def _split_to_fit(columns: list[list[str]], room: int) -> list[list[list[str]]]:
+    parts: list[list[list[str]]] = []
+    for column in columns:
+        if not parts or sum(_width(other) + _GAP for other in [*parts[-1], column]) > room:
+            parts.append([])
+        parts[-1].append(column)
+    return parts

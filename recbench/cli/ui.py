@@ -1,0 +1,29 @@
+"""`recbench ui`."""
+
+import sys
+from argparse import Namespace
+
+from recbench.tracking.location import is_server, tracking_uri
+from recbench.tracking.store import Store
+from recbench.tracking.ui import run_list_links, serve
+
+
+def main(args: Namespace) -> int:
+    store = Store(tracking_uri())
+    if is_server(store.uri):  # It has a UI of its own.
+        _print_links(store, args.port)
+        return 0
+    print("Starting the MLflow UI. Stop it with Ctrl-C.", file=sys.stderr)
+    with serve(store, args.port) as server:
+        _print_links(store, args.port)
+        return 1 if server.wait() else 0
+
+
+def _print_links(store: Store, port: int) -> None:
+    links = run_list_links(store, port)
+    if not links:
+        print(
+            "There are no runs yet. `recbench run smoke` makes some, and prints their link.", file=sys.stderr
+        )
+    for name, link in links.items():
+        print(f"{name:{max(map(len, links))}}  {link}", flush=True)

@@ -1,0 +1,107 @@
+"""Batches, in the form that TorchRec's pipelines move between devices and streams."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
+from torchrec.streamable import Pipelineable
+
+
+@dataclass
+class TensorBundle(Pipelineable):
+    """A dataclass whose tensors move together. Its NumPy arrays stay on the host."""
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
+        return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self._map(lambda part: part.pin_memory())
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for part in self._movable().values():
+            part.record_stream(stream)
+
+    def _movable(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Tensor | Pipelineable)}
+
+    def _map(self, change: Callable[[Any], Any]) -> Self:
+        return replace(self, **{name: change(part) for name, part in self._movable().items()})
+
+
+@dataclass(kw_only=True)
+class Batch(TensorBundle):
+    ids: KeyedJaggedTensor | None
+    """The plain features."""
+    weighted_ids: KeyedJaggedTensor | None = None
+
+
+@dataclass(kw_only=True)
+class ClickBatch(Batch):
+    dense: Tensor
+    """[samples, dense features]"""
+    labels: Tensor
+    """[samples], 0.0 or 1.0"""
+
+
+@dataclass
+class Holdout(TensorBundle):
+    """What retrieval is judged on. The model never sees it."""
+
+    items: Tensor
+    """[sequences]: the item that came next."""
+    seen: Tensor
+    """[2, pairs]: sequence and item, for all that its user saw before, even beyond the length limit."""
+
+
+@dataclass(kw_only=True)
+class SequenceBatch(Batch):
+    item_counts: Tensor
+    """[sequences]: history and candidates together."""
+    candidate_counts: Tensor
+    """[sequences]: how many of the last items are candidates."""
+    host_item_counts: np.ndarray
+    host_candidate_counts: np.ndarray
+    """Host copies, so that sizes and FLOPs are known without waiting for the device."""
+    labels: Tensor | None = None
+    """One bit a task, for each candidate; for each item, if the data has no candidates."""
+    timestamps: Tensor | None = None
+    """[items], in seconds."""
+    holdout: Holdout | None = None
+
+    @classmethod
+    def of(
+        cls,
+        ids: KeyedJaggedTensor,
+        item_counts: np.ndarray,
+        candidate_counts: np.ndarray | None = None,
+        **rest: Any,
+    ) -> Self:
+        if candidate_counts is None:
+            candidate_counts = np.zeros_like(item_counts)
+        return cls(
+            ids=ids,
+            item_counts=torch.from_numpy(item_counts),
+            candidate_counts=torch.from_numpy(candidate_counts),
+            host_item_counts=item_counts,
+            host_candidate_counts=candidate_counts,
+            **rest,
+        )
+
+
+def keyed_ids(
+    features: Mapping[str, tuple[np.ndarray, np.ndarray]], weights: np.ndarray | None = None
+) -> KeyedJaggedTensor:
+    """Join each feature's (lengths, ids). The sizes are filled in now, as the device would need a sync."""
+    return KeyedJaggedTensor(
+        keys=list(features),
+        lengths=torch.from_numpy(
+            np.concatenate([lengths for lengths, _ in features.values()], dtype=np.int32)
+        ),
+        values=torch.from_numpy(np.concatenate([ids for _, ids in features.values()], dtype=np.int64)),
+        weights=None if weights is None else torch.from_numpy(weights),
+        length_per_key=[len(ids) for _, ids in features.values()],
+    ).sync()

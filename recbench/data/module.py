@@ -1,0 +1,132 @@
+"""The base of every data source: it turns a function from position to batch into Lightning's loaders."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from recbench.data.batch import Batch
+from recbench.data.schema import Schema
+from recbench.data.workload import describe_workload
+from recbench.errors import UsageError, require_at_least
+
+Split = Literal["train", "val", "test"]
+
+_BATCHES_DESCRIBED = 8
+
+
+class RecData(LightningDataModule, ABC):
+    def __init__(
+        self,
+        batch_size: int,
+        seed: int = 0,
+        workers: int = 0,
+        persistent_workers: bool = True,
+        pool: int | None = None,
+    ) -> None:
+        """A source of batches. Subclasses give `describe`, `batch_count` and `batch`.
+
+        Args:
+            batch_size: Samples in a batch, on each rank.
+            seed: The same seed gives the same batches, whatever the model, pipeline or workers.
+            workers: Loader processes for each rank. With 0, the training process makes the batches.
+            persistent_workers: Keep those processes between epochs.
+            pool: Make this many training batches before training, and replay them in turn.
+        """
+        super().__init__()
+        require_at_least(1, batch_size=batch_size, pool=pool)
+        require_at_least(0, seed=seed, workers=workers)
+        if pool and workers:
+            raise UsageError(
+                "A pool is made before training, so workers would only idle. Set data.workers to 0."
+            )
+        self.batch_size = batch_size
+        self.seed = seed
+        self.workers = workers
+        self.persistent_workers = persistent_workers
+        self.pool = pool
+
+    @abstractmethod
+    def describe(self) -> Schema:
+        """What the batches hold. Raise UsageError here for data that cannot be read."""
+
+    @abstractmethod
+    def batch_count(self, split: Split) -> int:
+        """Batches in an epoch, which must be the same on every rank. 0 if there is no such split."""
+
+    @abstractmethod
+    def batch(self, split: Split, epoch: int, index: int) -> Batch:
+        """This rank's batch. The same arguments must give the same batch."""
+
+    @cached_property
+    def schema(self) -> Schema:
+        return self.describe()
+
+    @property
+    def rank(self) -> int:
+        return self.trainer.global_rank if self.trainer else 0
+
+    @property
+    def ranks(self) -> int:
+        return self.trainer.world_size if self.trainer else 1
+
+    def train_dataloader(self) -> DataLoader:
+        return self._loader("train")
+
+    def val_dataloader(self) -> DataLoader | list:
+        return self._loader("val") if self.batch_count("val") else []
+
+    def test_dataloader(self) -> DataLoader | list:
+        return self._loader("test") if self.batch_count("test") else []
+
+    def run_artifacts(self) -> dict[str, Any]:
+        count = min(_BATCHES_DESCRIBED, self.batch_count("train"), self.pool or _BATCHES_DESCRIBED)
+        return {"workload": describe_workload([self.batch("train", 0, index) for index in range(count)])}
+
+    def _loader(self, split: Split) -> DataLoader:
+        count = self.batch_count(split)
+        pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        make: Callable[[int, int], Batch] = partial(self.batch, split)
+        if self.pool and split == "train":
+            pool = (make(*divmod(number, count)) for number in range(self.pool))
+            make = partial(_replay, [batch.pin_memory() if pin else batch for batch in pool], count)
+            pin = False
+        return DataLoader(
+            _Batches(make),
+            batch_size=None,
+            sampler=_Positions(count),
+            num_workers=self.workers,
+            persistent_workers=self.persistent_workers and self.workers > 0,
+            multiprocessing_context="fork" if self.workers else None,
+            pin_memory=pin,
+            generator=torch.Generator(),  # Or starting the loader would shift dropout's random numbers.
+        )
+
+
+def _replay(pool: list[Batch], batches_per_epoch: int, epoch: int, index: int) -> Batch:
+    return pool[(epoch * batches_per_epoch + index) % len(pool)]
+
+
+class _Batches(Dataset[Batch]):
+    def __init__(self, make: Callable[[int, int], Batch]) -> None:
+        self.make = make
+
+    def __getitem__(self, position: tuple[int, int]) -> Batch:
+        return self.make(*position)
+
+
+class _Positions(DistributedSampler):
+    """Yields (epoch, index), since persistent workers would not see an epoch set on the data set.
+
+    It is a DistributedSampler so that Lightning does not split the batches across ranks a second time.
+    """
+
+    def __init__(self, count: int) -> None:
+        super().__init__(range(count), num_replicas=1, rank=0, shuffle=False)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return ((self.epoch, index) for index in range(len(self)))

@@ -1,0 +1,45 @@
+"""What training asks of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from recbench.errors import UsageError
+
+
+class Output(NamedTuple):
+    loss_sum: Tensor
+    loss_terms: int
+    """How many terms that sum has. Training divides by their number over all ranks."""
+    logits: Tensor | None = None
+    labels: Tensor | None = None
+    """[predictions, tasks], from which validation computes AUC and normalised entropy."""
+
+
+class Work(NamedTuple):
+    """The useful work of training on one batch. Padding does not count."""
+
+    samples: int
+    flops: float
+    tokens: int | None = None
+
+
+class Model(nn.Module, ABC):
+    @abstractmethod
+    def forward(self, batch: Any, embeddings: Mapping[str, Tensor]) -> Output:
+        """`embeddings` holds each feature's rows: one for each id of a sequence, or each bag."""
+
+    @abstractmethod
+    def work(self, batch: Any) -> Work:
+        """Called in every step, so it must not read device tensors."""
+
+
+def common_dim(dims: Mapping[str, int], model: str) -> int:
+    """The width that all the given tables share."""
+    name_by_dim = {dim: name for name, dim in dims.items()}
+    if len(name_by_dim) > 1:
+        found = ", ".join(f"{name} has {dim}" for dim, name in name_by_dim.items())
+        raise UsageError(f"{model} needs one dim for these tables, but {found}. Change model.tables.")
+    return next(iter(name_by_dim))

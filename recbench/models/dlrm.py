@@ -1,0 +1,74 @@
+"""DLRM, from TorchRec's parts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchrec.models.dlrm import DenseArch, InteractionArch, InteractionDCNArch, OverArch
+from torchrec.modules.crossnet import LowRankCrossNet
+
+from recbench.data import ClickBatch
+from recbench.errors import UsageError, require_at_least
+from recbench.models.base import Model, Output, Work, common_dim
+
+
+@dataclass(frozen=True)
+class DLRMConfig:
+    """The dense part of DLRM.
+
+    Args:
+        bottom: Hidden widths of the MLP on the dense features. A last layer of the tables' dim is added.
+        top: Hidden widths of the MLP after the interaction. A last layer of one logit is added.
+        interaction: `dot` takes all pairwise dot products; `dcn` is DCNv2's low-rank cross network.
+        cross_layers: Layers of the cross network.
+        cross_rank: Rank of each cross layer.
+    """
+
+    bottom: list[int] = field(default_factory=lambda: [512, 256])
+    top: list[int] = field(default_factory=lambda: [1024, 1024, 512, 256])
+    interaction: Literal["dot", "dcn"] = "dot"
+    cross_layers: int = 3
+    cross_rank: int = 512
+
+    def __post_init__(self) -> None:
+        require_at_least(1, cross_layers=self.cross_layers, cross_rank=self.cross_rank)
+        if not self.top or min(*self.bottom, *self.top, 1) < 1:
+            raise UsageError("model.network.top needs at least one layer, and every width must be positive.")
+
+
+class DLRMModel(Model):
+    def __init__(self, config: DLRMConfig, dense_features: int, dims: Mapping[str, int]) -> None:
+        super().__init__()
+        self.features = list(dims)
+        dim, vectors = common_dim(dims, "DLRM"), len(dims) + 1
+        self.bottom = DenseArch(dense_features, [*config.bottom, dim])
+        if config.interaction == "dot":
+            width = dim + vectors * (vectors - 1) // 2
+            self.interaction = InteractionArch(len(dims))
+            interaction_products = vectors * vectors * dim
+        else:
+            width = vectors * dim
+            self.interaction = InteractionDCNArch(
+                len(dims), LowRankCrossNet(width, config.cross_layers, config.cross_rank)
+            )
+            interaction_products = config.cross_layers * 2 * width * config.cross_rank
+        self.top = OverArch(width, [*config.top, 1])
+
+        # Backward repeats each matrix product twice, except the first, whose input needs no gradient.
+        layers = [layer.weight.numel() for layer in self.modules() if isinstance(layer, nn.Linear)]
+        self.flops_per_sample = 2 * (3 * (sum(layers) + interaction_products) - layers[0])
+
+    def forward(self, batch: ClickBatch, embeddings: Mapping[str, Tensor]) -> Output:
+        dense = self.bottom(batch.dense)  # [samples, dim]
+        sparse = torch.stack([embeddings[name] for name in self.features], dim=1).to(dense.dtype)
+        logits = self.top(self.interaction(dense, sparse)).float()  # [samples, 1]
+        labels = batch.labels[:, None]
+        return Output(
+            F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"), len(labels), logits, labels
+        )
+
+    def work(self, batch: ClickBatch) -> Work:
+        return Work(samples=len(batch.labels), flops=len(batch.labels) * self.flops_per_sample)

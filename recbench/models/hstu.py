@@ -1,0 +1,150 @@
+"""The HSTU encoder (Zhai et al., 2024), in NVIDIA's variant, on jagged batches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from recbench.data import SequenceBatch, SequenceSchema
+from recbench.data.schema import ACTION, ITEM
+from recbench.errors import UsageError, require_at_least
+from recbench.kernels import Attention, JaggedMask
+from recbench.models.base import Work, common_dim
+from recbench.models.hstu_tokens import PositionEncoding, TokenLayout, lay_out_tokens
+
+
+@dataclass(frozen=True)
+class HSTUConfig:
+    """The encoder.
+
+    Args:
+        layers: Number of HSTU layers.
+        width: Width of the residual stream. MLPs lift the embeddings to it.
+        heads: Attention heads.
+        head_dim: Width of each head.
+        dropout: Applied to the input, and to each layer's gated output.
+        encoding: `position` counts tokens from the start. `time` counts them from the end, and adds their age.
+        window: How many positions back a token sees. Leave it out for all.
+        target_group: Candidate tokens see each other only within groups of this size.
+        attention_divisor: Divides the attention's output. Leave it out for the data's most tokens a sequence.
+    """
+
+    layers: int = 2
+    width: int = 128
+    heads: int = 2
+    head_dim: int = 64
+    dropout: float = 0.2
+    encoding: Literal["position", "time", "none"] = "position"
+    window: int | None = None
+    target_group: int = 1
+    attention_divisor: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, layers=self.layers, width=self.width, heads=self.heads, head_dim=self.head_dim)
+        require_at_least(1, target_group=self.target_group, attention_divisor=self.attention_divisor)
+        require_at_least(0, window=self.window)
+        if not 0 <= self.dropout < 1:
+            raise UsageError(f"dropout must be at least 0 and under 1, not {self.dropout}.")
+
+
+class LayerNorm(nn.LayerNorm):
+    """Keeps its input's dtype. Autocast would widen it to float32, and double the activations' memory."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return F.layer_norm(
+                x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps
+            )
+
+
+class HSTULayer(nn.Module):
+    def __init__(self, config: HSTUConfig, attention: Attention, scale: float) -> None:
+        super().__init__()
+        inner = config.heads * config.head_dim
+        self.heads, self.attention, self.scale = config.heads, attention, scale
+        self.input_norm = LayerNorm(config.width)
+        self.uvqk = nn.Linear(config.width, 4 * inner)
+        self.attention_norm = LayerNorm(inner)
+        self.dropout = nn.Dropout(config.dropout)
+        self.output = nn.Linear(inner, config.width, bias=False)
+
+    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
+        """[tokens, width] to the same."""
+        u, v, q, k = F.silu(self.uvqk(self.input_norm(x))).unflatten(1, (4, self.heads, -1)).unbind(1)
+        attended = self.attention(q, k, v, mask, self.scale)
+        return x + self.output(self.dropout(u.flatten(1) * self.attention_norm(attended.flatten(1))))
+
+
+class HSTU(nn.Module):
+    def __init__(
+        self, config: HSTUConfig, schema: SequenceSchema, dims: Mapping[str, int], attention: Attention
+    ) -> None:
+        super().__init__()
+        if config.encoding == "time" and not schema.timestamps:
+            raise UsageError("The data has no timestamps. Set model.network.encoding to position.")
+        self.config, self.schema = config, schema
+        self.per_item = [ITEM, ACTION][: schema.tokens_per_item]
+        self.item_lift = _lift(common_dim({name: dims[name] for name in self.per_item}, "HSTU"), config.width)
+        self.context_lifts = nn.ModuleList(_lift(dims[name], config.width) for name in schema.context)
+
+        # Fixed by the data's limit, not by the batch, so that a sequence's output does not depend on its batch.
+        max_tokens = max(1, schema.max_items * schema.tokens_per_item + len(schema.context))
+        scale = 1 / (config.attention_divisor or max_tokens)
+        self.encoding = None
+        if config.encoding != "none":
+            self.encoding = PositionEncoding(config.width, max_tokens, timed=config.encoding == "time")
+        self.dropout = nn.Dropout(config.dropout)
+        self.layers = nn.ModuleList(HSTULayer(config, attention, scale) for _ in range(config.layers))
+
+    def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
+        """The output at each candidate's item token, or without candidates at every item's: [items, width]."""
+        layout = lay_out_tokens(batch, self.schema, self.config.window, self.config.target_group)
+        x = self._tokens(layout, embeddings)
+        if self.encoding is not None:
+            x = self.encoding(x, layout, batch.timestamps)
+        x = self.dropout(x)
+        for layer in self.layers:
+            x = layer(x, layout.mask)
+        return x.index_select(0, layout.outputs)
+
+    def work(self, batch: SequenceBatch) -> Work:
+        context, per_item = len(self.schema.context), self.schema.tokens_per_item
+        targets = batch.host_candidate_counts * per_item
+        history = batch.host_item_counts * per_item - targets
+        tokens = int((context + history + targets).sum())
+        return Work(len(history), hstu_flops(self.config, context, history, targets), tokens)
+
+    def _tokens(self, layout: TokenLayout, embeddings: Mapping[str, Tensor]) -> Tensor:
+        lifted = [self.item_lift(torch.cat([embeddings[name] for name in self.per_item]))]
+        lifted += [
+            lift(embeddings[name]) for name, lift in zip(self.schema.context, self.context_lifts, strict=True)
+        ]
+        return torch.cat(lifted).index_select(0, layout.sources)
+
+
+def hstu_flops(config: HSTUConfig, context: int, history: np.ndarray, targets: np.ndarray) -> float:
+    """The layers' forward and backward FLOPs by NVIDIA's formula, less the pairs that a window hides.
+
+    `history` and `targets` are each sequence's token counts. Embeddings, lifts and heads are not counted.
+    """
+    inner, width = config.heads * config.head_dim, config.width
+    history = history.astype(np.float64)
+    tokens = context + history + targets
+    pairs = tokens * (context + history) - history**2 / 2 + targets
+    if config.window is not None:
+        beyond = history + targets - config.window
+        pairs -= _pairs_among(beyond) - _pairs_among(beyond - history) + context * beyond.clip(min=0)
+    per_token = 3 * 10 * inner * width + 2 * inner + config.heads * width
+    return config.layers * float((3.5 * 4 * inner * pairs + tokens * per_token).sum())
+
+
+def _pairs_among(count: np.ndarray) -> np.ndarray:
+    return count.clip(min=0) * (count - 1) / 2
+
+
+def _lift(dim: int, width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(dim, width), nn.ReLU(), nn.Linear(width, width))

@@ -1,0 +1,1 @@
+"""PerfCallback, and the clocks and probes that it reads."""

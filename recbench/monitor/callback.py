@@ -1,0 +1,195 @@
+"""The Lightning callback that records every step of a `fit`."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import MLFlowLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import Tensor
+from torch.optim import Optimizer
+
+from recbench.errors import require_at_least
+from recbench.monitor.environment import describe_environment, peak_tflops
+from recbench.monitor.recorder import StepRecorder
+from recbench.monitor.trainer_watch import TrainerWatch
+from recbench.records import RunRecord, Status, recording_to
+from recbench.tracking.location import tracking_uri
+from recbench.tracking.spool import Spool
+from recbench.tracking.step_file import StepWriter
+from recbench.tracking.uploader import BackgroundUpload
+
+
+class PerfCallback(Callback):
+    def __init__(
+        self,
+        experiment: str = "recbench",
+        run_name: str | None = None,
+        warmup_steps: int = 5,
+        tags: dict[str, str] | None = None,
+    ) -> None:
+        """Records each training step's time and memory, on every rank, to MLflow.
+
+        If the Trainer has an MLFlowLogger, its run is used, and `experiment` and `run_name` are not.
+
+        Args:
+            experiment: The MLflow experiment, which is created if need be.
+            run_name: The run's name. Leave it out for MLflow to make one up.
+            warmup_steps: The first steps, which are recorded but left out of the summaries.
+            tags: MLflow tags for the run.
+        """
+        require_at_least(0, warmup_steps=warmup_steps)
+        self.experiment = experiment
+        self.run_name = run_name
+        self.warmup_steps = warmup_steps
+        self.tags = tags or {}
+        self.config_yaml: str | None = None
+        """The config that reruns this run. `recbench fit` sets it."""
+        self.borrowed_spool: Spool | None = None
+        """A spool that its owner will upload. `recbench run` sets it."""
+        self._spool: Spool | None = None
+        self._upload: BackgroundUpload | None = None
+        self._recording: ExitStack | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        logger = _mlflow_logger(trainer)
+        uri = logger._tracking_uri if logger else tracking_uri()
+        self._spool = spool = self.borrowed_spool or trainer.strategy.broadcast(Spool.new(uri))
+        spool.create()
+        if not trainer.is_global_zero:
+            return
+        params = {} if logger else dict(pl_module.hparams)
+        if self.config_yaml:
+            (spool.artifacts / "config.yaml").write_text(self.config_yaml, encoding="utf-8")
+            params = yaml.safe_load(self.config_yaml)
+        environment = describe_environment(trainer.strategy.root_device)
+        _write_json(spool, "environment", environment)
+        record = RunRecord(
+            self.experiment,
+            self.run_name,
+            start_time=time.time(),
+            ranks=trainer.world_size,
+            peak_tflops=peak_tflops(environment["hardware"].get("gpu", "")),
+            params=_flatten(params),
+            tags=_flatten({key: environment[key] for key in ("versions", "hardware", "git")} | self.tags),
+            logger_run_id=logger.run_id if logger else None,
+        )
+        spool.write_record(record)
+        self._upload = None if self.borrowed_spool else BackgroundUpload(spool, uri)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._spool is not None
+        if trainer.is_global_zero:
+            _describe_training(self._spool, trainer)
+        self._recording = resources = ExitStack()
+        rank = trainer.global_rank
+        writer = resources.enter_context(closing(StepWriter(self._spool.steps_file(rank))))
+        recorder = StepRecorder(
+            trainer.strategy.root_device, rank, self.warmup_steps, writer.write, resources
+        )
+        resources.callback(recorder.flush)
+        resources.enter_context(recording_to(recorder))
+        self._recorder, self._watch = recorder, TrainerWatch(trainer, recorder, resources)
+        trainer.strategy.barrier()  # Or the other ranks' first step would include waiting for the above.
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._watch.resume()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._watch.batch_start()
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._recording:
+            self._watch.before_backward()
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recording:
+            self._watch.after_backward()
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        if self._recording:
+            self._watch.before_optimizer()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._watch.batch_end(outputs, batch)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._recording or self._spool is None:
+            return
+        self._watch.interrupt()
+        if trainer.is_global_zero and not _mlflow_logger(trainer):  # A logger sends these itself.
+            logged = trainer.callback_metrics
+            metrics = {name: float(value) for name, value in logged.items() if name.startswith("val")}
+            self._spool.add_metrics(metrics, step=self._recorder.steps - 1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop_recording()
+        trainer.strategy.barrier()  # Every rank's rows are on disk before rank 0 ends the run.
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._end_run("FINISHED")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        with suppress(
+            RuntimeError
+        ):  # A failed device cannot finish its last rows; its first error matters more.
+            self._stop_recording()
+        self._end_run("KILLED" if isinstance(exception, KeyboardInterrupt | SIGTERMException) else "FAILED")
+
+    def _stop_recording(self) -> None:
+        resources, self._recording = self._recording, None
+        if resources:
+            del (
+                self._recorder,
+                self._watch,
+            )  # They hold CUDA events, which would keep the Trainer from pickling.
+            resources.close()
+
+    def _end_run(self, status: Status) -> None:
+        spool, upload, self._spool, self._upload = self._spool, self._upload, None, None
+        if spool and upload:
+            spool.end(status)
+            upload.finish()
+
+
+def _mlflow_logger(trainer: Trainer) -> MLFlowLogger | None:
+    return next((logger for logger in trainer.loggers if isinstance(logger, MLFlowLogger)), None)
+
+
+def _describe_training(spool: Spool, trainer: Trainer) -> None:
+    """Any of these can add JSON artifacts through a method `run_artifacts() -> {name: content}`."""
+    for part in (trainer.lightning_module, getattr(trainer, "datamodule", None), trainer.strategy):
+        for name, content in getattr(part, "run_artifacts", dict)().items():
+            _write_json(spool, name, content)
+    batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
+    record = spool.read_record()
+    record.planned_steps = int(batches) if 0 < batches < math.inf else None
+    spool.write_record(record)
+
+
+def _write_json(spool: Spool, name: str, content: Any) -> None:
+    (spool.artifacts / f"{name}.json").write_text(json.dumps(content, indent=2))
+
+
+def _flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Dotted keys, spelt as overrides are: without `init_args`."""
+    flat = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        elif value is not None:
+            flat[f"{prefix}{key}"] = str(value)
+    return flat

@@ -1,0 +1,85 @@
+"""The software and hardware that a run's speed depends on."""
+
+import os
+import platform
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+_PACKAGES = ("recbench", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "triton", "lightning", "numpy")
+_AFFECTS_SPEED = re.compile(
+    r"(OMP|MKL|KMP|OPENBLAS|MALLOC|CUDA|CUBLAS|CUDNN|NCCL|GLOO|TRITON|FBGEMM|PYTORCH)_|TORCH"
+)
+_MAY_BE_SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|UR[LI]")
+
+# Dense bf16 TFLOPS from NVIDIA's data sheets. The first match counts.
+_PEAK_TFLOPS = {
+    r"H100 PCIe": 756.0,
+    r"H[12]00 NVL": 835.0,
+    r"H[12]00": 989.0,
+    r"A100": 312.0,
+    r"L40S": 362.0,
+    r"L4": 121.0,
+    r"A10": 125.0,
+}
+
+
+def peak_tflops(gpu_name: str) -> float | None:
+    if "MIG" in gpu_name:
+        return None
+    return next((peak for model, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", gpu_name)), None)
+
+
+def describe_environment(device: torch.device) -> dict[str, Any]:
+    hardware: dict[str, Any] = {
+        "device": device.type,
+        "cpu": _cpu_name(),
+        "cpu_cores": os.cpu_count(),
+        "torch_threads": torch.get_num_threads(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+        "platform": platform.platform(),
+    }
+    versions = {"python": platform.python_version(), **_package_versions()}
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        hardware |= {"gpu": gpu.name, "gpu_memory_gib": round(gpu.total_memory / 2**30, 1)}
+        driver = _output_of("nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader")
+        versions |= {"cuda": str(torch.version.cuda), "driver": driver or "unknown"}
+    commit = _output_of("git", "rev-parse", "HEAD")
+    return {
+        "versions": versions,
+        "hardware": hardware,
+        "git": {"commit": commit, "dirty": bool(_output_of("git", "status", "--porcelain", "-uno"))}
+        if commit
+        else {},
+        "float32_matmul_precision": torch.get_float32_matmul_precision(),
+        "variables": {
+            name: value
+            for name, value in sorted(os.environ.items())
+            if _AFFECTS_SPEED.match(name) and not _MAY_BE_SECRET.search(name)
+        },
+    }
+
+
+def _package_versions() -> dict[str, str]:
+    return {
+        name: found.version for name in _PACKAGES for found in list(metadata.distributions(name=name))[:1]
+    }
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return found[1] if found else platform.machine()
+
+
+def _output_of(*command: str) -> str | None:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

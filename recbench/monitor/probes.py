@@ -1,0 +1,131 @@
+"""Counters that are read once a step. None of them waits for the device."""
+
+import gc
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+import torch
+
+from recbench.records import StepRow
+
+_GIB = 2**30
+
+
+class Probe(Protocol):
+    def read(self, row: StepRow) -> None:
+        """Add what happened since the last read to `row`, and start anew."""
+
+
+class HostTime:
+    _wall = _cpu = 0.0
+
+    def read(self, row: StepRow) -> None:
+        wall, cpu = time.perf_counter(), time.process_time()
+        row["wall_ms"], row["cpu_ms"] = (wall - self._wall) * 1000, (cpu - self._cpu) * 1000
+        self._wall, self._cpu = wall, cpu
+
+
+class PeakRss:
+    """Linux keeps the peak, and lets a process reset its own."""
+
+    def __init__(self, resources: ExitStack) -> None:
+        self._status = os.open("/proc/self/status", os.O_RDONLY)
+        resources.callback(os.close, self._status)
+        self._reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
+        resources.callback(os.close, self._reset)
+        self.read({})
+
+    def read(self, row: StepRow) -> None:
+        status = os.pread(self._status, 4096, 0)
+        at = status.index(b"VmHWM:") + 6
+        row["rss_gib"] = int(status[at : status.index(b"kB", at)]) * 1024 / _GIB
+        os.write(self._reset, b"5")
+
+
+class GarbageCollection:
+    _started = _seconds = 0.0
+
+    def __init__(self, resources: ExitStack) -> None:
+        gc.callbacks.append(self._on_collection)
+        resources.callback(gc.callbacks.remove, self._on_collection)
+
+    def read(self, row: StepRow) -> None:
+        row["gc_ms"], self._seconds = self._seconds * 1000, 0.0
+
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start":
+            self._started = time.perf_counter()
+        else:
+            self._seconds += time.perf_counter() - self._started
+
+
+class Compilations:
+    """Graphs from torch.compile, and kernels that Triton compiled or loaded from its disk cache."""
+
+    _triton_kernels = _counted = 0
+
+    def __init__(self, resources: ExitStack, device: torch.device) -> None:
+        if device.type == "cuda" and find_spec("triton"):
+            resources.enter_context(self._counting_triton())
+
+    def read(self, row: StepRow) -> None:
+        dynamo = sys.modules.get("torch._dynamo.utils")  # Slow to import, and unused if nobody has.
+        total = self._triton_kernels + (dynamo.counters["stats"]["unique_graphs"] if dynamo else 0)
+        row["compiles"], self._counted = max(total - self._counted, 0), total
+
+    @contextmanager
+    def _counting_triton(self) -> Iterator[None]:
+        from triton import knobs
+
+        previous = knobs.runtime.jit_post_compile_hook
+
+        def count(**details: Any) -> Any:
+            self._triton_kernels += 1
+            return previous(**details) if previous else None
+
+        knobs.runtime.jit_post_compile_hook = count
+        try:
+            yield
+        finally:
+            knobs.runtime.jit_post_compile_hook = previous
+
+
+class CudaMemory:
+    _retries = _mallocs = 0
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self._counts_mallocs = torch.cuda.get_allocator_backend() == "native"
+        self._runtime = torch.cuda.cudart()
+
+    def read(self, row: StepRow) -> None:
+        # What torch.cuda's own functions call, once they have spent longer on checking their argument.
+        stats = torch._C._cuda_memoryStats(self._index)
+        torch._C._cuda_resetPeakMemoryStats(self._index)
+        free, total = self._runtime.cudaMemGetInfo(self._index)
+        row["gpu_alloc_gib"] = stats["allocated_bytes"]["all"]["peak"] / _GIB
+        row["gpu_reserved_gib"] = stats["reserved_bytes"]["all"]["peak"] / _GIB
+        row["gpu_used_gib"] = (total - free) / _GIB
+        if self._counts_mallocs:
+            retries, mallocs = stats["num_alloc_retries"], stats["num_device_alloc"]
+            row["malloc_retries"], row["device_mallocs"] = retries - self._retries, mallocs - self._mallocs
+            self._retries, self._mallocs = retries, mallocs
+
+
+def open_probes(device: torch.device, resources: ExitStack) -> list[Probe]:
+    probes: list[Probe] = [HostTime(), GarbageCollection(resources), Compilations(resources, device)]
+    try:
+        probes.append(PeakRss(resources))
+    except (OSError, ValueError):
+        print(
+            "recbench: this system cannot reset the peak of resident memory; rss_gib is left out.",
+            file=sys.stderr,
+        )
+    if device.type == "cuda":
+        probes.append(CudaMemory(device))
+    return probes

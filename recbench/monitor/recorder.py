@@ -1,0 +1,127 @@
+"""Builds one rank's step rows, and writes each once the device has caught up with it."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from recbench.monitor.clocks import Clock, CudaClock, HostClock
+from recbench.monitor.probes import open_probes
+from recbench.records import StepRow
+
+
+class _Step:
+    __slots__ = ("copies", "end", "marks", "phases", "row", "start")
+
+    def __init__(self, start: Any) -> None:
+        self.start = self.end = start
+        self.row: StepRow = {}
+        self.marks = [start]
+        self.phases: list[tuple[str, Any, Any]] = []
+        self.copies: list[tuple[str, Tensor, torch.Event]] = []
+
+
+class StepRecorder:
+    def __init__(
+        self,
+        device: torch.device,
+        rank: int,
+        warmup_steps: int,
+        write: Callable[[StepRow], None],
+        resources: ExitStack,
+    ) -> None:
+        self.steps = 0
+        self._rank, self._warmup_steps, self._write = rank, warmup_steps, write
+        self._on_cuda = device.type == "cuda"
+        self._clock: Clock = CudaClock(device) if self._on_cuda else HostClock()
+        self._probes = open_probes(device, resources)
+        self._unwritten: deque[_Step] = deque()
+        self._spare_events: list[torch.Event] = []
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget all since the last step's end, and begin the next step now."""
+        for probe in self._probes:
+            probe.read({})
+        self._step = _Step(self._clock.mark())
+
+    def add(self, values: Mapping[str, SupportsFloat]) -> None:
+        row = self._step.row
+        for column, value in values.items():
+            if isinstance(value, Tensor):
+                if value.numel() != 1:
+                    raise ValueError(
+                        f"Cannot report {column!r}: it has shape {tuple(value.shape)}, not one value."
+                    )
+                value = value.detach()
+                if value.is_cuda:
+                    self._copy_to_host(column, value)
+                    value = 0.0
+            row[column] = row.get(column, 0.0) + float(value)
+
+    def has(self, column: str) -> bool:
+        return column in self._step.row
+
+    def mark(self) -> Any:
+        mark = self._clock.mark()
+        self._step.marks.append(mark)
+        return mark
+
+    def end_phase(self, column: str, start: Any) -> Any:
+        """Returns the end's mark, which can start another phase."""
+        end = self.mark()
+        self._step.phases.append((column, start, end))
+        self._step.row.setdefault(column, 0.0)
+        return end
+
+    def end_step(self) -> None:
+        step = self._step
+        step.end = self._clock.mark()
+        row = step.row
+        for probe in self._probes:
+            probe.read(row)
+        row.update(
+            rank=self._rank, step=self.steps, warmup=self.steps < self._warmup_steps, end_time=time.time()
+        )
+        self.steps += 1
+        self._step = _Step(step.end)
+        self._unwritten.append(step)
+        while self._unwritten and self._is_complete(self._unwritten[0]):
+            self._complete(self._unwritten.popleft())
+
+    def flush(self) -> None:
+        """Wait for the device, and write every ended step. For when training is over."""
+        while self._unwritten:
+            step = self._unwritten.popleft()
+            self._clock.wait_for(step.end)
+            for _, _, copied in step.copies:
+                copied.synchronize()
+            self._complete(step)
+
+    def _copy_to_host(self, column: str, value: Tensor) -> None:
+        # Now, as the caller may change the tensor. With an event of its own, as this may be a side stream.
+        on_host = value.to("cpu", non_blocking=True)
+        copied = self._spare_events.pop() if self._spare_events else torch.Event("cuda")
+        copied.record()
+        self._step.copies.append((column, on_host, copied))
+
+    def _is_complete(self, step: _Step) -> bool:
+        return self._clock.reached(step.end) and all(copied.query() for _, _, copied in step.copies)
+
+    def _complete(self, step: _Step) -> None:
+        row, clock = step.row, self._clock
+        for column, start, end in step.phases:
+            row[column] += clock.ms_between(start, end)
+        for column, on_host, copied in step.copies:
+            row[column] += on_host.item()
+            self._spare_events.append(copied)
+        if self._on_cuda:
+            row["step_ms"] = row["gpu_ms"] = clock.ms_between(step.start, step.end)
+        else:
+            row["step_ms"] = row["wall_ms"]
+        clock.recycle(step.marks)
+        self._write(row)

@@ -1,0 +1,66 @@
+"""A model and its tables, spread over the ranks."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
+from torchrec.distributed.types import ShardingPlan
+
+from recbench.data import Batch
+from recbench.embeddings import Tables
+from recbench.embeddings.sharders import make_sharders
+from recbench.models import Model, Output
+from recbench.records import phase
+
+
+class Recommender(nn.Module):
+    """Hands a model its embeddings. Pipelines trace this, and treat the model as a black box."""
+
+    def __init__(self, tables: Tables, model: Model) -> None:
+        super().__init__()
+        self.tables = tables
+        self.model = model
+
+    def forward(self, batch: Batch) -> Output:
+        return self.model(batch, self.tables(batch))
+
+
+class Trained(NamedTuple):
+    batch: Batch
+    loss: Tensor
+
+
+class ShardedRecommender(DistributedModelParallel):
+    """Shards the tables in place, and replicates the model. It returns what TorchRec's pipelines expect."""
+
+    def __init__(self, recommender: Recommender, plan: ShardingPlan, device: torch.device) -> None:
+        recommender.model.to(device)
+        # TorchRec fills the shards at random. Dropout's random numbers should not depend on their sizes.
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            super().__init__(
+                recommender,
+                device=device,
+                plan=plan,
+                sharders=make_sharders(),
+                init_data_parallel=dist.get_world_size() > 1,
+                data_parallel_wrapper=DefaultDataParallelWrapper(static_graph=False),
+            )
+        recommender.tables.initialize()
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Trained]:
+        with phase("forward_ms"):
+            loss = _share_of_global_mean(super().forward(batch))
+        return loss, Trained(batch, loss.detach())
+
+
+def _share_of_global_mean(output: Output) -> Tensor:
+    """Scaled so that its average over the ranks, which is what gradients get, is the mean of all terms."""
+    ranks = dist.get_world_size()
+    if ranks == 1:
+        return output.loss_sum / max(output.loss_terms, 1)
+    terms = torch.full((), output.loss_terms, device=output.loss_sum.device)
+    dist.all_reduce(terms)
+    return output.loss_sum * ranks / terms.clamp(min=1)

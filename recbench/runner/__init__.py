@@ -1,0 +1,1 @@
+"""Experiment files, and running their variants in fresh processes."""

@@ -1,0 +1,144 @@
+"""Experiment files: finding them, checking them, and expanding them to one `fit` config a variant."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from recbench.errors import UsageError, suggest
+from recbench.runner.overrides import Config, merge
+from recbench.runner.yaml_file import read_yaml
+
+Size = Literal["small", "full"]
+
+_SUFFIXES = (".yaml", ".yml")
+_KEY_TYPES = {"description": str, "repeats": int, "base": dict, "small": dict, "variants": dict, "grid": dict}
+_TYPE_NAMES = {str: "text", int: "a whole number", dict: "a mapping of keys to values"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    extends: str | None
+    layers: list[Config]
+    """Its overrides, after those of the variants that it extends."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    description: str
+    repeats: int
+    base: Config
+    small: Config
+    variants: dict[str, Variant]
+
+    def select(self, names: list[str] | None) -> list[str]:
+        for name in names or []:
+            if name not in self.variants:
+                raise UsageError(f"{self.name} has no variant {name!r}. {suggest(name, self.variants)}")
+        return list(dict.fromkeys(names or self.variants))
+
+    def config(self, variant: str, size: Size, overrides: list[Config]) -> Config:
+        """What `recbench fit --config` takes."""
+        sized = [self.base, self.small] if size == "small" else [self.base]
+        return merge(*sized, *self.variants[variant].layers, *overrides)
+
+
+def available() -> dict[str, Path]:
+    """The shipped experiments, and those under ./experiments, which win."""
+    package = Path(__file__).parents[1]
+    shipped = (
+        package / "experiments" if (package / "experiments").is_dir() else package.parent / "experiments"
+    )
+    files = [
+        path
+        for folder in (shipped, Path("experiments"))
+        for path in folder.glob("*")
+        if path.suffix in _SUFFIXES
+    ]
+    return dict(sorted({path.stem: path for path in files}.items()))
+
+
+def find(name_or_file: str) -> Path:
+    known, path = available(), Path(name_or_file)
+    if name_or_file in known:
+        return known[name_or_file]
+    if path.is_file() or path.suffix in _SUFFIXES or len(path.parts) > 1:
+        return path
+    raise UsageError(f"There is no experiment {name_or_file!r}. {suggest(name_or_file, known)}")
+
+
+def load(path: Path) -> Experiment:
+    content = read_yaml(path)
+    try:
+        return _build(path.stem, content)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _build(name: str, content: Any) -> Experiment:
+    _require_type("an experiment", content, dict)
+    for key, value in content.items():
+        if key not in _KEY_TYPES:
+            raise UsageError(f"Unknown key {key!r}. {suggest(key, _KEY_TYPES)}")
+        if value is not None:
+            _require_type(key, value, _KEY_TYPES[key])
+    content = {key: value for key, value in content.items() if value is not None}
+    if content.get("repeats", 1) < 1:
+        raise UsageError(f"repeats must be at least 1, not {content['repeats']}.")
+
+    written = content.get("variants") or {}
+    variants = {name: _variant(written, [name]) for name in written}
+    if grid := content.get("grid"):
+        variants = _cross(variants, grid)
+    return Experiment(
+        name,
+        " ".join(content.get("description", "").split()),
+        content.get("repeats", 1),
+        content.get("base", {}),
+        content.get("small", {}),
+        variants or {"base": Variant(None, [])},
+    )
+
+
+def _variant(written: Config, lineage: list[str]) -> Variant:
+    name = lineage[-1]
+    if not name.strip() or "," in name:
+        raise UsageError(f"Rename the variant {name!r}: --variant takes names separated by commas.")
+    overrides = {} if written[name] is None else written[name]
+    _require_type(f"variants.{name}", overrides, dict)
+    own = {key: value for key, value in overrides.items() if key != "extends"}
+    if overrides.get("extends") is None:
+        return Variant(None, [own])
+    parent = str(overrides["extends"])
+    if parent not in written:
+        raise UsageError(
+            f"Variant {name!r} extends {parent!r}, which does not exist. {suggest(parent, written)}"
+        )
+    if parent in lineage:
+        raise UsageError(f"Variants extend each other in a circle: {' > '.join([*lineage, parent])}.")
+    return Variant(parent, [*_variant(written, [*lineage, parent]).layers, own])
+
+
+def _cross(variants: dict[str, Variant], grid: Config) -> dict[str, Variant]:
+    """Each variant at each point of the grid, named like `variant+batch_size=64`."""
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values or len(set(map(str, values))) < len(values):
+            raise UsageError(f"grid.{key} must be a list of different values, not {values!r}.")
+    labels = [key.rpartition(".")[2] for key in grid]
+    if len(set(labels)) < len(labels):
+        labels = list(grid)
+
+    crossed = {}
+    for name, variant in (variants or {"": Variant(None, [])}).items():
+        for point in itertools.product(*grid.values()):
+            parts = [f"{label}={value}".replace(",", "") for label, value in zip(labels, point, strict=True)]
+            parent = "+".join([variant.extends, *parts]) if variant.extends else None
+            layers = [*variant.layers, dict(zip(grid, point, strict=True))]
+            crossed["+".join(filter(None, [name, *parts]))] = Variant(parent, layers)
+    return crossed
+
+
+def _require_type(what: str, value: Any, expected: type) -> None:
+    if type(value) is not expected:
+        raise UsageError(f"{what} must be {_TYPE_NAMES[expected]}, not {str(value)[:80]!r}.")

@@ -1,0 +1,77 @@
+"""Opens the MLflow store and its experiments."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from filelock import FileLock
+from mlflow import MlflowClient, MlflowException
+
+from recbench.errors import UsageError
+from recbench.tracking.location import sqlite_file, without_credentials
+
+VIEW_NAME = "recbench"
+_RUN_LIST_METRICS = (
+    *("step_ms.mean", "gpu_ms.p90", "cpu_ms.p90"),
+    *("gpu_alloc_gib.max", "gpu_reserved_gib.max", "gpu_used_gib.max"),
+    *("malloc_retries.p50", "malloc_retries.p90", "malloc_retries.max"),
+    *("rss_gib.max", "samples_per_s", "tflops", "mfu", "val/auc", "val/hr_at_10", "val/ndcg_at_10"),
+)
+
+
+class Store:
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self._database = sqlite_file(uri)
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
+        with self._exclusively():
+            self.client = MlflowClient(uri)
+            self.client.search_experiments(max_results=1)  # The first query creates the tables.
+
+    def experiment_id(self, name: str) -> str:
+        """Creates the experiment if need be."""
+        with self._exclusively():
+            experiment = self.client.get_experiment_by_name(name)
+            if experiment and experiment.lifecycle_stage == "active":
+                return experiment.experiment_id
+            if experiment:
+                self._free_name(experiment.experiment_id, name)
+            # Beside the database. MLflow would put them under whatever the working directory is.
+            artifacts = str(self._database.parent / "artifacts") if self._database else None
+            try:
+                return self.client.create_experiment(name, artifacts)
+            except MlflowException:
+                if created_meanwhile := self.client.get_experiment_by_name(name):
+                    return created_meanwhile.experiment_id
+                raise
+
+    def preset_run_list(self, experiment_id: str) -> None:
+        """Store the view that our links open, since MLflow's own shows no metrics. The format is its UI's."""
+        view = {
+            "selectedColumns": [f"metrics.`{name}`" for name in _RUN_LIST_METRICS],
+            "orderByKey": "attributes.start_time",
+            "orderByAsc": False,
+        }
+        self.client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{VIEW_NAME}", json.dumps(view))
+
+    def _free_name(self, experiment_id: str, name: str) -> None:
+        """A deleted experiment keeps its name in the bin, and can only be renamed outside it."""
+        self.client.restore_experiment(experiment_id)
+        self.client.rename_experiment(experiment_id, f"{name} (deleted {experiment_id})")
+        self.client.delete_experiment(experiment_id)
+
+    @contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        """Processes that create one SQLite store at the same time leave it unopenable."""
+        try:
+            if self._database:
+                self._database.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{self._database}.lock") if self._database else nullcontext():
+                yield
+        except Exception as error:  # Each kind of store raises its own.
+            shown = without_credentials(self.uri)
+            cause = str(error).replace(self.uri, shown)
+            raise UsageError(
+                f"Cannot use the MLflow store {shown}. Check MLFLOW_TRACKING_URI. {cause}"
+            ) from None

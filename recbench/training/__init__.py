@@ -1,0 +1,8 @@
+"""Lightning modules, the strategy that shards them, and the pipelines that step them."""
+
+from recbench.training.dlrm import DLRM
+from recbench.training.hstu import HSTURanking, HSTURetrieval
+from recbench.training.module import DenseOptimizer, RecModule
+from recbench.training.strategy import ShardedStrategy
+
+__all__ = ["DLRM", "DenseOptimizer", "HSTURanking", "HSTURetrieval", "RecModule", "ShardedStrategy"]

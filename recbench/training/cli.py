@@ -1,0 +1,114 @@
+"""`recbench fit`, `validate` and `test`: Lightning's own command line, with our defaults and checks."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import ArgumentError
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from recbench.data import RecData
+from recbench.errors import UsageError
+from recbench.monitor.callback import PerfCallback
+from recbench.tracking.spool import Spool
+from recbench.training import checkpoint
+from recbench.training.config_errors import explain_config_error
+from recbench.training.module import RecModule
+
+_TRAINER_DEFAULTS = {
+    "strategy": {"class_path": "recbench.training.ShardedStrategy"},
+    "logger": False,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,  # It would count one rank's shards, and no FLOPs.
+}
+_CHECKPOINT_KEYWORDS = ("best", "last", "hpc")
+_IRRELEVANT_WARNINGS = (
+    ".*does not have many workers",
+    "Total length of `list` across ranks is zero",
+    "LightningCLI's args parameter",
+    ".*LeafSpec",
+)
+
+
+class RecCLI(LightningCLI):
+    def __init__(self, args: list[str] | None = None, spool: Spool | None = None) -> None:
+        """Parses `args`, or the process's own, and runs them. A caller that passes `spool` uploads it."""
+        self._spool = spool
+        logging.getLogger(
+            "lightning"
+        ).propagate = False  # TorchRec adds a root handler, which doubles each line.
+        for message in _IRRELEVANT_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        super().__init__(
+            RecModule,
+            RecData,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            trainer_defaults=_TRAINER_DEFAULTS,
+            seed_everything_default=0,
+            save_config_callback=None,  # PerfCallback keeps the config with the run.
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_kwargs={"prog": "recbench"},
+            args=args,
+        )
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name != "predict"}
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        return super().init_parser(exit_on_error=False, allow_abbrev=False, **kwargs)
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(PerfCallback, "perf")
+        parser.add_argument(
+            "--record", type=bool, default=True, help="Attach PerfCallback, as set under `perf`."
+        )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            super().parse_arguments(parser, args)
+        except ArgumentError as error:
+            raise UsageError(explain_config_error(error, self._subcommand_parsers["fit"])) from None
+        path = self.config[self.config.subcommand].get("ckpt_path")
+        if path and path not in _CHECKPOINT_KEYWORDS:
+            checkpoint.check_exists(Path(path))
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except (ValueError, MisconfigurationException) as error:
+            raise UsageError(explain_config_error(error, self.parser)) from None
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        listed = self._get(self.config_init, "trainer").get("callbacks") or []
+        callbacks = listed if isinstance(listed, list) else [listed]
+        if self._get(self.config, "record") and not any(isinstance(each, PerfCallback) for each in callbacks):
+            callbacks = [*callbacks, self._get(self.config_init, "perf")]
+        for callback in callbacks:
+            if isinstance(callback, PerfCallback):
+                callback.config_yaml = self._parser(self.subcommand).dump(
+                    self.config[self.subcommand], skip_none=False
+                )
+                callback.borrowed_spool = self._spool
+        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+
+    def after_instantiate_classes(self) -> None:
+        """A dry build, so that a mistake is reported once, before any rank or run has started."""
+        self.model.trainer = self.datamodule.trainer = self.trainer
+        self.trainer.datamodule = self.datamodule  # type: ignore[attr-defined]
+        self.model.setup(self.subcommand)
+        with torch.device("meta"):
+            recommender = self.model.build_recommender(seed=0)
+        self.trainer.strategy.plan(recommender, self.datamodule.batch_size)  # type: ignore[attr-defined]
+
+
+class DryRun(RecCLI):
+    """Checks a `fit` command, and stops short of training."""
+
+    def fit(self, **_: Any) -> None:
+        pass

@@ -1,0 +1,111 @@
+"""HSTU's two tasks as LightningModules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recbench.data import Batch, SequenceBatch, SequenceSchema, keyed_ids
+from recbench.data.schema import ITEM
+from recbench.errors import UsageError, require_at_least
+from recbench.kernels import Attention, default_attention
+from recbench.models.hstu import HSTU, HSTUConfig
+from recbench.models.hstu_tasks import RankingModel, RetrievalModel
+from recbench.training import quality
+from recbench.training.module import RecModule
+
+_MAX_SCORES_IN_A_BATCH = 2**31
+
+
+class HSTUModule(RecModule):
+    schema_type = SequenceSchema
+
+    def __init__(
+        self, network: HSTUConfig = HSTUConfig(), attention: Attention | None = None, **kwargs: Any
+    ) -> None:
+        """What the two tasks share.
+
+        Args:
+            network: The encoder.
+            attention: Leave it out for TritonAttention on a GPU, and BucketedAttention on a CPU.
+        """
+        super().__init__(**kwargs)
+        self.network = network
+        self.attention = attention
+
+    def build_encoder(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> HSTU:
+        self._attention_used = self.attention or default_attention(device)
+        self._attention_used.check(device, self.network.head_dim)
+        return HSTU(self.network, schema, dims, self._attention_used)
+
+    def kernels(self) -> dict[str, str]:
+        return super().kernels() | {"attention": type(self._attention_used).__name__}
+
+
+class HSTURanking(HSTUModule):
+    def __init__(self, head: Sequence[int] = (512,), **kwargs: Any) -> None:
+        """Predicts several labels for each candidate or item.
+
+        Args:
+            head: Hidden widths of the prediction MLP. A last layer with a logit for each task is added.
+        """
+        super().__init__(**kwargs)
+        if not head or min(head) < 1:
+            raise UsageError("model.head needs at least one layer, and every width must be positive.")
+        self.head = list(head)
+
+    def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> RankingModel:
+        return RankingModel(self.build_encoder(schema, dims, device), self.head)
+
+
+class HSTURetrieval(HSTUModule):
+    def __init__(self, negatives: int = 128, temperature: float = 0.05, **kwargs: Any) -> None:
+        """Predicts the next item, and is judged by ranking the whole catalogue.
+
+        Args:
+            negatives: Items drawn from each batch's distinct items, as rivals at all its positions.
+            temperature: Divides the cosine similarities.
+        """
+        super().__init__(**kwargs)
+        require_at_least(1, negatives=negatives)
+        require_at_least(1e-4, temperature=temperature)
+        self.negatives = negatives
+        self.temperature = temperature
+        self._catalog: Tensor | None = None
+
+    def build_model(
+        self, schema: SequenceSchema, dims: dict[str, int], device: torch.device
+    ) -> RetrievalModel:
+        if (
+            self.data.batch_count("val")
+            and (schema.item_count or 2**64) * self.data.batch_size > _MAX_SCORES_IN_A_BATCH
+        ):
+            raise UsageError(
+                "Evaluation ranks every item for every sequence of a batch, and there are too many. "
+                "Lower data.batch_size or the range of item ids, or set data.eval_batches to 0."
+            )
+        return RetrievalModel(
+            self.build_encoder(schema, dims, device), dims[ITEM], self.negatives, self.temperature
+        )
+
+    def predictions(self, batch: SequenceBatch) -> dict[str, Tensor]:
+        model = self.recommender.model
+        assert isinstance(model, RetrievalModel) and batch.holdout is not None
+        if self._catalog is None:
+            self._catalog = self._look_up_catalog(model.encoder.schema)
+        scores = model.score(batch, self.recommender.tables(batch), self._catalog)
+        return {"ranks": quality.holdout_ranks(scores, batch.holdout)}
+
+    def quality(self, **predictions: Tensor) -> dict[str, float]:
+        self._catalog = None  # Training is about to change it.
+        return quality.retrieval_quality(**predictions)
+
+    def _look_up_catalog(self, schema: SequenceSchema) -> Tensor:
+        """Every item's row, fetched as one sequence."""
+        counts = {
+            feature.name: schema.item_count if feature.name == ITEM else 0 for feature in schema.features
+        }
+        ids = keyed_ids({name: (np.array([count]), np.arange(count or 0)) for name, count in counts.items()})
+        return self.recommender.tables(Batch(ids=ids).to(self.device))[ITEM]

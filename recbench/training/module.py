@@ -1,0 +1,195 @@
+"""The LightningModule that every model is wrapped in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from recbench.data import Batch, RecData, Schema
+from recbench.embeddings import Table, TableOptimizer, Tables
+from recbench.embeddings.config import resolve_tables
+from recbench.errors import UsageError, require_at_least
+from recbench.models import Model
+from recbench.parallel.sharded import Recommender, ShardedRecommender
+from recbench.parallel.waits import timing_gradient_wait
+from recbench.records import report
+from recbench.training import quality
+from recbench.training.checks import check_trainer
+from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
+
+
+@dataclass(frozen=True)
+class DenseOptimizer:
+    """The optimizer of everything but the tables.
+
+    Args:
+        name: The update rule.
+        lr: The learning rate.
+        weight_decay: As the torch optimizer of that name defines it.
+    """
+
+    name: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
+    lr: float = 0.001
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_at_least(0, lr=self.lr, weight_decay=self.weight_decay)
+
+    def build(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+        settings: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay}
+        if self.name == "adagrad":  # It has no fused kernel for CUDA.
+            return torch.optim.Adagrad(parameters, **settings)
+        rule = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[self.name]
+        return rule(parameters, fused=True, **settings)
+
+
+class RecModule(LightningModule, ABC):
+    schema_type: ClassVar[type[Schema]]
+
+    # Set by ShardedStrategy.
+    sharded: ShardedRecommender | None = None
+    train_loader: DataLoader
+
+    def __init__(
+        self,
+        tables: dict[str, Table],
+        pipeline: PipelineName = "base",
+        optimizer: DenseOptimizer = DenseOptimizer(),
+        table_optimizer: TableOptimizer = TableOptimizer(),
+    ) -> None:
+        """Trains a model with its tables. Subclasses set `schema_type` and give `build_model`.
+
+        Args:
+            tables: The embedding tables, by the name of a feature of the data or of its group.
+            pipeline: `base` copies the next batch during the step; `sparse_dist` also distributes its ids.
+            optimizer: The optimizer of everything but the tables.
+            table_optimizer: The optimizer of the tables.
+        """
+        super().__init__()
+        self.automatic_optimization = False
+        self.tables = tables
+        self.pipeline_name = pipeline
+        self.dense_optimizer = optimizer
+        self.table_optimizer = table_optimizer
+        self._pipeline: Pipeline | None = None
+        self._batches: Iterator[Batch] | None = None
+        self._predictions: list[dict[str, Tensor]] = []
+
+    @abstractmethod
+    def build_model(self, schema: Any, dims: dict[str, int], device: torch.device) -> Model:
+        """`dims` is each feature's embedding width, and `device` where the model will run."""
+
+    def predictions(self, batch: Any) -> dict[str, Tensor]:
+        """What `quality` needs of an evaluation batch. By default, the model's logits and labels."""
+        output = self.recommender(batch)
+        return {"logits": output.logits, "labels": output.labels}
+
+    def quality(self, **predictions: Tensor) -> dict[str, float]:
+        return quality.click_quality(**predictions)
+
+    @property
+    def data(self) -> RecData:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, RecData):
+            raise UsageError(f"{type(self).__name__} takes its sizes from the data. Set `data` to a RecData.")
+        return data
+
+    def build_recommender(self, seed: int) -> Recommender:
+        schema, device = self.data.schema, self.trainer.strategy.root_device
+        if not isinstance(schema, self.schema_type):
+            raise UsageError(
+                f"{type(self).__name__} needs data with a {self.schema_type.__name__}, and "
+                f"{type(self.data).__name__} has a {type(schema).__name__}. Change the model or the data."
+            )
+        specs = resolve_tables(self.tables, schema)
+        tables = Tables(specs, schema.pooled, seed)
+        self.table_optimizer.check(device)
+        self.table_optimizer.apply_to(tables)
+        return Recommender(tables, self.build_model(schema, {spec.name: spec.dim for spec in specs}, device))
+
+    def setup(self, stage: str) -> None:
+        check_trainer(self.trainer, self.data, stage)
+
+    def configure_model(self) -> None:
+        if not hasattr(self, "recommender"):
+            self.recommender = self.build_recommender(self.trainer.strategy.broadcast(torch.initial_seed()))
+
+    def configure_optimizers(self) -> Optimizer:
+        return self.dense_optimizer.build(self.recommender.model.parameters())
+
+    def run_artifacts(self) -> dict[str, Any]:
+        return {"kernels": self.kernels()}
+
+    def kernels(self) -> dict[str, str]:
+        """What really runs, for the run's record."""
+        return {"pipeline": self.pipeline_name, "table_optimizer": self.table_optimizer.name}
+
+    def on_train_start(self) -> None:
+        assert self.sharded is not None
+        # Lightning's wrapper of the optimizer, through which it counts steps.
+        optimizer: Any = self.optimizers()
+        self._pipeline = PIPELINES[self.pipeline_name](self.sharded, optimizer, self._backward)
+
+    def training_step(self, _: int, batch_idx: int) -> Tensor:
+        """Lightning only counts here. The pipeline reads ahead, so it has to own the real iterator."""
+        assert self._pipeline is not None
+        if self._batches is None:
+            self._pipeline.reset()
+            self._batches = timed_batches(
+                self.train_loader, self.current_epoch, batch_idx, self._epoch_end(batch_idx)
+            )
+        batch, loss = self._pipeline.progress(self._batches)
+        work = self.recommender.model.work(batch)
+        report(**{name: amount for name, amount in work._asdict().items() if amount is not None})
+        return loss
+
+    def on_train_epoch_end(self) -> None:
+        self._batches = None
+
+    def on_train_end(self) -> None:
+        if self._pipeline:
+            self._pipeline.pause()
+        self._pipeline = self._batches = None
+
+    def on_validation_start(self) -> None:
+        if self._pipeline:
+            self._pipeline.pause()
+
+    def on_validation_end(self) -> None:
+        if self._pipeline:
+            self._pipeline.resume()
+
+    def validation_step(self, batch: Batch) -> None:
+        self._predictions.append({name: values.cpu() for name, values in self.predictions(batch).items()})
+
+    def test_step(self, batch: Batch) -> None:
+        self.validation_step(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_quality("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_quality("test")
+
+    def _log_quality(self, split: str) -> None:
+        predictions, self._predictions = self._predictions, []
+        for name, value in self.quality(**quality.gather(predictions)).items():
+            self.log(f"{split}/{name}", value, prog_bar=True, sync_dist=True)
+
+    def _epoch_end(self, batch_idx: int) -> int:
+        """Where Lightning will stop, so that no batch is fetched and then left untrained."""
+        end, max_steps = int(self.trainer.num_training_batches), self.trainer.max_steps
+        return end if max_steps < 0 else min(end, batch_idx + max_steps - self.global_step)
+
+    def _backward(self, loss: Tensor) -> None:
+        # Lightning's autocast spans the whole step, but must not change the backward pass's dtypes.
+        waits = timing_gradient_wait(loss) if self.trainer.world_size > 1 else nullcontext()
+        with torch.autocast(loss.device.type, enabled=False), waits:
+            self.manual_backward(loss)

@@ -1,0 +1,119 @@
+"""The Lightning strategy for TorchRec's DistributedModelParallel."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torchrec.distributed.types import ShardingPlan
+
+from recbench.errors import UsageError
+from recbench.parallel.plan import describe_plan, plan_sharding
+from recbench.parallel.sharded import Recommender, ShardedRecommender
+from recbench.parallel.waits import timing_collective_waits
+from recbench.training import checkpoint as checkpoints
+
+if TYPE_CHECKING:
+    from recbench.training.module import RecModule
+
+
+class ShardedStrategy(DDPStrategy):
+    """Shards a RecModule's tables and replicates the rest, on any number of ranks, over gloo or NCCL.
+
+    It keeps DDPStrategy's launchers and process group, but TorchRec does the wrapping in DDP.
+    """
+
+    strategy_name = "sharded"
+    _while_training: ExitStack | None = None
+
+    @property
+    def module(self) -> "RecModule":
+        return cast("RecModule", self.lightning_module)
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True  # Before setup, the tables have no memory to load into.
+
+    def plan(self, recommender: Recommender, batch_size: int) -> ShardingPlan:
+        return plan_sharding(recommender, self.root_device, self.world_size, self.num_processes, batch_size)
+
+    def setup_environment(self) -> None:
+        os.environ["LOCAL_WORLD_SIZE"] = str(self.num_processes)  # TorchRec's only way to know.
+        super().setup_environment()
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        module = self.module
+        if module.sharded is None:
+            sharded = ShardedRecommender(module.recommender, self._agreed_plan(), self.root_device)
+            vars(module)["sharded"] = sharded  # Not as a child module: it wraps one that already is.
+        module._device = self.root_device
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """In training, the module gets the loader and Lightning gets the step numbers."""
+        if not self.module.trainer.training:
+            return dataloader
+        self.module.train_loader = dataloader
+        return range(len(dataloader))
+
+    def on_train_start(self) -> None:
+        self._while_training = ExitStack()
+        if self.world_size > 1:
+            self._while_training.enter_context(timing_collective_waits())
+
+    def teardown(self) -> None:
+        # Lightning would now move the model to the CPU, which shards cannot be.
+        if self._while_training:
+            self._while_training.close()
+        assert self.accelerator is not None and self.cluster_environment is not None
+        self.cluster_environment.teardown()
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+
+    def run_artifacts(self) -> dict[str, Any]:
+        assert self.module.sharded is not None
+        return {"sharding_plan": describe_plan(self.module.sharded.plan)}
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self.module.recommender.model.state_dict()
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        try:
+            self.module.recommender.model.load_state_dict(checkpoint["state_dict"], strict=strict)
+        except RuntimeError as error:
+            raise UsageError(
+                f"The checkpoint is of another model. Use the config that made it. {error}"
+            ) from None
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        checkpoints.save(Path(filepath), checkpoint, self.module.recommender.tables)
+
+    def load_checkpoint(
+        self, checkpoint_path: str | Path, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        return checkpoints.load(
+            Path(checkpoint_path), self.module.recommender.tables, weights_only is not False
+        )
+
+    def _agreed_plan(self) -> ShardingPlan:
+        """Rank 0's plan, or its error: TorchRec would leave the other ranks with a closed connection."""
+        outcome: ShardingPlan | UsageError | None = None
+        if self.is_global_zero:
+            try:
+                outcome = self.plan(self.module.recommender, self.module.data.batch_size)
+            except UsageError as error:
+                outcome = error
+        outcome = self.broadcast(outcome)
+        if isinstance(outcome, UsageError):
+            raise outcome
+        return outcome
