@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,10 +19,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def scratch_directory(tmp_path, monkeypatch):
-    """Each test has a working directory, and so an MLflow store, of its own."""
+def isolation(tmp_path, monkeypatch):
+    """Each test has its own working directory and MLflow store, and leaves no process group behind."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    with patch.dict(os.environ):  # Lightning's launcher writes to it.
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+        yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

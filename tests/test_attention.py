@@ -58,9 +58,7 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(False)
 
 
-@given(
-    st.integers(0, 3), st.integers(0, 6), st.integers(0, 5), st.none() | st.integers(0, 6), st.integers(1, 3)
-)
+@given(st.integers(0, 3), st.integers(0, 6), st.integers(0, 5), st.none() | st.integers(0, 6), st.integers(1, 3))
 def test_mask_follows_its_definition(context, history, targets, window, group):
     length, end = context + history + targets, context + history
     mask = make_mask([length], targets=targets, context=context, window=window, target_group=group)

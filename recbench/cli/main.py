@@ -24,13 +24,9 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     run = commands.add_parser("run", help="run an experiment's variants and compare them", allow_abbrev=False)
-    run.add_argument(
-        "experiment", metavar="NAME|FILE", help="a name from `recbench list`, or an experiment file"
-    )
+    run.add_argument("experiment", metavar="NAME|FILE", help="a name from `recbench list`, or an experiment file")
     run.add_argument("--variant", metavar="A,B", action="append", help="run only these variants")
-    run.add_argument(
-        "--repeats", metavar="N", type=int, help="runs of each variant (default: the experiment's)"
-    )
+    run.add_argument("--repeats", metavar="N", type=int, help="runs of each variant (default: the experiment's)")
     run.add_argument("--size", choices=["small", "full"], help="default: full with a GPU, small without")
     run.add_argument("--data", metavar="PATH", help="the data file; short for --set data.path=PATH")
     run.add_argument(
@@ -55,9 +51,7 @@ def main() -> int:
         if sys.argv[1:2] and sys.argv[1] in _LIGHTNING_COMMANDS:
             return import_module("recbench.cli.lightning").main()
         args = build_parser().parse_args()
-        signal.signal(
-            signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-        )  # Unwinds, so that all is cleaned up.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that all is cleaned up.
         return import_module(f"recbench.cli.{args.command}").main(args)
     except UsageError as error:
         print(f"recbench: {error}", file=sys.stderr)

@@ -24,9 +24,7 @@ if TYPE_CHECKING:
 
 def main(args: Namespace) -> int:
     experiment = load(find(args.experiment))
-    variants = experiment.select(
-        args.variant and [name.strip() for name in ",".join(args.variant).split(",")]
-    )
+    variants = experiment.select(args.variant and [name.strip() for name in ",".join(args.variant).split(",")])
     require_at_least(1, **{"--repeats": args.repeats})
     repeats = args.repeats or experiment.repeats
     overrides = _overrides(args)
@@ -85,9 +83,7 @@ def _run_with_progress(
         TimeElapsedColumn(),
     )
     # Redrawn only when polled: on a small machine, an animation would take time from the run.
-    with Progress(
-        *columns, console=log, auto_refresh=False, transient=True, disable=not log.is_terminal
-    ) as bar:
+    with Progress(*columns, console=log, auto_refresh=False, transient=True, disable=not log.is_terminal) as bar:
         task = bar.add_task(label, total=None)
         outcome = study.run(
             variant,

@@ -36,7 +36,7 @@ _COLUMNS = (
     _Column("GPU alloc\nGiB", ("gpu_alloc_gib.max",), ".2f"),
     _Column("reserved\nGiB", ("gpu_reserved_gib.max",), ".2f"),
     _Column("used\nGiB", ("gpu_used_gib.max",), ".2f"),
-    _Column("Retries\nP50/90/100", ("malloc_retries.p50", "malloc_retries.p90", "malloc_retries.max"), ".3g"),
+    _Column("Retries\nP50/90/100", ("malloc_retries.p50", "malloc_retries.p90", "malloc_retries.max"), ".0f"),
     _Column("RSS\nGiB", ("rss_gib.max",), ".2f"),
     _Column("AUC", ("val/auc",), ".3f", optional=True),
     _Column("HR@10", ("val/hr_at_10",), ".3f", optional=True),

@@ -22,8 +22,6 @@ def main(args: Namespace) -> int:
 def _print_links(store: Store, port: int) -> None:
     links = run_list_links(store, port)
     if not links:
-        print(
-            "There are no runs yet. `recbench run smoke` makes some, and prints their link.", file=sys.stderr
-        )
+        print("There are no runs yet. `recbench run smoke` makes some, and prints their link.", file=sys.stderr)
     for name, link in links.items():
         print(f"{name:{max(map(len, links))}}  {link}", flush=True)

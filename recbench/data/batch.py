@@ -98,9 +98,7 @@ def keyed_ids(
     """Join each feature's (lengths, ids). The sizes are filled in now, as the device would need a sync."""
     return KeyedJaggedTensor(
         keys=list(features),
-        lengths=torch.from_numpy(
-            np.concatenate([lengths for lengths, _ in features.values()], dtype=np.int32)
-        ),
+        lengths=torch.from_numpy(np.concatenate([lengths for lengths, _ in features.values()], dtype=np.int32)),
         values=torch.from_numpy(np.concatenate([ids for _, ids in features.values()], dtype=np.int64)),
         weights=None if weights is None else torch.from_numpy(weights),
         length_per_key=[len(ids) for _, ids in features.values()],

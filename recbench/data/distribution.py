@@ -32,21 +32,13 @@ class Distribution:
     def __post_init__(self) -> None:
         require_at_least(0, min=self.min, exponent=self.exponent)
         if not self.min <= self.max <= 2**62:
-            raise UsageError(
-                f"A distribution's max must lie from its min ({self.min}) to 2^62, not {self.max}."
-            )
+            raise UsageError(f"A distribution's max must lie from its min ({self.min}) to 2^62, not {self.max}.")
         if self.exponent is None and self.tail is not None:
-            raise UsageError(
-                f"A uniform distribution has no tail to {self.tail}. Add `exponent`, or drop `tail`."
-            )
+            raise UsageError(f"A uniform distribution has no tail to {self.tail}. Add `exponent`, or drop `tail`.")
         if self.exponent is not None and self.tail is None:
-            raise UsageError(
-                "A power law must say what becomes of its tail. Add `tail: clamp` or `tail: truncate`."
-            )
+            raise UsageError("A power law must say what becomes of its tail. Add `tail: clamp` or `tail: truncate`.")
         if self.tail == "clamp" and self.exponent is not None and self.exponent <= 1:
-            raise UsageError(
-                f"Clamping needs an exponent above 1, not {self.exponent}. Use `tail: truncate`."
-            )
+            raise UsageError(f"Clamping needs an exponent above 1, not {self.exponent}. Use `tail: truncate`.")
 
     def sample(self, rng: np.random.Generator, size: int) -> np.ndarray:
         if self.exponent is None or self.min == self.max:
@@ -55,9 +47,7 @@ class Distribution:
         if self.tail == "truncate":
             return self.min - 1 + _power_law_ranks(rng, self.exponent, count, size)
         clamped = rng.random(size) < zeta(self.exponent, float(count)) / zeta(self.exponent)
-        return np.where(
-            clamped, self.max, self.min - 1 + _power_law_ranks(rng, self.exponent, count - 1, size)
-        )
+        return np.where(clamped, self.max, self.min - 1 + _power_law_ranks(rng, self.exponent, count - 1, size))
 
 
 def _power_law_ranks(rng: np.random.Generator, exponent: float, count: int, size: int) -> np.ndarray:

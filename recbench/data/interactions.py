@@ -108,13 +108,9 @@ class InteractionLog(RecData):
         if not usable.any():
             raise UsageError(f"No user in {self.path} has the {needed} interactions that a holdout needs.")
         if not usable.all():
-            message = (
-                f"{(~usable).sum()} users in {self.path} have under {needed} interactions and are left out."
-            )
+            message = f"{(~usable).sum()} users in {self.path} have under {needed} interactions and are left out."
             warnings.warn(message, stacklevel=1)
-        return _Histories(
-            log.items[order], log.seconds[order].astype(np.int64), (ends - counts)[usable], ends[usable]
-        )
+        return _Histories(log.items[order], log.seconds[order].astype(np.int64), (ends - counts)[usable], ends[usable])
 
 
 def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -57,17 +57,13 @@ def read_interactions(path: Path) -> Interactions:
         if is_bad.any():
             row = rows[is_bad.argmax()]
             value = cells[header.columns[role]][row].as_py()
-            raise UsageError(
-                f"{path}, line {_line_of(content, header, row)}: the {role} {value!r} {problem}."
-            )
+            raise UsageError(f"{path}, line {_line_of(content, header, row)}: the {role} {value!r} {problem}.")
 
     for role, column in header.columns.items():
         refuse_first(is_empty[column, rows], role, "is empty. Fill it in, or remove the row")
     users, items, times = (cells[header.columns[role]].take(rows).combine_chunks() for role in _COLUMN_NAMES)
     seconds = _seconds(times)
-    refuse_first(
-        ~np.isfinite(seconds), "time", "cannot be read. Use epoch seconds throughout, or ISO 8601 dates"
-    )
+    refuse_first(~np.isfinite(seconds), "time", "cannot be read. Use epoch seconds throughout, or ISO 8601 dates")
     user_numbers, item_numbers = (ids.dictionary_encode().indices.to_numpy() for ids in (users, items))
     return Interactions(user_numbers.astype(np.int64), item_numbers.astype(np.int64), seconds)
 
@@ -76,17 +72,13 @@ def _read_as_utf8(path: Path) -> bytes:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise UsageError(
-            f"Cannot read the data file {path}: {error.strerror}. Check DATA or --data."
-        ) from None
+        raise UsageError(f"Cannot read the data file {path}: {error.strerror}. Check DATA or --data.") from None
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return content.decode(encoding).encode()
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{path}, line {line}: this is not UTF-8 text. Unpack it, or save it as UTF-8."
-        ) from None
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
 
 
 def _lines(content: bytes) -> io.TextIOWrapper:
@@ -103,9 +95,7 @@ def _find_header(path: Path, content: bytes) -> _Header:
                 continue
             for role, (name, *others) in found.items():
                 if others or names.count(name) > 1:
-                    raise UsageError(
-                        f"{path}, line {line}: several columns could be the {role}. Rename all but one."
-                    )
+                    raise UsageError(f"{path}, line {line}: several columns could be the {role}. Rename all but one.")
             return _Header(line, delimiter, len(names), {role: names.index(found[role][0]) for role in found})
     raise UsageError(
         f"{path} has no header that names a user, an item and a time column. Start it with a line such as "
@@ -145,9 +135,7 @@ def _records(content: bytes, header: _Header) -> list[tuple[int, list[str]]]:
     try:
         return [(header.line + reader.line_num, cells) for cells in reader]
     except csv.Error as error:
-        raise UsageError(
-            f"The data file has an unclosed quote before line {reader.line_num}: {error}."
-        ) from None
+        raise UsageError(f"The data file has an unclosed quote before line {reader.line_num}: {error}.") from None
 
 
 def _line_of(content: bytes, header: _Header, row: int) -> int:

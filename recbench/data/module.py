@@ -41,9 +41,7 @@ class RecData(LightningDataModule, ABC):
         require_at_least(1, batch_size=batch_size, pool=pool)
         require_at_least(0, seed=seed, workers=workers)
         if pool and workers:
-            raise UsageError(
-                "A pool is made before training, so workers would only idle. Set data.workers to 0."
-            )
+            raise UsageError("A pool is made before training, so workers would only idle. Set data.workers to 0.")
         self.batch_size = batch_size
         self.seed = seed
         self.workers = workers

@@ -144,9 +144,7 @@ class SyntheticSequences(SyntheticData):
 
     def describe(self) -> SequenceSchema:
         return SequenceSchema(
-            features=tuple(
-                Feature(name, ids.max + 1) for name, ids in (self.context | self.per_item).items()
-            ),
+            features=tuple(Feature(name, ids.max + 1) for name, ids in (self.context | self.per_item).items()),
             max_items=self.lengths.max + (self.candidates.max if self.candidates else 0),
             candidates=self.candidates is not None,
             tasks=self.tasks,

@@ -58,15 +58,11 @@ class TableOptimizer:
 
     def check(self, device: torch.device) -> None:
         if self.name == "adam" and device.type != "cuda":
-            raise UsageError(
-                "FBGEMM has no Adam for the CPU. Set model.table_optimizer.name to rowwise_adagrad."
-            )
+            raise UsageError("FBGEMM has no Adam for the CPU. Set model.table_optimizer.name to rowwise_adagrad.")
 
     def apply_to(self, tables: nn.Module) -> None:
         """Mark the unsharded tables, so that the planner counts the optimizer's state and FBGEMM fuses it."""
-        rule = {"sgd": torch.optim.SGD, "rowwise_adagrad": RowWiseAdagrad, "adam": torch.optim.Adam}[
-            self.name
-        ]
+        rule = {"sgd": torch.optim.SGD, "rowwise_adagrad": RowWiseAdagrad, "adam": torch.optim.Adam}[self.name]
         settings = {"lr": self.lr} if self.name == "sgd" else {"lr": self.lr, "eps": self.eps}
         _apply_optimizer_in_backward(rule, tables.parameters(), settings, register_hook=False)
 

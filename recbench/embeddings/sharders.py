@@ -34,9 +34,7 @@ class _Dynamic(_Static):
     def sharding_types(self, compute_device_type: str) -> list[str]:
         return [ShardingType.ROW_WISE.value]
 
-    def shard(
-        self, module: nn.Module, params: Any, env: Any, device: Any = None, module_fqn: Any = None
-    ) -> Any:
+    def shard(self, module: nn.Module, params: Any, env: Any, device: Any = None, module_fqn: Any = None) -> Any:
         return self.sharded_module_type(module, params, env, device=device, module_fqn=module_fqn)
 
 

@@ -66,9 +66,7 @@ class Tables(nn.Module):
         for spec in specs:
             kind = ("dynamic" if spec.dynamic else "static") + ("_weighted" if spec.weighted else "")
             by_kind[kind if pooled else f"{kind}_{spec.dim}"].append(spec)  # Sequence lookups have one width.
-        self.collections = nn.ModuleDict(
-            {kind: _collection(alike, pooled) for kind, alike in by_kind.items()}
-        )
+        self.collections = nn.ModuleDict({kind: _collection(alike, pooled) for kind, alike in by_kind.items()})
 
     def forward(self, batch: Batch) -> Embeddings:
         # A lookup is pipelined only if it takes a field of the batch as it is.
@@ -90,9 +88,7 @@ class Tables(nn.Module):
                 shard.reset(rows, ids=rows + shard.first_row)
 
     def dynamic_shards(self) -> dict[str, DynamicShard]:
-        dynamic = [
-            collection for collection in self.collections.values() if isinstance(collection, ShardedDynamic)
-        ]
+        dynamic = [collection for collection in self.collections.values() if isinstance(collection, ShardedDynamic)]
         return {name: shard for collection in dynamic for name, shard in collection.dynamic_shards.items()}
 
     def sharded_state(self) -> dict[str, Any]:

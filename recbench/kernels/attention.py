@@ -81,9 +81,7 @@ class TritonAttention(Attention):
         if torch.cuda.get_device_capability(device) < (8, 0):
             raise UsageError(f"TritonAttention needs an Ampere GPU or newer. {fix}.")
         if head_dim > self.MAX_HEAD_DIM:
-            raise UsageError(
-                f"TritonAttention takes head_dim up to {self.MAX_HEAD_DIM}, not {head_dim}. {fix}."
-            )
+            raise UsageError(f"TritonAttention takes head_dim up to {self.MAX_HEAD_DIM}, not {head_dim}. {fix}.")
 
 
 def default_attention(device: torch.device) -> Attention:

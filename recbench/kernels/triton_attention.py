@@ -53,9 +53,7 @@ def jagged_attention(q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: f
 
 class _JaggedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, alpha: float, scale: float
-    ) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, alpha: float, scale: float) -> Tensor:
         q, k, v = _aligned(q), _aligned(k), _aligned(v)
         ctx.save_for_backward(q, k, v)
         ctx.settings = mask, alpha, scale

@@ -60,9 +60,7 @@ def attention_pass(
     total = tl.zeros((OWNED, HEAD_DIM), tl.float32)
 
     if OWNS_KEYS:
-        lead, low, high, clear_low, clear_high = _queries_of(
-            first, length, history_end, CONTEXT, WINDOW, OWNED
-        )
+        lead, low, high, clear_low, clear_high = _queries_of(first, length, history_end, CONTEXT, WINDOW, OWNED)
     else:
         lead, low, high, clear_low, clear_high = _keys_of(first, length, history_end, CONTEXT, WINDOW, OWNED)
     low = low // STREAMED

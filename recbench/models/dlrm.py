@@ -66,9 +66,7 @@ class DLRMModel(Model):
         sparse = torch.stack([embeddings[name] for name in self.features], dim=1).to(dense.dtype)
         logits = self.top(self.interaction(dense, sparse)).float()  # [samples, 1]
         labels = batch.labels[:, None]
-        return Output(
-            F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"), len(labels), logits, labels
-        )
+        return Output(F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"), len(labels), logits, labels)
 
     def work(self, batch: ClickBatch) -> Work:
         return Work(samples=len(batch.labels), flops=len(batch.labels) * self.flops_per_sample)

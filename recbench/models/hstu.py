@@ -56,9 +56,7 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            return F.layer_norm(
-                x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps
-            )
+            return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
 
 
 class HSTULayer(nn.Module):
@@ -120,9 +118,7 @@ class HSTU(nn.Module):
 
     def _tokens(self, layout: TokenLayout, embeddings: Mapping[str, Tensor]) -> Tensor:
         lifted = [self.item_lift(torch.cat([embeddings[name] for name in self.per_item]))]
-        lifted += [
-            lift(embeddings[name]) for name, lift in zip(self.schema.context, self.context_lifts, strict=True)
-        ]
+        lifted += [lift(embeddings[name]) for name, lift in zip(self.schema.context, self.context_lifts, strict=True)]
         return torch.cat(lifted).index_select(0, layout.sources)
 
 

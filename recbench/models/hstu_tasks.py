@@ -44,9 +44,7 @@ class RetrievalModel(Model):
     def __init__(self, encoder: HSTU, item_dim: int, negatives: int, temperature: float) -> None:
         super().__init__()
         if encoder.schema.candidates:
-            raise UsageError(
-                "Retrieval has no use for candidates. Set data.candidates to null, or use HSTURanking."
-            )
+            raise UsageError("Retrieval has no use for candidates. Set data.candidates to null, or use HSTURanking.")
         self.encoder, self.negatives, self.temperature = encoder, negatives, temperature
         width = encoder.config.width
         self.to_item_space = nn.Identity() if width == item_dim else nn.Linear(width, item_dim, bias=False)
@@ -67,9 +65,7 @@ class RetrievalModel(Model):
 
         # A sequence's last item has no next one. An empty sequence points to the last item of another.
         last = (batch.item_counts.cumsum(0) - 1) % len(ids)
-        return Output(
-            losses.index_fill(0, last, 0).sum(), int((batch.host_item_counts - 1).clip(min=0).sum())
-        )
+        return Output(losses.index_fill(0, last, 0).sum(), int((batch.host_item_counts - 1).clip(min=0).sum()))
 
     def score(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor], catalog: Tensor) -> Tensor:
         """[sequences, catalog items]: how well each item would follow. An empty sequence scores all alike."""

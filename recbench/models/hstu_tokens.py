@@ -31,9 +31,7 @@ class TokenLayout:
     """The tokens that predictions are made from."""
 
 
-def lay_out_tokens(
-    batch: SequenceBatch, schema: SequenceSchema, window: int | None, target_group: int
-) -> TokenLayout:
+def lay_out_tokens(batch: SequenceBatch, schema: SequenceSchema, window: int | None, target_group: int) -> TokenLayout:
     context, per_item = len(schema.context), schema.tokens_per_item
     host_lengths = batch.host_item_counts * per_item + context
     total_items = int(batch.host_item_counts.sum())
@@ -81,9 +79,7 @@ class PositionEncoding(nn.Module):
         if self.ages is not None:
             assert timestamps is not None
             is_context = layout.places < layout.mask.context
-            position = torch.where(
-                is_context, layout.places, layout.history_ends - position + layout.mask.context
-            )
+            position = torch.where(is_context, layout.places, layout.history_ends - position + layout.mask.context)
             times = F.pad(timestamps, (0, 1))  # A sequence without items points just outside the batch's.
             age = (times[layout.last_items] - times[layout.items]).clamp(min=0).masked_fill(is_context, 0)
             x = x + self.ages.index_select(0, (age / 60).sqrt().long().clamp(max=_MAX_AGE_BUCKET)).to(x.dtype)

@@ -91,9 +91,7 @@ class PerfCallback(Callback):
         self._recording = resources = ExitStack()
         rank = trainer.global_rank
         writer = resources.enter_context(closing(StepWriter(self._spool.steps_file(rank))))
-        recorder = StepRecorder(
-            trainer.strategy.root_device, rank, self.warmup_steps, writer.write, resources
-        )
+        recorder = StepRecorder(trainer.strategy.root_device, rank, self.warmup_steps, writer.write, resources)
         resources.callback(recorder.flush)
         resources.enter_context(recording_to(recorder))
         self._recorder, self._watch = recorder, TrainerWatch(trainer, recorder, resources)
@@ -102,9 +100,7 @@ class PerfCallback(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch.resume()
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._watch.batch_start()
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -115,9 +111,7 @@ class PerfCallback(Callback):
         if self._recording:
             self._watch.after_backward()
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._recording:
             self._watch.before_optimizer()
 
@@ -143,9 +137,7 @@ class PerfCallback(Callback):
         self._end_run("FINISHED")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        with suppress(
-            RuntimeError
-        ):  # A failed device cannot finish its last rows; its first error matters more.
+        with suppress(RuntimeError):  # A failed device cannot finish its last rows; its first error matters more.
             self._stop_recording()
         self._end_run("KILLED" if isinstance(exception, KeyboardInterrupt | SIGTERMException) else "FAILED")
 

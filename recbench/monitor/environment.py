@@ -12,9 +12,7 @@ import psutil
 import torch
 
 _PACKAGES = ("recbench", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "triton", "lightning", "numpy")
-_AFFECTS_SPEED = re.compile(
-    r"(OMP|MKL|KMP|OPENBLAS|MALLOC|CUDA|CUBLAS|CUDNN|NCCL|GLOO|TRITON|FBGEMM|PYTORCH)_|TORCH"
-)
+_AFFECTS_SPEED = re.compile(r"(OMP|MKL|KMP|OPENBLAS|MALLOC|CUDA|CUBLAS|CUDNN|NCCL|GLOO|TRITON|FBGEMM|PYTORCH)_|TORCH")
 _MAY_BE_SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|UR[LI]")
 
 # Dense bf16 TFLOPS from NVIDIA's data sheets. The first match counts.
@@ -54,9 +52,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
     return {
         "versions": versions,
         "hardware": hardware,
-        "git": {"commit": commit, "dirty": bool(_output_of("git", "status", "--porcelain", "-uno"))}
-        if commit
-        else {},
+        "git": {"commit": commit, "dirty": bool(_output_of("git", "status", "--porcelain", "-uno"))} if commit else {},
         "float32_matmul_precision": torch.get_float32_matmul_precision(),
         "variables": {
             name: value
@@ -67,9 +63,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
 
 
 def _package_versions() -> dict[str, str]:
-    return {
-        name: found.version for name in _PACKAGES for found in list(metadata.distributions(name=name))[:1]
-    }
+    return {name: found.version for name in _PACKAGES for found in list(metadata.distributions(name=name))[:1]}
 
 
 def _cpu_name() -> str:

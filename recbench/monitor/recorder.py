@@ -54,9 +54,7 @@ class StepRecorder:
         for column, value in values.items():
             if isinstance(value, Tensor):
                 if value.numel() != 1:
-                    raise ValueError(
-                        f"Cannot report {column!r}: it has shape {tuple(value.shape)}, not one value."
-                    )
+                    raise ValueError(f"Cannot report {column!r}: it has shape {tuple(value.shape)}, not one value.")
                 value = value.detach()
                 if value.is_cuda:
                     self._copy_to_host(column, value)
@@ -84,9 +82,7 @@ class StepRecorder:
         row = step.row
         for probe in self._probes:
             probe.read(row)
-        row.update(
-            rank=self._rank, step=self.steps, warmup=self.steps < self._warmup_steps, end_time=time.time()
-        )
+        row.update(rank=self._rank, step=self.steps, warmup=self.steps < self._warmup_steps, end_time=time.time())
         self.steps += 1
         self._step = _Step(step.end)
         self._unwritten.append(step)

@@ -99,8 +99,6 @@ def _call_after(owner: object, name: str, action: Callable[[], None], resources:
 
 def _batch_size(batch: Any) -> int | None:
     """The first dimension of the batch's tensors, if they all agree."""
-    parts = (
-        batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else [batch]
-    )
+    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else [batch]
     sizes = {part.shape[0] for part in parts if isinstance(part, Tensor) and part.ndim}
     return sizes.pop() if len(sizes) == 1 else None

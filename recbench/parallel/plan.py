@@ -18,9 +18,7 @@ from recbench.errors import UsageError
 _SHARE_KEPT_FOR_THE_MODEL = 0.15
 
 # TorchRec warns that a Topology should come from a factory, which looks the hardware up as we do here.
-logging.getLogger("torchrec.distributed.planner.types").addFilter(
-    lambda record: "TopologyFactory" not in record.msg
-)
+logging.getLogger("torchrec.distributed.planner.types").addFilter(lambda record: "TopologyFactory" not in record.msg)
 
 
 def plan_sharding(
@@ -31,17 +29,13 @@ def plan_sharding(
     for spec in specs:
         # Rounding the shards up can leave the last one almost `ranks` rows short.
         if spec.dynamic and spec.rows < ranks * (ranks + 1):
-            raise UsageError(
-                f"The dynamic table {spec.name!r} needs at least {ranks * (ranks + 1)} rows here."
-            )
+            raise UsageError(f"The dynamic table {spec.name!r} needs at least {ranks * (ranks + 1)} rows here.")
     on_gpu = device.type == "cuda"
     memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else None
     host_memory = psutil.virtual_memory().total // local_ranks
     topology = Topology(ranks, device.type, hbm_cap=memory, ddr_cap=host_memory, local_world_size=local_ranks)
     reservation = FixedPercentageStorageReservation(_SHARE_KEPT_FOR_THE_MODEL)
-    planner = EmbeddingShardingPlanner(
-        topology, batch_size, storage_reservation=reservation, stats=[], debug=False
-    )
+    planner = EmbeddingShardingPlanner(topology, batch_size, storage_reservation=reservation, stats=[], debug=False)
     try:
         return planner.plan(module, make_sharders())
     except PlannerError as error:

@@ -11,9 +11,7 @@ _TORCH_MINOR_LESS_FBGEMM_MINOR = 5  # FBGEMM 1.8 is built for torch 2.13.
 
 def check_builds() -> None:
     names = ("torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu")
-    versions = {
-        name: found.version for name in names for found in list(metadata.distributions(name=name))[:1]
-    }
+    versions = {name: found.version for name in names for found in list(metadata.distributions(name=name))[:1]}
     if problem := find_mismatch(versions, _has_driver()):
         raise UsageError(problem)
 

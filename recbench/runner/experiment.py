@@ -47,15 +47,8 @@ class Experiment:
 def available() -> dict[str, Path]:
     """The shipped experiments, and those under ./experiments, which win."""
     package = Path(__file__).parents[1]
-    shipped = (
-        package / "experiments" if (package / "experiments").is_dir() else package.parent / "experiments"
-    )
-    files = [
-        path
-        for folder in (shipped, Path("experiments"))
-        for path in folder.glob("*")
-        if path.suffix in _SUFFIXES
-    ]
+    shipped = package / "experiments" if (package / "experiments").is_dir() else package.parent / "experiments"
+    files = [path for folder in (shipped, Path("experiments")) for path in folder.glob("*") if path.suffix in _SUFFIXES]
     return dict(sorted({path.stem: path for path in files}.items()))
 
 
@@ -112,9 +105,7 @@ def _variant(written: Config, lineage: list[str]) -> Variant:
         return Variant(None, [own])
     parent = str(overrides["extends"])
     if parent not in written:
-        raise UsageError(
-            f"Variant {name!r} extends {parent!r}, which does not exist. {suggest(parent, written)}"
-        )
+        raise UsageError(f"Variant {name!r} extends {parent!r}, which does not exist. {suggest(parent, written)}")
     if parent in lineage:
         raise UsageError(f"Variants extend each other in a circle: {' > '.join([*lineage, parent])}.")
     return Variant(parent, [*_variant(written, [*lineage, parent]).layers, own])

@@ -43,9 +43,7 @@ def _assign(config: Config, path: list[str], value: Any) -> None:
 
 def _entries(mapping: Config) -> list[tuple[list[str], Any]]:
     """With `class_path` first, as it may clear what is there."""
-    return [
-        (str(key).split("."), mapping[key]) for key in sorted(mapping, key=lambda key: key != "class_path")
-    ]
+    return [(str(key).split("."), mapping[key]) for key in sorted(mapping, key=lambda key: key != "class_path")]
 
 
 def _class_name(class_path: Any) -> str:
@@ -53,9 +51,7 @@ def _class_name(class_path: Any) -> str:
 
 
 def _with_init_args(config: Config) -> Config:
-    nested = {
-        key: _with_init_args(value) if isinstance(value, dict) else value for key, value in config.items()
-    }
+    nested = {key: _with_init_args(value) if isinstance(value, dict) else value for key, value in config.items()}
     if "class_path" not in nested:
         return nested
     outer = {key: nested.pop(key) for key in _BESIDE_CLASS_PATH if key in nested}

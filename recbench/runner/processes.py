@@ -47,9 +47,7 @@ class Ranks:
             "NODE_RANK": "0",
         }
         variables = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-        self._processes = [
-            _CONTEXT.Process(target=worker.train, args=(config_file, spool, own)) for own in variables
-        ]
+        self._processes = [_CONTEXT.Process(target=worker.train, args=(config_file, spool, own)) for own in variables]
         self.failure: tuple[int, int] | None = None
         """The rank that failed first, and its exit code."""
 

@@ -73,9 +73,7 @@ class Study:
         except BaseException:
             self._upload(spool, "KILLED", variant, repeat, store)
             raise
-        return Outcome(
-            self._upload(spool, "FAILED" if failure else "FINISHED", variant, repeat, store), failure
-        )
+        return Outcome(self._upload(spool, "FAILED" if failure else "FINISHED", variant, repeat, store), failure)
 
     def _train(self, checked: _Checked, spool: Spool, on_progress: OnProgress) -> str | None:
         reader, done = StepReader(spool.steps_file(0)), 0
@@ -91,9 +89,7 @@ class Study:
         ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         return "\n".join([f"Rank {rank} {ending}. The run's artifact {log.name} ends:", *tail])
 
-    def _upload(
-        self, spool: Spool, status: Status, variant: str, repeat: int, store: Store
-    ) -> dict[str, float]:
+    def _upload(self, spool: Spool, status: Status, variant: str, repeat: int, store: Store) -> dict[str, float]:
         record = spool.read_record()
         record.experiment, record.name = self._experiment.name, variant
         record.tags |= {

@@ -24,9 +24,7 @@ def check(config_file: Path) -> tuple[int, list[str]]:
         trainer = DryRun(["fit", f"--config={config_file}"]).trainer
     if trainer.num_nodes > 1:
         raise UsageError("`recbench run` starts ranks on this machine only. Set trainer.num_nodes to 1.")
-    return trainer.world_size, [
-        str(each.message) for each in caught if "recbench" in Path(each.filename).parts[-3:]
-    ]
+    return trainer.world_size, [str(each.message) for each in caught if "recbench" in Path(each.filename).parts[-3:]]
 
 
 def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> None:

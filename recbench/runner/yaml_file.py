@@ -11,6 +11,9 @@ from recbench.errors import UsageError
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key. PyYAML would keep the last, and silently lose a variant."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        return super().construct_object(node, deep=True)  # Which refuses an alias inside its own anchor.
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

@@ -72,6 +72,4 @@ class Store:
         except Exception as error:  # Each kind of store raises its own.
             shown = without_credentials(self.uri)
             cause = str(error).replace(self.uri, shown)
-            raise UsageError(
-                f"Cannot use the MLflow store {shown}. Check MLFLOW_TRACKING_URI. {cause}"
-            ) from None
+            raise UsageError(f"Cannot use the MLflow store {shown}. Check MLFLOW_TRACKING_URI. {cause}") from None

@@ -59,9 +59,7 @@ def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dic
 def window_start(step: np.ndarray) -> np.ndarray:
     """The first step of each step's window. Windows do not depend on how long the run will be."""
     doublings = np.floor(np.log2(np.maximum(step / STEPS_LOGGED_SINGLY, 1))).astype(np.int64)
-    width = np.where(
-        step < STEPS_LOGGED_SINGLY, 1, STEPS_LOGGED_SINGLY // _WINDOWS_PER_DOUBLING * 2**doublings
-    )
+    width = np.where(step < STEPS_LOGGED_SINGLY, 1, STEPS_LOGGED_SINGLY // _WINDOWS_PER_DOUBLING * 2**doublings)
     return step - step % width
 
 

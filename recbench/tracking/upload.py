@@ -57,9 +57,7 @@ class Upload:
             self._send_series(steps, before=last + 1)
             self._log([_metric(key, value, end_time, last) for key, value in summary.items()])
         if 0 < ranks < record.ranks:
-            self._client.set_tag(
-                self.run_id, "recbench.warning", f"Only {ranks} of {record.ranks} ranks left rows."
-            )
+            self._client.set_tag(self.run_id, "recbench.warning", f"Only {ranks} of {record.ranks} ranks left rows.")
 
         table = pa.Table.from_pandas(self._rows.sort_values(["step", "rank"]), preserve_index=False)
         table = table.replace_schema_metadata({"recbench.format_version": str(FORMAT_VERSION)})
@@ -108,9 +106,7 @@ class Upload:
         points = [_metric(*point) for point in series_points(steps.loc[self._next_step : before - 1])]
         entries = self._spool.read_metrics()
         for entry in entries[self._metrics_sent :]:
-            points += [
-                _metric(key, value, entry["time"], entry["step"]) for key, value in entry["metrics"].items()
-            ]
+            points += [_metric(key, value, entry["time"], entry["step"]) for key, value in entry["metrics"].items()]
         self._log(points)
         self._next_step, self._metrics_sent = max(before, self._next_step), len(entries)
 

@@ -20,9 +20,7 @@ from recbench.records import FORMAT_VERSION
 def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
     """An existing checkpoint at `path` is replaced only once the new one is whole."""
     if path.is_dir() and any(path.iterdir()) and not (path / "trainer.pt").exists():
-        raise UsageError(
-            f"{path} is a folder with other files in it. Save the checkpoint under another name."
-        )
+        raise UsageError(f"{path} is a folder with other files in it. Save the checkpoint under another name.")
     draft, previous = path.with_name(f"{path.name}.draft"), path.with_name(f"{path.name}.previous")
     if dist.get_rank() == 0:
         _remove(draft)
@@ -50,13 +48,9 @@ def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
     if layout["format_version"] > FORMAT_VERSION:
         raise UsageError(f"{path} was written by a newer recbench. Upgrade to read it.")
     if layout["dynamic"] != _dynamic(tables):
-        raise UsageError(
-            f"The dynamic tables of {path} are {layout['dynamic']}, not {_dynamic(tables)}. Match them."
-        )
+        raise UsageError(f"The dynamic tables of {path} are {layout['dynamic']}, not {_dynamic(tables)}. Match them.")
     if layout["dynamic"] and layout["ranks"] != dist.get_world_size():
-        raise UsageError(
-            f"{path} has dynamic tables, so it loads only on the {layout['ranks']} rank(s) that saved it."
-        )
+        raise UsageError(f"{path} has dynamic tables, so it loads only on the {layout['ranks']} rank(s) that saved it.")
     try:
         dcp.load(_table_state(tables), checkpoint_id=path / "tables")
     except dcp.CheckpointException as error:
@@ -74,9 +68,7 @@ def check_exists(path: Path) -> None:
 def _table_state(tables: Tables) -> dict[str, Any]:
     state = tables.sharded_state()
     for table, shard in tables.dynamic_shards().items():
-        state |= {
-            f"{table}.rank{dist.get_rank()}.{name}": value for name, value in shard.id_map.state().items()
-        }
+        state |= {f"{table}.rank{dist.get_rank()}.{name}": value for name, value in shard.id_map.state().items()}
     return state
 
 

@@ -14,9 +14,7 @@ _FUSED = "The tables' optimizer steps inside the backward pass"
 def check_trainer(trainer: Trainer, data: RecData, stage: str) -> None:
     if not isinstance(trainer.strategy, ShardedStrategy):
         found = type(trainer.strategy).__name__
-        raise UsageError(
-            f"{found} cannot shard tables. Set trainer.strategy to recbench.training.ShardedStrategy."
-        )
+        raise UsageError(f"{found} cannot shard tables. Set trainer.strategy to recbench.training.ShardedStrategy.")
     if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
         raise UsageError(f"FBGEMM does not run on {device}. Set trainer.accelerator to cpu or cuda.")
     if device == "cuda" and any(metadata.distributions(name="fbgemm-gpu-cpu")):

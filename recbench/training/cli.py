@@ -37,9 +37,7 @@ class RecCLI(LightningCLI):
     def __init__(self, args: list[str] | None = None, spool: Spool | None = None) -> None:
         """Parses `args`, or the process's own, and runs them. A caller that passes `spool` uploads it."""
         self._spool = spool
-        logging.getLogger(
-            "lightning"
-        ).propagate = False  # TorchRec adds a root handler, which doubles each line.
+        logging.getLogger("lightning").propagate = False  # TorchRec adds a root handler, which doubles each line.
         for message in _IRRELEVANT_WARNINGS:
             warnings.filterwarnings("ignore", message)
         super().__init__(
@@ -65,9 +63,7 @@ class RecCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(PerfCallback, "perf")
-        parser.add_argument(
-            "--record", type=bool, default=True, help="Attach PerfCallback, as set under `perf`."
-        )
+        parser.add_argument("--record", type=bool, default=True, help="Attach PerfCallback, as set under `perf`.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
@@ -91,9 +87,7 @@ class RecCLI(LightningCLI):
             callbacks = [*callbacks, self._get(self.config_init, "perf")]
         for callback in callbacks:
             if isinstance(callback, PerfCallback):
-                callback.config_yaml = self._parser(self.subcommand).dump(
-                    self.config[self.subcommand], skip_none=False
-                )
+                callback.config_yaml = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
                 callback.borrowed_spool = self._spool
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 

@@ -22,9 +22,7 @@ _MAX_SCORES_IN_A_BATCH = 2**31
 class HSTUModule(RecModule):
     schema_type = SequenceSchema
 
-    def __init__(
-        self, network: HSTUConfig = HSTUConfig(), attention: Attention | None = None, **kwargs: Any
-    ) -> None:
+    def __init__(self, network: HSTUConfig = HSTUConfig(), attention: Attention | None = None, **kwargs: Any) -> None:
         """What the two tasks share.
 
         Args:
@@ -75,9 +73,7 @@ class HSTURetrieval(HSTUModule):
         self.temperature = temperature
         self._catalog: Tensor | None = None
 
-    def build_model(
-        self, schema: SequenceSchema, dims: dict[str, int], device: torch.device
-    ) -> RetrievalModel:
+    def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> RetrievalModel:
         if (
             self.data.batch_count("val")
             and (schema.item_count or 2**64) * self.data.batch_size > _MAX_SCORES_IN_A_BATCH
@@ -86,13 +82,12 @@ class HSTURetrieval(HSTUModule):
                 "Evaluation ranks every item for every sequence of a batch, and there are too many. "
                 "Lower data.batch_size or the range of item ids, or set data.eval_batches to 0."
             )
-        return RetrievalModel(
-            self.build_encoder(schema, dims, device), dims[ITEM], self.negatives, self.temperature
-        )
+        return RetrievalModel(self.build_encoder(schema, dims, device), dims[ITEM], self.negatives, self.temperature)
 
     def predictions(self, batch: SequenceBatch) -> dict[str, Tensor]:
         model = self.recommender.model
-        assert isinstance(model, RetrievalModel) and batch.holdout is not None
+        assert isinstance(model, RetrievalModel)
+        assert batch.holdout is not None
         if self._catalog is None:
             self._catalog = self._look_up_catalog(model.encoder.schema)
         scores = model.score(batch, self.recommender.tables(batch), self._catalog)
@@ -104,8 +99,6 @@ class HSTURetrieval(HSTUModule):
 
     def _look_up_catalog(self, schema: SequenceSchema) -> Tensor:
         """Every item's row, fetched as one sequence."""
-        counts = {
-            feature.name: schema.item_count if feature.name == ITEM else 0 for feature in schema.features
-        }
+        counts = {feature.name: schema.item_count if feature.name == ITEM else 0 for feature in schema.features}
         ids = keyed_ids({name: (np.array([count]), np.arange(count or 0)) for name, count in counts.items()})
         return self.recommender.tables(Batch(ids=ids).to(self.device))[ITEM]

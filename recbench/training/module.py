@@ -142,9 +142,7 @@ class RecModule(LightningModule, ABC):
         assert self._pipeline is not None
         if self._batches is None:
             self._pipeline.reset()
-            self._batches = timed_batches(
-                self.train_loader, self.current_epoch, batch_idx, self._epoch_end(batch_idx)
-            )
+            self._batches = timed_batches(self.train_loader, self.current_epoch, batch_idx, self._epoch_end(batch_idx))
         batch, loss = self._pipeline.progress(self._batches)
         work = self.recommender.model.work(batch)
         report(**{name: amount for name, amount in work._asdict().items() if amount is not None})
@@ -157,6 +155,7 @@ class RecModule(LightningModule, ABC):
         if self._pipeline:
             self._pipeline.pause()
         self._pipeline = self._batches = None
+        del self.train_loader  # Stops its workers now. Left to the garbage collector, each takes five seconds.
 
     def on_validation_start(self) -> None:
         if self._pipeline:

@@ -24,9 +24,7 @@ class Pipeline:
     progress: Callable[[Iterator[Batch]], Any]
     reset: Callable[[], None]
 
-    def __init__(
-        self, model: ShardedRecommender, optimizer: Optimizer, backward: Callable[[Tensor], None]
-    ) -> None:
+    def __init__(self, model: ShardedRecommender, optimizer: Optimizer, backward: Callable[[Tensor], None]) -> None:
         super().__init__(model, optimizer, model.device)  # type: ignore[call-arg]
         self._backward = backward  # Through Lightning, so that callbacks see it.
 

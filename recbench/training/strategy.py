@@ -73,7 +73,8 @@ class ShardedStrategy(DDPStrategy):
         # Lightning would now move the model to the CPU, which shards cannot be.
         if self._while_training:
             self._while_training.close()
-        assert self.accelerator is not None and self.cluster_environment is not None
+        assert self.accelerator is not None
+        assert self.cluster_environment is not None
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()
@@ -89,21 +90,13 @@ class ShardedStrategy(DDPStrategy):
         try:
             self.module.recommender.model.load_state_dict(checkpoint["state_dict"], strict=strict)
         except RuntimeError as error:
-            raise UsageError(
-                f"The checkpoint is of another model. Use the config that made it. {error}"
-            ) from None
+            raise UsageError(f"The checkpoint is of another model. Use the config that made it. {error}") from None
 
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
-    ) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         checkpoints.save(Path(filepath), checkpoint, self.module.recommender.tables)
 
-    def load_checkpoint(
-        self, checkpoint_path: str | Path, weights_only: bool | None = None
-    ) -> dict[str, Any]:
-        return checkpoints.load(
-            Path(checkpoint_path), self.module.recommender.tables, weights_only is not False
-        )
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        return checkpoints.load(Path(checkpoint_path), self.module.recommender.tables, weights_only is not False)
 
     def _agreed_plan(self) -> ShardingPlan:
         """Rank 0's plan, or its error: TorchRec would leave the other ranks with a closed connection."""

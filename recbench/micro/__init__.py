@@ -1,0 +1,1 @@
+"""Benchmarks of single parts. Each runs as `python -m recbench.micro.NAME`."""

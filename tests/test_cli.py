@@ -1,0 +1,206 @@
+"""The commands, as a user types them."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import psutil
+import pytest
+import yaml
+from helpers import artifact, child_environment, recbench, start, stored_rows, stored_runs
+
+from recbench.cli.table import print_table
+from recbench.runner import experiment
+from recbench.runner.study import Outcome
+from recbench.tracking.location import spool_root, tracking_uri
+from recbench.tracking.step_file import StepReader
+
+
+def dlrm_config(**overrides):
+    short = {"trainer.accelerator": "cpu", "data.batches": 8, "data.batch_size": 16}
+    return experiment.load(experiment.find("smoke")).config("dlrm-dynamic", "small", [short, overrides])
+
+
+def write(name, content):
+    Path(name).write_text(yaml.safe_dump(content, sort_keys=False))
+    return name
+
+
+def fault(**settings):
+    return {"trainer.callbacks": [{"class_path": "tiny.Fault", "init_args": settings}]}
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 180
+    while not (result := condition()):
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+    return result
+
+
+def spooled_steps():
+    return sum(len(StepReader(path).read_new()) for path in spool_root(tracking_uri()).glob("*/rank0.steps"))
+
+
+def test_help_and_list_import_nothing_heavy():
+    for command, expected in [("--help", "validate"), ("list", "smoke      Each model")]:
+        timed = [sys.executable, "-X", "importtime", "-m", "recbench", command]
+        result = subprocess.run(timed, env=child_environment(), capture_output=True, text=True, check=True)
+        assert expected in result.stdout
+        imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+        assert "argparse" in imported
+        assert not imported & {"torch", "mlflow", "numpy", "lightning"}
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["run", "smok"], "Did you mean 'smoke'"),
+        (["run", "gone.yaml"], "Cannot read gone.yaml"),
+        (["run", "smoke", "--variant", "dlrm,dlmr"], "no variant 'dlmr'"),
+        (["run", "smoke", "--repeats", "0"], "--repeats must be at least 1"),
+        (["run", "smoke", "--set", "max_steps"], "KEY=VALUE"),
+        (["run", "movielens", "--data", "gone.csv"], "gone.csv does not exist"),
+        (["run", "smoke", "--set", "model.network.width=8"], "variant dlrm: Unknown key 'network.width'"),
+        (["fit", "--model=DLRM", "--model.pipline=base"], "Did you mean 'pipeline'"),
+    ],
+)
+def test_a_mistake_exits_with_2_before_any_training(args, message):
+    stdout, stderr = recbench(*args, status=2)
+    assert message in stderr
+    assert "Traceback" not in stderr
+    assert (stdout, Path("mlruns").exists()) == ("", False)
+
+
+def test_mismatched_builds_exit_with_2(monkeypatch):
+    Path("site/torch-2.9.0.dist-info").mkdir(parents=True)
+    Path("site/torch-2.9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.0\n")
+    monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"] + ":site")
+    assert "torch 2.9.0 needs FBGEMM 1.4" in recbench("run", "smoke", status=2)[1]
+
+
+def test_smoke_ends_with_a_table_and_its_configs_rerun_it():
+    stdout, _ = recbench("run", "smoke", "--set", "trainer.max_steps=8", "--set", "trainer.accelerator=cpu")
+    runs = stored_runs("smoke")
+    assert [run.info.run_name for run in runs] == list(experiment.load(experiment.find("smoke")).variants)
+    for run in runs:
+        line = next(line.split() for line in stdout.splitlines() if line.startswith(f"{run.info.run_name} "))
+        assert line[1:3] == ["1", f"{run.data.metrics['step_ms.mean']:,.2f}"]
+        assert (run.info.status, len(stored_rows(run))) == ("FINISHED", 8)
+        assert run.data.metrics["tflops"] > 0
+    assert f"/#/experiments/{runs[0].info.experiment_id}/runs?" in stdout.splitlines()[-1]
+    assert not list(spool_root(tracking_uri()).iterdir())
+
+    original = runs[1]
+    assert original.data.params["model.tables.item.dynamic"] == "True"
+    assert json.loads(artifact(original, "kernels.json").read_text())["attention"] == "BucketedAttention"
+    plan = json.loads(artifact(original, "sharding_plan.json").read_text())
+    assert {table["name"] for table in plan} == {"item", "action", "user"}
+    recbench("fit", "--config", artifact(original, "config.yaml"))
+    rerun = stored_runs("smoke")[-1]
+    assert rerun.info.run_id != original.info.run_id
+    assert stored_rows(rerun).loss.tolist() == stored_rows(original).loss.tolist()
+    assert rerun.data.params == original.data.params
+
+
+@pytest.mark.parametrize("width", [60, 200])
+def test_the_table_keeps_every_figure_and_takes_names_as_text(width, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", str(width))
+    retries = {"malloc_retries.p50": 0, "malloc_retries.p90": 1, "malloc_retries.max": 1234}
+    runs = [Outcome({"step_ms.mean": ms, "rss_gib.max": ms / 8, **retries}, None) for ms in (10, 14)]
+    print_table("title", {"[red]a[/x]": [*runs, Outcome({"step_ms.mean": 900}, "it broke")]})
+    printed = capsys.readouterr().out
+    for cell in ("[red]a[/x]", "1 of 3 failed", "12.00", "2.83", "1.75", "0/1/1234"):
+        assert cell in printed
+
+
+@pytest.mark.slow
+def test_a_failed_variant_is_kept_and_the_rest_go_on():
+    variants = {"broken": fault(step=3, rank=1), "sound": {}}
+    file = write("pair.yaml", {"repeats": 2, "base": dlrm_config(**{"trainer.devices": 2}), "variants": variants})
+    stdout, stderr = recbench("run", file, status=1)
+    assert "2 of 2 failed" in stdout
+    assert stderr.count("RuntimeError: a planted fault") == 2
+    runs = stored_runs("pair")
+    assert [(run.info.run_name, run.info.status) for run in runs] == [
+        ("broken", "FAILED"),
+        ("sound", "FINISHED"),
+    ] * 2
+    assert [stored_rows(run).groupby("rank").size().tolist() for run in runs] == [[3, 3], [8, 8]] * 2
+    assert stored_rows(runs[1]).loss.tolist() == stored_rows(runs[3]).loss.tolist()
+    assert runs[1].data.metrics["samples.mean"] == 32
+
+
+@pytest.mark.slow
+def test_fit_launches_its_ranks_and_its_checkpoint_is_evaluated():
+    config = write("config.yaml", dlrm_config(**{"trainer.enable_checkpointing": True}))
+    printed, _ = recbench("fit", "--config", config, "--trainer.devices=2", "--trainer.max_steps=8", "--print_config")
+    Path("printed.yaml").write_text(printed)
+    recbench("fit", "--config", "printed.yaml")
+    (run,) = stored_runs("recbench")
+    assert len(stored_rows(run)) == 16
+    evaluate = ["--config", artifact(run, "config.yaml"), "--ckpt_path", *Path("checkpoints").iterdir()]
+    assert f"{run.data.metrics['val/auc']:.6f}"[:-1] in recbench("validate", *evaluate)[0]
+    assert "test/auc" in recbench("test", *evaluate)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [("fit", signal.SIGTERM), ("fit", signal.SIGINT), ("run", signal.SIGTERM), ("run", signal.SIGINT)],
+)
+def test_a_signal_ends_the_run_with_its_steps(command, number):
+    config = dlrm_config(**fault(step=0, sleep=0.1), **{"data.batches": 10_000, "perf.experiment": "long"})
+    args = ["--config", write("config.yaml", config)] if command == "fit" else [write("long.yaml", {"base": config})]
+    with start(command, *args) as process:
+        wait_until(lambda: spooled_steps() > 5, process)
+        process.send_signal(number)
+        process.communicate()
+    assert process.returncode == 128 + number
+    (run,) = stored_runs("long")
+    assert run.info.status == "KILLED"
+    assert len(stored_rows(run)) > 5
+
+
+@pytest.mark.slow
+def test_a_long_fit_shows_up_live_and_survives_a_kill():
+    config = dlrm_config(**fault(step=0, sleep=0.1), **{"data.batches": 10_000})
+    with start("fit", "--config", write("config.yaml", config)) as process:
+        try:
+            (live,) = wait_until(lambda: [run for run in stored_runs("recbench") if run.data.metrics], process)
+        finally:
+            process.kill()
+        process.communicate()  # Returns once the uploader, which shares stderr, has ended too.
+    assert (live.info.status, "step/step_ms" in live.data.metrics) == ("RUNNING", True)
+    (run,) = stored_runs("recbench")
+    assert (run.info.status, "step_ms.mean" in run.data.metrics) == ("KILLED", True)
+
+
+@pytest.mark.slow
+def test_the_ui_serves_the_runs_on_loopback():
+    recbench("run", write("mine.yaml", {"base": dlrm_config()}))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert "--port" in recbench("ui", "--port", port, status=2)[1]
+    with start("ui", "--port", port) as process:
+        try:
+            name, link = process.stdout.readline().split()
+            api = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get-by-name?experiment_name={name}"
+            served = json.load(build_opener(ProxyHandler({})).open(api))["experiment"]
+            servers = psutil.Process(process.pid).children(recursive=True)
+            sockets = [each for server in servers for each in server.net_connections() if each.status == "LISTEN"]
+        finally:
+            process.terminate()
+    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+    assert link.startswith(f"http://127.0.0.1:{port}/#/experiments/{served['experiment_id']}/runs?")
+    tags = {tag["key"]: tag["value"] for tag in served["tags"]}
+    assert "metrics.`step_ms.mean`" in tags[f"mlflow.sharedViewState.{link.rpartition('=')[2]}"]
+    assert not psutil.wait_procs(servers, timeout=20)[1]

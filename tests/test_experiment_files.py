@@ -1,0 +1,161 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from recbench.errors import UsageError
+from recbench.runner import experiment
+from recbench.runner.builds import find_mismatch
+from recbench.runner.overrides import merge
+from recbench.training.cli import DryRun
+
+
+def load(text):
+    Path("mine.yaml").write_text(text)
+    return experiment.load(experiment.find("mine.yaml"))
+
+
+def dry_run(name, variant, *overrides, flags=()):
+    config = experiment.load(experiment.find(name)).config(
+        variant, "small", [{"trainer.accelerator": "cpu"}, *overrides]
+    )
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    return DryRun(["fit", "--config=config.yaml", *flags])
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        {"model.size.x": 9},
+        {"model.init_args.size.x": 9},
+        {"model": {"size": {"x": 9}}},
+        {"model": {"init_args": {"size.x": 9}, "class_path": "A"}},
+    ],
+)
+def test_overrides_may_be_dotted_or_nested(override):
+    base = {"model": {"class_path": "pkg.A", "init_args": {"size": {"x": 1, "y": 2}}}}
+    assert merge(base, override)["model"]["init_args"] == {"size": {"x": 9, "y": 2}}
+    assert base["model"]["init_args"]["size"]["x"] == 1
+
+
+def test_another_class_starts_afresh_and_tags_keep_their_dots():
+    base = {"model": {"class_path": "A", "x": 1}, "perf": {"tags": {"a.b": "1"}}}
+    assert merge(base, {"model": {"y": 2, "class_path": "B"}, "perf.tags.c.d": "2"}) == {
+        "model": {"class_path": "B", "init_args": {"y": 2}},
+        "perf": {"tags": {"a.b": "1", "c.d": "2"}},
+    }
+
+
+def test_layers_apply_as_base_small_ancestors_variant_command_line():
+    loaded = load("""
+        base: {a: 0, b: 0, c: 0, d: 0, e: 0}
+        small: {b: 1, c: 1, d: 1, e: 1}
+        variants:
+          on: {extends: "off", d: 3, e: 3}
+          off: {c: 2, d: 2, e: 2}
+    """)
+    assert loaded.config("on", "small", [{"e": 4}]) == {"a": 0, "b": 1, "c": 2, "d": 3, "e": 4}
+    assert loaded.config("off", "full", [])["b"] == 0
+
+
+def test_a_grid_expands_every_variant():
+    loaded = load("{variants: {a: , b: {extends: a, z: 1}}, grid: {data.size: [1, 2], y: [p]}}")
+    assert list(loaded.variants) == ["a+size=1+y=p", "a+size=2+y=p", "b+size=1+y=p", "b+size=2+y=p"]
+    assert loaded.variants["b+size=2+y=p"].extends == "a+size=2+y=p"
+    assert loaded.config("b+size=2+y=p", "full", []) == {"z": 1, "data": {"size": 2}, "y": "p"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must be a mapping"),
+        ("varients: {}", "Unknown key 'varients'. Did you mean 'variants'"),
+        ("repeats: many", "repeats must be a whole number"),
+        ("repeats: 0", "at least 1"),
+        ("variants:\n  a: {}\n  a: {}", "line 3: the key 'a' is repeated"),
+        ("variants: {a: 3}", "variants.a must be a mapping"),
+        ("variants: {base: , b: {extends: bsae}}", "Did you mean 'base'"),
+        ("variants: {a: {extends: b}, b: {extends: a}}", "circle: a > b > a"),
+        ("grid: {x: 3}", "grid.x must be a list"),
+        ("base:\n\ttrainer: {}", "line 2"),
+        ("base: &loop {a: *loop}", "line 1: .*recursive"),
+    ],
+)
+def test_a_broken_experiment_file_is_refused(text, message):
+    with pytest.raises(UsageError, match=f"mine.yaml.*{message}"):
+        load(text)
+
+
+@pytest.mark.parametrize("name", ["hstu", "dlrm", "movielens"])
+def test_shipped_experiments_can_be_built(name):
+    Path("log.csv").write_text("user,item,time\n1,1,1\n1,2,2\n")
+    for variant in experiment.load(experiment.find(name)).variants:
+        cli = dry_run(name, variant, {"data.path": "log.csv"} if name == "movielens" else {})
+        assert cli.model.pipeline_name == ("sparse_dist" if variant == "sparse-dist" else "base")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ({"model.pipline": "base"}, "'pipline' under model. Did you mean 'pipeline'"),
+        ({"model.network.layrs": 1}, "Did you mean 'network.layers'"),
+        ({"model.tables.item.dynamc": True}, "Did you mean 'dynamic'"),
+        ({"model.tables.itme.dim": 8}, "matches no feature.*Did you mean 'item'"),
+        ({"trainer.max_step": 3}, "Did you mean 'trainer.max_steps'"),
+        ({"model.class_path": "HSTURankin"}, "Did you mean 'HSTURanking'"),
+        ({"model.network.layers": "two"}, "model.network.layers: Expected.*int.*two"),
+        ({"model.pipeline": "fast"}, "model.pipeline.*sparse_dist"),
+        ({"model.attention": "TritonAttention"}, "needs a CUDA device"),
+        ({"model.table_optimizer.name": "adam"}, "no Adam for the CPU"),
+        ({"model.tables.item.dim": 30}, "multiple of 4"),
+        ({"model.tables.item.dim": 64}, "item has 64, action has 32"),
+        ({"model.tables.item.rows": 10}, "10 rows, but 'item' has 50,000 possible ids"),
+        ({"model.tables.item.dynamic": True}, "needs a capacity"),
+        ({"model.tables.item.rows": 10**11}, "do not fit"),
+        ({"data.items.max": 2**62}, "Set model.tables.item.dynamic"),
+        ({"data.context.city": {"max": 9}}, "'city' has no table"),
+        ({"data.pool": 2, "data.workers": 2}, "workers would only idle"),
+        ({"data": {"class_path": "InteractionLog", "batch_size": 4}}, "DATA=PATH"),
+        (
+            {"data": {"class_path": "InteractionLog", "batch_size": 4, "path": "gone.csv"}},
+            "gone.csv: No such file",
+        ),
+        ({"model": {"class_path": "DLRM", "tables": {}}}, "DLRM needs data with a ClickSchema"),
+        ({"trainer.accumulate_grad_batches": 2}, "cannot accumulate"),
+        ({"trainer.gradient_clip_val": 1}, "gradient_clip_val"),
+        ({"trainer.precision": "bf16-true"}, "bf16-mixed"),
+        ({"trainer.strategy": "ddp"}, "ShardedStrategy"),
+        ({"ckpt_path": "nowhere"}, "nowhere is not a checkpoint"),
+    ],
+)
+def test_a_bad_config_is_refused_before_training(override, message):
+    with pytest.raises(UsageError, match=message) as refusal:
+        dry_run("smoke", "hstu-ranking", override)
+    assert "\n" not in str(refusal.value)
+
+
+def test_flags_reach_into_tables_and_distributions():
+    flags = ["--model.tables.item.dynamic=true", "--model.tables.item.rows=999", "--data.items.max=77"]
+    cli = dry_run("smoke", "hstu-ranking", flags=flags)
+    assert (
+        cli.model.tables["item"].rows,
+        cli.model.tables["item"].dim,
+        cli.datamodule.schema.item_count,
+    ) == (999, 32, 78)
+
+
+@pytest.mark.parametrize(
+    ("torch", "fbgemm", "has_driver", "problem"),
+    [
+        ("2.13.0+cpu", {"fbgemm-gpu-cpu": "1.8.0"}, False, None),
+        ("2.11.0+cu130", {"fbgemm-gpu": "1.6.0"}, True, None),
+        ("2.13.0", {"fbgemm-gpu-cpu": "1.6.0"}, False, "needs FBGEMM 1.8, but 1.6.0"),
+        ("2.13.0", {"fbgemm-gpu": "1.8.0"}, False, "no NVIDIA driver"),
+        ("2.13.0+cpu", {"fbgemm-gpu": "1.8.0"}, True, "has no CUDA"),
+        ("2.13.0", {"fbgemm-gpu": "1.8.0", "fbgemm-gpu-cpu": "1.8.0"}, False, "both installed"),
+        ("2.13.0", {}, False, "not installed"),
+    ],
+)
+def test_mismatched_builds_are_named_with_their_fix(torch, fbgemm, has_driver, problem):
+    found = find_mismatch({"torch": torch, "torchrec": "1.8.0", **fbgemm}, has_driver)
+    assert found is None if problem is None else problem in found and found.endswith("'fbgemm-gpu-cpu==1.8.*'")

@@ -1,0 +1,156 @@
+import math
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from helpers import artifact, child_environment, stored_rows, stored_runs
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from recbench.errors import UsageError
+from recbench.records import RunRecord
+from recbench.tracking.location import tracking_uri, without_credentials
+from recbench.tracking.spool import Spool
+from recbench.tracking.step_file import StepReader, StepWriter
+from recbench.tracking.store import Store
+from recbench.tracking.summary import across_ranks, series_points, summarize, to_frame, window_start
+from recbench.tracking.upload import Upload
+
+
+def row(step, rank=0, **values):
+    return {"rank": rank, "step": step, "warmup": step < 1, "end_time": 1000.0 + step, **values}
+
+
+def new_spool(**fields):
+    spool = Spool.new(tracking_uri())
+    spool.create()
+    spool.write_record(RunRecord("study", "run", time.time(), **fields))
+    return spool
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=30)
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), st.floats(allow_nan=False)), max_size=6), st.data())
+def test_a_step_file_can_be_read_while_it_is_half_written(rows, data):
+    path = Path("steps")
+    path.unlink(missing_ok=True)
+    writer = StepWriter(path)
+    for each in rows:
+        writer.write(each)
+    whole, reader = path.read_bytes(), StepReader(path)
+    writer.close()
+    path.write_bytes(whole[: data.draw(st.integers(0, len(whole)))])
+    early = reader.read_new()
+    path.write_bytes(whole)
+    assert early + reader.read_new() == rows
+
+
+def test_ranks_combine_as_worst_time_and_summed_work():
+    rows = [
+        row(0, 0, step_ms=900, rss_gib=9, samples=10, flops=1, loss=1, compiles=5),
+        row(0, 1, step_ms=900, rss_gib=9, samples=10, flops=1, loss=math.nan, compiles=5),
+        row(1, 0, step_ms=100, rss_gib=2, samples=10, flops=1e13, loss=1, compiles=1),
+        row(1, 1, step_ms=200, rss_gib=1, samples=30, flops=3e13, loss=2, compiles=1),
+        row(2, 0, step_ms=1),
+    ]
+    steps = across_ranks(to_frame(rows))
+    assert steps.index.tolist() == [0, 1]
+    assert steps.loc[1, ["step_ms", "rss_gib", "samples", "loss", "compiles"]].tolist() == [
+        200,
+        2,
+        40,
+        1.5,
+        1,
+    ]
+    assert math.isnan(steps.loss[0])
+    summary = summarize(steps, ranks=2, peak_tflops=400)
+    assert [summary[key] for key in ("step_ms.max", "samples_per_s", "tflops", "mfu")] == [
+        200,
+        200,
+        100,
+        0.25,
+    ]
+    assert "mfu" not in summarize(steps, ranks=2, peak_tflops=None)
+
+
+def test_long_series_are_thinned_but_keep_their_spikes():
+    rows = [row(step, step_ms=99 if step == 77_777 else 1) for step in range(100_000)]
+    points = {step: value for _, value, _, step in series_points(across_ranks(to_frame(rows)))}
+    assert set(range(2000)) <= set(points)
+    assert len(points) < 3500
+    assert points[77_777] == 99
+    assert (np.diff(window_start(np.arange(100_000))) >= 0).all()
+
+
+def test_pushing_in_parts_and_retrying_logs_each_point_once():
+    spool, store = new_spool(params={"a key?": "x" * 7000}), Store(tracking_uri())
+    writer, upload = StepWriter(spool.steps_file(0)), Upload(store, spool)
+    upload.push()
+    for step in range(2030):
+        writer.write(row(step, step_ms=step))
+        if step in (9, 2003):
+            spool.add_metrics({"val/auc": step}, step)
+            upload.push()
+            assert stored_runs("study")[0].data.metrics == {"step/step_ms": min(step, 1999), "val/auc": step}
+    writer.close()
+    spool.end("FINISHED")
+    Upload(store, spool).finish()
+
+    (run,) = stored_runs("study")
+    history = store.client.get_metric_history(run.info.run_id, "step/step_ms")
+    assert sorted(point.step for point in history) == [*range(2000), 2007, 2015, 2023, 2029]
+    assert len(store.client.get_metric_history(run.info.run_id, "val/auc")) == 2
+    assert len(stored_rows(run)) == 2030
+    assert pq.read_schema(artifact(run, "steps.parquet")).metadata == {b"recbench.format_version": b"1"}
+    assert list(run.data.params) == ["a key_"]
+
+
+def test_a_failed_upload_keeps_the_spool_for_another_try(monkeypatch):
+    spool = new_spool()
+    StepWriter(spool.steps_file(0)).write(row(0, step_ms=1))
+    command = [sys.executable, "-m", "recbench.tracking.uploader", spool.path]
+    with socket.socket() as closed:  # Bound but not listening, so it refuses connections.
+        closed.bind(("127.0.0.1", 0))
+        unreachable = {
+            "MLFLOW_TRACKING_URI": f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}",
+            "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+        }
+        failed = subprocess.run(command, env=child_environment() | unreachable, capture_output=True, text=True)
+    assert failed.returncode == 1
+    assert str(spool.path) in failed.stderr
+    assert "hunter2" not in failed.stderr
+
+    subprocess.run(command, env=child_environment(), check=True)
+    (run,) = stored_runs("study")
+    assert (run.info.status, len(stored_rows(run))) == ("KILLED", 1)
+
+
+def test_an_experiment_deleted_in_the_ui_can_be_run_again():
+    store = Store(tracking_uri())
+    old = store.experiment_id("study")
+    store.client.delete_experiment(old)
+    assert store.experiment_id("study") == store.experiment_id("study") != old
+    assert store.client.get_experiment(old).lifecycle_stage == "deleted"
+
+
+def test_a_broken_store_is_named():
+    Path("junk.db").write_text("not a database" * 100)
+    with pytest.raises(UsageError, match=r"junk\.db.*MLFLOW_TRACKING_URI"):
+        Store("sqlite:///junk.db")
+    assert without_credentials("https://me:p@ss@host/path") == "https://host/path"
+    assert without_credentials("sqlite:////a@b/c.db") == "sqlite:////a@b/c.db"
+
+
+@pytest.mark.parametrize(("setting", "expected"), [({}, "true"), ({"MLFLOW_DISABLE_TELEMETRY": "false"}, "false")])
+def test_telemetry_is_off_unless_the_user_turns_it_on(setting, expected):
+    environment = child_environment()
+    del environment["MLFLOW_DISABLE_TELEMETRY"]
+    script = "import os, recbench.tracking; print(os.environ['MLFLOW_DISABLE_TELEMETRY'])"
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], env=environment | setting, text=True).strip()
+        == expected
+    )

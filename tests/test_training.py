@@ -1,0 +1,204 @@
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from helpers import fit, make_trainer, spooled_rows, spooling_callback
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from recbench.data import Batch, Distribution, SyntheticSequences, keyed_ids
+from recbench.embeddings import Table, TableOptimizer
+from recbench.embeddings.hashing import initial_rows
+from recbench.errors import UsageError
+from recbench.kernels import ReferenceAttention, TritonAttention
+from recbench.training import DenseOptimizer, HSTURetrieval, ShardedStrategy
+
+PIPELINES = ["base", "sparse_dist"]
+
+
+def assert_same_losses(actual, expected, device):
+    # Atomic additions make a GPU's sums vary in their last bits.
+    assert actual == (expected if device == "cpu" else pytest.approx(expected, rel=1e-3))
+
+
+class TrainedBatches(Callback):
+    """Notes each batch that really goes through the model in training."""
+
+    def __init__(self):
+        self.seen = []
+
+    def on_train_start(self, trainer, module):
+        module.recommender.model.bottom.register_forward_pre_hook(self.note)
+
+    def note(self, bottom, inputs):
+        if bottom.training:
+            self.seen.append(inputs[0].tolist())
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.parametrize(
+    ("loader", "settings", "steps"),
+    [
+        ({}, {}, [6, 6, 6]),
+        ({"workers": 2}, {"val_check_interval": 2, "num_sanity_val_steps": 1}, [6, 6, 6]),
+        ({"workers": 1, "persistent_workers": False}, {"val_check_interval": 5}, [6, 6, 6]),
+        ({"workers": 1}, {"limit_train_batches": 4, "max_steps": 9}, [4, 4, 1]),
+        ({"batches": 1}, {}, [1, 1, 1]),
+    ],
+)
+def test_every_batch_is_trained_exactly_once(pipeline, loader, settings, steps, device):
+    data, trained = tiny.data("dlrm", **loader), TrainedBatches()
+    trainer, _ = fit(tiny.module("dlrm", pipeline=pipeline), data, device, [trained], max_epochs=3, **settings)
+    positions = [(epoch, index) for epoch, count in enumerate(steps) for index in range(count)]
+    assert trained.seen == [data.batch("train", *position).dense.tolist() for position in positions]
+    assert trainer.global_step == sum(steps)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_seeds_pipelines_and_kinds_of_table_give_the_same_losses(kind, device):
+    def losses(**settings):
+        return fit(tiny.module(kind, **settings), tiny.data(kind), device, max_epochs=2, val_check_interval=4)[1]
+
+    expected = losses()
+    assert len(set(expected)) == 12
+    for settings in [
+        {},
+        {"pipeline": "sparse_dist"},
+        {"dynamic": True},
+        {"dynamic": True, "pipeline": "sparse_dist"},
+    ]:
+        assert_same_losses(losses(**settings), expected, device)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_bf16_follows_float32(kind, device):
+    def losses(precision):
+        return fit(tiny.module(kind, dropout=0), tiny.data(kind), device, precision=precision)[1]
+
+    narrow, wide = losses("bf16-mixed"), losses("32-true")
+    assert narrow != wide
+    assert narrow == pytest.approx(wide, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["ranking", "retrieval"])
+def test_the_default_attention_trains_like_the_reference(kind, device):
+    default, reference = (
+        fit(tiny.module(kind, attention=attention), tiny.data(kind), device)[1]
+        for attention in (None, ReferenceAttention())
+    )
+    assert default == pytest.approx(reference, rel=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "least_auc"), [("ranking", 0.6), ("dlrm", 0.8)])
+def test_models_learn(kind, least_auc, device):
+    module = tiny.module(kind, dynamic=True, optimizer=DenseOptimizer(lr=0.01))
+    trainer, _ = fit(module, tiny.data(kind, batch_size=64, batches=40, eval_batches=8), device)
+    assert trainer.callback_metrics["val/auc"] > least_auc
+    assert trainer.callback_metrics["val/ne"] < 1
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_a_slow_loader_shows_in_data_ms(pipeline, device):
+    perf = spooling_callback()
+    fit(tiny.module("dlrm", pipeline=pipeline), tiny.data("dlrm", tiny.SlowClicks, batches=8), device, [perf])
+    rows = spooled_rows(perf)
+    fetched_at = 4 - {"base": 1, "sparse_dist": 2}[pipeline]
+    assert rows.index[rows.data_ms >= 500].tolist() == [fetched_at]
+    slow = rows.loc[fetched_at]
+    assert slow.forward_ms + slow.backward_ms + slow.optimizer_ms < slow.step_ms - 450
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_work_is_that_of_the_batch_trained(pipeline, device):
+    perf, data = spooling_callback(), tiny.data("ranking")
+    _, losses = fit(tiny.module("ranking", pipeline=pipeline), data, device, [perf])
+    rows = spooled_rows(perf)
+    assert rows.tokens.tolist() == [2 * data.batch("train", 0, index).item_counts.sum() + 8 for index in range(6)]
+    assert rows.samples.tolist() == [8] * 6
+    assert rows.loss.tolist() == losses
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("kind", ["ranking", "retrieval"])
+def test_batches_without_items(kind, dynamic, device):
+    data = tiny.data(kind)
+    data.lengths, data.candidates = Distribution(max=0), data.candidates and Distribution(max=0)
+    assert fit(tiny.module(kind, dynamic), data, device, limit_val_batches=0)[1] == [0] * 6
+
+
+@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adam"])
+def test_an_evicted_id_comes_back_as_new_and_evaluation_inserts_nothing(optimizer, device):
+    if (optimizer, device) == ("adam", "cpu"):
+        pytest.skip("FBGEMM has no Adam for the CPU")
+    module = HSTURetrieval(tables={"item": Table(8, 129, dynamic=True)}, table_optimizer=TableOptimizer(optimizer))
+    data = SyntheticSequences(Distribution(min=4, max=4), Distribution(max=2**62), batch_size=8, batches=20)
+    fit(module, data, device)
+    tables = module.recommender.tables
+    dynamic, gone = tables.dynamic_shards()["item"], data.batch("train", 0, 0).ids.values()
+    assert len(dynamic.id_map) == 128
+
+    def look_up():
+        return tables(Batch(ids=keyed_ids({"item": ([len(gone)], gone)})).to(module.device))["item"].cpu()
+
+    tables.eval()
+    assert not look_up().any()
+    assert (dynamic.id_map.find(gone.to(device)) < 0).all()
+    tables.train()
+    assert torch.equal(look_up(), initial_rows(0, "item", gone, 8, 0.05))
+    assert dynamic.shard.optimizer_state
+    for state in dynamic.shard.optimizer_state:
+        assert state.any()
+        assert not state[dynamic.id_map.find(gone.to(device))].any()
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.parametrize("kind", ["ranking", "dlrm"])
+@pytest.mark.parametrize("step", [4, 6])
+def test_a_checkpoint_continues_like_an_unbroken_run(step, kind, pipeline, device):
+    def run(**settings):
+        optimizer = TableOptimizer("adam" if device == "cuda" else "rowwise_adagrad")
+        rows = 80 if kind == "ranking" else 33  # Few enough to evict.
+        module = tiny.module(kind, True, rows, dropout=0, pipeline=pipeline, table_optimizer=optimizer)
+        return fit(module, tiny.data(kind), device, max_epochs=2, **settings)[1]
+
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
+    unbroken = run(callbacks=[saver], enable_checkpointing=True)
+    assert_same_losses(run(ckpt_path=f"step={step}.ckpt"), unbroken[step:], device)
+
+
+def test_a_checkpoint_gives_the_same_quality_and_refuses_another_model():
+    trainer, _ = fit(tiny.module("dlrm", dynamic=True), tiny.data("dlrm"))
+    for _ in range(2):
+        trainer.save_checkpoint("saved")
+    assert [path.name for path in Path().iterdir()] == ["saved"]
+
+    def validate(module):
+        return make_trainer(strategy=ShardedStrategy()).validate(module, tiny.data("dlrm"), "saved", verbose=False)[0]
+
+    assert validate(tiny.module("dlrm", dynamic=True)) == {
+        name: value.item() for name, value in trainer.callback_metrics.items()
+    }
+    with pytest.raises(UsageError, match="dynamic tables of saved"):
+        validate(tiny.module("dlrm"))
+    with pytest.raises(UsageError, match="Cannot load the tables"):
+        validate(tiny.module("dlrm", dynamic=True, rows=4096))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_a_step_with_static_tables_never_waits_for_the_gpu(kind):
+    class ForbidSyncs(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            torch.cuda.set_sync_debug_mode("error" if index >= 2 else "default")
+
+        def on_train_epoch_end(self, *_):
+            torch.cuda.set_sync_debug_mode("default")
+
+        on_exception = on_train_epoch_end
+
+    perf = spooling_callback()
+    trainer = make_trainer("cuda", strategy=ShardedStrategy(), callbacks=[ForbidSyncs(), perf], precision="bf16-mixed")
+    module = tiny.module(kind) if kind == "dlrm" else tiny.module(kind, attention=TritonAttention())
+    trainer.fit(module, tiny.data(kind, eval_batches=0))
+    assert len(spooled_rows(perf)) == 6
