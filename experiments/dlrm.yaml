@@ -12,13 +12,16 @@ base:
         large: {dim: 128}
         medium: {dim: 128}
         weighted: {dim: 128}
+      # Slow enough that the model does not learn the pool by heart, and train on vanishing gradients.
+      optimizer: {name: adam, lr: 0.0001}
+      table_optimizer: {name: rowwise_adagrad, lr: 0.001}
   data:
     class_path: recbench.data.SyntheticClicks
     init_args:
       batch_size: 8192
-      batches: 300
+      batches: 200
       # Drawing a batch's 1.7M ids takes several steps' time, so batches are made beforehand.
-      pool: 20
+      pool: 50
       features:
         large:
           count: 6

@@ -9,6 +9,7 @@ import tiny
 import torch
 from helpers import fit, spooled_rows, spooling_callback
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torchrec.distributed.types import ShardingType
 
 from recbench.data import InteractionLog
 from recbench.embeddings import Table, TableOptimizer, sharders
@@ -62,7 +63,7 @@ def main():
         module, name = make_module(*case), "-".join(case)
         saver = ModelCheckpoint(name, "{step}", every_n_train_steps=3, save_top_k=-1)
         sharding = "table_wise" if layout == "dynamic" else layout
-        with patch.object(sharders._Static, "sharding_types", return_value=[sharding]):
+        with patch.object(sharders, "static_layouts", return_value=[ShardingType(sharding)]):
             trained = fit(module, tiny.data(kind), callbacks=[saver], enable_checkpointing=True, devices=2, **TRAINING)
             results[case] = outcome(module, *trained)
             resumed = fit(make_module(*case), tiny.data(kind), ckpt_path=f"{name}/step=3.ckpt", devices=2, **TRAINING)

@@ -139,6 +139,20 @@ def test_a_passing_buffer_shows_in_that_steps_peak_alone():
     assert rss[PLANTED + 1] == pytest.approx(rss[PLANTED - 1], abs=0.02)
 
 
+def test_peak_rss_ignores_the_size_of_the_process_that_started_this_one():
+    script = """if True:
+        import os, sys
+        if len(sys.argv) == 1:
+            ballast = b"x" * 2**31
+            os.execv(sys.executable, [*sys.orig_argv, "again"])
+        from contextlib import ExitStack
+        from recbench.monitor.probes import PeakRss
+        PeakRss(ExitStack()).read(row := {})
+        print(row["rss_gib"])
+    """
+    assert 0.05 < float(subprocess.check_output([sys.executable, "-c", script], env=child_environment())) < 1.5
+
+
 def test_garbage_collection_and_compilation_show_at_their_step():
     def collect_and_compile(_):
         gc.collect()

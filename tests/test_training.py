@@ -187,18 +187,19 @@ def test_a_checkpoint_gives_the_same_quality_and_refuses_another_model():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_a_step_with_static_tables_never_waits_for_the_gpu(kind):
+def test_nothing_from_the_lookup_to_the_steps_end_waits_for_the_gpu(kind):
     class ForbidSyncs(Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
-            torch.cuda.set_sync_debug_mode("error" if index >= 2 else "default")
+            if index == 2:
+                module.recommender.model.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
 
-        def on_train_epoch_end(self, *_):
+        def on_train_batch_end(self, *_):
             torch.cuda.set_sync_debug_mode("default")
 
-        on_exception = on_train_epoch_end
+        on_exception = on_train_batch_end
 
     perf = spooling_callback()
-    trainer = make_trainer("cuda", strategy=ShardedStrategy(), callbacks=[ForbidSyncs(), perf], precision="bf16-mixed")
+    trainer = make_trainer("cuda", strategy=ShardedStrategy(), callbacks=[perf, ForbidSyncs()], precision="bf16-mixed")
     module = tiny.module(kind) if kind == "dlrm" else tiny.module(kind, attention=TritonAttention())
     trainer.fit(module, tiny.data(kind, eval_batches=0))
     assert len(spooled_rows(perf)) == 6

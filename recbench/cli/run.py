@@ -12,7 +12,7 @@ from recbench.cli.table import print_table
 from recbench.errors import UsageError, require_at_least
 from recbench.runner import processes, worker
 from recbench.runner.builds import check_builds
-from recbench.runner.experiment import find, load
+from recbench.runner.experiment import Size, find, load
 from recbench.runner.overrides import Config
 from recbench.runner.yaml_file import parse_yaml
 from recbench.tracking.location import is_server, tracking_uri
@@ -37,7 +37,7 @@ def main(args: Namespace) -> int:
     from recbench.tracking.ui import run_list_link
 
     log = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    size = args.size or ("full" if processes.call_in_fresh_process(worker.has_gpu) else "small")
+    size: Size = args.size or ("full" if processes.call_in_fresh_process(worker.has_gpu) else "small")
     with tempfile.TemporaryDirectory(prefix="recbench-") as scratch:
         study = Study(experiment, size, overrides, Path(scratch))
         for warning in dict.fromkeys(warning for variant in variants for warning in study.check(variant)):

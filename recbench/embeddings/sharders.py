@@ -20,29 +20,30 @@ from recbench.embeddings.dynamic import (
 )
 
 
-class _Static:
+class _Fused:
+    def __init__(self, *layouts: ShardingType) -> None:
+        super().__init__()
+        self._layouts = layouts
+
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         return [EmbeddingComputeKernel.FUSED.value]
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        return [ShardingType.TABLE_WISE.value, ShardingType.ROW_WISE.value]
+        return [layout.value for layout in self._layouts]
 
 
-class _Dynamic(_Static):
+class _Dynamic(_Fused):
     sharded_module_type: Any
-
-    def sharding_types(self, compute_device_type: str) -> list[str]:
-        return [ShardingType.ROW_WISE.value]
 
     def shard(self, module: nn.Module, params: Any, env: Any, device: Any = None, module_fqn: Any = None) -> Any:
         return self.sharded_module_type(module, params, env, device=device, module_fqn=module_fqn)
 
 
-class _SequenceSharder(_Static, EmbeddingCollectionSharder):
+class _SequenceSharder(_Fused, EmbeddingCollectionSharder):
     pass
 
 
-class _BagSharder(_Static, EmbeddingBagCollectionSharder):
+class _BagSharder(_Fused, EmbeddingBagCollectionSharder):
     pass
 
 
@@ -56,5 +57,12 @@ class _DynamicBagSharder(_Dynamic, EmbeddingBagCollectionSharder):
     sharded_module_type = ShardedDynamicBags
 
 
-def make_sharders() -> list[ModuleSharder]:
-    return [_SequenceSharder(), _BagSharder(), _DynamicSequenceSharder(), _DynamicBagSharder()]
+def static_layouts(ranks: int) -> list[ShardingType]:
+    # On one rank, row-wise routing would sort the ids and wait for the device, all for nothing.
+    return [ShardingType.TABLE_WISE] if ranks == 1 else [ShardingType.TABLE_WISE, ShardingType.ROW_WISE]
+
+
+def make_sharders(ranks: int) -> list[ModuleSharder]:
+    static = [kind(*static_layouts(ranks)) for kind in (_SequenceSharder, _BagSharder)]
+    dynamic = [kind(ShardingType.ROW_WISE) for kind in (_DynamicSequenceSharder, _DynamicBagSharder)]
+    return static + dynamic

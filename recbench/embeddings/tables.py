@@ -32,7 +32,7 @@ class Embeddings(Mapping[str, Tensor]):
 
     @cached_property
     def _arrived(self) -> dict[str, Tensor]:
-        arrived = {}
+        arrived: dict[str, Tensor] = {}
         for result in (lookup.wait() for lookup in self._pending):
             if isinstance(result, KeyedTensor):
                 arrived |= result.to_dict()
@@ -99,7 +99,7 @@ class Tables(nn.Module):
             for key, weights in collection.state_dict().items():
                 table = key.split(".")[1]
                 state[f"{table}.weight"] = weights
-                state |= {name: value for name, value in optimizer.get(key, {}).items() if "momentum" in name}
+                state |= optimizer.get(key, {})
         return state
 
     def set_optimizer_step(self, step: int) -> None:

@@ -23,12 +23,13 @@ class Tiling(NamedTuple):
 
 
 # By padded head dim: the tilings of the value passes (out, dV) and of the score passes (dQ, dK).
+# They are the fastest of a sweep on an H100, with 32 sequences of 4,096 tokens.
 HOPPER_TILINGS = {
-    16: (Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3)),
-    32: (Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3)),
-    64: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
-    128: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
-    256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)),
+    16: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    32: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    64: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    128: (Tiling(128, 64, 4, 2), Tiling(128, 64, 8, 3)),
+    256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3)),
 }
 
 

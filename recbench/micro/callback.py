@@ -1,28 +1,29 @@
 """Measures what recording costs a step: PerfCallback, beside MLFlowLogger with DeviceStatsMonitor.
 
-The cost is the time of a step of a tiny model with the recorder, less that without. Nothing hides it, as
-such a step is bound by the host. Rounds alternate, and the median over rounds is reported.
+The cost is the mean step of a tiny model with the recorder, less that without. Nothing hides it, as such
+a step is bound by the host. Short rounds alternate, so that drift in the machine's speed cancels out.
 """
 
 import argparse
 import logging
-import os
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import MLFlowLogger
 from torch import Tensor
 
 from recbench.monitor.callback import PerfCallback
+from recbench.tracking.spool import Spool
 
-_WARMUP_STEPS = 20
+_WARMUP_STEPS = 10
+_QUIET: dict[str, Any] = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
 
 
 class TinyModule(LightningModule):
@@ -39,14 +40,11 @@ class TinyModule(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
-def mean_step_us(device: str, steps: int, **settings: Any) -> float:
+def mean_step_us(device: str, steps: int, callbacks: list[Callback], logger: MLFlowLogger | bool = False) -> float:
     module = TinyModule()
-    quiet: dict[str, Any] = {
-        "enable_progress_bar": False,
-        "enable_checkpointing": False,
-        "enable_model_summary": False,
-    }
-    trainer = Trainer(accelerator=device, devices=1, max_epochs=1, **quiet, **({"logger": False} | settings))
+    trainer = Trainer(
+        accelerator=device, devices=1, max_epochs=1, callbacks=callbacks, logger=logger, log_every_n_steps=1, **_QUIET
+    )
     batches = torch.randn(_WARMUP_STEPS + steps + 1, 4, 8, device=device)
     trainer.fit(module, (batch for batch in batches.unbind()))
     return (module.starts[-1] - module.starts[_WARMUP_STEPS]) / steps * 1e6
@@ -55,32 +53,38 @@ def mean_step_us(device: str, steps: int, **settings: Any) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=40)
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
     with tempfile.TemporaryDirectory() as folder:
-        uri = os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
+        uri = f"sqlite:///{folder}/mlflow.db"
+        logger = MLFlowLogger(tracking_uri=uri, artifact_location=folder)
+
+        def perf_callback() -> PerfCallback:
+            callback = PerfCallback()
+            callback.borrowed_spool = Spool.new(uri)  # The upload is another process's work, and would take minutes.
+            return callback
+
         recorders: dict[str, Callable[[], float]] = {
-            "nothing": lambda: mean_step_us(args.device, args.steps),
-            "PerfCallback": lambda: mean_step_us(args.device, args.steps, callbacks=[PerfCallback()]),
-            "MLFlowLogger + DeviceStatsMonitor": lambda: mean_step_us(
-                args.device,
-                max(args.steps // 50, 1),  # It is far slower.
-                logger=MLFlowLogger(tracking_uri=uri, artifact_location=folder),
-                callbacks=[DeviceStatsMonitor(cpu_stats=True)],
-                log_every_n_steps=1,
-            ),
+            "nothing": lambda: mean_step_us(args.device, 100, []),
+            "an empty callback": lambda: mean_step_us(args.device, 100, [Callback()]),
+            "PerfCallback": lambda: mean_step_us(args.device, 100, [perf_callback()]),
         }
         rounds = [{name: measure() for name, measure in recorders.items()} for _ in range(args.rounds)]
+        costs = {name: [times[name] - times["nothing"] for times in rounds] for name in list(recorders)[1:]}
+        bare = median(times["nothing"] for times in rounds)
+        # Last and briefly: it is so slow that drift does not matter, and its disk writes would disturb the others.
+        costs["MLFlowLogger + DeviceStatsMonitor"] = [
+            mean_step_us(args.device, 10, [DeviceStatsMonitor(cpu_stats=True)], logger) - bare for _ in range(5)
+        ]
 
-    print(f"A step on {args.device} takes {median(times['nothing'] for times in rounds):,.0f} µs. Recording it adds:")
-    for name in list(recorders)[1:]:
-        costs = [times[name] - times["nothing"] for times in rounds]
-        print(f"{name:36}{median(costs):10,.0f} µs  (rounds: {min(costs):,.0f} to {max(costs):,.0f})")
+    print(f"A step on {args.device} takes {bare:,.0f} µs. What each recorder adds, as the median of the rounds:")
+    for name, added in costs.items():
+        low, middle, high = quantiles(added)
+        print(f"{name:36}{middle:10,.0f} µs  (quartiles {low:,.0f} and {high:,.0f})")
 
 
 if __name__ == "__main__":

@@ -178,7 +178,7 @@ def _write_json(spool: Spool, name: str, content: Any) -> None:
 
 def _flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Dotted keys, spelt as overrides are: without `init_args`."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in nested.items():
         if isinstance(value, Mapping):
             flat |= _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")

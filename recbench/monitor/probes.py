@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -38,13 +39,20 @@ class PeakRss:
         resources.callback(os.close, self._status)
         self._reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
         resources.callback(os.close, self._reset)
-        self.read({})
+        os.write(self._reset, b"5")
+        # getrusage is far cheaper than the status file, but never goes below what the process held before `exec`.
+        inherited = resource.getrusage(resource.RUSAGE_THREAD).ru_maxrss
+        self._inherited_kib = inherited if inherited > self._read_status() else 0
 
     def read(self, row: StepRow) -> None:
+        kib = resource.getrusage(resource.RUSAGE_THREAD).ru_maxrss
+        row["rss_gib"] = (kib if kib > self._inherited_kib else self._read_status()) * 1024 / _GIB
+        os.write(self._reset, b"5")
+
+    def _read_status(self) -> int:
         status = os.pread(self._status, 4096, 0)
         at = status.index(b"VmHWM:") + 6
-        row["rss_gib"] = int(status[at : status.index(b"kB", at)]) * 1024 / _GIB
-        os.write(self._reset, b"5")
+        return int(status[at : status.index(b"kB", at)])
 
 
 class GarbageCollection:

@@ -37,7 +37,7 @@ def plan_sharding(
     reservation = FixedPercentageStorageReservation(_SHARE_KEPT_FOR_THE_MODEL)
     planner = EmbeddingShardingPlanner(topology, batch_size, storage_reservation=reservation, stats=[], debug=False)
     try:
-        return planner.plan(module, make_sharders())
+        return planner.plan(module, make_sharders(ranks))
     except PlannerError as error:
         gib = sum(spec.rows * spec.dim for spec in specs) * 4 / 2**30
         raise UsageError(

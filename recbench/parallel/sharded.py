@@ -44,7 +44,7 @@ class ShardedRecommender(DistributedModelParallel):
                 recommender,
                 device=device,
                 plan=plan,
-                sharders=make_sharders(),
+                sharders=make_sharders(dist.get_world_size()),
                 init_data_parallel=dist.get_world_size() > 1,
                 data_parallel_wrapper=DefaultDataParallelWrapper(static_graph=False),
             )

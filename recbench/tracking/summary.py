@@ -34,7 +34,7 @@ def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
 def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dict[str, float]:
     """Statistics of the steps after warm-up."""
     steps = steps[~steps["warmup"]]
-    summary = {}
+    summary: dict[str, float] = {}
     for column in _measured(steps):
         values = steps[column].dropna()
         if len(values) and column != "loss":

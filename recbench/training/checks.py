@@ -31,7 +31,7 @@ def check_trainer(trainer: Trainer, data: RecData, stage: str) -> None:
         raise UsageError(f"{_FUSED}, so gradients cannot accumulate. Remove trainer.accumulate_grad_batches.")
     if trainer.gradient_clip_val:
         raise UsageError(f"{_FUSED}, before gradients could be clipped. Remove trainer.gradient_clip_val.")
-    if trainer.overfit_batches:
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise UsageError("trainer.overfit_batches is not supported. Set data.pool to replay a few batches.")
 
     data.batch_count("train")

@@ -49,7 +49,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _concrete_subclasses(base: type) -> Iterator[str]:
+def _concrete_subclasses(base: type[object]) -> Iterator[str]:
     for subclass in base.__subclasses__():
         if not getattr(subclass, "__abstractmethods__", None):
             yield subclass.__name__

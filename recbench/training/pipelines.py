@@ -67,7 +67,7 @@ def timed_batches(loader: DataLoader, epoch: int, start: int, stop: int) -> Iter
     remember as exhausted.
     """
     started = time.perf_counter()
-    loader.sampler.set_epoch(epoch)  # type: ignore[union-attr]
+    loader.sampler.set_epoch(epoch)  # type: ignore[attr-defined]
     for batch in islice(loader, start, stop):
         report(data_ms=(time.perf_counter() - started) * 1000)
         yield batch
