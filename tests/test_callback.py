@@ -332,6 +332,16 @@ def test_a_triton_compilation_shows_at_its_step():
 
 
 @pytest.mark.gpu
+def test_a_report_from_a_side_stream_is_read_only_once_it_is_ready():
+    def report_late(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**9)
+            report(late=torch.full((1,), 7, device="cuda"))
+
+    assert record(Plain(report_late), "cuda").late.dropna().to_dict() == {PLANTED: 7}
+
+
+@pytest.mark.gpu
 def test_recording_never_waits_for_the_gpu():
     class Strict(Plain):
         def on_train_start(self):

@@ -11,7 +11,6 @@ class Clock(Protocol):
         """The point that the work issued so far will reach."""
 
     def reached(self, mark: Any) -> bool: ...
-    def wait_for(self, mark: Any) -> None: ...
     def ms_between(self, start: Any, end: Any) -> float: ...
 
     def recycle(self, marks: list[Any]) -> None:
@@ -24,9 +23,6 @@ class HostClock:
 
     def reached(self, mark: float) -> bool:
         return True
-
-    def wait_for(self, mark: float) -> None:
-        pass
 
     def ms_between(self, start: float, end: float) -> float:
         return (end - start) * 1000
@@ -49,9 +45,6 @@ class CudaClock:
 
     def reached(self, mark: torch.Event) -> bool:
         return mark.query()
-
-    def wait_for(self, mark: torch.Event) -> None:
-        mark.synchronize()
 
     def ms_between(self, start: torch.Event, end: torch.Event) -> float:
         return start.elapsed_time(end)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from recbench.monitor.clocks import Clock, CudaClock, HostClock
 from recbench.monitor.probes import open_probes
+from recbench.monitor.readback import Copy, Readback
 from recbench.records import StepRow
 
 
@@ -22,7 +23,7 @@ class _Step:
         self.row: StepRow = {}
         self.marks = [start]
         self.phases: list[tuple[str, Any, Any]] = []
-        self.copies: list[tuple[str, Tensor, torch.Event]] = []
+        self.copies: list[tuple[str, Copy]] = []
 
 
 class StepRecorder:
@@ -36,11 +37,11 @@ class StepRecorder:
     ) -> None:
         self.steps = 0
         self._rank, self._warmup_steps, self._write = rank, warmup_steps, write
-        self._on_cuda = device.type == "cuda"
+        self._device, self._on_cuda = device, device.type == "cuda"
         self._clock: Clock = CudaClock(device) if self._on_cuda else HostClock()
         self._probes = open_probes(device, resources)
         self._unwritten: deque[_Step] = deque()
-        self._spare_events: list[torch.Event] = []
+        self._readback = Readback(device) if self._on_cuda else None
         self.restart()
 
     def restart(self) -> None:
@@ -55,9 +56,10 @@ class StepRecorder:
             if isinstance(value, Tensor):
                 if value.numel() != 1:
                     raise ValueError(f"Cannot report {column!r}: it has shape {tuple(value.shape)}, not one value.")
-                value = value.detach()
-                if value.is_cuda:
-                    self._copy_to_host(column, value)
+                if value.requires_grad:
+                    value = value.detach()
+                if self._readback and value.is_cuda:
+                    self._step.copies.append((column, self._readback.start(value)))
                     value = 0.0
             row[column] = row.get(column, 0.0) + float(value)
 
@@ -86,38 +88,30 @@ class StepRecorder:
         self.steps += 1
         self._step = _Step(step.end)
         self._unwritten.append(step)
-        while self._unwritten and self._is_complete(self._unwritten[0]):
-            self._complete(self._unwritten.popleft())
+        self._write_finished_steps()
 
     def flush(self) -> None:
         """Wait for the device, and write every ended step. For when training is over."""
-        while self._unwritten:
-            step = self._unwritten.popleft()
-            self._clock.wait_for(step.end)
-            for _, _, copied in step.copies:
-                copied.synchronize()
-            self._complete(step)
-
-    def _copy_to_host(self, column: str, value: Tensor) -> None:
-        # Now, as the caller may change the tensor. With an event of its own, as this may be a side stream.
-        on_host = value.to("cpu", non_blocking=True)
-        copied = self._spare_events.pop() if self._spare_events else torch.Event("cuda")
-        copied.record()
-        self._step.copies.append((column, on_host, copied))
-
-    def _is_complete(self, step: _Step) -> bool:
-        return self._clock.reached(step.end) and all(copied.query() for _, _, copied in step.copies)
-
-    def _complete(self, step: _Step) -> None:
-        row, clock = step.row, self._clock
-        for column, start, end in step.phases:
-            row[column] += clock.ms_between(start, end)
-        for column, on_host, copied in step.copies:
-            row[column] += on_host.item()
-            self._spare_events.append(copied)
         if self._on_cuda:
-            row["step_ms"] = row["gpu_ms"] = clock.ms_between(step.start, step.end)
-        else:
-            row["step_ms"] = row["wall_ms"]
-        clock.recycle(step.marks)
-        self._write(row)
+            torch.cuda.synchronize(self._device)
+        self._write_finished_steps()
+
+    def _write_finished_steps(self) -> None:
+        unwritten, clock = self._unwritten, self._clock
+        while unwritten and clock.reached(unwritten[0].end):
+            for _, copy in unwritten[0].copies:
+                if copy.done and not copy.done.query():
+                    return
+            step = unwritten.popleft()
+            row = step.row
+            for column, start, end in step.phases:
+                row[column] += clock.ms_between(start, end)
+            if self._readback:
+                for column, copy in step.copies:
+                    row[column] += self._readback.finish(copy)
+            if self._on_cuda:
+                row["step_ms"] = row["gpu_ms"] = clock.ms_between(step.start, step.end)
+            else:
+                row["step_ms"] = row["wall_ms"]
+            clock.recycle(step.marks)
+            self._write(row)

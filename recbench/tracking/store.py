@@ -13,10 +13,10 @@ from recbench.tracking.location import sqlite_file, without_credentials
 
 VIEW_NAME = "recbench"
 _RUN_LIST_METRICS = (
-    *("step_ms.mean", "gpu_ms.p90", "cpu_ms.p90"),
+    *("step_ms.mean", "gpu_ms.p90", "cpu_ms.p90", "samples_per_s"),
     *("gpu_alloc_gib.max", "gpu_reserved_gib.max", "gpu_used_gib.max"),
     *("malloc_retries.p50", "malloc_retries.p90", "malloc_retries.max"),
-    *("rss_gib.max", "samples_per_s", "tflops", "mfu", "val/auc", "val/hr_at_10", "val/ndcg_at_10"),
+    *("rss_gib.max", "tflops", "mfu", "val/auc", "val/hr_at_10", "val/ndcg_at_10"),
 )
 
 
@@ -48,8 +48,12 @@ class Store:
 
     def preset_run_list(self, experiment_id: str) -> None:
         """Store the view that our links open, since MLflow's own shows no metrics. The format is its UI's."""
+        # Its default width would cut the three `malloc_retries` headers to the same text.
+        widths = {f"metrics.`{name}`": max(60, 7 * len(name) + 16) for name in _RUN_LIST_METRICS}
         view = {
-            "selectedColumns": [f"metrics.`{name}`" for name in _RUN_LIST_METRICS],
+            "selectedColumns": list(widths),
+            "columnOrder": list(widths),
+            "columnWidths": widths,
             "orderByKey": "attributes.start_time",
             "orderByAsc": False,
         }
