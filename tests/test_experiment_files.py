@@ -68,7 +68,8 @@ def test_a_grid_expands_every_variant():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "must be a mapping"),
+        ("", "is empty"),
+        ("[a]", "must be a mapping"),
         ("varients: {}", "Unknown key 'varients'. Did you mean 'variants'"),
         ("repeats: many", "repeats must be a whole number"),
         ("repeats: 0", "at least 1"),

@@ -1,6 +1,7 @@
 """The `recbench` command."""
 
 import argparse
+import io
 import signal
 import sys
 from importlib import import_module
@@ -47,6 +48,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot show is no reason to fail.
     try:
         if sys.argv[1:2] and sys.argv[1] in _LIGHTNING_COMMANDS:
             return import_module("recbench.cli.lightning").main()

@@ -27,7 +27,7 @@ class _Column(NamedTuple):
 
 _COLUMNS = (
     _Column("Step\nms", ("step_ms.mean",), ",.2f"),
-    _Column("± sd\nms", ("step_ms.spread",), ",.2f", optional=True),
+    _Column("Spread\nms", ("step_ms.spread",), ",.2f", optional=True),
     _Column("GPU P90\nms", ("gpu_ms.p90",), ",.2f"),
     _Column("CPU P90\nms", ("cpu_ms.p90",), ",.2f"),
     _Column("Samples\na second", ("samples_per_s",), ",.0f"),

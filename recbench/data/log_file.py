@@ -23,6 +23,8 @@ _COLUMN_NAMES = {
     "time": ("timestamp", "time", "ts", "datetime", "date"),
 }
 _DELIMITERS = "\t,;|"
+# As ids, these would merge unrelated rows into one user or item.
+_MISSING = r"^(|NaN|nan|NULL|null|None|N/A|n/a|<NA>|\\N|#N/A|#[A-Z/0]+[!?])$"
 _LINES_SEARCHED_FOR_HEADER = 50
 
 
@@ -59,9 +61,10 @@ def read_interactions(path: Path) -> Interactions:
             value = cells[header.columns[role]][row].as_py()
             raise UsageError(f"{path}, line {_line_of(content, header, row)}: the {role} {value!r} {problem}.")
 
-    for role, column in header.columns.items():
-        refuse_first(is_empty[column, rows], role, "is empty. Fill it in, or remove the row")
     users, items, times = (cells[header.columns[role]].take(rows).combine_chunks() for role in _COLUMN_NAMES)
+    for role, values in zip(_COLUMN_NAMES, (users, items, times), strict=True):
+        is_missing = pc.match_substring_regex(values, _MISSING).to_numpy(zero_copy_only=False)
+        refuse_first(is_missing, role, "is missing. Fill it in, or remove the row")
     seconds = _seconds(times)
     refuse_first(~np.isfinite(seconds), "time", "cannot be read. Use epoch seconds throughout, or ISO 8601 dates")
     user_numbers, item_numbers = (ids.dictionary_encode().indices.to_numpy() for ids in (users, items))

@@ -70,6 +70,8 @@ def load(path: Path) -> Experiment:
 
 
 def _build(name: str, content: Any) -> Experiment:
+    if content is None:
+        raise UsageError("The file is empty. It needs at least `base`, the config to run.")
     _require_type("an experiment", content, dict)
     for key, value in content.items():
         if key not in _KEY_TYPES:
