@@ -1,4 +1,5 @@
-NAME ?= smoke
+# WSL exports the host's name as NAME.
+NAME := $(or $(filter-out $(shell uname -n),$(NAME)),smoke)
 PYTHON ?= python3
 # FBGEMM's CUDA build cannot be imported without an NVIDIA driver. Override with BUILD=cpu or BUILD=cuda.
 BUILD ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),cuda,cpu)

@@ -246,9 +246,12 @@ def test_a_failed_run_keeps_its_steps():
 def test_a_loggers_run_is_written_to_and_spans_fits(tmp_path):
     Store(tracking_uri())
     logger = MLFlowLogger("theirs", tracking_uri=tracking_uri(), artifact_location=str(tmp_path))
-    for _ in range(2):
-        make_trainer(callbacks=[PerfCallback("mine")], logger=logger).fit(Plain(), batches())
+    for number in range(2):
+        perf = PerfCallback("mine")
+        perf.config_yaml = f"fit: {number}"
+        make_trainer(callbacks=[perf], logger=logger).fit(Plain(), batches())
     (run,) = stored_runs("theirs")
+    assert (run.data.params["fit"], run.data.tags["changed.fit"]) == ("0", "1")
     assert stored_rows(run).step.tolist() == list(range(16))
     assert (run.info.status, "step_ms.mean" in run.data.metrics, stored_runs("mine")) == (
         "FINISHED",

@@ -68,6 +68,10 @@ def test_help_and_list_import_nothing_heavy():
         (["run", "smoke", "--set", "max_steps"], "KEY=VALUE"),
         (["run", "movielens", "--data", "gone.csv"], "gone.csv does not exist"),
         (["run", "smoke", "--set", "model.network.width=8"], "variant dlrm: Unknown key 'network.width'"),
+        (
+            ["run", "smoke", "--set", "trainer.logger={class_path: MLFlowLogger, tracking_uri: 'sqlite:///a.db'}"],
+            "itself",
+        ),
         (["fit", "--model=DLRM", "--model.pipline=base"], "Did you mean 'pipeline'"),
     ],
 )

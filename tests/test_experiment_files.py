@@ -46,6 +46,11 @@ def test_another_class_starts_afresh_and_tags_keep_their_dots():
     }
 
 
+def test_a_class_named_alone_keeps_the_arguments():
+    swapped = merge({"model": {"class_path": "A", "x": 1}}, {"model.class_path": "B"})
+    assert swapped == {"model": {"class_path": "B", "init_args": {"x": 1}}}
+
+
 def test_layers_apply_as_base_small_ancestors_variant_command_line():
     loaded = load("""
         base: {a: 0, b: 0, c: 0, d: 0, e: 0}
@@ -125,6 +130,13 @@ def test_shipped_experiments_can_be_built(name):
         ({"trainer.accumulate_grad_batches": 2}, "cannot accumulate"),
         ({"trainer.gradient_clip_val": 1}, "gradient_clip_val"),
         ({"trainer.precision": "bf16-true"}, "bf16-mixed"),
+        ({"trainer.precision": "16-mixed"}, "bf16-mixed"),
+        ({"trainer.val_check_interval": 51}, "an epoch has 50 batches"),
+        ({"trainer.limit_train_batches": 0.01}, "no batch to train on"),
+        ({"trainer.sync_batchnorm": True}, "sync_batchnorm"),
+        ({"trainer.callbacks": [{"class_path": "EarlyStopping", "init_args": {"monitor": "train/loss"}}]}, "val/"),
+        ({"trainer.strategy.process_group_backend": "nccl"}, "NCCL needs GPUs"),
+        ({"trainer.strategy.ddp_comm_hook": "print"}, "Unknown key 'ddp_comm_hook'"),
         ({"trainer.strategy": "ddp"}, "ShardedStrategy"),
         ({"ckpt_path": "nowhere"}, "nowhere is not a checkpoint"),
     ],

@@ -5,6 +5,7 @@ import io
 import signal
 import sys
 from importlib import import_module
+from pathlib import Path
 
 from recbench.errors import UsageError
 
@@ -50,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot show is no reason to fail.
+    sys.path.append(str(Path.cwd()))  # So that a `class_path` can name a module in the working directory.
     try:
         if sys.argv[1:2] and sys.argv[1] in _LIGHTNING_COMMANDS:
             return import_module("recbench.cli.lightning").main()

@@ -2,6 +2,7 @@
 
 The cost is the mean step of a tiny model with the recorder, less that without. Nothing hides it, as such
 a step is bound by the host. Short rounds alternate, so that drift in the machine's speed cancels out.
+The callback's hooks are also timed alone, back to back, which leaves out Lightning's dispatch and cold caches.
 """
 
 import argparse
@@ -40,6 +41,30 @@ class TinyModule(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
+class HooksAlone(Callback):
+    """Once training has started, calls all that a step calls of PerfCallback, over and over."""
+
+    def __init__(self, perf: PerfCallback, steps: int) -> None:
+        self.perf, self.steps = perf, steps
+        self.mean_us = 0.0
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        if index != _WARMUP_STEPS:
+            return
+        perf, optimizer = self.perf, trainer.optimizers[0]
+        started = time.perf_counter()
+        for _ in range(self.steps):
+            perf._watch.before_fetch()
+            perf._watch.after_fetch()
+            perf.on_train_batch_start(trainer, module, batch, index)
+            perf.on_before_backward(trainer, module, outputs["loss"])
+            perf.on_after_backward(trainer, module)
+            perf.on_before_optimizer_step(trainer, module, optimizer)
+            perf._watch.after_optimizer()
+            perf.on_train_batch_end(trainer, module, outputs, batch, index)
+        self.mean_us = (time.perf_counter() - started) / self.steps * 1e6
+
+
 def mean_step_us(device: str, steps: int, callbacks: list[Callback], logger: MLFlowLogger | bool = False) -> float:
     module = TinyModule()
     trainer = Trainer(
@@ -76,6 +101,10 @@ def main() -> None:
         rounds = [{name: measure() for name, measure in recorders.items()} for _ in range(args.rounds)]
         costs = {name: [times[name] - times["nothing"] for times in rounds] for name in list(recorders)[1:]}
         bare = median(times["nothing"] for times in rounds)
+        alone = [HooksAlone(perf_callback(), 2000) for _ in range(5)]
+        for hooks in alone:
+            mean_step_us(args.device, 1, [hooks.perf, hooks])
+        costs["PerfCallback's hooks alone"] = [hooks.mean_us for hooks in alone]
         # Last and briefly: it is so slow that drift does not matter, and its disk writes would disturb the others.
         costs["MLFlowLogger + DeviceStatsMonitor"] = [
             mean_step_us(args.device, 10, [DeviceStatsMonitor(cpu_stats=True)], logger) - bare for _ in range(5)

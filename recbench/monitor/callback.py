@@ -88,13 +88,14 @@ class PerfCallback(Callback):
         assert self._spool is not None
         if trainer.is_global_zero:
             _describe_training(self._spool, trainer)
-        self._recording = resources = ExitStack()
         rank = trainer.global_rank
-        writer = resources.enter_context(closing(StepWriter(self._spool.steps_file(rank))))
-        recorder = StepRecorder(trainer.strategy.root_device, rank, self.warmup_steps, writer.write, resources)
-        resources.callback(recorder.flush)
-        resources.enter_context(recording_to(recorder))
-        self._recorder, self._watch = recorder, TrainerWatch(trainer, recorder, resources)
+        with ExitStack() as resources:
+            writer = resources.enter_context(closing(StepWriter(self._spool.steps_file(rank))))
+            recorder = StepRecorder(trainer.strategy.root_device, rank, self.warmup_steps, writer.write, resources)
+            resources.callback(recorder.flush)
+            resources.enter_context(recording_to(recorder))
+            self._recorder, self._watch = recorder, TrainerWatch(trainer, recorder, resources)
+            self._recording = resources.pop_all()
         trainer.strategy.barrier()  # Or the other ranks' first step would include waiting for the above.
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -23,12 +23,12 @@ class TrainerWatch:
         self._times_own_forward: bool | None = None
 
         loop = trainer.fit_loop.epoch_loop
-        _call_after(loop, "_on_before_fetch", self._before_fetch, resources)
-        _call_after(loop, "_on_after_fetch", self._after_fetch, resources)
+        _call_after(loop, "_on_before_fetch", self.before_fetch, resources)
+        _call_after(loop, "_on_after_fetch", self.after_fetch, resources)
         # on_save_checkpoint is not called for checkpoints of the weights alone.
         _call_after(trainer, "save_checkpoint", self.interrupt, resources)
         for optimizer in trainer.optimizers:
-            resources.callback(optimizer.register_step_post_hook(self._after_optimizer).remove)
+            resources.callback(optimizer.register_step_post_hook(self.after_optimizer).remove)
 
     def interrupt(self) -> None:
         """The time since the last step was not training. The clocks restart when training goes on."""
@@ -70,18 +70,18 @@ class TrainerWatch:
         recorder.end_step()
         self._in_batch, self._last_mark = False, None
 
-    def _after_optimizer(self, *_: Any) -> None:
+    def after_optimizer(self, *_: Any) -> None:
         self._end_phase("optimizer_ms")
 
     def _end_phase(self, column: str) -> None:
         if self._last_mark is not None:
             self._last_mark = self._recorder.end_phase(column, self._last_mark)
 
-    def _before_fetch(self) -> None:
+    def before_fetch(self) -> None:
         self.resume()
         self._fetch_started = time.perf_counter()
 
-    def _after_fetch(self) -> None:
+    def after_fetch(self) -> None:
         self._recorder.add({"data_ms": (time.perf_counter() - self._fetch_started) * 1000})
 
 

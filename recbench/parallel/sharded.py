@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
+from torchrec.distributed.model_parallel import DataParallelWrapper
 from torchrec.distributed.types import ShardingPlan
 
 from recbench.data import Batch
@@ -36,7 +36,9 @@ class Trained(NamedTuple):
 class ShardedRecommender(DistributedModelParallel):
     """Shards the tables in place, and replicates the model. It returns what TorchRec's pipelines expect."""
 
-    def __init__(self, recommender: Recommender, plan: ShardingPlan, device: torch.device) -> None:
+    def __init__(
+        self, recommender: Recommender, plan: ShardingPlan, device: torch.device, replication: DataParallelWrapper
+    ) -> None:
         recommender.model.to(device)
         # TorchRec fills the shards at random. Dropout's random numbers should not depend on their sizes.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -46,7 +48,7 @@ class ShardedRecommender(DistributedModelParallel):
                 plan=plan,
                 sharders=make_sharders(dist.get_world_size()),
                 init_data_parallel=dist.get_world_size() > 1,
-                data_parallel_wrapper=DefaultDataParallelWrapper(static_graph=False),
+                data_parallel_wrapper=replication,
             )
         recommender.tables.initialize()
 

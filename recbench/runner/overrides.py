@@ -12,38 +12,34 @@ _FREE_FORM = ("tags", "dict_kwargs")  # A dot in their keys is just a dot.
 
 
 def merge(*layers: Config) -> Config:
-    """Later layers win. Mappings merge, all else is replaced, and another `class_path` starts afresh."""
+    """Later layers win. Mappings merge, and all else is replaced.
+
+    Another `class_path` keeps the old class's arguments if it comes alone, and replaces them if it brings its own.
+    """
     merged: Config = {}
     for layer in layers:
-        for key, value in layer.items():
-            _assign(merged, str(key).split("."), value)
+        _update(merged, layer)
     return _with_init_args(merged)
 
 
-def _assign(config: Config, path: list[str], value: Any) -> None:
-    key, *rest = path
-    if key == "init_args" and (rest or isinstance(value, dict)):
-        for inner_path, inner in [(rest, value)] if rest else _entries(value):
-            _assign(config, inner_path, inner)
-    elif rest or isinstance(value, dict):
-        if isinstance(config.get(key), str):  # Short for {class_path: ...}.
-            config[key] = {"class_path": config[key]}
-        elif not isinstance(config.get(key), dict):
-            config[key] = {}
-        if key in _FREE_FORM:
-            config[key].update({".".join(rest): value} if rest else value)
-            return
-        for inner_path, inner in [(rest, value)] if rest else _entries(value):
-            _assign(config[key], inner_path, inner)
-    else:
-        if key == "class_path" and _class_name(config.get(key, value)) != _class_name(value):
-            config.clear()
-        config[key] = value
-
-
-def _entries(mapping: Config) -> list[tuple[list[str], Any]]:
-    """With `class_path` first, as it may clear what is there."""
-    return [(str(key).split("."), mapping[key]) for key in sorted(mapping, key=lambda key: key != "class_path")]
+def _update(config: Config, overrides: Config) -> None:
+    old_class, new_class = config.get("class_path"), overrides.get("class_path")
+    if old_class and new_class and len(overrides) > 1 and _class_name(old_class) != _class_name(new_class):
+        config.clear()
+    for dotted, value in overrides.items():
+        key, dot, rest = str(dotted).partition(".")
+        if dot:
+            value = {rest: value}
+        if not isinstance(value, dict):
+            config[key] = value
+        elif key == "init_args":
+            _update(config, value)
+        elif key in _FREE_FORM:
+            config[key] = (config.get(key) or {}) | value
+        else:
+            if not isinstance(old := config.get(key), dict):
+                config[key] = {"class_path": old} if isinstance(old, str) else {}  # A name is short for a class_path.
+            _update(config[key], value)
 
 
 def _class_name(class_path: Any) -> str:

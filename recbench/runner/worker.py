@@ -8,6 +8,8 @@ from pathlib import Path
 from recbench.errors import UsageError
 from recbench.tracking.spool import Spool
 
+_PACKAGE = Path(__file__).parents[1]
+
 
 def has_gpu() -> bool:
     import torch
@@ -17,6 +19,8 @@ def has_gpu() -> bool:
 
 def check(config_file: Path) -> tuple[int, list[str]]:
     """Raises UsageError if the config cannot train here. Returns its number of ranks, and any warnings."""
+    from lightning.pytorch.loggers import MLFlowLogger
+
     from recbench.training.cli import DryRun
 
     _send_output_to(Path(os.devnull))
@@ -24,7 +28,9 @@ def check(config_file: Path) -> tuple[int, list[str]]:
         trainer = DryRun(["fit", f"--config={config_file}"]).trainer
     if trainer.num_nodes > 1:
         raise UsageError("`recbench run` starts ranks on this machine only. Set trainer.num_nodes to 1.")
-    return trainer.world_size, [str(each.message) for each in caught if "recbench" in Path(each.filename).parts[-3:]]
+    if any(isinstance(logger, MLFlowLogger) for logger in trainer.loggers):
+        raise UsageError("`recbench run` makes the MLflow runs itself. Remove the MLFlowLogger from trainer.logger.")
+    return trainer.world_size, [str(each.message) for each in caught if Path(each.filename).is_relative_to(_PACKAGE)]
 
 
 def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> None:

@@ -96,8 +96,12 @@ class Upload:
 
     def _describe(self) -> None:
         record = self._spool.read_record()
-        params = [Param(*_fit(key, value)) for key, value in record.params.items()]
-        tags = [RunTag(*_fit(key, value)) for key, value in record.tags.items()]
+        stored = self._client.get_run(self.run_id).data.params
+        wanted = dict(_fit(key, value) for key, value in record.params.items())
+        params = [Param(key, value) for key, value in wanted.items() if key not in stored]
+        # A param cannot change, but a later fit into a logger's run may have another value.
+        changed = {f"changed.{key}": value for key, value in wanted.items() if stored.get(key, value) != value}
+        tags = [RunTag(*_fit(key, value)) for key, value in (record.tags | changed).items()]
         self._client.log_batch(self.run_id, params=params, tags=tags)
         self._client.log_artifacts(self.run_id, str(self._spool.artifacts))
         self._described = True

@@ -1,5 +1,6 @@
-"""Refuses Trainer settings that sharded training would break or silently ignore."""
+"""Refuses Trainer settings that sharded training would break, silently ignore, or trip over only later."""
 
+import warnings
 from importlib import metadata
 
 from lightning.pytorch import Trainer
@@ -12,28 +13,71 @@ _FUSED = "The tables' optimizer steps inside the backward pass"
 
 
 def check_trainer(trainer: Trainer, data: RecData, stage: str) -> None:
-    if not isinstance(trainer.strategy, ShardedStrategy):
-        found = type(trainer.strategy).__name__
+    _check_hardware(trainer)
+    check_precision(trainer.precision)
+    if stage == "fit":
+        _check_optimization(trainer)
+        _check_schedule(trainer, data)
+    elif not data.batch_count("val" if stage == "validate" else "test"):
+        raise UsageError(f"The data has no batches to {stage} on. For synthetic data, set data.eval_batches.")
+
+
+def check_precision(precision: str | int | None) -> None:
+    if str(precision) not in ("None", "32", "32-true", "bf16", "bf16-mixed"):
+        raise UsageError(
+            f"Precision {precision} is not supported: tables stay in float32, and cannot take a scaled loss. "
+            "Set trainer.precision to bf16-mixed or 32-true."
+        )
+
+
+def _check_hardware(trainer: Trainer) -> None:
+    strategy, device = trainer.strategy, trainer.strategy.root_device.type
+    if not isinstance(strategy, ShardedStrategy):
+        found = type(strategy).__name__
         raise UsageError(f"{found} cannot shard tables. Set trainer.strategy to recbench.training.ShardedStrategy.")
-    if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
+    if device not in ("cpu", "cuda"):
         raise UsageError(f"FBGEMM does not run on {device}. Set trainer.accelerator to cpu or cuda.")
     if device == "cuda" and any(metadata.distributions(name="fbgemm-gpu-cpu")):
         raise UsageError(
             "This run is on a GPU, but FBGEMM's CPU build is installed. "
             "Run `make setup BUILD=cuda`, or set trainer.accelerator to cpu."
         )
-    if trainer.precision not in ("32-true", "bf16-mixed"):
-        raise UsageError(
-            f"Precision {trainer.precision} is not supported: tables stay in float32, and cannot take a scaled "
-            "loss. Set trainer.precision to bf16-mixed or 32-true."
-        )
+    if device == "cpu" and strategy.process_group_backend == "nccl":
+        raise UsageError("NCCL needs GPUs. Remove trainer.strategy.process_group_backend, or set it to gloo.")
+
+
+def _check_optimization(trainer: Trainer) -> None:
     if trainer.accumulate_grad_batches != 1:
         raise UsageError(f"{_FUSED}, so gradients cannot accumulate. Remove trainer.accumulate_grad_batches.")
     if trainer.gradient_clip_val:
         raise UsageError(f"{_FUSED}, before gradients could be clipped. Remove trainer.gradient_clip_val.")
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise UsageError("trainer.overfit_batches is not supported. Set data.pool to replay a few batches.")
+    if trainer.strategy._layer_sync:  # type: ignore[attr-defined]
+        raise UsageError("trainer.sync_batchnorm is not supported. Use torch.nn.SyncBatchNorm in the model itself.")
 
-    data.batch_count("train")
-    if stage != "fit" and not data.batch_count("val" if stage == "validate" else "test"):
-        raise UsageError(f"The data has no batches to {stage} on. For synthetic data, set data.eval_batches.")
+
+def _check_schedule(trainer: Trainer, data: RecData) -> None:
+    batches, limit = data.batch_count("train"), trainer.limit_train_batches
+    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    if not batches:
+        raise UsageError(f"trainer.limit_train_batches={limit} leaves no batch to train on. Raise it.")
+
+    interval = trainer.val_check_interval
+    if (
+        trainer.check_val_every_n_epoch
+        and trainer.limit_val_batches
+        and isinstance(interval, int)
+        and interval > batches
+    ):
+        raise UsageError(f"trainer.val_check_interval is {interval}, but an epoch has {batches} batches. Lower it.")
+
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        monitored, watcher = str(getattr(callback, "monitor", "")), type(callback).__name__
+        if monitored == "train/loss":
+            raise UsageError(f"{watcher} cannot monitor train/loss, which bypasses Lightning. Monitor a val/ metric.")
+        if monitored.startswith("val/") and not data.batch_count("val"):
+            raise UsageError(f"{watcher} monitors {monitored}, but there is no validation. Set data.eval_batches.")
+
+    if trainer.max_epochs and 0 < (steps := trainer.max_epochs * batches) < trainer.max_steps:
+        warnings.warn(f"trainer.max_epochs ends the run after {steps} steps, before trainer.max_steps.", stacklevel=1)

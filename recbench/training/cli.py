@@ -15,6 +15,7 @@ from recbench.errors import UsageError
 from recbench.monitor.callback import PerfCallback
 from recbench.tracking.spool import Spool
 from recbench.training import checkpoint
+from recbench.training.checks import check_precision
 from recbench.training.config_errors import explain_config_error
 from recbench.training.module import RecModule
 
@@ -24,7 +25,7 @@ _TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,  # It would count one rank's shards, and no FLOPs.
 }
-_CHECKPOINT_KEYWORDS = ("best", "last", "hpc")
+_CHECKPOINT_KEYWORDS = ("last", "hpc")
 _IRRELEVANT_WARNINGS = (
     ".*does not have many workers",
     "Total length of `list` across ranks is zero",
@@ -70,9 +71,12 @@ class RecCLI(LightningCLI):
             super().parse_arguments(parser, args)
         except ArgumentError as error:
             raise UsageError(explain_config_error(error, self._subcommand_parsers["fit"])) from None
-        path = self.config[self.config.subcommand].get("ckpt_path")
-        if path and path not in _CHECKPOINT_KEYWORDS:
-            checkpoint.check_exists(Path(path))
+        config = self.config[self.config.subcommand]
+        check_precision(config.trainer.precision)  # As asked for: on a CPU, Lightning would swap 16-mixed for bf16.
+        if config.ckpt_path and config.ckpt_path not in _CHECKPOINT_KEYWORDS:
+            checkpoint.check_exists(Path(config.ckpt_path))
+        if not config.ckpt_path and self.config.subcommand != "fit":
+            warnings.warn("There is no --ckpt_path, so the model evaluated is an untrained one.", stacklevel=1)
 
     def instantiate_classes(self) -> None:
         try:
@@ -90,6 +94,12 @@ class RecCLI(LightningCLI):
                 callback.config_yaml = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
                 callback.borrowed_spool = self._spool
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        try:
+            super()._run_subcommand(subcommand)
+        except MisconfigurationException as error:
+            raise UsageError(str(error)) from None
 
     def after_instantiate_classes(self) -> None:
         """A dry build, so that a mistake is reported once, before any rank or run has started."""

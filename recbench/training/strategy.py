@@ -3,12 +3,14 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from torchrec.distributed.types import ShardingPlan
 
 from recbench.errors import UsageError
@@ -22,13 +24,30 @@ if TYPE_CHECKING:
 
 
 class ShardedStrategy(DDPStrategy):
-    """Shards a RecModule's tables and replicates the rest, on any number of ranks, over gloo or NCCL.
-
-    It keeps DDPStrategy's launchers and process group, but TorchRec does the wrapping in DDP.
-    """
-
     strategy_name = "sharded"
-    _while_training: ExitStack | None = None
+
+    def __init__(
+        self,
+        process_group_backend: Literal["gloo", "nccl"] | None = None,
+        timeout: timedelta = timedelta(minutes=30),
+        bucket_cap_mb: int = 25,
+        find_unused_parameters: bool = False,
+    ) -> None:
+        """Shards a RecModule's tables and replicates the rest, on any number of ranks.
+
+        It keeps DDPStrategy's launcher and process group, but TorchRec does the wrapping in DDP.
+
+        Args:
+            process_group_backend: Leave it out for NCCL on GPUs, and gloo on CPUs.
+            timeout: How long a collective may take.
+            bucket_cap_mb: The size of DDP's gradient buckets.
+            find_unused_parameters: Needed if some dense weights get no gradient in some steps.
+        """
+        super().__init__(process_group_backend=process_group_backend, timeout=timeout)
+        self._replication = DefaultDataParallelWrapper(
+            bucket_cap_mb, static_graph=False, find_unused_parameters=find_unused_parameters
+        )
+        self._while_training = ExitStack()
 
     @property
     def module(self) -> "RecModule":
@@ -50,7 +69,7 @@ class ShardedStrategy(DDPStrategy):
         self.accelerator.setup(trainer)
         module = self.module
         if module.sharded is None:
-            sharded = ShardedRecommender(module.recommender, self._agreed_plan(), self.root_device)
+            sharded = ShardedRecommender(module.recommender, self._agreed_plan(), self.root_device, self._replication)
             vars(module)["sharded"] = sharded  # Not as a child module: it wraps one that already is.
         module._device = self.root_device
         if trainer.state.fn == TrainerFn.FITTING:
@@ -65,14 +84,12 @@ class ShardedStrategy(DDPStrategy):
         return range(len(dataloader))
 
     def on_train_start(self) -> None:
-        self._while_training = ExitStack()
         if self.world_size > 1:
             self._while_training.enter_context(timing_collective_waits())
 
     def teardown(self) -> None:
         # Lightning would now move the model to the CPU, which shards cannot be.
-        if self._while_training:
-            self._while_training.close()
+        self._while_training.close()
         assert self.accelerator is not None
         assert self.cluster_environment is not None
         self.cluster_environment.teardown()
@@ -96,7 +113,10 @@ class ShardedStrategy(DDPStrategy):
         checkpoints.save(Path(filepath), checkpoint, self.module.recommender.tables)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        return checkpoints.load(Path(checkpoint_path), self.module.recommender.tables, weights_only is not False)
+        checkpoint = checkpoints.load(Path(checkpoint_path), self.module.recommender.tables, weights_only is not False)
+        if self.module.trainer.state.fn == TrainerFn.FITTING and "optimizer_states" not in checkpoint:
+            raise UsageError(f"{checkpoint_path} was saved with save_weights_only, so it can only be evaluated.")
+        return checkpoint
 
     def _agreed_plan(self) -> ShardingPlan:
         """Rank 0's plan, or its error: TorchRec would leave the other ranks with a closed connection."""
