@@ -9,7 +9,7 @@ base:
     init_args:
       network: {layers: 2, width: 64, heads: 1, head_dim: 64, dropout: 0.4}
       negatives: 256
-      temperature: 0.1
+      temperature: 0.15
       tables:
         item: {dim: 64}
       optimizer: {name: adam, lr: 0.005}
