@@ -165,9 +165,12 @@ def test_a_signal_ends_the_run_with_its_steps(command, number):
     config = dlrm_config(**fault(step=0, sleep=0.1), **{"data.batches": 10_000, "perf.experiment": "long"})
     args = ["--config", write("config.yaml", config)] if command == "fit" else [write("long.yaml", {"base": config})]
     with start(command, *args) as process:
-        wait_until(lambda: spooled_steps() > 5, process)
-        process.send_signal(number)
-        process.communicate()
+        try:
+            wait_until(lambda: spooled_steps() > 5, process)
+            process.send_signal(number)
+            process.communicate(timeout=120)
+        finally:
+            process.kill()
     assert process.returncode == 128 + number
     (run,) = stored_runs("long")
     assert run.info.status == "KILLED"
