@@ -75,6 +75,16 @@ def test_a_log_reads_the_same_however_it_was_saved(text, encoding):
 
 
 @pytest.mark.parametrize(
+    ("zeros", "units"), [(0, []), (3, ["milliseconds."]), (6, ["microseconds."]), (9, ["nanoseconds."])]
+)
+def test_epoch_times_are_read_in_their_own_unit(zeros, units, recwarn):
+    seconds = [874_724_710, 1_700_000_000, 1_700_000_060]
+    log = read_interactions(write("user,item,time\n" + "".join(f"ann,7,{each * 10**zeros}\n" for each in seconds)))
+    assert log.seconds.tolist() == seconds
+    assert [str(warning.message).split()[-1] for warning in recwarn] == units
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "no header"),

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import re
+import warnings
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -26,6 +27,8 @@ _DELIMITERS = "\t,;|"
 # As ids, these would merge unrelated rows into one user or item.
 _MISSING = r"^(|NaN|nan|NULL|null|None|N/A|n/a|<NA>|\\N|#N/A|#[A-Z/0]+[!?])$"
 _LINES_SEARCHED_FOR_HEADER = 50
+_TICKS_A_SECOND = {"nanoseconds": 1e9, "microseconds": 1e6, "milliseconds": 1e3}
+_EARLIEST_FINE_TIME = 1e8  # 1973. Counted in milliseconds and read as seconds, that would be the year 5138.
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,10 @@ def read_interactions(path: Path) -> Interactions:
     for role, values in zip(_COLUMN_NAMES, (users, items, times), strict=True):
         is_missing = pc.match_substring_regex(values, _MISSING).to_numpy(zero_copy_only=False)
         refuse_first(is_missing, role, "is missing. Fill it in, or remove the row")
-    seconds = _seconds(times)
-    refuse_first(~np.isfinite(seconds), "time", "cannot be read. Use epoch seconds throughout, or ISO 8601 dates")
+    ticks = _since_epoch(times)
+    refuse_first(~np.isfinite(ticks), "time", "cannot be read. Use epoch seconds throughout, or ISO 8601 dates")
     user_numbers, item_numbers = (ids.dictionary_encode().indices.to_numpy() for ids in (users, items))
-    return Interactions(user_numbers.astype(np.int64), item_numbers.astype(np.int64), seconds)
+    return Interactions(user_numbers.astype(np.int64), item_numbers.astype(np.int64), _in_seconds(path, ticks))
 
 
 def _read_as_utf8(path: Path) -> bytes:
@@ -145,10 +148,19 @@ def _line_of(content: bytes, header: _Header, row: int) -> int:
     return [line for line, cells in _records(content, header) if len(cells) == header.width][row]
 
 
-def _seconds(times: pa.Array) -> np.ndarray:
+def _since_epoch(times: pa.Array) -> np.ndarray:
     """NaN where a time is not of the same kind, number or date, as the first."""
     is_number = pc.match_substring_regex(times, r"^[+-]?\d+\.?\d*([eE][+-]?\d+)?$")
     if is_number[0].as_py():
         return pc.if_else(is_number, times, "nan").cast(pa.float64()).to_numpy()
     dates = pd.to_datetime(times.to_pandas(), format="ISO8601", utc=True, errors="coerce")
     return (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
+
+
+def _in_seconds(path: Path, ticks: np.ndarray) -> np.ndarray:
+    typical = np.median(ticks)
+    for unit, per_second in _TICKS_A_SECOND.items():
+        if typical / per_second >= _EARLIEST_FINE_TIME:
+            warnings.warn(f"The times in {path} are too large for seconds, and are read as {unit}.", stacklevel=1)
+            return ticks / per_second
+    return ticks
