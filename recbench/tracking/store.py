@@ -48,8 +48,8 @@ class Store:
 
     def preset_run_list(self, experiment_id: str) -> None:
         """Store the view that our links open, since MLflow's own shows no metrics. The format is its UI's."""
-        # Its default width would cut the three `malloc_retries` headers to the same text.
-        widths = {f"metrics.`{name}`": max(60, 7 * len(name) + 16) for name in _RUN_LIST_METRICS}
+        # Its default width would cut the three `malloc_retries` headers to the same text. The least fits 0.0012345.
+        widths = {f"metrics.`{name}`": max(96, 7 * len(name) + 16) for name in _RUN_LIST_METRICS}
         view = {
             "selectedColumns": list(widths),
             "columnOrder": list(widths),
