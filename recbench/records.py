@@ -1,7 +1,7 @@
 """What a run stores (step rows and the run record), and how any code adds to the current step."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -47,6 +47,7 @@ class StepSink(Protocol):
     """Receives reports and phases while a PerfCallback is recording."""
 
     def add(self, values: Mapping[str, SupportsFloat]) -> None: ...
+    def add_each(self, columns: Sequence[str], values: Any) -> None: ...
     def mark(self) -> Any: ...
     def end_phase(self, column: str, start: Any) -> None: ...
 
@@ -55,7 +56,7 @@ _sink: StepSink | None = None
 
 
 @contextmanager
-def recording_to(sink: StepSink) -> Iterator[None]:
+def recording_to(sink: StepSink | None) -> Iterator[None]:
     global _sink
     previous, _sink = _sink, sink
     try:
@@ -73,6 +74,14 @@ def report(**values: SupportsFloat) -> None:
         _check_column_name(name)
     if _sink is not None:
         _sink.add(values)
+
+
+def report_each(names: Sequence[str], values: Any) -> None:
+    """Like `report`, for a vector with one name for each element. It leaves the device in one copy."""
+    if _sink is not None:
+        for name in names:
+            _check_column_name(name)
+        _sink.add_each(names, values)
 
 
 @contextmanager

@@ -10,10 +10,10 @@ import rank_jobs
 import tiny
 import torch
 from helpers import child_environment, fit
+from recbench.embeddings.hashing import initial_rows
 from torchrec import KeyedJaggedTensor
 
 from recbench.data import SyntheticClicks, SyntheticSequences, keyed_ids
-from recbench.embeddings.hashing import initial_rows
 from recbench.errors import UsageError
 
 each_case = pytest.mark.parametrize("case", rank_jobs.CASES, ids="-".join)

@@ -7,12 +7,11 @@ from helpers import fit, make_trainer, spooled_rows, spooling_callback
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from recbench.data import Batch, Distribution, SyntheticSequences, keyed_ids
-from recbench.embeddings import Table, TableOptimizer
-from recbench.embeddings.hashing import initial_rows
+from recbench.data import Distribution
+from recbench.embeddings import TableOptimizer
 from recbench.errors import UsageError
 from recbench.kernels import ReferenceAttention, TritonAttention
-from recbench.training import DenseOptimizer, HSTURetrieval, ShardedStrategy
+from recbench.training import DenseOptimizer, ShardedStrategy
 
 PIPELINES = ["base", "sparse_dist"]
 
@@ -56,7 +55,7 @@ def test_every_batch_is_trained_exactly_once(pipeline, loader, settings, steps, 
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_seeds_pipelines_and_kinds_of_table_give_the_same_losses(kind, device):
+def test_seeds_and_pipelines_give_the_same_losses(kind, device):
     def losses(**settings):
         return fit(tiny.module(kind, **settings), tiny.data(kind), device, max_epochs=2, val_check_interval=4)[1]
 
@@ -65,8 +64,8 @@ def test_seeds_pipelines_and_kinds_of_table_give_the_same_losses(kind, device):
     for settings in [
         {},
         {"pipeline": "sparse_dist"},
-        {"dynamic": True},
-        {"dynamic": True, "pipeline": "sparse_dist"},
+        {"inplace_copy": True},
+        {"pipeline": "sparse_dist", "inplace_copy": True},
     ]:
         assert_same_losses(losses(**settings), expected, device)
 
@@ -127,31 +126,6 @@ def test_batches_without_items(kind, dynamic, device):
     assert fit(tiny.module(kind, dynamic), data, device, limit_val_batches=0)[1] == [0] * 6
 
 
-@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adam"])
-def test_an_evicted_id_comes_back_as_new_and_evaluation_inserts_nothing(optimizer, device):
-    if (optimizer, device) == ("adam", "cpu"):
-        pytest.skip("FBGEMM has no Adam for the CPU")
-    module = HSTURetrieval(tables={"item": Table(8, 129, dynamic=True)}, table_optimizer=TableOptimizer(optimizer))
-    data = SyntheticSequences(Distribution(min=4, max=4), Distribution(max=2**62), batch_size=8, batches=20)
-    fit(module, data, device)
-    tables = module.recommender.tables
-    dynamic, gone = tables.dynamic_shards()["item"], data.batch("train", 0, 0).ids.values()
-    assert len(dynamic.id_map) == 128
-
-    def look_up():
-        return tables(Batch(ids=keyed_ids({"item": ([len(gone)], gone)})).to(module.device))["item"].cpu()
-
-    tables.eval()
-    assert not look_up().any()
-    assert (dynamic.id_map.find(gone.to(device)) < 0).all()
-    tables.train()
-    assert torch.equal(look_up(), initial_rows(0, "item", gone, 8, 0.05))
-    assert dynamic.shard.optimizer_state
-    for state in dynamic.shard.optimizer_state:
-        assert state.any()
-        assert not state[dynamic.id_map.find(gone.to(device))].any()
-
-
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize("kind", ["ranking", "dlrm"])
 @pytest.mark.parametrize("step", [4, 6])
@@ -179,10 +153,10 @@ def test_a_checkpoint_gives_the_same_quality_and_refuses_another_model():
     assert validate(tiny.module("dlrm", dynamic=True)) == {
         name: value.item() for name, value in trainer.callback_metrics.items()
     }
-    with pytest.raises(UsageError, match="dynamic tables of saved"):
+    with pytest.raises(UsageError, match="dynamic and offloaded tables of saved"):
         validate(tiny.module("dlrm"))
     with pytest.raises(UsageError, match="Cannot load the tables"):
-        validate(tiny.module("dlrm", dynamic=True, rows=4096))
+        validate(tiny.module("dlrm", dynamic=True, rows=8))
 
 
 @pytest.mark.gpu

@@ -14,8 +14,8 @@ IDS = Distribution(max=999, exponent=1.05, tail="truncate")
 KINDS = ["ranking", "retrieval", "dlrm"]
 
 
-def module(kind, dynamic=False, rows=2048, dropout=0.1, **settings):
-    main = Table(16, rows, dynamic=True) if dynamic else Table(16)
+def module(kind, dynamic=False, rows=2048, dropout=0.1, table=None, **settings):
+    main = Table(16, rows, dynamic=True) if dynamic else Table(16, **table or {})
     if kind == "dlrm":
         tables = {"plain": main, "plain_1": Table(16), "weighted": main}
         return DLRM(tables=tables, network=DLRMConfig([16], [16], "dcn", 1, 4), **settings)

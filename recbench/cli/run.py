@@ -13,8 +13,7 @@ from recbench.errors import UsageError, require_at_least
 from recbench.runner import processes, worker
 from recbench.runner.builds import check_builds
 from recbench.runner.experiment import Size, find, load
-from recbench.runner.overrides import Config
-from recbench.runner.yaml_file import parse_yaml
+from recbench.runner.overrides import Config, parse_settings
 from recbench.tracking.location import is_server, tracking_uri
 
 if TYPE_CHECKING:
@@ -38,6 +37,12 @@ def main(args: Namespace) -> int:
 
     log = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     size: Size = args.size or ("full" if processes.call_in_fresh_process(worker.has_gpu) else "small")
+    if unfit := [variant for variant in variants if size not in experiment.variants[variant].sizes]:
+        notice = f"The {size} size of {experiment.name} does not have {', '.join(unfit)}."
+        if args.variant or unfit == variants:
+            raise UsageError(f"{notice} Choose other variants, or the other --size.")
+        log.print(notice)
+        variants = [variant for variant in variants if variant not in unfit]
     with tempfile.TemporaryDirectory(prefix="recbench-") as scratch:
         study = Study(experiment, size, overrides, Path(scratch))
         for warning in dict.fromkeys(warning for variant in variants for warning in study.check(variant)):
@@ -59,12 +64,7 @@ def main(args: Namespace) -> int:
 
 
 def _overrides(args: Namespace) -> list[Config]:
-    overrides = []
-    for setting in args.set:
-        key, equals, value = setting.partition("=")
-        if not key or not equals:
-            raise UsageError(f"--set takes KEY=VALUE, such as trainer.max_steps=50, not {setting!r}.")
-        overrides.append({key: parse_yaml(value, f"--set {key}")})
+    overrides = parse_settings(args.set)
     if args.data is not None:
         path = Path(args.data).expanduser().absolute()  # So that the run's config.yaml works from anywhere.
         if not path.exists():

@@ -15,8 +15,22 @@ from torchrec.streamable import Pipelineable
 class TensorBundle(Pipelineable):
     """A dataclass whose tensors move together. Its NumPy arrays stay on the host."""
 
-    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
-        return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+    def to(
+        self, device: torch.device, non_blocking: bool = False, data_copy_stream: torch.Stream | None = None
+    ) -> Self:
+        """With `data_copy_stream`, it copies on that stream into memory of the current one.
+
+        The copy stream then needs no pool of its own in the caching allocator.
+        """
+        if data_copy_stream is None:
+            return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+        copies: list[tuple[Any, Any]] = []
+        moved = self._allocate(device, copies)
+        data_copy_stream.wait_stream(torch.accelerator.current_stream(device))  # It may still be using that memory.
+        with data_copy_stream:
+            for target, source in copies:
+                target.copy_(source, non_blocking=non_blocking)
+        return moved
 
     def pin_memory(self) -> Self:
         return self._map(lambda part: part.pin_memory())
@@ -24,6 +38,16 @@ class TensorBundle(Pipelineable):
     def record_stream(self, stream: torch.Stream) -> None:
         for part in self._movable().values():
             part.record_stream(stream)
+
+    def _allocate(self, device: torch.device, copies: list[tuple[Any, Any]]) -> Self:
+        def allocate(part: Any) -> Any:
+            if isinstance(part, TensorBundle):
+                return part._allocate(device, copies)
+            empty_like: Any = KeyedJaggedTensor.empty_like if isinstance(part, KeyedJaggedTensor) else torch.empty_like
+            copies.append((empty_like(part, device=device), part))
+            return copies[-1][0]
+
+        return self._map(allocate)
 
     def _movable(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if isinstance(part, Tensor | Pipelineable)}

@@ -1,9 +1,10 @@
 """The base of every data source: it turns a function from position to batch into Lightning's loaders."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from recbench.data.batch import Batch
 from recbench.data.schema import Schema
-from recbench.data.workload import describe_workload
+from recbench.data.workload import describe_workload, mean_lengths
 from recbench.errors import UsageError, require_at_least
 
 Split = Literal["train", "val", "test"]
@@ -20,6 +21,9 @@ _BATCHES_DESCRIBED = 8
 
 
 class RecData(LightningDataModule, ABC):
+    thread_safe: ClassVar[bool] = False
+    """Whether several threads may call `batch` at once, to make a pool sooner."""
+
     def __init__(
         self,
         batch_size: int,
@@ -64,6 +68,12 @@ class RecData(LightningDataModule, ABC):
     def schema(self) -> Schema:
         return self.describe()
 
+    @cached_property
+    def ids_per_sample(self) -> dict[str, float]:
+        """Each feature's mean in the first batch, for planning."""
+        split = next((split for split in get_args(Split) if self.batch_count(split)), None)
+        return mean_lengths(self.batch(split, 0, 0)) if split else {}
+
     @property
     def rank(self) -> int:
         return self.trainer.global_rank if self.trainer else 0
@@ -83,15 +93,21 @@ class RecData(LightningDataModule, ABC):
 
     def run_artifacts(self) -> dict[str, Any]:
         count = min(_BATCHES_DESCRIBED, self.batch_count("train"), self.pool or _BATCHES_DESCRIBED)
-        return {"workload": describe_workload([self.batch("train", 0, index) for index in range(count)])}
+        return {"workload": describe_workload(self.batch("train", 0, index) for index in range(count))}
+
+    def make_pool(self, size: int) -> Iterable[Batch]:
+        """The first training batches, over as many epochs as that takes."""
+        with ThreadPoolExecutor(torch.get_num_threads() if self.thread_safe else 1) as threads:
+            yield from threads.map(
+                lambda number: self.batch("train", *divmod(number, self.batch_count("train"))), range(size)
+            )
 
     def _loader(self, split: Split) -> DataLoader:
         count = self.batch_count(split)
         pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         make: Callable[[int, int], Batch] = partial(self.batch, split)
         if self.pool and split == "train":
-            pool = (make(*divmod(number, count)) for number in range(self.pool))
-            make = partial(_replay, [batch.pin_memory() if pin else batch for batch in pool], count)
+            make = partial(_replay, [each.pin_memory() if pin else each for each in self.make_pool(self.pool)], count)
             pin = False
         return DataLoader(
             _Batches(make),

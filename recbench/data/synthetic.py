@@ -19,6 +19,8 @@ _MEAN_SECONDS_BETWEEN_ITEMS = 3600
 
 
 class SyntheticData(RecData):
+    thread_safe = True
+
     def __init__(self, batches: int = 100, eval_batches: int = 0, **kwargs: Any) -> None:
         """Batches drawn afresh for each rank, epoch and position.
 

@@ -2,25 +2,45 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from torchrec import JaggedTensor
+import pandas as pd
+from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recbench.data.batch import Batch
 
+_ENOUGH_IDS = 10_000_000
 
-def describe_workload(batches: list[Batch]) -> dict[str, Any]:
-    """Each feature's length percentiles, key skew and share of distinct ids."""
-    features = defaultdict(list)
-    for batch in batches:
-        for ids in (batch.ids, batch.weighted_ids):
-            for name, feature in (ids.to_dict() if ids is not None else {}).items():
-                features[name].append(feature)
+
+def mean_lengths(batch: Batch) -> dict[str, float]:
     return {
-        "batches_described": len(batches),
+        name: count / max(ids.stride(), 1)
+        for ids in _id_fields(batch)
+        for name, count in zip(ids.keys(), ids.length_per_key(), strict=True)
+    }
+
+
+def describe_workload(batches: Iterable[Batch]) -> dict[str, Any]:
+    """Each feature's length percentiles, key skew and share of distinct ids."""
+    features, described, id_count = defaultdict(list), 0, 0
+    for batch in batches:
+        described += 1
+        for ids in _id_fields(batch):
+            id_count += len(ids.values())
+            for name, feature in ids.to_dict().items():
+                features[name].append(feature)
+        if id_count >= _ENOUGH_IDS:
+            break
+    return {
+        "batches_described": described,
         "features": {name: _describe_feature(parts) for name, parts in features.items()},
     }
+
+
+def _id_fields(batch: Batch) -> list[KeyedJaggedTensor]:
+    return [ids for ids in (batch.ids, batch.weighted_ids) if ids is not None]
 
 
 def _describe_feature(batches: list[JaggedTensor]) -> dict[str, float]:
@@ -34,5 +54,5 @@ def _describe_feature(batches: list[JaggedTensor]) -> dict[str, float]:
     if total := lengths.sum():
         counts = np.sort(np.unique(np.concatenate(ids), return_counts=True)[1])
         description["top_1_percent_share"] = counts[-math.ceil(len(counts) / 100) :].sum() / total
-        description["unique_share"] = sum(len(np.unique(part)) for part in ids) / total
+        description["unique_share"] = sum(len(pd.unique(part)) for part in ids) / total
     return {name: round(float(value), 4) for name, value in description.items()}

@@ -1,7 +1,5 @@
-"""The settings of tables, and how they are matched with the data's features."""
+"""The settings of tables."""
 
-import re
-from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,10 +8,11 @@ from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.optim import RowWiseAdagrad
 
-from recbench.data import Feature, Schema
-from recbench.errors import UsageError, require_at_least, suggest
+from recbench.embeddings.eviction import Eviction
+from recbench.errors import UsageError, require_at_least
+from recbench.kernels.tables.rows import OptimizerName, UpdateRule
 
-_MAX_ROWS = 2**40
+Sharding = Literal["table_wise", "row_wise", "column_wise", "data_parallel"]
 
 
 @dataclass(frozen=True)
@@ -25,87 +24,101 @@ class Table:
         rows: Rows, over all ranks. Leave it out for one row for each id that the data can hold.
         dynamic: Give ids rows as they are first seen, and evict when full, instead of using the id as the row.
         init_range: New rows are uniform within this distance of zero.
+        dtype: How the rows are stored. Their optimizer state is always fp32.
+        placement: Where the rows are: on the device, in host memory, or there behind a cache on the device.
+        cache_rows: The size of that cache, over all ranks.
+        cache_share: The same, as a share of the rows.
+        sharding: How the table is spread over the ranks. Leave it out for the planner to choose.
+        eviction: Which rows a full dynamic table gives up. Leave it out for the least recently used.
+        admit_after: A dynamic table gives an id a row only once it has seen it this often.
+        waiting_rows: For how many ids without a row it counts, over all ranks. Leave it out for as many as `rows`.
+        prefill: A dynamic table starts with the ids from 0 up to this number.
     """
 
     dim: int
     rows: int | None = None
     dynamic: bool = False
     init_range: float = 0.05
+    dtype: Literal["fp32", "fp16"] = "fp32"
+    placement: Literal["device", "host", "cached"] = "device"
+    cache_rows: int | None = None
+    cache_share: float | None = None
+    sharding: Sharding | None = None
+    eviction: Eviction | None = None
+    admit_after: int = 1
+    waiting_rows: int | None = None
+    prefill: int = 0
 
     def __post_init__(self) -> None:
-        require_at_least(1, rows=self.rows)
-        require_at_least(0, init_range=self.init_range)
+        require_at_least(1, rows=self.rows, cache_rows=self.cache_rows)
+        require_at_least(1, admit_after=self.admit_after, waiting_rows=self.waiting_rows)
+        require_at_least(0, init_range=self.init_range, prefill=self.prefill)
         if self.dim < 4 or self.dim % 4:
-            raise UsageError(f"FBGEMM needs a table's dim to be a positive multiple of 4, not {self.dim}.")
+            raise UsageError(f"A table's dim must be a positive multiple of 4, not {self.dim}.")
+        self._check_cache()
+        self._check_policies()
+        self._check_sharding()
+
+    @property
+    def in_store(self) -> bool:
+        """Whether a RowStore holds it. Static tables on the device are left to TorchRec."""
+        return self.dynamic or self.placement != "device"
+
+    @property
+    def in_fbgemm(self) -> bool:
+        return not self.in_store and self.sharding != "data_parallel"
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return torch.float16 if self.dtype == "fp16" else torch.float32
+
+    def _check_cache(self) -> None:
+        sizes = (self.cache_rows is not None) + (self.cache_share is not None)
+        if self.placement == "cached" and sizes != 1:
+            raise UsageError("A cached table needs the size of its cache. Set one of cache_rows and cache_share.")
+        if self.placement != "cached" and sizes:
+            raise UsageError("Only a cached table has a cache. Set placement to cached, or remove the cache's size.")
+        if self.cache_share is not None and not 0 < self.cache_share <= 1:
+            raise UsageError(f"cache_share must be above 0 and at most 1, not {self.cache_share}.")
+
+    def _check_policies(self) -> None:
+        if not self.dynamic and (self.eviction or self.admit_after > 1 or self.prefill):
+            raise UsageError("eviction, admit_after and prefill are for dynamic tables. Set dynamic, or remove them.")
+        if self.waiting_rows and self.admit_after == 1:
+            raise UsageError("No id waits when admit_after is 1. Raise it, or remove waiting_rows.")
+        if self.rows and self.prefill > self.rows:
+            raise UsageError(f"prefill ({self.prefill:,}) cannot be more than rows ({self.rows:,}).")
+
+    def _check_sharding(self) -> None:
+        if self.sharding == "data_parallel" and (self.in_store or self.dtype != "fp32"):
+            raise UsageError(
+                "A data_parallel table has a gradient for every row, so it must be static, fp32 and on the device. "
+                "Choose another sharding."
+            )
 
 
 @dataclass(frozen=True)
 class TableOptimizer:
-    """FBGEMM's fused optimizer, which updates the rows inside the backward pass.
+    """The fused optimizer, which updates the rows inside the backward pass.
 
     Args:
-        name: The update rule. `adam` needs a GPU.
+        name: The update rule. For static tables with placement `device`, `adam` needs a GPU.
         lr: The learning rate.
         eps: Added to the denominator of the adaptive rules.
     """
 
-    name: Literal["sgd", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
+    name: OptimizerName = "rowwise_adagrad"
     lr: float = 0.01
     eps: float = 1e-8
 
     def __post_init__(self) -> None:
         require_at_least(0, lr=self.lr, eps=self.eps)
 
-    def check(self, device: torch.device) -> None:
-        if self.name == "adam" and device.type != "cuda":
-            raise UsageError("FBGEMM has no Adam for the CPU. Set model.table_optimizer.name to rowwise_adagrad.")
+    def rule(self, step: int) -> UpdateRule:
+        return UpdateRule(self.name, float(self.lr), float(self.eps), step)
 
     def apply_to(self, tables: nn.Module) -> None:
-        """Mark the unsharded tables, so that the planner counts the optimizer's state and FBGEMM fuses it."""
+        """Mark TorchRec's unsharded tables, so that the planner counts the optimizer's state and FBGEMM fuses it."""
         rule = {"sgd": torch.optim.SGD, "rowwise_adagrad": RowWiseAdagrad, "adam": torch.optim.Adam}[self.name]
         settings = {"lr": self.lr} if self.name == "sgd" else {"lr": self.lr, "eps": self.eps}
         _apply_optimizer_in_backward(rule, tables.parameters(), settings, register_hook=False)
-
-
-@dataclass(frozen=True)
-class TableSpec:
-    """One table, with nothing left open. It is named after its feature."""
-
-    name: str
-    dim: int
-    rows: int
-    dynamic: bool
-    weighted: bool
-    init_range: float
-
-
-def resolve_tables(tables: dict[str, Table], schema: Schema) -> list[TableSpec]:
-    """One table for each feature. An entry under the feature's own name wins over its group's."""
-    names = Counter(feature.name for feature in schema.features)
-    for name, count in names.items():
-        if count > 1 or not re.fullmatch(r"\w+", name):
-            raise UsageError(f"Rename the feature {name!r}: names are unique, and of letters, digits and _.")
-    known = {*names, *(feature.group for feature in schema.features if feature.group)}
-    for name in tables:
-        if name not in known:
-            raise UsageError(f"model.tables.{name} matches no feature of the data. {suggest(name, known)}")
-    return [_resolve(tables, feature) for feature in schema.features]
-
-
-def _resolve(tables: dict[str, Table], feature: Feature) -> TableSpec:
-    key = feature.name if feature.name in tables else feature.group or feature.name
-    if key not in tables:
-        raise UsageError(f"The data's feature {feature.name!r} has no table. Add model.tables.{key}.dim.")
-    table, setting = tables[key], f"model.tables.{key}"
-    if table.dynamic and table.rows is None:
-        raise UsageError(f"A dynamic table needs a capacity. Set {setting}.rows.")
-    ids = feature.id_count or 2**64
-    rows = table.rows or ids
-    if rows > _MAX_ROWS:
-        raise UsageError(f"{setting} would have {rows:,} rows. Set {setting}.dynamic, and fewer rows.")
-    if not table.dynamic and rows < ids:
-        raise UsageError(
-            f"{setting} has {rows:,} rows, but {feature.name!r} has {ids:,} possible ids. "
-            f"Leave out {setting}.rows, or set {setting}.dynamic."
-        )
-    return TableSpec(feature.name, table.dim, rows, table.dynamic, feature.weighted, table.init_range)

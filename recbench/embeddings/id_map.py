@@ -1,112 +1,105 @@
-"""A bounded, collision-free map from 64-bit ids to rows, with least-recently-used eviction."""
+"""A bounded, collision-free map from 64-bit keys to rows."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from recbench.embeddings.hashing import mix
+from recbench.embeddings.eviction import Eviction
 from recbench.errors import UsageError
+from recbench.kernels.tables import TableKernels
+from recbench.kernels.tables.hashing import bucket_of
+from recbench.kernels.tables.ids import Assignment, Clock, Lanes, MapState
 
-BUCKET_SIZE = 32
-_FREE = 0
-_PADDING = torch.iinfo(torch.int64).max
 
+class Entries(NamedTuple):
+    """One table's keys, in the order of their rows."""
 
-class Assignment(NamedTuple):
-    rows: Tensor
-    """The row of each id asked for."""
-    new_ids: Tensor
-    new_rows: Tensor
-    """The distinct ids that were not in the map, and their rows, which still hold stale values."""
+    keys: Tensor
+    last_used: Tensor
+    born: Tensor
+    scores: Tensor
 
 
 class IdMap:
-    """An id may live in either of two hash buckets, and a new id takes the emptier.
+    """Holds several tables of one capacity. Any key can have any row, so nothing is evicted until a table is full.
 
-    With one bucket an id, some overflow long before the map is 80% full. With two, none does.
-    When both are full, the id replaces the least recently used row of one of them.
+    It maps a dynamic table's ids to its rows, and in just the same way a cached table's rows to its slots.
     """
 
-    def __init__(self, name: str, capacity: int, device: torch.device) -> None:
-        self.name = name
-        self.capacity = capacity
-        shape = math.ceil(capacity / BUCKET_SIZE), BUCKET_SIZE
-        self.ids = torch.zeros(shape, dtype=torch.int64, device=device)
-        # The number of the batch that last used each row. It also marks free rows, as no id can be spared.
-        self.last_used = torch.full_like(self.ids, _FREE)
-        self.last_used.view(-1)[capacity:] = _PADDING
-        self.batches = torch.zeros((), dtype=torch.int64, device=device)
+    def __init__(
+        self,
+        tables: list[str],
+        capacity: int,
+        eviction: Eviction,
+        device: torch.device,
+        kernels: TableKernels,
+        setting: str,
+    ) -> None:
+        """`setting` is what a user has to raise if a batch does not fit."""
+        self.tables, self.eviction, self._kernels, self._setting = tables, eviction, kernels, setting
+        self._allocate(capacity, device)
 
-    def __len__(self) -> int:
-        return int(self.last_used.view(-1)[: self.capacity].count_nonzero())
+    @property
+    def capacity(self) -> int:
+        return self.state.capacity
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors: a checkpoint is saved from them and loaded into them."""
-        return {"ids": self.ids, "last_used": self.last_used, "batches": self.batches}
+    def find(self, keys: Tensor, wanted: Tensor, lanes: Lanes, step: int) -> Tensor:
+        """The rows that the batch `step` would find, or -1. Changes nothing."""
+        rows = self._kernels.find(self.state, keys, wanted, lanes)
+        if not self.eviction.ttl:
+            return rows
+        return torch.where(self.state.last_used[rows] < self.expired_before(step), -1, rows)
 
-    def find(self, ids: Tensor) -> Tensor:
-        """Each id's row, or -1. Changes nothing."""
-        distinct, inverse = ids.unique(return_inverse=True)
-        return self._find(distinct)[inverse]
+    def assign(self, keys: Tensor, sightings: Tensor, lanes: Lanes, step: int, in_flight: int) -> Assignment:
+        """Gives a row to each key that was sighted. The rows of the last `in_flight` batches stay where they are."""
 
-    def assign(self, ids: Tensor) -> Assignment:
-        """Give every id of a batch a row. No row that the batch uses is evicted."""
-        distinct, inverse = ids.unique(return_inverse=True)
-        rows = self._find(distinct)
-        self.batches += 1
-        self.last_used.view(-1)[rows[rows >= 0]] = self.batches
-        new = waiting = (rows < 0).nonzero()[:, 0]
-        while len(waiting):
-            placed = self._place_some(distinct[waiting])
-            rows[waiting] = placed
-            still_waiting = waiting[placed < 0]
-            if len(still_waiting) == len(waiting):
-                raise UsageError(
-                    f"One batch has {len(distinct):,} distinct ids for the {self.capacity:,} rows that table "
-                    f"{self.name!r} has on this rank, and they do not fit. Raise its `rows` in model.tables."
-                )
-            waiting = still_waiting
-        return Assignment(rows[inverse], distinct[new], rows[new])
+        def rescore(previous: Tensor) -> Tensor:
+            scores = self.eviction.score(previous, sightings, step)
+            if scores.shape != previous.shape or scores.device != previous.device:
+                raise UsageError(f"{type(self.eviction).__name__}.score must return a tensor like `previous`.")
+            return scores.double().contiguous()
 
-    def _buckets(self, ids: Tensor) -> Tensor:
-        """[len(ids), 2]: two different buckets, unless the map has only one."""
-        count = len(self.ids)
-        hashed = mix(ids)
-        first = hashed % count
-        return torch.stack([first, (first + 1 + mix(hashed + 1) % max(count - 1, 1)) % count], dim=1)
+        clock = Clock(step, max(step + 1 - in_flight, 1), self.expired_before(step))
+        return self._kernels.assign(self.state, keys, sightings, lanes, clock, rescore)
 
-    def _find(self, ids: Tensor) -> Tensor:
-        buckets = self._buckets(ids)
-        held = self.ids.index_select(0, buckets.flatten()).view(len(ids), 2, BUCKET_SIZE)
-        which, choice, slot = (held == ids[:, None, None]).nonzero(as_tuple=True)
-        row = buckets[which, choice] * BUCKET_SIZE + slot
-        in_use = (self.last_used.view(-1)[row] != _FREE) & (row < self.capacity)
-        return torch.full_like(ids, -1).scatter_reduce_(0, which, torch.where(in_use, row, -1), "amax")
+    def expired_before(self, step: int) -> int:
+        return max(step - self.eviction.ttl, 0) if self.eviction.ttl else 0
 
-    def _place_some(self, ids: Tensor) -> Tensor:
-        """One round of insertion: each id's row, or -1 if it has to choose again."""
-        choices = self._buckets(ids)
-        candidates, choice_of = choices.unique(return_inverse=True)
-        last_used = self.last_used[candidates]
-        free = (last_used == _FREE).sum(dim=1)
-        evictable = (last_used < self.batches).sum(dim=1)
+    def check(self) -> None:
+        """Raises if a batch that the device has got to did not fit."""
+        if self._overflow.any():
+            table = self._overflow.argmax()
+            raise UsageError(
+                f"A batch needs {self._overflow[table]:,} distinct rows of table {self.tables[table]!r} on this rank. "
+                f"They do not fit in {self.capacity:,}, which under prefetch must hold the batch before as well. "
+                f"Raise {self._setting}, or lower data.batch_size."
+            )
 
-        # Prefer more free rows; among full buckets, the one with the older row.
-        appeal = torch.where(free > 0, free, -last_used.amin(dim=1))
-        chosen = choice_of.gather(1, appeal[choice_of].argmax(dim=1, keepdim=True))[:, 0]
-        chosen, order = chosen.sort(stable=True)
-        queue_place = torch.arange(len(ids), device=ids.device) - torch.searchsorted(chosen, chosen)
+    def rows_in_use(self, table: int) -> slice:
+        return slice(table * self.capacity, table * self.capacity + int(self.state.cursors[table, 0]))
 
-        # All choose at once, from the same counts. A bucket gives out only half its room, and the rest look again.
-        room = torch.where(free > 0, free, evictable)
-        admitted = (queue_place < (room[chosen] + 1) // 2).nonzero()[:, 0]
-        chosen, queue_place, order = chosen[admitted], queue_place[admitted], order[admitted]
-        buckets, bucket_of = chosen.unique_consecutive(return_inverse=True)
-        oldest_first = last_used[buckets].argsort(dim=1, stable=True)
-        rows = candidates[chosen] * BUCKET_SIZE + oldest_first[bucket_of, queue_place]
+    def entries(self, table: int) -> Entries:
+        return Entries(*(getattr(self.state, column)[self.rows_in_use(table)] for column in Entries._fields))
 
-        self.ids.view(-1)[rows] = ids[order]
-        self.last_used.view(-1)[rows] = self.batches
-        return torch.full_like(ids, -1).index_put_((order,), rows)
+    def hand(self, table: int) -> int:
+        return int(self.state.cursors[table, 1])
+
+    def restore(self, tables: list[Entries], hands: list[int]) -> None:
+        """Replaces all contents. The capacity grows if it has to."""
+        self._allocate(max(self.capacity, *(len(entries.keys) for entries in tables)), self.state.keys.device)
+        state = self.state
+        for table, (entries, hand) in enumerate(zip(tables, hands, strict=True)):
+            state.cursors[table] = torch.tensor([len(entries.keys), hand])
+            used = self.rows_in_use(table)
+            for column, values in entries._asdict().items():
+                getattr(state, column)[used] = values
+            buckets, order = bucket_of(state.keys[used], state.buckets).sort()
+            rows, chained = (order + used.start).int(), buckets[1:] == buckets[:-1]
+            state.links[rows[:-1][chained]] = rows[1:][chained]
+            first = torch.cat([chained.new_ones(min(len(rows), 1)), ~chained])
+            state.links[state.first_bucket(table) + buckets[first]] = rows[first]
+
+    def _allocate(self, capacity: int, device: torch.device) -> None:
+        self.state = MapState.empty(len(self.tables), capacity, device)
+        self._overflow = self.state.overflow.numpy()

@@ -1,38 +1,66 @@
-"""Sends each id of a dynamic table to the rank that owns it."""
+"""Sends each id of a dynamic or offloaded table to the rank that owns it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
-from torchrec.distributed.sharding.rw_sharding import RwSparseFeaturesDist
-
-from recbench.embeddings.hashing import owner_rank
+from torchrec.distributed.dist_data import KJTAllToAll
 
 
-class HashedRouting(RwSparseFeaturesDist):
-    """TorchRec's row-wise exchange, with the rank chosen by hash and the ids left as they are."""
+class Routing(nn.Module):
+    """Like TorchRec's row-wise exchange, but with any choice of rank, and the ids left as they are."""
 
-    def __init__(self, group: dist.ProcessGroup, features: int, device: torch.device) -> None:
-        super().__init__(group, features, feature_hash_sizes=[0] * features, device=device)
+    def __init__(self, features: int, owner_of: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._ranks, self._owner_of = dist.get_world_size(), owner_of
+        # Pipelines look for this name, and merge the exchanges of sizes.
+        self._dist = KJTAllToAll(dist.group.WORLD, [features] * self._ranks)
 
-    def forward(self, features: KeyedJaggedTensor) -> Any:
-        ranks = self._world_size
-        if ranks == 1:
-            return self._dist(features)
-        ids, lengths, weights = features.values(), features.lengths(), features.weights_or_none()
-        owners = owner_rank(ids, ranks)
-        order = owners.argsort(stable=True)
-        self.unbucketize_permute_tensor = order.argsort()
+    def forward(self, features: KeyedJaggedTensor) -> tuple[Any, Tensor]:
+        """The pending exchange, and where each id went in the order sent."""
+        ids, lengths, weights = features.values().long(), features.lengths(), features.weights_or_none()
+        owners = self._owner_of(ids)
+        order = owners.int().argsort(stable=True)
 
         bags = torch.repeat_interleave(lengths, output_size=len(ids))
-        routed_lengths = lengths.new_zeros(ranks * len(lengths))
+        routed_lengths = lengths.new_zeros(self._ranks * len(lengths))
         routed_lengths.index_add_(0, owners * len(lengths) + bags, lengths.new_ones(len(ids)))
         routed = KeyedJaggedTensor(
-            keys=features.keys() * ranks,
+            keys=features.keys() * self._ranks,
             values=ids[order],
             weights=None if weights is None else weights[order],
             lengths=routed_lengths,
             stride=features.stride(),
         )
-        return self._dist(routed)
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
+        return self._dist(routed), places
+
+
+def select_features(features: KeyedJaggedTensor, names: list[str]) -> KeyedJaggedTensor:
+    """Unlike KeyedJaggedTensor.permute, it sends nothing to the device, and copies nothing if they are adjacent."""
+    if features.keys() == names:
+        return features
+    place = {name: index for index, name in enumerate(features.keys())}
+    runs: list[list[int]] = []
+    for index in (place[name] for name in names):
+        if runs and runs[-1][1] == index:
+            runs[-1][1] += 1
+        else:
+            runs.append([index, index + 1])
+
+    def join(tensor: Tensor, starts: list[int]) -> Tensor:
+        parts = [tensor[starts[first] : starts[last]] for first, last in runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    weights, starts, samples = features.weights_or_none(), features.offset_per_key(), features.stride()
+    return KeyedJaggedTensor(
+        keys=names,
+        values=join(features.values(), starts),
+        weights=None if weights is None else join(weights, starts),
+        lengths=join(features.lengths(), [index * samples for index in range(len(starts))]),
+        stride=samples,
+        length_per_key=[features.length_per_key()[place[name]] for name in names],
+    )

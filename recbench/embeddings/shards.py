@@ -7,31 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recbench.embeddings.config import TableSpec
-from recbench.embeddings.hashing import initial_rows
+from recbench.embeddings.specs import TableSpec
+from recbench.kernels.tables.hashing import initial_rows, table_salt
 
-_VALUES_WRITTEN_AT_ONCE = 2**22
+_VALUES_WRITTEN_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A range of one table's rows. The tensors are views of FBGEMM's own."""
+    """A block of one static table. `weights` is a view of its holder's own."""
 
     spec: TableSpec
     seed: int
     first_row: int
+    first_column: int
     weights: Tensor
-    optimizer_state: list[Tensor]
 
     @torch.no_grad()
-    def reset(self, rows: Tensor, ids: Tensor) -> None:
-        """Give the rows the first values of `ids`, and no optimizer history."""
-        chunk = max(1, _VALUES_WRITTEN_AT_ONCE // self.spec.dim)
-        for some_rows, some_ids in zip(rows.split(chunk), ids.split(chunk), strict=True):
-            values = initial_rows(self.seed, self.spec.name, some_ids, self.spec.dim, self.spec.init_range)
-            self.weights.index_copy_(0, some_rows, values)
-        for state in self.optimizer_state:
-            state.index_fill_(0, rows, 0)
+    def fill(self) -> None:
+        """With the same function of the id that a dynamic table uses, whatever the sharding."""
+        salt, (rows, width) = table_salt(self.seed, self.spec.name), self.weights.shape
+        columns, chunk = range(self.first_column, self.first_column + width), max(1, _VALUES_WRITTEN_AT_ONCE // width)
+        for start in range(0, rows, chunk):
+            ids = torch.arange(start, min(start + chunk, rows), device=self.weights.device) + self.first_row
+            self.weights[start : start + chunk] = initial_rows(salt, ids, columns, self.spec.table.init_range)
 
 
 def fused_kernels(collection: nn.Module) -> Iterator[tuple[list[Any], Any]]:
@@ -43,6 +42,6 @@ def fused_kernels(collection: nn.Module) -> Iterator[tuple[list[Any], Any]]:
 
 def local_shards(collection: nn.Module, specs: dict[str, TableSpec], seed: int) -> Iterator[Shard]:
     for tables, kernel in fused_kernels(collection):
-        states = kernel.split_optimizer_states() or [[] for _ in tables]
-        for table, weights, state in zip(tables, kernel.split_embedding_weights(), states, strict=True):
-            yield Shard(specs[table.name], seed, table.local_metadata.shard_offsets[0], weights, list(state))
+        for table, weights in zip(tables, kernel.split_embedding_weights(), strict=True):
+            first_row, first_column = table.local_metadata.shard_offsets
+            yield Shard(specs[table.name], seed, first_row, first_column, weights)

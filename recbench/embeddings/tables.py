@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchrec import (
+    DataType,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     EmbeddingCollection,
@@ -16,9 +17,12 @@ from torchrec import (
 )
 
 from recbench.data import Batch
-from recbench.embeddings.config import TableSpec
-from recbench.embeddings.dynamic import DynamicBags, DynamicSequences, DynamicShard, ShardedDynamic
+from recbench.embeddings.config import TableOptimizer
+from recbench.embeddings.replicated import ReplicatedCollection
 from recbench.embeddings.shards import fused_kernels, local_shards
+from recbench.embeddings.specs import TableSpec
+from recbench.embeddings.store import RowStore
+from recbench.embeddings.stored import StoredCollection
 
 
 class Embeddings(Mapping[str, Tensor]):
@@ -32,13 +36,11 @@ class Embeddings(Mapping[str, Tensor]):
 
     @cached_property
     def _arrived(self) -> dict[str, Tensor]:
-        arrived: dict[str, Tensor] = {}
+        slices = defaultdict(list)
         for result in (lookup.wait() for lookup in self._pending):
-            if isinstance(result, KeyedTensor):
-                arrived |= result.to_dict()
-            else:
-                arrived |= {name: jagged.values() for name, jagged in result.items()}
-        return arrived
+            for name, part in (result.to_dict() if isinstance(result, KeyedTensor) else result).items():
+                slices[name].append(part if isinstance(part, Tensor) else part.values())
+        return {name: parts[0] if len(parts) == 1 else torch.cat(parts, dim=1) for name, parts in slices.items()}
 
     def __getitem__(self, feature: str) -> Tensor:
         return self._arrived[feature]
@@ -56,64 +58,103 @@ def _collect(pending: list[Any]) -> Embeddings:
 
 
 class Tables(nn.Module):
-    """Holds no memory until it is sharded; `initialize` then fills the shards."""
+    """Tables that can be looked up together form a collection. None holds memory until it is sharded."""
 
-    def __init__(self, specs: list[TableSpec], pooled: bool, seed: int) -> None:
+    def __init__(self, specs: list[TableSpec], pooled: bool, optimizer: TableOptimizer, seed: int, ranks: int) -> None:
         super().__init__()
         self.specs = {spec.name: spec for spec in specs}
-        self.seed = seed
-        by_kind = defaultdict(list)
-        for spec in specs:
-            kind = ("dynamic" if spec.dynamic else "static") + ("_weighted" if spec.weighted else "")
-            by_kind[kind if pooled else f"{kind}_{spec.dim}"].append(spec)  # Sequence lookups have one width.
-        self.collections = nn.ModuleDict({kind: _collection(alike, pooled) for kind, alike in by_kind.items()})
+        self.pooled, self.optimizer, self.seed = pooled, optimizer, seed
+        self.members = _collections(specs, pooled, ranks)
+        self.collections = nn.ModuleDict({name: self._build(alike) for name, alike in self.members.items()})
 
     def forward(self, batch: Batch) -> Embeddings:
         # A lookup is pipelined only if it takes a field of the batch as it is.
         lookups = [
-            collection(batch.weighted_ids if "weighted" in kind else batch.ids)
-            for kind, collection in self.collections.items()
+            collection(batch.weighted_ids if self.members[name][0].weighted else batch.ids)
+            for name, collection in self.collections.items()
         ]
         return _collect(lookups)
 
-    def initialize(self) -> None:
-        """Static rows start from the same function of the id as dynamic ones, whatever the sharding."""
-        for collection in self.collections.values():
-            shards = local_shards(collection, self.specs, self.seed)
-            if isinstance(collection, ShardedDynamic):
-                collection.adopt(shards)
-                continue
-            for shard in shards:
-                rows = torch.arange(len(shard.weights), device=shard.weights.device)
-                shard.reset(rows, ids=rows + shard.first_row)
+    def initialize(self, device: torch.device, owners: Mapping[str, range]) -> None:
+        """Once TorchRec has sharded its collections. `owners` has the ranks of each stored one."""
+        for collection in self._fused():
+            for shard in local_shards(collection, self.specs, self.seed):
+                shard.fill()
+        for replicated in self._replicated():
+            replicated.initialize(self.seed)
+        for name, stored in self.stored().items():
+            stored.allocate(self.optimizer, self.seed, device, owners[name])
 
-    def dynamic_shards(self) -> dict[str, DynamicShard]:
-        dynamic = [collection for collection in self.collections.values() if isinstance(collection, ShardedDynamic)]
-        return {name: shard for collection in dynamic for name, shard in collection.dynamic_shards.items()}
+    def stored(self) -> dict[str, StoredCollection]:
+        return {name: each for name, each in self.collections.items() if isinstance(each, StoredCollection)}
+
+    def stores(self) -> list[RowStore]:
+        return [collection.store for collection in self.stored().values()]
+
+    def after_backward(self) -> None:
+        for replicated in self._replicated():
+            replicated.step()
 
     def sharded_state(self) -> dict[str, Any]:
-        """The live rows and optimizer state of every table, as tensors that know their place in the whole."""
-        state = {}
-        for collection in self.collections.values():
-            optimizer = collection.fused_optimizer.state_dict()["state"]  # type: ignore[union-attr]
+        """The live rows and optimizer state of the tables in no store, as tensors that know their place."""
+        state: dict[str, Any] = {}
+        for collection in self._fused():
+            optimizer = collection.fused_optimizer.state_dict()["state"]
             for key, weights in collection.state_dict().items():
                 table = key.split(".")[1]
                 state[f"{table}.weight"] = weights
                 state |= optimizer.get(key, {})
+        for replicated in self._replicated():
+            state |= replicated.live_state()
         return state
 
     def set_optimizer_step(self, step: int) -> None:
-        """Adam corrects its bias by the step, which FBGEMM counts outside the optimizer's state."""
-        for collection in self.collections.values():
+        """Adam corrects its bias by the step, which is counted outside the optimizer's state."""
+        for collection in self._fused():
             for _, kernel in fused_kernels(collection):
                 kernel.set_optimizer_step(step)
                 kernel.iter_cpu.fill_(step)
+        for replicated in self._replicated():
+            replicated.steps = step
+
+    def _fused(self) -> list[Any]:
+        ours = StoredCollection | ReplicatedCollection
+        return [each for each in self.collections.values() if not isinstance(each, ours)]
+
+    def _replicated(self) -> list[ReplicatedCollection]:
+        return [each for each in self.collections.values() if isinstance(each, ReplicatedCollection)]
+
+    def _build(self, specs: list[TableSpec]) -> nn.Module:
+        if specs[0].table.in_store:
+            return StoredCollection(specs, self.pooled)
+        if specs[0].table.sharding == "data_parallel":
+            return ReplicatedCollection(specs, self.pooled, self.optimizer)
+        config, meta = EmbeddingBagConfig if self.pooled else EmbeddingConfig, torch.device("meta")
+        tables = [
+            config(spec.rows, spec.dim, spec.name, DataType(spec.table.dtype.upper()), [spec.name]) for spec in specs
+        ]
+        fused = (
+            EmbeddingBagCollection(tables, specs[0].weighted, meta)
+            if self.pooled
+            else EmbeddingCollection(tables, meta)
+        )
+        self.optimizer.apply_to(fused)
+        return fused
 
 
-def _collection(specs: list[TableSpec], pooled: bool) -> nn.Module:
-    config = EmbeddingBagConfig if pooled else EmbeddingConfig
-    tables = [config(spec.rows, spec.dim, spec.name, feature_names=[spec.name]) for spec in specs]
-    meta = torch.device("meta")
-    if pooled:
-        return (DynamicBags if specs[0].dynamic else EmbeddingBagCollection)(tables, specs[0].weighted, meta)
-    return (DynamicSequences if specs[0].dynamic else EmbeddingCollection)(tables, meta)
+def _collections(specs: list[TableSpec], pooled: bool, ranks: int) -> dict[str, list[TableSpec]]:
+    members: defaultdict[str, list[TableSpec]] = defaultdict(list)
+    leaders: dict[tuple[str, int, bool], str] = {}
+    for spec in specs:
+        sharding, weighted = spec.table.sharding, "_weighted" if spec.weighted else ""
+        if sharding == "data_parallel":
+            members[f"replicated{weighted}"].append(spec)
+        elif not spec.table.in_store:  # TorchRec's sequence lookups have one width.
+            members[f"static{weighted}" + ("" if pooled else f"_{spec.dim}")].append(spec)
+        elif sharding == "column_wise":
+            members.update({f"stored_{spec.name}:{part.columns.start}": [part] for part in spec.slices(ranks)})
+        elif sharding == "table_wise" and ranks > 1:
+            members[f"stored_{spec.name}"].append(spec)
+        else:
+            members["stored_" + leaders.setdefault((spec.entry, spec.rows, spec.weighted), spec.name)].append(spec)
+    return dict(members)

@@ -20,16 +20,18 @@ class DLRMConfig:
     """The dense part of DLRM.
 
     Args:
-        bottom: Hidden widths of the MLP on the dense features. A last layer of the tables' dim is added.
+        bottom: Hidden widths of the MLP on the dense features. Except under `concat`, a last layer of the
+            tables' dim is added.
         top: Hidden widths of the MLP after the interaction. A last layer of one logit is added.
-        interaction: `dot` takes all pairwise dot products; `dcn` is DCNv2's low-rank cross network.
+        interaction: `dot` takes all pairwise dot products; `dcn` is DCNv2's low-rank cross network;
+            `concat` only joins the vectors, and so takes tables of any dims.
         cross_layers: Layers of the cross network.
         cross_rank: Rank of each cross layer.
     """
 
     bottom: list[int] = field(default_factory=lambda: [512, 256])
     top: list[int] = field(default_factory=lambda: [1024, 1024, 512, 256])
-    interaction: Literal["dot", "dcn"] = "dot"
+    interaction: Literal["dot", "dcn", "concat"] = "dot"
     cross_layers: int = 3
     cross_rank: int = 512
 
@@ -37,15 +39,21 @@ class DLRMConfig:
         require_at_least(1, cross_layers=self.cross_layers, cross_rank=self.cross_rank)
         if not self.top or min(*self.bottom, *self.top, 1) < 1:
             raise UsageError("model.network.top needs at least one layer, and every width must be positive.")
+        if self.interaction == "concat" and not self.bottom:
+            raise UsageError("With the interaction `concat`, model.network.bottom needs at least one layer.")
 
 
 class DLRMModel(Model):
     def __init__(self, config: DLRMConfig, dense_features: int, dims: Mapping[str, int]) -> None:
         super().__init__()
         self.features = list(dims)
-        dim, vectors = common_dim(dims, "DLRM"), len(dims) + 1
-        self.bottom = DenseArch(dense_features, [*config.bottom, dim])
-        if config.interaction == "dot":
+        joined, vectors = config.interaction == "concat", len(dims) + 1
+        dim = config.bottom[-1] if joined else common_dim(dims, f"DLRM's {config.interaction} interaction")
+        self.bottom = DenseArch(dense_features, config.bottom if joined else [*config.bottom, dim])
+        self.interaction: nn.Module | None = None
+        if joined:
+            width, interaction_products = dim + sum(dims.values()), 0
+        elif config.interaction == "dot":
             width = dim + vectors * (vectors - 1) // 2
             self.interaction = InteractionArch(len(dims))
             interaction_products = vectors * vectors * dim
@@ -63,8 +71,12 @@ class DLRMModel(Model):
 
     def forward(self, batch: ClickBatch, embeddings: Mapping[str, Tensor]) -> Output:
         dense = self.bottom(batch.dense)  # [samples, dim]
-        sparse = torch.stack([embeddings[name] for name in self.features], dim=1).to(dense.dtype)
-        logits = self.top(self.interaction(dense, sparse)).float()  # [samples, 1]
+        sparse = torch.cat([embeddings[name] for name in self.features], dim=1).to(dense.dtype)
+        if self.interaction:
+            features = self.interaction(dense, sparse.unflatten(1, (len(self.features), dense.shape[1])))
+        else:
+            features = torch.cat([dense, sparse], dim=1)
+        logits = self.top(features).float()  # [samples, 1]
         labels = batch.labels[:, None]
         return Output(F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"), len(labels), logits, labels)
 

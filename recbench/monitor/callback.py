@@ -132,6 +132,8 @@ class PerfCallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_recording()
+        if trainer.is_global_zero and self._spool:
+            _write_artifacts(self._spool, pl_module)  # Again, as only now does it know what really ran.
         trainer.strategy.barrier()  # Every rank's rows are on disk before rank 0 ends the run.
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -163,14 +165,18 @@ def _mlflow_logger(trainer: Trainer) -> MLFlowLogger | None:
 
 
 def _describe_training(spool: Spool, trainer: Trainer) -> None:
-    """Any of these can add JSON artifacts through a method `run_artifacts() -> {name: content}`."""
     for part in (trainer.lightning_module, getattr(trainer, "datamodule", None), trainer.strategy):
-        for name, content in getattr(part, "run_artifacts", dict)().items():
-            _write_json(spool, name, content)
+        _write_artifacts(spool, part)
     batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
     record = spool.read_record()
     record.planned_steps = int(batches) if 0 < batches < math.inf else None
     spool.write_record(record)
+
+
+def _write_artifacts(spool: Spool, part: object) -> None:
+    """A part of the training can add JSON artifacts through a method `run_artifacts() -> {name: content}`."""
+    for name, content in getattr(part, "run_artifacts", dict)().items():
+        _write_json(spool, name, content)
 
 
 def _write_json(spool: Spool, name: str, content: Any) -> None:

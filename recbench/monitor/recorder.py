@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, SupportsFloat
 
@@ -23,7 +23,7 @@ class _Step:
         self.row: StepRow = {}
         self.marks = [start]
         self.phases: list[tuple[str, Any, Any]] = []
-        self.copies: list[tuple[str, Copy]] = []
+        self.copies: list[tuple[Sequence[str], Copy]] = []
 
 
 class StepRecorder:
@@ -59,9 +59,17 @@ class StepRecorder:
                 if value.requires_grad:
                     value = value.detach()
                 if self._readback and value.is_cuda:
-                    self._step.copies.append((column, self._readback.start(value)))
+                    self._step.copies.append(((column,), self._readback.start(value)))
                     value = 0.0
             row[column] = row.get(column, 0.0) + float(value)
+
+    def add_each(self, columns: Sequence[str], values: Tensor) -> None:
+        if values.shape != (len(columns),):
+            raise ValueError(f"Cannot report {len(columns)} names with values of shape {tuple(values.shape)}.")
+        if self._readback and values.is_cuda:
+            self._step.copies.append((columns, self._readback.start(values.detach())))
+        else:
+            _add(self._step.row, columns, values.tolist())
 
     def has(self, column: str) -> bool:
         return column in self._step.row
@@ -107,11 +115,16 @@ class StepRecorder:
             for column, start, end in step.phases:
                 row[column] += clock.ms_between(start, end)
             if self._readback:
-                for column, copy in step.copies:
-                    row[column] += self._readback.finish(copy)
+                for columns, copy in step.copies:
+                    _add(row, columns, self._readback.finish(copy))
             if self._on_cuda:
                 row["step_ms"] = row["gpu_ms"] = clock.ms_between(step.start, step.end)
             else:
                 row["step_ms"] = row["wall_ms"]
             clock.recycle(step.marks)
             self._write(row)
+
+
+def _add(row: StepRow, columns: Sequence[str], values: list[float]) -> None:
+    for column, value in zip(columns, values, strict=True):
+        row[column] = row.get(column, 0.0) + value

@@ -1,64 +1,171 @@
-"""Decides which rank holds which rows."""
+"""Decides which rank holds which rows: we for the stores, and TorchRec's planner for its own tables."""
 
 import logging
-from typing import Any
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import psutil
 import torch
 from torch import nn
-from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.stats import Stats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardingPlan
 
 from recbench.embeddings import Tables
+from recbench.embeddings.host_memory import usable_host_bytes
 from recbench.embeddings.sharders import make_sharders
+from recbench.embeddings.specs import TableSpec
 from recbench.errors import UsageError
+from recbench.parallel.estimates import Estimator, PlannedShard, PlannedTable, Workload, describe_plan
 
 _SHARE_KEPT_FOR_THE_MODEL = 0.15
+_MAX_ROWS_IN_A_STORE = 2**31 - 1
+_GIB = 2**30
 
 # TorchRec warns that a Topology should come from a factory, which looks the hardware up as we do here.
 logging.getLogger("torchrec.distributed.planner.types").addFilter(lambda record: "TopologyFactory" not in record.msg)
 
 
-def plan_sharding(
-    module: nn.Module, device: torch.device, ranks: int, local_ranks: int, batch_size: int
-) -> ShardingPlan:
-    """Run TorchRec's planner on a module that holds `Tables`. Nothing is allocated."""
-    specs = [spec for part in module.modules() if isinstance(part, Tables) for spec in part.specs.values()]
-    for spec in specs:
-        # Rounding the shards up can leave the last one almost `ranks` rows short.
-        if spec.dynamic and spec.rows < ranks * (ranks + 1):
-            raise UsageError(f"The dynamic table {spec.name!r} needs at least {ranks * (ranks + 1)} rows here.")
-    on_gpu = device.type == "cuda"
-    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else None
-    host_memory = psutil.virtual_memory().total // local_ranks
-    topology = Topology(ranks, device.type, hbm_cap=memory, ddr_cap=host_memory, local_world_size=local_ranks)
-    reservation = FixedPercentageStorageReservation(_SHARE_KEPT_FOR_THE_MODEL)
-    planner = EmbeddingShardingPlanner(topology, batch_size, storage_reservation=reservation, stats=[], debug=False)
+class Plan(NamedTuple):
+    fused: ShardingPlan
+    owners: dict[str, range]
+    """The ranks of each stored collection."""
+    description: dict[str, Any]
+
+
+class _Machine(NamedTuple):
+    device: torch.device
+    ranks: int
+    local_ranks: int
+    hbm: int | None
+    host: int
+    """For each rank."""
+
+
+def plan_sharding(module: nn.Module, device: torch.device, ranks: int, local_ranks: int, workload: Workload) -> Plan:
+    """For a module that holds `Tables`. Nothing is allocated."""
+    (tables,) = (part for part in module.modules() if isinstance(part, Tables))
+    hbm = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    machine = _Machine(device, ranks, local_ranks, hbm, usable_host_bytes() // local_ranks)
+    owners = _choose_owners(tables, ranks)
+    estimator = Estimator(workload, tables.optimizer.name, tables.pooled, device, ranks)
+    ours = [
+        estimator.stored(name, spec, owners[name]) if name in owners else estimator.replicated(name, spec)
+        for name, specs in tables.members.items()
+        for spec in specs
+        if name in owners or spec.table.sharding == "data_parallel"
+    ]
+    left = _room_left(machine, ours, tables)
+    fused, theirs = _plan_fused(module, tables, left, workload)
+    return Plan(fused, owners, describe_plan([*theirs, *ours], ranks))
+
+
+def _choose_owners(tables: Tables, ranks: int) -> dict[str, range]:
+    """Row-wise, unless the config says otherwise. Then the largest goes first, to the emptiest rank."""
+    owners, values = {}, [0] * ranks
+    stored = {name: tables.members[name] for name in tables.stored()}
+    for name, specs in sorted(stored.items(), key=lambda item: -item[1][0].rows * item[1][0].dim):
+        spec = specs[0]
+        owners[name] = range(ranks)
+        if spec.table.sharding in ("table_wise", "column_wise"):
+            rank = values.index(min(values))
+            owners[name], values[rank] = range(rank, rank + 1), values[rank] + spec.rows * spec.dim
+    return owners
+
+
+def _room_left(machine: _Machine, planned: list[PlannedTable], tables: Tables) -> _Machine:
+    shards = [(table, shard) for table in planned for shard in table.shards]
+    hbm, host = (
+        [sum(getattr(shard, memory) for _, shard in shards if shard.rank == rank) for rank in range(machine.ranks)]
+        for memory in ("hbm", "host")
+    )
+    by_machine = max(
+        sum(host[first : first + machine.local_ranks]) for first in range(0, len(host), machine.local_ranks)
+    )
+    if by_machine > (room := machine.host * machine.local_ranks * (1 - _SHARE_KEPT_FOR_THE_MODEL)):
+        spec = tables.specs[max(shards, key=lambda pair: pair[1].host)[0].name]
+        raise UsageError(
+            f"The tables do not fit in host memory: they take {by_machine / _GIB:,.1f} GiB of the {room / _GIB:,.1f} "
+            f"that a machine can spare. Lower {spec.setting}.rows or its dim, set its dtype to fp16, or add machines."
+        )
+    if machine.hbm and max(hbm) > (room := machine.hbm * (1 - _SHARE_KEPT_FOR_THE_MODEL)):
+        spec = tables.specs[max(shards, key=lambda pair: pair[1].hbm)[0].name]
+        raise UsageError(
+            f"The tables do not fit on the GPU: they take {max(hbm) / _GIB:,.1f} GiB of the {room / _GIB:,.1f} that "
+            f"it can spare. Lower {spec.setting}.rows or its cache, set its placement to cached, or add ranks."
+        )
+    for table, shard in shards:
+        specs = tables.members[table.collection]
+        if len(specs) * max(shard.shape[0], specs[0].waiting_rows // len(table.shards)) > _MAX_ROWS_IN_A_STORE:
+            raise UsageError(f"{specs[0].setting} has over 2^31 rows on one rank. Lower its rows, or add ranks.")
+    # The planner keeps its share of whatever it is given, so what is taken here is scaled to match.
+    scale = 1 / (1 - _SHARE_KEPT_FOR_THE_MODEL)
+    return machine._replace(
+        hbm=machine.hbm and max(1, machine.hbm - math.ceil(max(hbm) * scale)),
+        host=max(1, machine.host - by_machine // machine.local_ranks),
+    )
+
+
+def _plan_fused(
+    module: nn.Module, tables: Tables, machine: _Machine, workload: Workload
+) -> tuple[ShardingPlan, list[PlannedTable]]:
+    device, ranks, local_ranks, hbm, host = machine
+    specs = [spec for spec in tables.specs.values() if spec.table.in_fbgemm]
+    if not specs:
+        return ShardingPlan({}), []
+    if tables.optimizer.name == "adam" and device.type != "cuda":
+        raise UsageError(
+            "FBGEMM has no Adam for the CPU. Set model.table_optimizer.name to rowwise_adagrad, "
+            f"or {specs[0].setting}.placement to host."
+        )
+    chosen = _Chosen()
+    planner = EmbeddingShardingPlanner(
+        Topology(ranks, device.type, hbm_cap=hbm, ddr_cap=host, local_world_size=local_ranks),
+        workload.batch_size,
+        storage_reservation=FixedPercentageStorageReservation(_SHARE_KEPT_FOR_THE_MODEL),
+        constraints={spec.name: _constraints(spec, ranks, workload.ids_per_sample) for spec in specs},
+        stats=[chosen],
+        debug=False,
+    )
     try:
-        return planner.plan(module, make_sharders(ranks))
+        return planner.plan(module, make_sharders()), chosen.tables
     except PlannerError as error:
-        gib = sum(spec.rows * spec.dim for spec in specs) * 4 / 2**30
+        gib = sum(spec.rows * spec.dim * spec.table.torch_dtype.itemsize for spec in specs) / _GIB
         raise UsageError(
             f"The tables do not fit: they take {gib:,.1f} GiB before optimizer state and buffers, and {ranks} "
-            f"{device.type} rank(s) have {(memory or host_memory) / 2**30:.1f} GiB each. Lower the rows or dim in "
-            f"model.tables, make a table dynamic with fewer rows, or add ranks. (TorchRec: {error.error_type.value})"
+            f"{device.type} rank(s) have {(hbm or host) / _GIB:.1f} GiB each for them. In model.tables, lower the rows "
+            f"or dim, set a placement of cached, or make a table dynamic with fewer rows; or add ranks. "
+            f"(TorchRec: {error.error_type.value})"
         ) from None
 
 
-def describe_plan(plan: ShardingPlan) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": name,
-            "collection": path.rpartition(".")[2],
-            "sharding": table.sharding_type,
-            "kernel": table.compute_kernel,
-            "shards": [
-                {"rank": rank, "offset": shard.shard_offsets, "shape": shard.shard_sizes}
-                for rank, shard in zip(table.ranks, table.sharding_spec.shards, strict=True)
-            ],
-        }
-        for path, tables in plan.plan.items()
-        for name, table in tables.items()
-    ]
+def _constraints(spec: TableSpec, ranks: int, ids_per_sample: Mapping[str, float]) -> ParameterConstraints:
+    # On one rank, row-wise routing would sort the ids and wait for the device, all for nothing.
+    free_choice = ["table_wise"] if ranks == 1 else ["table_wise", "row_wise"]
+    return ParameterConstraints(
+        sharding_types=[spec.table.sharding] if spec.table.sharding else free_choice,
+        min_partition=spec.slices(ranks)[0].dim,
+        pooling_factors=[max(ids_per_sample.get(spec.name, 1.0), 0.01)],
+        is_weighted=spec.weighted,
+    )
+
+
+class _Chosen(Stats):
+    """The planner hands its estimates only to such a listener."""
+
+    def log(self, *, best_plan: list[Any], **_: Any) -> None:
+        self.tables = [
+            PlannedTable(
+                option.name,
+                option.path.rpartition(".")[2],
+                option.sharding_type,
+                option.compute_kernel,
+                [
+                    PlannedShard(each.rank, each.offset, each.size, each.storage.hbm, each.storage.ddr, each.perf.total)
+                    for each in option.shards
+                ],
+            )
+            for option in best_plan
+        ]

@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import DataParallelWrapper
-from torchrec.distributed.types import ShardingPlan
 
 from recbench.data import Batch
 from recbench.embeddings import Tables
 from recbench.embeddings.sharders import make_sharders
 from recbench.models import Model, Output
+from recbench.parallel.plan import Plan
 from recbench.records import phase
 
 
@@ -37,7 +37,7 @@ class ShardedRecommender(DistributedModelParallel):
     """Shards the tables in place, and replicates the model. It returns what TorchRec's pipelines expect."""
 
     def __init__(
-        self, recommender: Recommender, plan: ShardingPlan, device: torch.device, replication: DataParallelWrapper
+        self, recommender: Recommender, plan: Plan, device: torch.device, replication: DataParallelWrapper
     ) -> None:
         recommender.model.to(device)
         # TorchRec fills the shards at random. Dropout's random numbers should not depend on their sizes.
@@ -45,12 +45,13 @@ class ShardedRecommender(DistributedModelParallel):
             super().__init__(
                 recommender,
                 device=device,
-                plan=plan,
-                sharders=make_sharders(dist.get_world_size()),
+                plan=plan.fused,
+                sharders=make_sharders(),
                 init_data_parallel=dist.get_world_size() > 1,
                 data_parallel_wrapper=replication,
             )
-        recommender.tables.initialize()
+        recommender.tables.initialize(device, plan.owners)
+        self.plan_description = plan.description
 
     def forward(self, batch: Batch) -> tuple[Tensor, Trained]:
         with phase("forward_ms"):

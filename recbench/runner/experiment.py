@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from recbench.errors import UsageError, suggest
 from recbench.runner.overrides import Config, merge
@@ -20,7 +20,8 @@ _TYPE_NAMES = {str: "text", int: "a whole number", dict: "a mapping of keys to v
 class Variant:
     extends: str | None
     layers: list[Config]
-    """Its overrides, after those of the variants that it extends."""
+    """Its overrides, after those of the variants that it extends. A layer's own `small` follows it at that size."""
+    sizes: tuple[Size, ...] = get_args(Size)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ class Experiment:
     def config(self, variant: str, size: Size, overrides: list[Config]) -> Config:
         """What `recbench fit --config` takes."""
         sized = [self.base, self.small] if size == "small" else [self.base]
-        return merge(*sized, *self.variants[variant].layers, *overrides)
+        for layer in self.variants[variant].layers:
+            sized.append({key: value for key, value in layer.items() if key != "small"})
+            sized += [layer["small"]] if size == "small" and layer.get("small") else []
+        return merge(*sized, *overrides)
 
 
 def available() -> dict[str, Path]:
@@ -102,15 +106,20 @@ def _variant(written: Config, lineage: list[str]) -> Variant:
         raise UsageError(f"Rename the variant {name!r}: --variant takes names separated by commas.")
     overrides = {} if written[name] is None else written[name]
     _require_type(f"variants.{name}", overrides, dict)
-    own = {key: value for key, value in overrides.items() if key != "extends"}
+    own = {key: value for key, value in overrides.items() if key not in ("extends", "sizes")}
+    if own.get("small") is not None:
+        _require_type(f"variants.{name}.small", own["small"], dict)
+    sizes = overrides.get("sizes", list(get_args(Size)))
+    if not isinstance(sizes, list) or not sizes or any(size not in get_args(Size) for size in sizes):
+        raise UsageError(f"variants.{name}.sizes must be a list of small, full or both, not {sizes!r}.")
     if overrides.get("extends") is None:
-        return Variant(None, [own])
+        return Variant(None, [own], tuple(sizes))
     parent = str(overrides["extends"])
     if parent not in written:
         raise UsageError(f"Variant {name!r} extends {parent!r}, which does not exist. {suggest(parent, written)}")
     if parent in lineage:
         raise UsageError(f"Variants extend each other in a circle: {' > '.join([*lineage, parent])}.")
-    return Variant(parent, [*_variant(written, [*lineage, parent]).layers, own])
+    return Variant(parent, [*_variant(written, [*lineage, parent]).layers, own], tuple(sizes))
 
 
 def _cross(variants: dict[str, Variant], grid: Config) -> dict[str, Variant]:
@@ -128,7 +137,7 @@ def _cross(variants: dict[str, Variant], grid: Config) -> dict[str, Variant]:
             parts = [f"{label}={value}".replace(",", "") for label, value in zip(labels, point, strict=True)]
             parent = "+".join([variant.extends, *parts]) if variant.extends else None
             layers = [*variant.layers, dict(zip(grid, point, strict=True))]
-            crossed["+".join(filter(None, [name, *parts]))] = Variant(parent, layers)
+            crossed["+".join(filter(None, [name, *parts]))] = Variant(parent, layers, variant.sizes)
     return crossed
 
 

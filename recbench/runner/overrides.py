@@ -5,6 +5,9 @@
 
 from typing import Any
 
+from recbench.errors import UsageError
+from recbench.runner.yaml_file import parse_yaml
+
 Config = dict[str, Any]
 
 _BESIDE_CLASS_PATH = ("class_path", "dict_kwargs")
@@ -20,6 +23,17 @@ def merge(*layers: Config) -> Config:
     for layer in layers:
         _update(merged, layer)
     return _with_init_args(merged)
+
+
+def parse_settings(settings: list[str]) -> list[Config]:
+    """The layers that `--set KEY=VALUE` gives."""
+    layers = []
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not key or not equals:
+            raise UsageError(f"--set takes KEY=VALUE, such as trainer.max_steps=50, not {setting!r}.")
+        layers.append({key: parse_yaml(value, f"--set {key}")})
+    return layers
 
 
 def _update(config: Config, overrides: Config) -> None:

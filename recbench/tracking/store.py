@@ -16,6 +16,7 @@ _RUN_LIST_METRICS = (
     *("step_ms.mean", "gpu_ms.p90", "cpu_ms.p90", "samples_per_s"),
     *("gpu_alloc_gib.max", "gpu_reserved_gib.max", "gpu_used_gib.max"),
     *("malloc_retries.p50", "malloc_retries.p90", "malloc_retries.max"),
+    *("plan/hbm_gib", "plan/host_gib", "cache_hit_rate.mean", "lookup_ms.mean"),
     *("rss_gib.max", "tflops", "mfu", "val/auc", "val/hr_at_10", "val/ndcg_at_10"),
 )
 

@@ -28,7 +28,7 @@ def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
             combined[column] = by_step[column].max()
         else:
             combined[column] = by_step[column].sum(min_count=1)
-    return pd.DataFrame(combined)[by_step.size() == rows["rank"].nunique()]
+    return pd.DataFrame(combined | _table_rates(combined))[by_step.size() == rows["rank"].nunique()]
 
 
 def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dict[str, float]:
@@ -75,6 +75,19 @@ def series_points(steps: pd.DataFrame) -> Iterator[tuple[str, float, float, int]
             values = steps[column].loc[at]
         for value, end_time, step in zip(values, steps["end_time"].loc[at], at, strict=True):
             yield key, float(value), float(end_time), int(step)
+
+
+def _table_rates(counts: dict[str, pd.Series]) -> dict[str, pd.Series]:
+    """Rates come from the ranks' summed counts, as they cannot be summed themselves."""
+    rates, hits, misses = {}, [], []
+    for table in dict.fromkeys(column.rpartition("/")[0] for column in counts if column.startswith("table/")):
+        if {f"{table}/rows_held", f"{table}/capacity"} <= counts.keys():
+            rates[f"{table}/occupancy"] = counts[f"{table}/rows_held"] / counts[f"{table}/capacity"]
+        if {f"{table}/cache_hits", f"{table}/cache_misses"} <= counts.keys():
+            hits.append(counts[f"{table}/cache_hits"])
+            misses.append(counts[f"{table}/cache_misses"])
+            rates[f"{table}/hit_rate"] = hits[-1] / (hits[-1] + misses[-1])
+    return rates | ({"cache_hit_rate": sum(hits) / sum(hits + misses)} if hits else {})
 
 
 def _measured(steps: pd.DataFrame) -> list[str]:

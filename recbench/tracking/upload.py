@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from mlflow.entities import Metric, Param, RunTag
 
 from recbench.records import FORMAT_VERSION, RunRecord
+from recbench.tracking.plan import complete_plan
 from recbench.tracking.spool import Spool
 from recbench.tracking.step_file import StepReader
 from recbench.tracking.store import Store
@@ -51,7 +52,7 @@ class Upload:
         record, steps = self._spool.read_record(), self._read_steps()
         end_time = record.end_time or time.time()
         ranks = self._rows["rank"].nunique()
-        summary = summarize(steps, ranks, record.peak_tflops)
+        summary = summarize(steps, ranks, record.peak_tflops) | complete_plan(self._spool.artifacts, self._rows)
         if len(steps):
             last = int(steps.index[-1])
             self._send_series(steps, before=last + 1)

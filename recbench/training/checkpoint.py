@@ -1,10 +1,12 @@
 """Sharded checkpoints.
 
 A checkpoint is a folder. `trainer.pt` holds what every rank has a copy of: Lightning's state, and the dense
-weights with their optimizer. `tables/` is a torch.distributed.checkpoint, to which each rank writes its shards.
+weights with their optimizer. `tables/` is a torch.distributed.checkpoint of the static tables on the device, and
+`stores/` has each rank's part of the dynamic and offloaded ones.
 """
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from recbench.embeddings import Tables
+from recbench.embeddings import Tables, snapshots
 from recbench.errors import UsageError
 from recbench.records import FORMAT_VERSION
 
@@ -22,16 +24,16 @@ def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
     if path.is_dir() and any(path.iterdir()) and not (path / "trainer.pt").exists():
         raise UsageError(f"{path} is a folder with other files in it. Save the checkpoint under another name.")
     draft, previous = path.with_name(f"{path.name}.draft"), path.with_name(f"{path.name}.previous")
+    _on_all_ranks(lambda: [store.settle() for store in tables.stores()])
     if dist.get_rank() == 0:
         _remove(draft)
+        draft.mkdir(parents=True)
     dist.barrier()
-    dcp.save(_table_state(tables), checkpoint_id=draft / "tables")
+    if state := tables.sharded_state():
+        dcp.save(state, checkpoint_id=draft / "tables")
+    _on_all_ranks(lambda: [snapshots.save(store, draft / "stores") for store in tables.stores()])
     if dist.get_rank() == 0:
-        layout = {
-            "format_version": FORMAT_VERSION,
-            "ranks": dist.get_world_size(),
-            "dynamic": _dynamic(tables),
-        }
+        layout = {"format_version": FORMAT_VERSION, "ranks": dist.get_world_size(), "stored": _stored(tables)}
         torch.save({**checkpoint, "recbench": layout}, draft / "trainer.pt")
         if path.exists():
             _remove(previous)
@@ -47,14 +49,18 @@ def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
     layout = checkpoint["recbench"]
     if layout["format_version"] > FORMAT_VERSION:
         raise UsageError(f"{path} was written by a newer recbench. Upgrade to read it.")
-    if layout["dynamic"] != _dynamic(tables):
-        raise UsageError(f"The dynamic tables of {path} are {layout['dynamic']}, not {_dynamic(tables)}. Match them.")
-    if layout["dynamic"] and layout["ranks"] != dist.get_world_size():
-        raise UsageError(f"{path} has dynamic tables, so it loads only on the {layout['ranks']} rank(s) that saved it.")
+    stored, wanted = layout.get("stored", {}), _stored(tables)
+    if stored.keys() != wanted.keys():
+        raise UsageError(
+            f"The dynamic and offloaded tables of {path} are {sorted(stored)}, not {sorted(wanted)}. "
+            "Match them in model.tables. Column-wise ones need the number of ranks that saved them."
+        )
     try:
-        dcp.load(_table_state(tables), checkpoint_id=path / "tables")
-    except dcp.CheckpointException as error:
-        cause, _ = next(iter(error.failures.values()))
+        if state := tables.sharded_state():
+            dcp.load(state, checkpoint_id=path / "tables")
+        _on_all_ranks(lambda: [snapshots.load(store, path / "stores", stored) for store in tables.stores()])
+    except (dcp.CheckpointException, UsageError) as error:
+        cause = error if isinstance(error, UsageError) else next(iter(error.failures.values()))[0]
         raise UsageError(f"Cannot load the tables of {path}. Use the config that made it. {cause}") from None
     tables.set_optimizer_step(checkpoint["global_step"])
     return checkpoint
@@ -62,18 +68,23 @@ def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
 
 def check_exists(path: Path) -> None:
     if not (path / "trainer.pt").is_file():
-        raise UsageError(f"{path} is not a checkpoint. Give the folder that holds trainer.pt and tables/.")
+        raise UsageError(f"{path} is not a checkpoint. Give the folder that holds trainer.pt.")
 
 
-def _table_state(tables: Tables) -> dict[str, Any]:
-    state = tables.sharded_state()
-    for table, shard in tables.dynamic_shards().items():
-        state |= {f"{table}.rank{dist.get_rank()}.{name}": value for name, value in shard.id_map.state().items()}
-    return state
+def _on_all_ranks(action: Callable[[], object]) -> None:
+    """If it fails on one rank, it raises on all, and none is left waiting."""
+    failure, failures = None, [None] * dist.get_world_size()
+    try:
+        action()
+    except UsageError as error:
+        failure = str(error)
+    dist.all_gather_object(failures, failure)
+    if any(failures):
+        raise UsageError(next(filter(None, failures)))
 
 
-def _dynamic(tables: Tables) -> list[str]:
-    return sorted(tables.dynamic_shards())
+def _stored(tables: Tables) -> dict[str, Any]:
+    return {name: table for store in tables.stores() for name, table in snapshots.describe(store).items()}
 
 
 def _remove(path: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from jsonargparse import ArgumentError
+from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -18,6 +19,7 @@ from recbench.training import checkpoint
 from recbench.training.checks import check_precision
 from recbench.training.config_errors import explain_config_error
 from recbench.training.module import RecModule
+from recbench.training.strategy import ShardedStrategy
 
 _TRAINER_DEFAULTS = {
     "strategy": {"class_path": "recbench.training.ShardedStrategy"},
@@ -42,7 +44,7 @@ class RecCLI(LightningCLI):
         for message in _IRRELEVANT_WARNINGS:
             warnings.filterwarnings("ignore", message)
         super().__init__(
-            RecModule,
+            LightningModule,
             RecData,
             subclass_mode_model=True,
             subclass_mode_data=True,
@@ -106,9 +108,13 @@ class RecCLI(LightningCLI):
         self.model.trainer = self.datamodule.trainer = self.trainer
         self.trainer.datamodule = self.datamodule  # type: ignore[attr-defined]
         self.model.setup(self.subcommand)
+        if not isinstance(self.trainer.strategy, ShardedStrategy):
+            return  # A benchmark of one part. A RecModule has just refused any other strategy.
+        if not isinstance(self.model, RecModule):
+            raise UsageError(f"{type(self.model).__name__} has no tables to shard. Set trainer.strategy to auto.")
         with torch.device("meta"):
             recommender = self.model.build_recommender(seed=0)
-        self.trainer.strategy.plan(recommender, self.datamodule.batch_size)  # type: ignore[attr-defined]
+        self.trainer.strategy.plan(recommender, self.datamodule)
 
 
 class DryRun(RecCLI):

@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from jsonargparse import ArgumentParser
 
 from recbench.data import RecData
+from recbench.embeddings import Eviction
 from recbench.errors import UsageError, suggest
 from recbench.kernels import Attention
 from recbench.training.module import RecModule
@@ -37,7 +38,7 @@ def explain_config_error(error: BaseException, parser: ArgumentParser) -> str:
         place = f" under {'.'.join(path)}" if path else ""
         return f"Unknown key {key!r}{place}. {suggest(key, valid)}"
     if unknown := _UNKNOWN_CLASS.search(cause):
-        names = [name for base in (RecModule, RecData, Attention) for name in _concrete_subclasses(base)]
+        names = [name for base in (RecModule, RecData, Attention, Eviction) for name in _concrete_subclasses(base)]
         cause = f"There is no class {unknown[1]!r}. {suggest(unknown[1], names)} Give your own by its import path."
     cause = re.sub(r"<class '([\w.]+)'>", r"\1", cause).replace("typing.Literal", "choice of ")
     return f"{'.'.join(path)}: {cause}" if path else cause

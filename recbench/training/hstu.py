@@ -38,7 +38,7 @@ class HSTUModule(RecModule):
         self._attention_used.check(device, self.network.head_dim)
         return HSTU(self.network, schema, dims, self._attention_used)
 
-    def kernels(self) -> dict[str, str]:
+    def kernels(self) -> dict[str, Any]:
         return super().kernels() | {"attention": type(self._attention_used).__name__}
 
 

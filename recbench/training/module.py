@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from recbench.data import Batch, RecData, Schema
 from recbench.embeddings import Table, TableOptimizer, Tables
-from recbench.embeddings.config import resolve_tables
+from recbench.embeddings.specs import resolve_tables
 from recbench.errors import UsageError, require_at_least
 from recbench.models import Model
 from recbench.parallel.sharded import Recommender, ShardedRecommender
@@ -63,14 +63,17 @@ class RecModule(LightningModule, ABC):
         pipeline: PipelineName = "base",
         optimizer: DenseOptimizer = DenseOptimizer(),
         table_optimizer: TableOptimizer = TableOptimizer(),
+        inplace_copy: bool = False,
     ) -> None:
         """Trains a model with its tables. Subclasses set `schema_type` and give `build_model`.
 
         Args:
             tables: The embedding tables, by the name of a feature of the data or of its group.
-            pipeline: `base` copies the next batch during the step; `sparse_dist` also distributes its ids.
+            pipeline: `base` copies the next batch during the step; `sparse_dist` also distributes its ids;
+                `prefetch` also brings in its rows.
             optimizer: The optimizer of everything but the tables.
             table_optimizer: The optimizer of the tables.
+            inplace_copy: Copy each batch to a GPU into memory of the compute stream, which reserves less.
         """
         super().__init__()
         self.automatic_optimization = False
@@ -78,8 +81,10 @@ class RecModule(LightningModule, ABC):
         self.pipeline_name = pipeline
         self.dense_optimizer = optimizer
         self.table_optimizer = table_optimizer
+        self.inplace_copy = inplace_copy
         self._pipeline: Pipeline | None = None
         self._batches: Iterator[Batch] | None = None
+        self._ran_ahead: dict[str, Any] = {}
         self._predictions: list[dict[str, Tensor]] = []
 
     @abstractmethod
@@ -109,9 +114,8 @@ class RecModule(LightningModule, ABC):
                 f"{type(self.data).__name__} has a {type(schema).__name__}. Change the model or the data."
             )
         specs = resolve_tables(self.tables, schema)
-        tables = Tables(specs, schema.pooled, seed)
-        self.table_optimizer.check(device)
-        self.table_optimizer.apply_to(tables)
+        tables = Tables(specs, schema.pooled, self.table_optimizer, seed, self.trainer.world_size)
+        PIPELINES[self.pipeline_name].check(tables)
         return Recommender(tables, self.build_model(schema, {spec.name: spec.dim for spec in specs}, device))
 
     def setup(self, stage: str) -> None:
@@ -127,29 +131,41 @@ class RecModule(LightningModule, ABC):
     def run_artifacts(self) -> dict[str, Any]:
         return {"kernels": self.kernels()}
 
-    def kernels(self) -> dict[str, str]:
+    def kernels(self) -> dict[str, Any]:
         """What really runs, for the run's record."""
-        return {"pipeline": self.pipeline_name, "table_optimizer": self.table_optimizer.name}
+        stores = self.recommender.tables.stores()
+        return {
+            "pipeline": self.pipeline_name,
+            **self._ran_ahead,
+            "inplace_copy": self.inplace_copy and self.device.type == "cuda",
+            "table_optimizer": self.table_optimizer.name,
+            **({"stores": stores[0].kernels.name} if stores else {}),
+        }
 
     def on_train_start(self) -> None:
         assert self.sharded is not None
         # Lightning's wrapper of the optimizer, through which it counts steps.
         optimizer: Any = self.optimizers()
-        self._pipeline = PIPELINES[self.pipeline_name](self.sharded, optimizer, self._backward)
+        self._pipeline = PIPELINES[self.pipeline_name](self.sharded, optimizer, self._backward, self.inplace_copy)
 
     def training_step(self, _: int, batch_idx: int) -> Tensor:
         """Lightning only counts here. The pipeline reads ahead, so it has to own the real iterator."""
         assert self._pipeline is not None
         if self._batches is None:
             self._pipeline.reset()
+            for store in self.recommender.tables.stores():
+                store.ahead = None  # Left over, if the last epoch was cut short.
             self._batches = timed_batches(self.train_loader, self.current_epoch, batch_idx, self._epoch_end(batch_idx))
         batch, loss = self._pipeline.progress(self._batches)
+        self._ran_ahead = self._ran_ahead or self._pipeline.describe()
         work = self.recommender.model.work(batch)
         report(**{name: amount for name, amount in work._asdict().items() if amount is not None})
         return loss
 
     def on_train_epoch_end(self) -> None:
         self._batches = None
+        for store in self.recommender.tables.stores():
+            store.settle()
 
     def on_train_end(self) -> None:
         if self._pipeline:
@@ -178,6 +194,8 @@ class RecModule(LightningModule, ABC):
         self._log_quality("test")
 
     def _log_quality(self, split: str) -> None:
+        for store in self.recommender.tables.stores():
+            store.settle()
         predictions, self._predictions = self._predictions, []
         for name, value in self.quality(**quality.gather(predictions)).items():
             self.log(f"{split}/{name}", value, prog_bar=True, sync_dist=True)
@@ -192,3 +210,4 @@ class RecModule(LightningModule, ABC):
         waits = timing_gradient_wait(loss) if self.trainer.world_size > 1 else nullcontext()
         with torch.autocast(loss.device.type, enabled=False), waits:
             self.manual_backward(loss)
+        self.recommender.tables.after_backward()

@@ -11,10 +11,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
-from torchrec.distributed.types import ShardingPlan
 
+from recbench.data import RecData
 from recbench.errors import UsageError
-from recbench.parallel.plan import describe_plan, plan_sharding
+from recbench.parallel.estimates import Workload
+from recbench.parallel.plan import Plan, plan_sharding
 from recbench.parallel.sharded import Recommender, ShardedRecommender
 from recbench.parallel.waits import timing_collective_waits
 from recbench.training import checkpoint as checkpoints
@@ -57,8 +58,9 @@ class ShardedStrategy(DDPStrategy):
     def restore_checkpoint_after_setup(self) -> bool:
         return True  # Before setup, the tables have no memory to load into.
 
-    def plan(self, recommender: Recommender, batch_size: int) -> ShardingPlan:
-        return plan_sharding(recommender, self.root_device, self.world_size, self.num_processes, batch_size)
+    def plan(self, recommender: Recommender, data: RecData) -> Plan:
+        workload = Workload(data.batch_size, data.ids_per_sample)
+        return plan_sharding(recommender, self.root_device, self.world_size, self.num_processes, workload)
 
     def setup_environment(self) -> None:
         os.environ["LOCAL_WORLD_SIZE"] = str(self.num_processes)  # TorchRec's only way to know.
@@ -98,7 +100,7 @@ class ShardedStrategy(DDPStrategy):
 
     def run_artifacts(self) -> dict[str, Any]:
         assert self.module.sharded is not None
-        return {"sharding_plan": describe_plan(self.module.sharded.plan)}
+        return {"sharding_plan": self.module.sharded.plan_description}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return self.module.recommender.model.state_dict()
@@ -118,12 +120,12 @@ class ShardedStrategy(DDPStrategy):
             raise UsageError(f"{checkpoint_path} was saved with save_weights_only, so it can only be evaluated.")
         return checkpoint
 
-    def _agreed_plan(self) -> ShardingPlan:
+    def _agreed_plan(self) -> Plan:
         """Rank 0's plan, or its error: TorchRec would leave the other ranks with a closed connection."""
-        outcome: ShardingPlan | UsageError | None = None
+        outcome: Plan | UsageError | None = None
         if self.is_global_zero:
             try:
-                outcome = self.plan(self.module.recommender, self.module.data.batch_size)
+                outcome = self.plan(self.module.recommender, self.module.data)
             except UsageError as error:
                 outcome = error
         outcome = self.broadcast(outcome)

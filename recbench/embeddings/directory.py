@@ -1,0 +1,129 @@
+"""Which row of a table each id has."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from recbench.embeddings.eviction import Recency
+from recbench.embeddings.id_map import Entries, IdMap
+from recbench.embeddings.share import Share
+from recbench.embeddings.specs import TableSpec
+from recbench.errors import UsageError
+from recbench.kernels.tables import TableKernels
+from recbench.kernels.tables.ids import Distinct, Lanes, Status
+
+
+class Counts(NamedTuple):
+    """Metrics that only the device knows yet. Values of the same name add up."""
+
+    names: tuple[str, ...]
+    values: Tensor
+
+
+class Admitted(NamedTuple):
+    rows: Tensor
+    status: Tensor
+    counts: list[Counts]
+
+
+class StaticDirectory:
+    """The id is the row."""
+
+    def __init__(self, specs: list[TableSpec], share: Share, device: torch.device) -> None:
+        self._spec, self._share = specs[0], share
+        self.capacity = share.of(self._spec.rows)
+        self._strayed = torch.zeros((), dtype=torch.bool, device=device)
+        self._strayed_on_host = torch.zeros((), dtype=torch.bool, pin_memory=device.type == "cuda")
+
+    def find(self, distinct: Distinct, lanes: Lanes, step: int) -> Tensor:
+        ids, sighted = distinct.ids, distinct.sightings > 0
+        known = (ids >= 0) & (ids < self._spec.rows)
+        self._strayed_on_host.copy_(self._strayed.logical_or_((sighted & ~known).any()), non_blocking=True)
+        table = torch.repeat_interleave(lanes.bounds.diff(), output_size=len(ids))
+        return torch.where(sighted & known, table * self.capacity + self._share.static_rows(ids), -1).int()
+
+    def admit(self, distinct: Distinct, lanes: Lanes, step: int, in_flight: int) -> Admitted:
+        rows = self.find(distinct, lanes, step)
+        status = torch.full_like(rows, Status.FOUND, dtype=torch.int8)
+        return Admitted(rows, status, [Counts(("rows_touched",), (rows >= 0).sum()[None])])
+
+    def check(self) -> None:
+        if self._strayed_on_host:
+            setting = self._spec.setting
+            raise UsageError(
+                f"The data has an id outside the {self._spec.rows:,} rows of {setting}. "
+                f"Raise {setting}.rows, or set {setting}.dynamic."
+            )
+
+
+class WaitingRoom:
+    """Counts the sightings of ids that have no row, exactly. When full, it forgets the least recently seen."""
+
+    def __init__(self, id_map: IdMap, admit_after: int) -> None:
+        self.id_map, self._admit_after = id_map, admit_after
+        self.clear_counts()
+
+    def clear_counts(self) -> None:
+        # The last element takes the writes of the lanes whose row is -1.
+        self.seen = self.id_map.state.born.new_zeros(len(self.id_map.state.born) + 1)
+
+    def lets_in(self, ids: Tensor, sightings: Tensor, lanes: Lanes, step: int) -> Tensor:
+        rows, status, *_ = self.id_map.assign(ids, sightings, lanes, step, in_flight=1)
+        seen = self.seen[rows] * (status < Status.RENEWED) + sightings * (status != Status.REPEATED)
+        admitted = (rows >= 0) & (seen >= self._admit_after)
+        self.seen[rows] = seen * ~admitted  # Once evicted, an id has to earn its row again.
+        return admitted
+
+
+class DynamicDirectory:
+    """Ids get rows as they come, and lose them to the eviction policy."""
+
+    def __init__(self, specs: list[TableSpec], share: Share, device: torch.device, kernels: TableKernels) -> None:
+        spec, names = specs[0], [spec.name for spec in specs]
+        eviction = spec.table.eviction or Recency()
+        self.id_map = IdMap(names, share.of(spec.rows), eviction, device, kernels, f"{spec.setting}.rows")
+        self.waiting: WaitingRoom | None = None
+        if spec.waiting_rows:
+            setting = f"{spec.setting}.waiting_rows"
+            waiting = IdMap(names, share.of(spec.waiting_rows), Recency(), device, kernels, setting)
+            self.waiting = WaitingRoom(waiting, spec.table.admit_after)
+
+    @property
+    def capacity(self) -> int:
+        return self.id_map.capacity
+
+    def find(self, distinct: Distinct, lanes: Lanes, step: int) -> Tensor:
+        """For evaluation, before the batch `step`. Rows made for that one by a prefetch do not exist yet."""
+        rows = self.id_map.find(distinct.ids, distinct.sightings, lanes, step)
+        return torch.where(self.id_map.state.born[rows] >= step, -1, rows)
+
+    def admit(self, distinct: Distinct, lanes: Lanes, step: int, in_flight: int) -> Admitted:
+        ids, sightings = distinct.ids, distinct.sightings
+        if self.waiting:
+            known = self.id_map.find(ids, sightings, lanes, step) >= 0
+            sightings = sightings * (known | self.waiting.lets_in(ids, sightings * ~known, lanes, step))
+        held_before = self._unexpired(step - 1) if self.id_map.eviction.ttl else None
+        rows, status, _, counts = self.id_map.assign(ids, sightings, lanes, step, in_flight)
+        if held_before is not None:  # An expired row counts as evicted at once, though it is reused only later.
+            counts[:, 3] = self._unexpired(step)
+            counts[:, 2] = held_before + counts[:, 1] - counts[:, 3]
+        names = ("rows_touched", "inserts", "evictions", "rows_held") * len(counts)
+        return Admitted(rows, status, [Counts(names, counts.view(-1))])
+
+    def prefill(self, ids: Tensor) -> None:
+        """As if each table had seen the ids once, before the first batch."""
+        never, tables = torch.zeros_like(ids, dtype=torch.int32), len(self.id_map.tables)
+        scores = self.id_map.eviction.score(torch.full_like(ids, -torch.inf, dtype=torch.float64), never + 1, 0)
+        self.id_map.restore([Entries(ids, never, never, scores)] * tables, [0] * tables)
+
+    def check(self) -> None:
+        if self.waiting:
+            self.waiting.id_map.check()
+        self.id_map.check()
+
+    def _unexpired(self, step: int) -> Tensor:
+        state = self.id_map.state
+        if not (cutoff := self.id_map.expired_before(step)):
+            return state.cursors[:, 0].clone()
+        return (state.last_used.view(-1, state.capacity) >= cutoff).sum(dim=1, dtype=torch.int32)

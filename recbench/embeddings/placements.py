@@ -1,0 +1,156 @@
+"""Where a table's rows are kept, and how they get to where a batch computes."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from recbench.embeddings.directory import Counts
+from recbench.embeddings.id_map import IdMap
+from recbench.kernels.tables import TableKernels
+from recbench.kernels.tables.ids import Distinct, Lanes, Status
+from recbench.kernels.tables.rows import FirstValues, Gradient, Rows, UpdateRule
+
+
+@dataclass
+class Lookup:
+    """A training batch whose ids have their rows."""
+
+    step: int
+    in_flight: int
+    """1, or 2 if the batch before may still be computing."""
+    lanes: Lanes
+    distinct: Distinct
+    rows: Tensor
+    status: Tensor
+    counts: list[Counts]
+    source: Rows = field(init=False)
+    slots: Tensor = field(init=False)
+    """The batch reads `source` at these."""
+    late: Tensor | None = None
+    """Rows that cannot be brought in until the batch before has updated them."""
+
+
+class OnDevice:
+    def __init__(self, home: Rows, first: FirstValues, kernels: TableKernels) -> None:
+        self.home = home
+        self._first, self._kernels = first, kernels
+
+    def bring(self, lookup: Lookup) -> None:
+        """Sets the lookup's `source` and `slots`. Under prefetch, this runs while the batch before computes."""
+        lookup.source, lookup.slots = self.home, lookup.rows
+        self._initialize_new(lookup, self.home, lookup.rows)
+
+    def catch_up(self, lookup: Lookup) -> None:
+        """Runs once the batch before is done."""
+
+    def peek(self, rows: Tensor, lanes: Lanes) -> tuple[Rows, Tensor]:
+        """A source and its slots, for evaluation. Changes nothing."""
+        return self.home, rows
+
+    def update(self, lookup: Lookup, gradient: Gradient, rule: UpdateRule) -> None:
+        self._kernels.update(lookup.source, lookup.slots, gradient, rule)
+
+    def flush(self) -> None:
+        """Makes `home` current."""
+
+    def check(self) -> None:
+        pass
+
+    def initialize(self, target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: Lanes) -> None:
+        self._kernels.initialize(target, rows, status, ids, lanes, self._first)
+
+    def _initialize_new(self, lookup: Lookup, target: Rows, rows: Tensor) -> None:
+        self.initialize(target, rows, lookup.status, lookup.distinct.ids, lookup.lanes)
+
+
+class OnHost(OnDevice):
+    """Each distinct row's weights cross the bus once, however often the batch reads them. It is updated in place."""
+
+    _last_used: Tensor | None = None
+
+    def bring(self, lookup: Lookup) -> None:
+        early = rows = lookup.rows
+        self._initialize_new(lookup, self.home, rows)
+        if lookup.in_flight > 1:
+            if self._last_used is None:
+                self._last_used = rows.new_full((len(self.home.records) + 1,), -1)  # The last is for the row -1.
+            changing = self._last_used[rows] == lookup.step - 1
+            self._last_used[rows] = torch.full_like(rows, lookup.step)
+            early, lookup.late = torch.where(changing, -1, rows), torch.where(changing, rows, -1)
+        lookup.source, lookup.slots = self._stage(rows)
+        self._kernels.exchange(lookup.source, lookup.slots, self.home, load=early)
+        records_moved = 2 * (rows >= 0).sum() + (lookup.status >= Status.RENEWED).sum()
+        lookup.counts.append(Counts(("bytes_moved",), records_moved[None] * self.home.layout.row_bytes))
+
+    def catch_up(self, lookup: Lookup) -> None:
+        if lookup.late is not None:
+            self._kernels.exchange(lookup.source, lookup.slots, self.home, load=lookup.late)
+
+    def peek(self, rows: Tensor, lanes: Lanes) -> tuple[Rows, Tensor]:
+        staged, slots = self._stage(rows)
+        self._kernels.exchange(staged, slots, self.home, load=rows)
+        return staged, slots
+
+    def update(self, lookup: Lookup, gradient: Gradient, rule: UpdateRule) -> None:
+        self._kernels.update(self.home, lookup.rows, gradient, rule, staged=lookup.source)
+
+    def _stage(self, rows: Tensor) -> tuple[Rows, Tensor]:
+        lanes = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        return Rows.empty(self.home.layout.without_state(), len(rows), rows.device), torch.where(rows < 0, -1, lanes)
+
+
+class Cached(OnHost):
+    """A write-back cache. A row in it is trained there, and cannot leave while a batch in flight needs it.
+
+    So a batch that was prefetched holds slots, not values, and sees every update made since.
+    """
+
+    def __init__(self, home: Rows, first: FirstValues, kernels: TableKernels, index: IdMap) -> None:
+        super().__init__(home, first, kernels)
+        self.index = index
+        self.cache = Rows.empty(home.layout, len(index.state.keys), index.state.keys.device)
+
+    def bring(self, lookup: Lookup) -> None:
+        rows, live = lookup.rows, lookup.rows >= 0
+        slots, status, evicted, _ = self.index.assign(
+            rows.long(), live.int(), lookup.lanes, lookup.step, lookup.in_flight
+        )
+        kept = live & (lookup.status < Status.RENEWED)
+        loading = kept & (status >= Status.RENEWED)
+        self._kernels.exchange(self.cache, slots, self.home, save=evicted, load=torch.where(loading, rows, -1))
+        self._initialize_new(lookup, self.cache, slots)
+        lookup.source, lookup.slots = self.cache, slots
+
+        hit = kept ^ loading
+        totals = torch.stack([hit, live ^ hit, loading, evicted >= 0]).sum(dim=1)
+        totals[2:].mul_(self.home.layout.row_bytes)
+        lookup.counts.append(Counts(("cache_hits", "cache_misses", "bytes_moved", "bytes_moved"), totals))
+
+    def peek(self, rows: Tensor, lanes: Lanes) -> tuple[Rows, Tensor]:
+        cached = self.index.find(rows.long(), (rows >= 0).int(), lanes, step=0)
+        staged, slots = self._stage(rows)
+        self._kernels.exchange(staged, slots, self.cache, load=cached)
+        self._kernels.exchange(staged, slots, self.home, load=torch.where(cached < 0, rows, -1))
+        return staged, slots
+
+    def update(self, lookup: Lookup, gradient: Gradient, rule: UpdateRule) -> None:
+        self._kernels.update(self.cache, lookup.slots, gradient, rule)
+
+    def flush(self) -> None:
+        for slots, rows in self._contents():
+            self._kernels.exchange(self.cache, slots, self.home, save=rows)
+
+    def reload(self) -> None:
+        """Fills the cache with the rows that its index names."""
+        for slots, rows in self._contents():
+            self._kernels.exchange(self.cache, slots, self.home, load=rows)
+
+    def check(self) -> None:
+        self.index.check()
+
+    def _contents(self) -> list[tuple[Tensor, Tensor]]:
+        keys, used = self.index.state.keys, map(self.index.rows_in_use, range(len(self.index.tables)))
+        return [
+            (torch.arange(part.start, part.stop, dtype=torch.int32, device=keys.device), keys[part]) for part in used
+        ]

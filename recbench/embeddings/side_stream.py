@@ -1,0 +1,53 @@
+"""Orders a table's work between the compute stream and a stream of its own. On a CPU, there is nothing to order."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+class SideStream:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._reached: torch.Event | None = None
+        self._used = False
+
+    def mark(self) -> None:
+        """On the compute stream: all that is queued so far has to be done before the side stream's next work."""
+        if self._stream:
+            self._reached = torch.Event(self._device)
+            self._reached.record()
+
+    def wait_for_mark(self) -> None:
+        """Blocks the host until the device has got to the last mark. What was queued after that keeps it busy."""
+        if self._reached:
+            self._reached.synchronize()
+
+    @contextmanager
+    def running(self, inputs: Iterable[Tensor]) -> Iterator[None]:
+        """Runs the block after the last mark, and after the current stream, which made `inputs`."""
+        if not self._stream:
+            yield
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        if self._reached:
+            self._stream.wait_event(self._reached)  # type: ignore[arg-type]
+        for tensor in inputs:
+            tensor.record_stream(self._stream)
+        self._used = True
+        with self._stream:
+            yield
+
+    def join(self, results: Iterable[Tensor] = ()) -> None:
+        """Makes the current stream wait for the side stream, and a user of its `results`."""
+        if self._stream and self._used:
+            current = torch.cuda.current_stream(self._device)
+            current.wait_stream(self._stream)
+            for tensor in results:
+                tensor.record_stream(current)
+
+    def drain(self) -> None:
+        if self._stream:
+            torch.cuda.synchronize(self._device)

@@ -1,0 +1,192 @@
+"""Saves a RowStore, and loads it on any number of ranks.
+
+Each owning rank writes a file for each table, which `torch.load` reads:
+
+    records   [rows, words]: each row's weights, then its optimizer state, as in `Layout`
+    map       for a dynamic table: each row's key, last use, birth and score, and the victim search's `hand`
+    waiting   the same for the ids that wait for admission, with their count, `seen`
+    cache     the same for the cache, whose keys are row numbers
+    counts    with a store's first table: the metrics of the batch that was prefetched, if one was
+"""
+
+import hashlib
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recbench.embeddings.directory import Counts, DynamicDirectory
+from recbench.embeddings.id_map import Entries, IdMap
+from recbench.embeddings.placements import Cached
+from recbench.embeddings.share import Share
+from recbench.embeddings.specs import TableSpec
+from recbench.embeddings.store import RowStore
+from recbench.errors import UsageError
+
+Saved = dict[str, Any]
+
+_ROWS_COPIED_AT_ONCE = 2**16
+
+
+def describe(store: RowStore) -> dict[str, Saved]:
+    """For each table, what `load` needs to know beside its files. It is the same on every rank."""
+    owners = [store.share.owners.start, store.share.owners.stop]
+    return {
+        _key(spec): {"step": store.step, "owners": owners, "rows": spec.rows, "form": _form(store)}
+        for spec in store.specs
+    }
+
+
+def save(store: RowStore, folder: Path) -> None:
+    store.settle()
+    store.placement.flush()
+    store.settle()
+    if store.share.rank not in store.share.owners:
+        return
+    directory, placement, capacity = store.directory, store.placement, store.directory.capacity
+    folder.mkdir(parents=True, exist_ok=True)
+    for table, spec in enumerate(store.specs):
+        saved, used = {}, slice(table * capacity, (table + 1) * capacity)
+        if isinstance(directory, DynamicDirectory):
+            saved["map"], used = _saved_map(directory.id_map, table), directory.id_map.rows_in_use(table)
+            if waiting := directory.waiting:
+                seen = _alone(waiting.seen[waiting.id_map.rows_in_use(table)])
+                saved["waiting"] = _saved_map(waiting.id_map, table) | {"seen": seen}
+        if isinstance(placement, Cached):
+            saved["cache"] = cache = _saved_map(placement.index, table)
+            cache["keys"] = cache["keys"] - table * capacity
+        counts = store.ahead.counts if store.ahead else store.restored_counts
+        pending = [(list(names), values.tolist()) for names, values in counts] if counts and not table else None
+        records = _alone(placement.home.records[used])
+        torch.save({**saved, "records": records, "counts": pending}, _file(folder, spec, store.share.rank))
+
+
+def load(store: RowStore, folder: Path, described: dict[str, Saved]) -> None:
+    store.settle()
+    sources = [_Source(store, spec, folder, described[_key(spec)]) for spec in store.specs]
+    directory, capacity = store.directory, store.directory.capacity
+    if isinstance(directory, DynamicDirectory):
+        _load_maps(directory, sources)
+    if directory.capacity != capacity:
+        store.place()
+    for table, source in enumerate(sources):
+        source.copy_records(store.placement.home.records[table * directory.capacity :])
+    if isinstance(store.placement, Cached):
+        _load_cache(store.placement, sources, directory.capacity)
+
+    store.step, store.ahead, store.restored_counts = sources[0].step, None, None
+    if sources[0].same_share and (pending := sources[0].files[0]["counts"]):
+        store.restored_counts = [Counts(tuple(names), torch.tensor(values)) for names, values in pending]
+    store.settle()
+
+
+class _Source:
+    """The files of one table that may have rows for this rank. They are mapped, not read whole."""
+
+    def __init__(self, store: RowStore, spec: TableSpec, folder: Path, described: Saved) -> None:
+        if described["form"] != _form(store):
+            raise UsageError(f"Table {spec.name!r} was saved as {described['form']}, not {_form(store)}.")
+        self.spec, self.step, self._share = spec, described["step"], store.share
+        self.shrunk = spec.rows < described["rows"]
+        if not spec.table.dynamic and spec.rows != described["rows"]:
+            raise UsageError(f"Table {spec.name!r} was saved with {described['rows']:,} rows, not {spec.rows:,}.")
+        owners, rank = range(*described["owners"]), store.share.rank
+        self.same_share = owners == store.share.owners and rank in owners
+        self._savers = [Share(owners, saver) for saver in ([rank] if self.same_share else owners)]
+        self.files = [_read(_file(folder, spec, saver.rank)) for saver in self._savers]
+
+    def own(self, part: str, column: str) -> Tensor:
+        """A column of a saved map, for the keys that are now this rank's."""
+        return torch.cat([saved[part][column][self._mine(saved[part]["keys"])] for saved in self.files])
+
+    def entries(self, part: str) -> Entries:
+        return Entries(*(self.own(part, column) for column in Entries._fields))
+
+    def hand(self, part: str) -> int:
+        return self.files[0][part]["hand"] if self.same_share else 0
+
+    def copy_records(self, target: Tensor) -> None:
+        filled = 0
+        for saver, saved in zip(self._savers, self.files, strict=True):
+            records = saved["records"]
+            ids = saved["map"]["keys"] if "map" in saved else saver.static_ids(torch.arange(len(records)))
+            mine = self._mine(ids) if "map" in saved else self._mine(ids) & (ids < self.spec.rows)
+            for at in mine.nonzero()[:, 0].split(_ROWS_COPIED_AT_ONCE):
+                rows = torch.arange(filled, filled + len(at)) if "map" in saved else self._share.static_rows(ids[at])
+                target[rows] = records[at].to(target.device)
+                filled += len(at)
+
+    def _mine(self, ids: Tensor) -> Tensor:
+        return self._share.owner_of(ids, self.spec.table.dynamic) == self._share.rank
+
+
+def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
+    """Hashing does not split a full table exactly evenly. A rank that gets more than its share grows to hold it."""
+    tables = [source.entries("map") for source in sources]
+    for source, entries in zip(sources, tables, strict=True):
+        if source.shrunk and len(entries.keys) > directory.capacity:
+            raise UsageError(
+                f"Table {source.spec.name!r} has {len(entries.keys):,} ids for the {directory.capacity:,} rows of "
+                f"this rank. Raise {source.spec.setting}.rows."
+            )
+    directory.id_map.restore(tables, [source.hand("map") for source in sources])
+    if waiting := directory.waiting:
+        waiting.id_map.restore(
+            [each.entries("waiting") for each in sources], [each.hand("waiting") for each in sources]
+        )
+        waiting.clear_counts()
+        for table, source in enumerate(sources):
+            waiting.seen[waiting.id_map.rows_in_use(table)] = source.own("waiting", "seen")
+
+
+def _load_cache(placement: Cached, sources: list[_Source], capacity: int) -> None:
+    """It starts empty unless the rank has the same rows as before, and the cache has room for what it held."""
+    tables, hands = [], []
+    for table, source in enumerate(sources):
+        saved = source.files[0].get("cache") if source.same_share else None
+        if saved and len(saved["keys"]) <= placement.index.capacity:
+            tables.append(Entries(saved["keys"] + table * capacity, *(saved[name] for name in Entries._fields[1:])))
+            hands.append(saved["hand"])
+        else:
+            tables.append(Entries(*(column[:0] for column in placement.index.entries(table))))
+            hands.append(0)
+    placement.index.restore(tables, hands)
+    placement.reload()
+
+
+def _read(path: Path) -> Saved:
+    try:
+        return torch.load(path, mmap=True, weights_only=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise UsageError(f"{path} is missing or damaged: {error}") from None
+
+
+def _saved_map(id_map: IdMap, table: int) -> Saved:
+    columns = {name: _alone(values) for name, values in id_map.entries(table)._asdict().items()}
+    return columns | {"hand": id_map.hand(table)}
+
+
+def _alone(view: Tensor) -> Tensor:
+    """On the host, in a storage of its own size: torch.save writes all that is behind a view."""
+    return torch.from_numpy(view.cpu().numpy())
+
+
+def _form(store: RowStore) -> str:
+    """The settings that the saved values mean nothing without."""
+    table, directory = store.spec.table, store.directory
+    parts = [f"{store.layout.dim} × {table.dtype}", store.layout.optimizer]
+    if isinstance(directory, DynamicDirectory):
+        parts += [type(directory.id_map.eviction).__name__, "admission" if directory.waiting else "no admission"]
+    return ", ".join(parts)
+
+
+def _key(spec: TableSpec) -> str:
+    return spec.name if spec.dim == spec.table.dim else f"{spec.name}[{spec.columns.start}:{spec.columns.stop}]"
+
+
+def _file(folder: Path, spec: TableSpec, rank: int) -> Path:
+    # The digest tells apart names that a file system would not: by case, or by their ends.
+    digest = hashlib.blake2b(_key(spec).encode(), digest_size=4).hexdigest()
+    return folder / f"{spec.name[:40]}-{digest}.rank{rank}.pt"

@@ -1,0 +1,117 @@
+"""What the kernels that turn ids into rows take and give.
+
+A batch holds the ids of several tables, one table after the other. Its size is known to the host, but the number of
+its distinct ids is not. So every array has a lane for each id of the batch, and lanes without work hold a row of -1.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+SAMPLES = 32
+"""The rows among which a new key picks the one to evict."""
+LEAVING = -1
+"""Stands in `born` from when a row is picked for eviction until its new key is linked."""
+
+
+class Lanes(NamedTuple):
+    """Which lanes are whose."""
+
+    sizes: list[int]
+    bounds: Tensor
+    """[tables + 1], on the device: the sizes, accumulated."""
+
+
+class Segments(NamedTuple):
+    """For each distinct id, its places in the batch are `order[starts:ends]`."""
+
+    order: Tensor
+    starts: Tensor
+    ends: Tensor
+
+
+class Distinct(NamedTuple):
+    ids: Tensor
+    """Each table's distinct ids, by first appearance, and then padding."""
+    sightings: Tensor
+    """How often each appears. 0 in the padding."""
+    inverse: Tensor
+    """For each id of the batch, its lane in `ids`."""
+    segments: Segments | None = None
+
+
+class MapState(NamedTuple):
+    """A chained hash index over `capacity` rows for each table. Row numbers run on through the tables."""
+
+    capacity: int
+    keys: Tensor
+    last_used: Tensor
+    born: Tensor
+    scores: Tensor
+    links: Tensor
+    """Each row's successor in its chain, and then each bucket's first row. -1 ends a chain."""
+    cursors: Tensor
+    """[tables, 2]: the rows in use, which are always the first ones, and where the search for victims goes on."""
+    overflow: Tensor
+    """[tables], in host memory: the distinct keys of a batch that did not fit, else 0."""
+
+    @classmethod
+    def empty(cls, tables: int, capacity: int, device: torch.device) -> Self:
+        rows = tables * capacity
+        return cls(
+            capacity,
+            keys=torch.zeros(rows, dtype=torch.int64, device=device),
+            last_used=torch.zeros(rows, dtype=torch.int32, device=device),
+            born=torch.zeros(rows, dtype=torch.int32, device=device),
+            scores=torch.zeros(rows, dtype=torch.float64, device=device),
+            links=torch.full((3 * rows,), -1, dtype=torch.int32, device=device),
+            cursors=torch.zeros((tables, 2), dtype=torch.int32, device=device),
+            overflow=torch.zeros(tables, dtype=torch.int32, pin_memory=device.type == "cuda"),
+        )
+
+    @property
+    def buckets(self) -> int:
+        return 2 * self.capacity
+
+    def first_bucket(self, table: int) -> int:
+        return len(self.keys) + table * self.buckets
+
+
+MAP_BYTES_PER_ROW = 36
+
+
+class Clock(NamedTuple):
+    step: int
+    """The batch's number, from 1."""
+    protected_from: int
+    """Rows last used at this step or later are in flight, and cannot be evicted."""
+    expired_before: int = 0
+
+
+class Status(IntEnum):
+    SKIPPED = 0
+    REPEATED = 1
+    """Found, and already counted for this step: a restored run sends again the batch that was prefetched."""
+    FOUND = 2
+    MISSING = 3
+    """Left without a row."""
+    RENEWED = 4
+    """It had expired, and starts afresh in its old row. From this status on, the row's contents are not the key's."""
+    ADDED = 5
+    REPLACED = 6
+
+
+class Assignment(NamedTuple):
+    rows: Tensor
+    status: Tensor
+    evicted: Tensor
+    """The key that each row was taken from, or -1."""
+    counts: Tensor
+    """[tables, 4]: keys asked for, keys inserted, keys evicted, and rows in use."""
+
+
+Rescore = Callable[[Tensor], Tensor]
+"""From each lane's score, which is -inf for a new key, to its next one."""

@@ -1,0 +1,216 @@
+# mypy: disable-error-code="no-untyped-def"
+"""The id map in Triton. No choice of row depends on the order in which threads run, so runs repeat exactly."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from recbench.kernels.tables import ids as types
+from recbench.kernels.tables.ids import Assignment, Clock, Lanes, MapState, Rescore, Status
+from recbench.kernels.tables.triton_common import (
+    any_of,
+    bucket_of,
+    count_of,
+    grid_over,
+    own_lanes,
+    place_among,
+    sum_blocks,
+)
+
+SKIPPED, REPEATED, FOUND, MISSING, RENEWED, ADDED, REPLACED = (tl.constexpr(status.value) for status in Status)
+_SAMPLES, _LEAVING = tl.constexpr(types.SAMPLES), tl.constexpr(types.LEAVING)
+# What each block counts, for the kernels after it.
+_ASKED, _RENEWED, _MISSED, _UNLUCKY = (tl.constexpr(kind) for kind in range(4))
+_BLOCK = 256
+
+
+def find(state: MapState, keys: Tensor, wanted: Tensor, lanes: Lanes) -> Tensor:
+    rows = keys.new_empty(len(keys), dtype=torch.int32)
+    _find[grid_over(lanes, _BLOCK)](keys, wanted, lanes.bounds, state.keys, state.links, rows, state.capacity, _BLOCK)
+    return rows
+
+
+def assign(state: MapState, keys: Tensor, wanted: Tensor, lanes: Lanes, clock: Clock, rescore: Rescore) -> Assignment:
+    blocks, tables = grid = grid_over(lanes, _BLOCK)
+    rows, status = keys.new_empty(len(keys), dtype=torch.int32), keys.new_empty(len(keys), dtype=torch.int8)
+    evicted, previous = torch.empty_like(keys), torch.empty_like(keys, dtype=torch.float64)
+    tallies, counts = rows.new_empty((4, tables, blocks)), rows.new_empty((tables, 4))
+    capacity, step = state.capacity, clock.step
+
+    batch, index = (lanes.bounds, rows, status), (state.keys, state.links)
+    usage = state.last_used, state.born, state.cursors, tallies, capacity, step, clock.protected_from
+    stamps = state.last_used, state.scores, previous, tallies, capacity, step, clock.expired_before
+    _touch[grid](*batch, keys, wanted, *index, *stamps, _BLOCK)
+    _choose[grid](*batch, state.scores, *usage, _BLOCK)
+    _conclude[1, tables](*batch, evicted, counts, state.overflow, blocks, *usage, 2048)
+    _unlink[grid](*batch, evicted, *index, state.born, capacity, _BLOCK)
+    _link[grid](*batch, keys, rescore(previous), *index, state.born, state.scores, capacity, step, _BLOCK)
+    return Assignment(rows, status, evicted, counts)
+
+
+@triton.jit
+def _first_link(key, capacity):
+    capacity = tl.cast(capacity, tl.int64)
+    return capacity * (tl.num_programs(1) + 2 * tl.program_id(1)) + bucket_of(key, 2 * capacity)
+
+
+@triton.jit
+def _walk(key, looking, held_keys, links, capacity):
+    row = tl.load(links + _first_link(key, capacity), looking, other=-1)
+    looking = row >= 0
+    while any_of(looking):
+        following = tl.load(links + row, looking, other=-1)
+        looking = looking & (tl.load(held_keys + row, looking, other=0) != key)
+        row = tl.where(looking, following, row)
+        looking = looking & (row >= 0)
+    return row
+
+
+@triton.jit
+def _tally(tallies, KIND: tl.constexpr, blocks):
+    return tallies + (KIND * tl.num_programs(1) + tl.program_id(1)) * blocks
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _find(keys, wanted, bounds, held_keys, links, rows, capacity, BLOCK: tl.constexpr):
+    at, _, end = own_lanes(bounds, BLOCK)
+    asked = tl.load(wanted + at, at < end, other=0) != 0
+    tl.store(rows + at, _walk(tl.load(keys + at, asked, other=0), asked, held_keys, links, capacity), at < end)
+
+
+@triton.jit(do_not_specialize=["capacity", "step", "expired_before"])
+def _touch(
+    bounds, rows, status, keys, wanted, held_keys, links, last_used, scores, previous, tallies,
+    capacity, step, expired_before, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Finds the keys, and stamps their rows, which protects them."""
+    at, _, end = own_lanes(bounds, BLOCK)
+    asked = tl.load(wanted + at, at < end, other=0) != 0
+    row = _walk(tl.load(keys + at, asked, other=0), asked, held_keys, links, capacity)
+    used = tl.load(last_used + row, row >= 0, other=0)
+    code = tl.where(used == step, REPEATED, tl.where(used < expired_before, RENEWED, FOUND))
+    code = tl.where(row >= 0, code, tl.where(asked, MISSING, SKIPPED))
+    tl.store(rows + at, row, at < end)
+    tl.store(status + at, code.to(tl.int8), at < end)
+    tl.store(previous + at, tl.load(scores + row, (row >= 0) & (code != RENEWED), other=float("-inf")), at < end)
+
+    block, blocks = tl.program_id(0), tl.num_programs(0)
+    tl.store(_tally(tallies, _ASKED, blocks) + block, count_of(asked))
+    tl.store(_tally(tallies, _RENEWED, blocks) + block, count_of(code == RENEWED))
+    tl.store(_tally(tallies, _MISSED, blocks) + block, count_of(code == MISSING))
+    tl.store(_tally(tallies, _UNLUCKY, blocks) + block, 0)
+    tl.debug_barrier()  # The compiler may have let another thread read the stamp.
+    tl.store(last_used + row, step, row >= 0)
+
+
+@triton.jit
+def _take(rows, status, last_used, born, at, row, code, taken, step):
+    tl.store(rows + at, row, taken)
+    tl.store(status + at, tl.cast(code, tl.int8), taken)
+    tl.store(last_used + row, step, taken)
+    tl.store(born + row, _LEAVING, taken)
+
+
+@triton.jit(do_not_specialize=["capacity", "step", "protected_from"])
+def _choose(
+    bounds, rows, status, scores, last_used, born, cursors, tallies,
+    capacity, step, protected_from, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Missing keys take the free rows in turn. Each of the rest takes the lowest score among samples of its own."""
+    table, block, blocks = tl.program_id(1), tl.program_id(0), tl.num_programs(0)
+    if tl.load(_tally(tallies, _MISSED, blocks) + block) > 0:
+        at, _, end = own_lanes(bounds, BLOCK)
+        size, hand = tl.load(cursors + 2 * table), tl.load(cursors + 2 * table + 1)
+        missing = tl.load(status + at, at < end, other=0) == MISSING
+        before, missed = sum_blocks(_tally(tallies, _MISSED, blocks), blocks, block)
+        turn = before + place_among(missing) - (capacity - size)  # Negative while there are free rows.
+        evicting = missing & (turn >= 0)
+
+        row = tl.where(evicting, -1, table * capacity + capacity + turn)
+        if missed > capacity - size:
+            stride = tl.maximum(missed - (capacity - size), tl.cdiv(size, _SAMPLES)).to(tl.int64)
+            lowest = tl.zeros([BLOCK], tl.float64)
+            for sample in tl.static_range(_SAMPLES):
+                offset = turn + sample * stride
+                sampled = evicting & (offset < size)
+                other = (table * capacity + tl.where(hand + offset < size, hand, hand - size) + offset).to(tl.int32)
+                idle = sampled & (tl.load(last_used + other, sampled, other=0) < protected_from)
+                score = tl.load(scores + other, sampled, other=0)
+                better = idle & ((score < lowest) | (row < 0))
+                row, lowest = tl.where(better, other, row), tl.where(better, score, lowest)
+        tl.store(_tally(tallies, _UNLUCKY, blocks) + block, count_of(evicting & (row < 0)))
+        tl.debug_barrier()
+        _take(rows, status, last_used, born, at, row, tl.where(evicting, REPLACED, ADDED), missing & (row >= 0), step)
+
+
+@triton.jit(do_not_specialize=["blocks", "capacity", "step", "protected_from"])
+def _conclude(
+    bounds, rows, status, spare, counts, overflow, blocks, last_used, born, cursors, tallies,
+    capacity, step, protected_from, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One program a table. Keys whose samples were all in flight get any row that is not, and the cursors move on."""
+    table = tl.program_id(1)
+    _, start, end = own_lanes(bounds, BLOCK)
+    size, hand = tl.load(cursors + 2 * table), tl.load(cursors + 2 * table + 1)
+    asked = sum_blocks(_tally(tallies, _ASKED, blocks), blocks, 0)[1]
+    renewed = sum_blocks(_tally(tallies, _RENEWED, blocks), blocks, 0)[1]
+    missed = sum_blocks(_tally(tallies, _MISSED, blocks), blocks, 0)[1]
+    unlucky = sum_blocks(_tally(tallies, _UNLUCKY, blocks), blocks, 0)[1]
+
+    spares, scanned = 0, 0
+    while (spares < unlucky) & (scanned < size):
+        offset = scanned + tl.arange(0, BLOCK)
+        other = table * capacity + tl.where(offset < size - hand, hand, hand - size) + offset
+        idle = (offset < size) & (tl.load(last_used + other, offset < size, other=0) < protected_from)
+        place = spares + place_among(idle)
+        tl.store(spare + start + place, other, idle & (place < unlucky))
+        spares, scanned = tl.minimum(spares + count_of(idle), unlucky), scanned + BLOCK
+    tl.debug_barrier()
+    served, scanned = 0, start
+    while served < spares:
+        at = scanned + tl.arange(0, BLOCK)
+        missing = tl.load(status + at, at < end, other=0) == MISSING
+        turn = served + place_among(missing)
+        row = tl.load(spare + start + turn, missing & (turn < spares), other=-1).to(tl.int32)
+        served, scanned = served + count_of(missing), scanned + BLOCK
+        tl.debug_barrier()
+        _take(rows, status, last_used, born, at, row, REPLACED, row >= 0, step)
+
+    added, homeless = tl.minimum(missed, capacity - size), unlucky - spares
+    tl.store(overflow + table, asked, homeless > 0)
+    tl.store(cursors + 2 * table, size + added)
+    tl.store(cursors + 2 * table + 1, ((hand.to(tl.int64) + missed - added) % tl.maximum(size, 1)).to(tl.int32))
+    tl.store(counts + 4 * table, asked)
+    tl.store(counts + 4 * table + 1, renewed + missed - homeless)
+    tl.store(counts + 4 * table + 2, missed - added - homeless)
+    tl.store(counts + 4 * table + 3, size + added)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _unlink(bounds, rows, status, evicted, held_keys, links, born, capacity, BLOCK: tl.constexpr):
+    """Each victim bridges all the victims in its chain. Those that share a chain write the same values."""
+    at, _, end = own_lanes(bounds, BLOCK)
+    walking = tl.load(status + at, at < end, other=0) == REPLACED
+    key = tl.load(held_keys + tl.load(rows + at, walking, other=0), walking, other=-1)
+    tl.store(evicted + at, key, at < end)
+    link = _first_link(key, capacity)
+    row = tl.load(links + link, walking, other=-1)
+    bridging, unfinished = tl.zeros([BLOCK], tl.int1), any_of(walking)
+    while unfinished:
+        leaving = tl.load(born + row, row >= 0, other=0) == _LEAVING
+        tl.store(links + link, row, bridging & ~leaving)
+        link, bridging, unfinished = tl.where(leaving, link, row), leaving, any_of(row >= 0)
+        row = tl.load(links + row, row >= 0, other=-1)
+
+
+@triton.jit(do_not_specialize=["capacity", "step"])
+def _link(bounds, rows, status, keys, new_scores, held_keys, links, born, scores, capacity, step, BLOCK: tl.constexpr):
+    at, _, end = own_lanes(bounds, BLOCK)
+    row, code = tl.load(rows + at, at < end, other=-1), tl.load(status + at, at < end, other=0)
+    scored, new = (row >= 0) & (code >= FOUND), code >= ADDED
+    tl.store(scores + row, tl.load(new_scores + at, scored), scored)
+    tl.store(born + row, step, code >= RENEWED)
+    key = tl.load(keys + at, new, other=0)
+    tl.store(held_keys + row, key, new)
+    tl.store(links + row, tl.atomic_xchg(links + _first_link(key, capacity), row, new, sem="relaxed"), new)

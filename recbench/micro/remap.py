@@ -1,0 +1,79 @@
+"""Times the remapping of ids to rows on the CPU, beside TorchRec's MCH module in the same process.
+
+Both deduplicate, find, insert and evict by recency, on the same batches, and start full. No row is read.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from statistics import median
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrec import JaggedTensor
+from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
+
+from recbench.data import Distribution
+from recbench.embeddings import Recency
+from recbench.embeddings.id_map import IdMap
+from recbench.kernels.tables import PLAIN
+from recbench.kernels.tables.ids import Lanes
+
+Remap = Callable[[Tensor], Tensor]
+
+_CPU = torch.device("cpu")
+
+
+def ours(capacity: int) -> Remap:
+    id_map, steps = IdMap(["ids"], capacity, Recency(), _CPU, PLAIN, "--capacity"), iter(range(1, 2**31))
+
+    def remap(ids: Tensor) -> Tensor:
+        lanes = Lanes([len(ids)], torch.tensor([0, len(ids)]))
+        distinct = PLAIN.deduplicate(ids, lanes)
+        rows = id_map.assign(distinct.ids, distinct.sightings, lanes, next(steps), in_flight=1).rows
+        id_map.check()
+        return rows.index_select(0, distinct.inverse)
+
+    return remap
+
+
+def mch(capacity: int) -> Remap:
+    # Only with an interval of 1 does a new id get a row in its first batch, as it does in ours.
+    module = MCHManagedCollisionModule(capacity, _CPU, LRU_EvictionPolicy(), eviction_interval=1)
+
+    def remap(ids: Tensor) -> Tensor:
+        rows = module({"ids": JaggedTensor(ids, lengths=torch.tensor([len(ids)]))})["ids"].values()
+        module.evict()
+        return rows
+
+    return remap
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ids", type=int, default=100_000, help="in a batch")
+    parser.add_argument("--capacity", type=int, default=200_000, help="then ten and a hundred times as much")
+    parser.add_argument("--batches", type=int, default=20)
+    args = parser.parse_args()
+    rng, ids = np.random.default_rng(0), Distribution(max=2**40, exponent=1.05, tail="truncate")
+    batches = [torch.from_numpy(ids.sample(rng, args.ids)) for _ in range(args.batches + 3)]
+
+    print(f"{args.ids:,} ids a batch, {len(batches[0].unique()):,} distinct; medians of {args.batches} batches")
+    print(f"{'capacity':>12}{'recbench, ms':>15}{'M ids/s':>10}{'MCH, ms':>12}{'M ids/s':>10}{'ratio':>9}")
+    for capacity in (args.capacity, 10 * args.capacity, 100 * args.capacity):
+        remaps = {ours(capacity): [0.0], mch(capacity): [0.0]}
+        for remap in remaps:
+            remap(torch.arange(capacity) + 2**41)
+        for batch in batches:  # In turns, so that a drift in the machine's speed meets both.
+            for remap, times in remaps.items():
+                started = time.perf_counter()
+                remap(batch)
+                times.append((time.perf_counter() - started) * 1000)
+        fast, slow = (median(times[-args.batches :]) for times in remaps.values())
+        rate = args.ids / 1000
+        print(f"{capacity:12,}{fast:15.1f}{rate / fast:10.2f}{slow:12.1f}{rate / slow:10.2f}{slow / fast:9.1f}")
+
+
+if __name__ == "__main__":
+    main()
