@@ -78,7 +78,9 @@ def load(store: RowStore, folder: Path, described: dict[str, Saved]) -> None:
 
     store.step, store.ahead, store.restored_counts = sources[0].step, None, None
     if sources[0].same_share and (pending := sources[0].files[0]["counts"]):
-        store.restored_counts = [Counts(tuple(names), torch.tensor(values)) for names, values in pending]
+        store.restored_counts = [
+            Counts(tuple(names), torch.tensor(values, device=store.device)) for names, values in pending
+        ]
     store.settle()
 
 

@@ -157,4 +157,5 @@ def _collections(specs: list[TableSpec], pooled: bool, ranks: int) -> dict[str, 
             members[f"stored_{spec.name}"].append(spec)
         else:
             members["stored_" + leaders.setdefault((spec.entry, spec.rows, spec.weighted), spec.name)].append(spec)
-    return dict(members)
+    # A prefetch starts at its store's lookup. What it slows down least is the long kernels of the other lookups.
+    return dict(sorted(members.items(), key=lambda item: not item[1][0].table.in_store))

@@ -125,7 +125,8 @@ class EmbeddingBenchmark(LightningModule):
         return (self._ours if self.kernel == "recbench" else self._fbgemms)(self._table(max(touched, 1)))
 
     def training_step(self, _: int) -> None:
-        report(**time_pass(self.look_up, self.batches, self.gradients))
+        with torch.autograd.set_multithreading_enabled(False):  # As in training.
+            report(**time_pass(self.look_up, self.batches, self.gradients))
         report(samples=sum(len(batch.values()) for batch in self.batches))
 
     def _table(self, touched: float) -> Table:

@@ -208,6 +208,7 @@ class RecModule(LightningModule, ABC):
     def _backward(self, loss: Tensor) -> None:
         # Lightning's autocast spans the whole step, but must not change the backward pass's dtypes.
         waits = timing_gradient_wait(loss) if self.trainer.world_size > 1 else nullcontext()
-        with torch.autocast(loss.device.type, enabled=False), waits:
+        # A rank has one device, so autograd's thread for it would only cost two hand-overs.
+        with torch.autocast(loss.device.type, enabled=False), torch.autograd.set_multithreading_enabled(False), waits:
             self.manual_backward(loss)
         self.recommender.tables.after_backward()

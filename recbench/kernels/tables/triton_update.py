@@ -14,7 +14,7 @@ from recbench.kernels.tables.triton_common import any_of, columns_for
 
 _CHUNK = tl.constexpr(64)
 _MEAN_DECAY, _SQUARE_DECAY = (tl.constexpr(beta) for beta in ADAM_BETAS)
-TILE_VALUES, WARPS, UNROLL = 512, 1, 2
+TILE_VALUES, WARPS, UNROLL = 512, 4, 4
 
 
 def update(target: Rows, rows: Tensor, gradient: Gradient, rule: UpdateRule, staged: Rows | None = None) -> None:
