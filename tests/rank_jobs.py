@@ -1,82 +1,175 @@
-"""Run by each of two ranks for test_ranks.py, which reads what they save."""
+"""Run by each of two ranks, and then of three, for test_ranks.py, which reads what they save."""
 
-import itertools
 import os
 from pathlib import Path
-from unittest.mock import patch
+from types import SimpleNamespace
 
+import numpy as np
 import tiny
 import torch
 from helpers import fit, spooled_rows, spooling_callback
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torchrec.distributed.types import ShardingType
+from torchrec import KeyedJaggedTensor
 
-from recbench.data import InteractionLog
-from recbench.embeddings import Table, TableOptimizer, sharders
+from recbench.data import InteractionLog, SyntheticClicks, SyntheticSequences, keyed_ids
+from recbench.embeddings import Frequency, Table, TableOptimizer
 from recbench.embeddings.shards import local_shards
+from recbench.errors import UsageError
 from recbench.training import DenseOptimizer, HSTURetrieval
 
-CASES = list(itertools.product(["ranking", "dlrm"], ["table_wise", "row_wise", "dynamic"], ["base", "sparse_dist"]))
+DYNAMIC = {"dynamic": True, "rows": 2048}
+LAYOUTS = {
+    "table_wise": ({"sharding": "table_wise"}, ["base", "sparse_dist"]),
+    "row_wise": ({"sharding": "row_wise"}, ["base", "sparse_dist"]),
+    "column_wise": ({"sharding": "column_wise"}, ["sparse_dist"]),
+    "data_parallel": ({"sharding": "data_parallel"}, ["sparse_dist"]),
+    "dynamic": (DYNAMIC, ["base", "sparse_dist", "prefetch"]),
+    "dynamic_cached": (DYNAMIC | {"placement": "cached", "cache_rows": 240}, ["prefetch"]),
+    "dynamic_table_wise": (DYNAMIC | {"sharding": "table_wise"}, ["prefetch"]),
+    "dynamic_column_wise": (DYNAMIC | {"sharding": "column_wise"}, ["sparse_dist"]),
+    "static_host": ({"placement": "host"}, ["prefetch"]),
+}
+CASES = [
+    (kind, layout, pipeline)
+    for kind in ("ranking", "dlrm")
+    for layout, (_, pipelines) in LAYOUTS.items()
+    for pipeline in pipelines
+]
+MOVED_TO_THREE = [
+    case for case in CASES if case[1] in ("row_wise", "dynamic_cached", "dynamic_table_wise", "static_host")
+]
 TRAINING = {"max_epochs": 2, "val_check_interval": 4}
+PARTS = 6
 
 
 def make_module(kind, layout, pipeline):
     # Plain SGD, since an adaptive rule would hide gradients of the wrong scale.
     optimizers = {"optimizer": DenseOptimizer("sgd", 0.1), "table_optimizer": TableOptimizer("sgd", 0.5)}
-    return tiny.module(kind, layout == "dynamic", dropout=0, pipeline=pipeline, **optimizers)
+    return tiny.module(kind, table=LAYOUTS[layout][0], dropout=0, pipeline=pipeline, **optimizers)
+
+
+def join(parts):
+    first = parts[0]
+    if isinstance(first, KeyedJaggedTensor):
+        keys = first.keys()
+        weights = first.weights_or_none()
+        if weights is not None:
+            weights = np.concatenate([part[key].weights() for key in keys for part in parts])
+        lengths = {key: np.concatenate([part[key].lengths() for part in parts]) for key in keys}
+        ids = {key: np.concatenate([part[key].values() for part in parts]) for key in keys}
+        return keyed_ids({key: (lengths[key], ids[key]) for key in keys}, weights)
+    return {torch.Tensor: torch.cat, np.ndarray: np.concatenate}.get(type(first), lambda _: None)(parts)
+
+
+def shared_data(kind):
+    """The same global batches on 1, 2 or 3 ranks."""
+
+    class Joined(SyntheticClicks if kind == "dlrm" else SyntheticSequences):
+        def batch(self, *position):
+            parts = []
+            for number in np.split(np.arange(PARTS), self.ranks)[self.rank]:
+                part = tiny.data(kind, batch_size=3)
+                part.trainer = SimpleNamespace(global_rank=number)
+                parts.append(part.batch(*position))
+            return type(parts[0])(**{name: join([vars(part)[name] for part in parts]) for name in vars(parts[0])})
+
+    return tiny.data(kind, Joined)
+
+
+def held_values(tables):
+    """This rank's values of each table, by id and first column, four at a time."""
+    blocks = []
+    for name, collection in tables.collections.items():
+        if name.startswith("static"):
+            for shard in local_shards(collection, tables.specs, tables.seed):
+                ids = torch.arange(len(shard.weights)) + shard.first_row
+                blocks.append((shard.spec, ids, shard.first_column, shard.weights))
+        elif name.startswith("replicated") and torch.distributed.get_rank() == 0:
+            blocks += [
+                (spec, torch.arange(spec.rows), 0, weights)
+                for spec, weights in zip(collection.specs, collection.weights, strict=True)
+            ]
+    for store in tables.stores():
+        store.placement.flush()
+        for table, weights in enumerate(store.placement.home.weights.chunk(len(store.specs))):
+            spec = store.specs[table]
+            dynamic = spec.table.dynamic
+            ids = (
+                store.directory.id_map.entries(table).keys
+                if dynamic
+                else store.share.static_ids(torch.arange(len(weights)))
+            )
+            blocks.append((spec, ids, spec.columns.start, weights[: len(ids)]))
+    values = {name: {} for name in tables.specs}
+    for spec, ids, first, weights in blocks:
+        for id_, row in zip(ids.tolist(), weights.tolist(), strict=True):
+            values[spec.name] |= {(id_, first + at): row[at : at + 4] for at in range(0, len(row), 4)}
+    return values
 
 
 def outcome(module, trainer, losses):
-    tables = module.recommender.tables
-    dynamic = tables.dynamic_shards()
-    rows = {}
-    for collection in tables.collections.values():
-        for shard in local_shards(collection, tables.specs, tables.seed):
-            ids = places = torch.arange(len(shard.weights))
-            if shard.spec.name in dynamic:
-                ids = torch.arange(1000)
-                places = dynamic[shard.spec.name].id_map.find(ids)
-                ids, places = ids[places >= 0], places[places >= 0]
-            else:
-                ids = ids + shard.first_row
-            rows[shard.spec.name] = dict(zip(ids.tolist(), shard.weights[places].tolist(), strict=True))
-    quality = {name: value.item() for name, value in trainer.callback_metrics.items()}
     return {
         "losses": losses,
         "dense": module.recommender.model.state_dict(),
-        "rows": rows,
-        "quality": quality,
+        "values": held_values(module.recommender.tables),
+        "quality": {name: value.item() for name, value in trainer.callback_metrics.items()},
+        "plan": module.sharded.plan_description,
     }
 
 
-def untrained_retrieval(folder, **settings):
-    module = HSTURetrieval(
-        tables={"item": Table(8)}, optimizer=DenseOptimizer(lr=0), table_optimizer=TableOptimizer(lr=0)
-    )
-    return outcome(module, *fit(module, InteractionLog(str(folder / "log.csv"), batch_size=4), **settings))
+def resumed_losses(case, folder=Path(), **settings):
+    path = folder / "-".join(case) / "step=3.ckpt"
+    return fit(make_module(*case), shared_data(case[0]), ckpt_path=path, **TRAINING, **settings)[1]
 
 
-def main():
+def untrained_retrieval(folder, table, **settings):
+    module = HSTURetrieval(tables={"item": table}, optimizer=DenseOptimizer(lr=0), table_optimizer=TableOptimizer(lr=0))
+    return outcome(module, *fit(module, InteractionLog(str(folder / "log.csv"), batch_size=4), **settings))["quality"]
+
+
+def overfilled(ranks, callbacks=(), **settings):
+    table = {"dynamic": True, "rows": 200, "placement": "cached", "cache_share": 1.0, "eviction": Frequency(5)}
+    module, perf = tiny.module("dlrm", table=table, pipeline="prefetch"), spooling_callback()
+    _, losses = fit(module, shared_data("dlrm"), callbacks=[perf, *callbacks], devices=ranks, max_epochs=4, **settings)
+    return losses, spooled_rows(perf, torch.distributed.get_rank()).filter(like="table/").sort_index(axis=1)
+
+
+def overflow_on_one_rank():
+    module = tiny.module("dlrm", table={"placement": "cached", "cache_rows": 500, "sharding": "table_wise"})
+    trainer, _ = fit(module, tiny.data("dlrm"), devices=2)
+    if trainer.global_rank == 1:  # As a GPU would, some time after the batch.
+        module.recommender.tables.stores()[0].placement.index.state.overflow.fill_(501)
+    try:
+        trainer.save_checkpoint("overflowed")
+    except UsageError as error:
+        return str(error)
+
+
+def on_two_ranks():
     results = {}
     for case in CASES:
-        kind, layout, _ = case
-        module, name = make_module(*case), "-".join(case)
-        saver = ModelCheckpoint(name, "{step}", every_n_train_steps=3, save_top_k=-1)
-        sharding = "table_wise" if layout == "dynamic" else layout
-        with patch.object(sharders, "static_layouts", return_value=[ShardingType(sharding)]):
-            trained = fit(module, tiny.data(kind), callbacks=[saver], enable_checkpointing=True, devices=2, **TRAINING)
-            results[case] = outcome(module, *trained)
-            resumed = fit(make_module(*case), tiny.data(kind), ckpt_path=f"{name}/step=3.ckpt", devices=2, **TRAINING)
-            results[case]["resumed"] = resumed[1]
+        module = make_module(*case)
+        saver = ModelCheckpoint("-".join(case), "{step}", every_n_train_steps=3, save_top_k=-1)
+        trained = fit(module, shared_data(case[0]), callbacks=[saver], enable_checkpointing=True, devices=2, **TRAINING)
+        results[case] = outcome(module, *trained) | {"resumed": resumed_losses(case, devices=2)}
 
-    results["retrieval"] = untrained_retrieval(Path(), devices=2)
-    perf = spooling_callback()
-    straggler = tiny.Fault(step=3, rank=1, sleep=0.4)
+    saver = ModelCheckpoint("overfilled", "{step}", every_n_train_steps=20, save_top_k=-1)
+    results["overfilled"] = overfilled(2, [saver], enable_checkpointing=True)
+    results["overfilled, resumed"] = overfilled(2, ckpt_path="overfilled/step=20.ckpt")
+    results["overflow"] = overflow_on_one_rank()
+    results["retrieval"] = [
+        untrained_retrieval(Path(), Table(8, placement=place), devices=2) for place in ("device", "host")
+    ]
+    perf, straggler = spooling_callback(), tiny.Fault(step=3, rank=1, sleep=0.4)
     fit(tiny.module("dlrm"), tiny.data("dlrm"), callbacks=[perf, straggler], devices=2)
-    rank = int(os.environ["RANK"])
-    results["steps"] = spooled_rows(perf, rank)
-    torch.save(results, f"rank{rank}.pt")
+    return results | {"steps": spooled_rows(perf, torch.distributed.get_rank())}
+
+
+def on_three_ranks():
+    results = {case: {"resumed": resumed_losses(case, devices=3)} for case in MOVED_TO_THREE}
+    return results | {"overfilled, resumed": overfilled(3, ckpt_path="overfilled/step=20.ckpt")}
 
 
 if __name__ == "__main__":
-    main()
+    rank, ranks = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    torch.save({"2": on_two_ranks, "3": on_three_ranks}[ranks](), f"rank{rank}of{ranks}.pt")

@@ -1,8 +1,13 @@
 """The Triton kernels of tables against the plain ones: on a GPU, and smaller in Triton's interpreter."""
 
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
+from helpers import ROOT, child_environment
 from stores import EXTREMES, Reports, make_store, request
 
 from recbench.embeddings import Frequency, TimeToLive
@@ -97,14 +102,6 @@ def test_wide_rows(dim, optimizer):
     compare_streams("cuda", settings, "weighted", 1024, steps=6)
 
 
-@pytest.mark.parametrize("kernels", ["plain", "triton"])
-def test_a_batch_fits_if_and_only_if_its_ids_do(kernels, device, request):
-    if kernels == "plain" and device == "cuda":
-        pytest.skip("the plain kernels are the CPU's")
-    chosen = PLAIN if kernels == "plain" else request.getfixturevalue("triton_device") and triton_kernels()
-    check_exact_fit(make_store(device, "a", rows=100, kernels=chosen))
-
-
 def check_exact_fit(store):
     for first in (0, 1, 50, 1000, 1099):
         values = store.train(request(store, [range(first, first + 100)]))
@@ -112,4 +109,20 @@ def check_exact_fit(store):
         store.settle()
     with pytest.raises(UsageError, match=r"101 distinct rows of table 'a'.*in 100.*Raise model.tables.t.rows"):  # noqa: PT012
         store.train(request(store, [range(101)]))
-        store.train(request(store, [[0]]))
+        store.settle()
+
+
+def test_a_batch_fits_if_and_only_if_its_ids_do(triton_device):
+    check_exact_fit(make_store("cpu", "a", rows=100))
+    check_exact_fit(make_store(triton_device, "a", rows=100, kernels=triton_kernels()))
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_for_an_h100(tmp_path):
+    environment = child_environment() | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    job = subprocess.run(
+        [sys.executable, ROOT / "tests/compile_job.py"], env=environment, capture_output=True, text=True
+    )
+    assert job.returncode == 0, job.stderr[-3000:]
+    sources = "".join(path.read_text() for path in ROOT.glob("recbench/kernels/tables/triton_*.py"))
+    assert set(job.stdout.split()) == set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))

@@ -62,7 +62,7 @@ class ReplicatedCollection(nn.Module):
                 weights.grad = None
 
     def live_state(self) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for spec, weights, state in zip(self.specs, self.weights, self._states, strict=True):
             tensors |= {f"{spec.name}.weight": weights.data, f"{spec.name}.optimizer": state}
         return {name: tensor for name, tensor in tensors.items() if tensor.numel()}

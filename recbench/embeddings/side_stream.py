@@ -33,7 +33,7 @@ class SideStream:
             return
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         if self._reached:
-            self._stream.wait_event(self._reached)  # type: ignore[arg-type]
+            self._stream.wait_event(self._reached)
         for tensor in inputs:
             tensor.record_stream(self._stream)
         self._used = True

@@ -142,8 +142,11 @@ def _plan_fused(
 
 
 def _constraints(spec: TableSpec, ranks: int, ids_per_sample: Mapping[str, float]) -> ParameterConstraints:
+    leaves_a_rank_empty = (ranks - 1) * math.ceil(spec.rows / ranks) >= spec.rows  # Which FBGEMM fails on.
+    if spec.table.sharding == "row_wise" and leaves_a_rank_empty:
+        raise UsageError(f"{spec.rows} rows are too few to split over {ranks} ranks. Change {spec.setting}.sharding.")
     # On one rank, row-wise routing would sort the ids and wait for the device, all for nothing.
-    free_choice = ["table_wise"] if ranks == 1 else ["table_wise", "row_wise"]
+    free_choice = ["table_wise"] if ranks == 1 or leaves_a_rank_empty else ["table_wise", "row_wise"]
     return ParameterConstraints(
         sharding_types=[spec.table.sharding] if spec.table.sharding else free_choice,
         min_partition=spec.slices(ranks)[0].dim,

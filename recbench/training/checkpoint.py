@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from recbench.embeddings import Tables, snapshots
+from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
 from recbench.records import FORMAT_VERSION
 
@@ -24,14 +25,14 @@ def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
     if path.is_dir() and any(path.iterdir()) and not (path / "trainer.pt").exists():
         raise UsageError(f"{path} is a folder with other files in it. Save the checkpoint under another name.")
     draft, previous = path.with_name(f"{path.name}.draft"), path.with_name(f"{path.name}.previous")
-    _on_all_ranks(lambda: [store.settle() for store in tables.stores()])
+    _for_each_store(tables, RowStore.settle)
     if dist.get_rank() == 0:
         _remove(draft)
         draft.mkdir(parents=True)
     dist.barrier()
     if state := tables.sharded_state():
         dcp.save(state, checkpoint_id=draft / "tables")
-    _on_all_ranks(lambda: [snapshots.save(store, draft / "stores") for store in tables.stores()])
+    _for_each_store(tables, lambda store: snapshots.save(store, draft / "stores"))
     if dist.get_rank() == 0:
         layout = {"format_version": FORMAT_VERSION, "ranks": dist.get_world_size(), "stored": _stored(tables)}
         torch.save({**checkpoint, "recbench": layout}, draft / "trainer.pt")
@@ -58,7 +59,7 @@ def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
     try:
         if state := tables.sharded_state():
             dcp.load(state, checkpoint_id=path / "tables")
-        _on_all_ranks(lambda: [snapshots.load(store, path / "stores", stored) for store in tables.stores()])
+        _for_each_store(tables, lambda store: snapshots.load(store, path / "stores", stored))
     except (dcp.CheckpointException, UsageError) as error:
         cause = error if isinstance(error, UsageError) else next(iter(error.failures.values()))[0]
         raise UsageError(f"Cannot load the tables of {path}. Use the config that made it. {cause}") from None
@@ -71,11 +72,12 @@ def check_exists(path: Path) -> None:
         raise UsageError(f"{path} is not a checkpoint. Give the folder that holds trainer.pt.")
 
 
-def _on_all_ranks(action: Callable[[], object]) -> None:
+def _for_each_store(tables: Tables, action: Callable[[RowStore], None]) -> None:
     """If it fails on one rank, it raises on all, and none is left waiting."""
     failure, failures = None, [None] * dist.get_world_size()
     try:
-        action()
+        for store in tables.stores():
+            action(store)
     except UsageError as error:
         failure = str(error)
     dist.all_gather_object(failures, failure)

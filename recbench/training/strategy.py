@@ -131,4 +131,5 @@ class ShardedStrategy(DDPStrategy):
         outcome = self.broadcast(outcome)
         if isinstance(outcome, UsageError):
             raise outcome
+        assert outcome is not None
         return outcome

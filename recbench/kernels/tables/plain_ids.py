@@ -29,7 +29,8 @@ def deduplicate(ids: Tensor, lanes: Lanes) -> Distinct:
         distinct[start : start + len(found)] = found
         sightings[start : start + len(found)] = np.bincount(codes)
         inverse.append(codes + start)
-    return Distinct(*map(torch.from_numpy, (distinct, sightings, np.concatenate(inverse, dtype=np.int32))))
+    lane_of = np.concatenate(inverse, dtype=np.int32)
+    return Distinct(torch.from_numpy(distinct), torch.from_numpy(sightings), torch.from_numpy(lane_of))
 
 
 def find(state: MapState, keys: Tensor, wanted: Tensor, lanes: Lanes) -> Tensor:

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def"
 """Pieces that the Triton kernels for tables share."""
 
 import triton
@@ -21,7 +20,7 @@ def columns_for(width: int) -> int:
 
 
 @triton.jit
-def own_lanes(bounds, BLOCK: tl.constexpr):
+def own_lanes(bounds: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Under `grid_over`: this program's lanes, and the range of its table's."""
     start = tl.load(bounds + tl.program_id(1)).to(tl.int32)
     end = tl.load(bounds + tl.program_id(1) + 1).to(tl.int32)
@@ -29,23 +28,23 @@ def own_lanes(bounds, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def any_of(flags):
+def any_of(flags: tl.tensor) -> tl.tensor:
     return tl.max(flags.to(tl.int32)) > 0
 
 
 @triton.jit
-def count_of(flags):
+def count_of(flags: tl.tensor) -> tl.tensor:
     return tl.sum(flags.to(tl.int32))
 
 
 @triton.jit
-def place_among(flags):
+def place_among(flags: tl.tensor) -> tl.tensor:
     """For each set flag, how many are set before it."""
     return tl.cumsum(flags.to(tl.int32), 0) - 1
 
 
 @triton.jit
-def sum_blocks(counts, blocks, own):
+def sum_blocks(counts: tl.tensor, blocks: tl.tensor, own: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The sum of the counts before block `own`, and of all of them."""
     before = tl.zeros([1024], tl.int32)
     total = tl.zeros([1024], tl.int32)
@@ -60,17 +59,17 @@ def sum_blocks(counts, blocks, own):
 
 
 @triton.jit
-def shift_right(x, BITS: tl.constexpr):
+def shift_right(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     return (x.to(tl.uint64, bitcast=True) >> BITS).to(tl.int64, bitcast=True)
 
 
 @triton.jit
-def mix(x):
+def mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ shift_right(x, 30)) * _FIRST_MULTIPLIER
     x = (x ^ shift_right(x, 27)) * _SECOND_MULTIPLIER
     return x ^ shift_right(x, 31)
 
 
 @triton.jit
-def bucket_of(keys, buckets):
+def bucket_of(keys: tl.tensor, buckets: tl.tensor) -> tl.tensor:
     return shift_right(mix(keys), 33) * buckets >> 31

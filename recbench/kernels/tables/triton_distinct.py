@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def"
 """Deduplication in Triton.
 
 A scratch hash table names each id by its first place in the batch. Sorting those 32-bit names, not the 64-bit ids,
@@ -42,7 +41,7 @@ def deduplicate(ids: Tensor, lanes: Lanes) -> Distinct:
 
 
 @triton.jit
-def _claim(ids, bounds, scratch, BLOCK: tl.constexpr):
+def _claim(ids: tl.tensor, bounds: tl.tensor, scratch: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Linear probing, in which the earlier place keeps a slot and the later one moves on, unless its id is the same."""
     place, start, end = own_lanes(bounds, BLOCK)
     slots, own = 2 * (end - start).to(tl.int64), scratch + 2 * start.to(tl.int64)
@@ -63,7 +62,7 @@ def _claim(ids, bounds, scratch, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _resolve(ids, bounds, scratch, first, BLOCK: tl.constexpr):
+def _resolve(ids: tl.tensor, bounds: tl.tensor, scratch: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr) -> None:
     place, start, end = own_lanes(bounds, BLOCK)
     slots, own = 2 * (end - start).to(tl.int64), scratch + 2 * start.to(tl.int64)
     looking = place < end
@@ -78,20 +77,23 @@ def _resolve(ids, bounds, scratch, first, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _differs(names, at, neighbour, start, end):
+def _differs(names: tl.tensor, at: tl.tensor, neighbour: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
     name = tl.load(names + at, at < end, other=-1)
     return (at < end) & (name != tl.load(names + neighbour, (neighbour >= start) & (neighbour < end), other=-1))
 
 
 @triton.jit
-def _count_runs(names, bounds, counts, BLOCK: tl.constexpr):
+def _count_runs(names: tl.tensor, bounds: tl.tensor, counts: tl.tensor, BLOCK: tl.constexpr) -> None:
     at, start, end = own_lanes(bounds, BLOCK)
     own = counts + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     tl.store(own, count_of(_differs(names, at, at - 1, start, end)))
 
 
 @triton.jit
-def _number_runs(ids, names, order, bounds, counts, distinct, inverse, starts, ends, BLOCK: tl.constexpr):
+def _number_runs(
+    ids: tl.tensor, names: tl.tensor, order: tl.tensor, bounds: tl.tensor, counts: tl.tensor, distinct: tl.tensor,
+    inverse: tl.tensor, starts: tl.tensor, ends: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     at, start, end = own_lanes(bounds, BLOCK)
     before, total = sum_blocks(counts + tl.program_id(1) * tl.num_programs(0), tl.num_programs(0), tl.program_id(0))
     opens, closes = _differs(names, at, at - 1, start, end), _differs(names, at, at + 1, start, end)

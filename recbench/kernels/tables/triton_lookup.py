@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def"
 """The forward pass of a table in Triton: a row for each id, or a sum for each bag."""
 
 import torch
@@ -33,7 +32,10 @@ def pool(source: Rows, rows: Tensor, inverse: Tensor, bags: Bags) -> tuple[Tenso
 
 
 @triton.jit
-def _read(weights, rows, inverse, place, wanted, DIM: tl.constexpr, STRIDE: tl.constexpr, COLUMNS: tl.constexpr):
+def _read(
+    weights: tl.tensor, rows: tl.tensor, inverse: tl.tensor, place: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr,
+    STRIDE: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     row = tl.load(rows + tl.load(inverse + place, wanted, other=0), wanted, other=-1).to(tl.int64)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     return tl.load(weights + row * STRIDE + column, (row >= 0) & (column < DIM), other=0).to(tl.float32)
@@ -41,9 +43,9 @@ def _read(weights, rows, inverse, place, wanted, DIM: tl.constexpr, STRIDE: tl.c
 
 @triton.jit(do_not_specialize=["count"])
 def _gather(
-    weights, rows, inverse, out, count,
-    DIM: tl.constexpr, STRIDE: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+    weights: tl.tensor, rows: tl.tensor, inverse: tl.tensor, out: tl.tensor, count: tl.tensor, DIM: tl.constexpr,
+    STRIDE: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     place, column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), tl.arange(0, COLUMNS)[None, :]
     values = _read(weights, rows, inverse, place, place < count, DIM, STRIDE, COLUMNS)
     tl.store(out + place[:, None] * DIM + column, values, (place < count)[:, None] & (column < DIM))
@@ -51,9 +53,10 @@ def _gather(
 
 @triton.jit(do_not_specialize=["samples"])
 def _pool(
-    weights, rows, inverse, offsets, id_weights, out, bag_of, samples,
-    DIM: tl.constexpr, STRIDE: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+    weights: tl.tensor, rows: tl.tensor, inverse: tl.tensor, offsets: tl.tensor, id_weights: tl.tensor, out: tl.tensor,
+    bag_of: tl.tensor, samples: tl.tensor, DIM: tl.constexpr, STRIDE: tl.constexpr, COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
     table, sample = tl.program_id(1), tl.program_id(0) * TILE + tl.arange(0, TILE)
     place = tl.load(offsets + table * samples + sample, sample < samples, other=0)
     end = tl.load(offsets + table * samples + sample + 1, sample < samples, other=0)

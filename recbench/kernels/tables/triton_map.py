@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def"
 """The id map in Triton. No choice of row depends on the order in which threads run, so runs repeat exactly."""
 
 import torch
@@ -50,13 +49,13 @@ def assign(state: MapState, keys: Tensor, wanted: Tensor, lanes: Lanes, clock: C
 
 
 @triton.jit
-def _first_link(key, capacity):
+def _first_link(key: tl.tensor, capacity: tl.tensor) -> tl.tensor:
     capacity = tl.cast(capacity, tl.int64)
     return capacity * (tl.num_programs(1) + 2 * tl.program_id(1)) + bucket_of(key, 2 * capacity)
 
 
 @triton.jit
-def _walk(key, looking, held_keys, links, capacity):
+def _walk(key: tl.tensor, looking: tl.tensor, held_keys: tl.tensor, links: tl.tensor, capacity: tl.tensor) -> tl.tensor:
     row = tl.load(links + _first_link(key, capacity), looking, other=-1)
     looking = row >= 0
     while any_of(looking):
@@ -68,12 +67,15 @@ def _walk(key, looking, held_keys, links, capacity):
 
 
 @triton.jit
-def _tally(tallies, KIND: tl.constexpr, blocks):
+def _tally(tallies: tl.tensor, KIND: tl.constexpr, blocks: tl.tensor) -> tl.tensor:
     return tallies + (KIND * tl.num_programs(1) + tl.program_id(1)) * blocks
 
 
 @triton.jit(do_not_specialize=["capacity"])
-def _find(keys, wanted, bounds, held_keys, links, rows, capacity, BLOCK: tl.constexpr):
+def _find(
+    keys: tl.tensor, wanted: tl.tensor, bounds: tl.tensor, held_keys: tl.tensor, links: tl.tensor, rows: tl.tensor,
+    capacity: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     at, _, end = own_lanes(bounds, BLOCK)
     asked = tl.load(wanted + at, at < end, other=0) != 0
     tl.store(rows + at, _walk(tl.load(keys + at, asked, other=0), asked, held_keys, links, capacity), at < end)
@@ -81,9 +83,10 @@ def _find(keys, wanted, bounds, held_keys, links, rows, capacity, BLOCK: tl.cons
 
 @triton.jit(do_not_specialize=["capacity", "step", "expired_before"])
 def _touch(
-    bounds, rows, status, keys, wanted, held_keys, links, last_used, scores, previous, tallies,
-    capacity, step, expired_before, BLOCK: tl.constexpr,
-):  # fmt: skip
+    bounds: tl.tensor, rows: tl.tensor, status: tl.tensor, keys: tl.tensor, wanted: tl.tensor, held_keys: tl.tensor,
+    links: tl.tensor, last_used: tl.tensor, scores: tl.tensor, previous: tl.tensor, tallies: tl.tensor,
+    capacity: tl.tensor, step: tl.tensor, expired_before: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Finds the keys, and stamps their rows, which protects them."""
     at, _, end = own_lanes(bounds, BLOCK)
     asked = tl.load(wanted + at, at < end, other=0) != 0
@@ -105,7 +108,10 @@ def _touch(
 
 
 @triton.jit
-def _take(rows, status, last_used, born, at, row, code, taken, step):
+def _take(
+    rows: tl.tensor, status: tl.tensor, last_used: tl.tensor, born: tl.tensor, at: tl.tensor, row: tl.tensor,
+    code: tl.tensor, taken: tl.tensor, step: tl.tensor,
+) -> None:  # fmt: skip
     tl.store(rows + at, row, taken)
     tl.store(status + at, tl.cast(code, tl.int8), taken)
     tl.store(last_used + row, step, taken)
@@ -114,9 +120,10 @@ def _take(rows, status, last_used, born, at, row, code, taken, step):
 
 @triton.jit(do_not_specialize=["capacity", "step", "protected_from"])
 def _choose(
-    bounds, rows, status, scores, last_used, born, cursors, tallies,
-    capacity, step, protected_from, BLOCK: tl.constexpr,
-):  # fmt: skip
+    bounds: tl.tensor, rows: tl.tensor, status: tl.tensor, scores: tl.tensor, last_used: tl.tensor, born: tl.tensor,
+    cursors: tl.tensor, tallies: tl.tensor, capacity: tl.tensor, step: tl.tensor, protected_from: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Missing keys take the free rows in turn. Each of the rest takes the lowest score among samples of its own."""
     table, block, blocks = tl.program_id(1), tl.program_id(0), tl.num_programs(0)
     if tl.load(_tally(tallies, _MISSED, blocks) + block) > 0:
@@ -146,9 +153,10 @@ def _choose(
 
 @triton.jit(do_not_specialize=["blocks", "capacity", "step", "protected_from"])
 def _conclude(
-    bounds, rows, status, spare, counts, overflow, blocks, last_used, born, cursors, tallies,
-    capacity, step, protected_from, BLOCK: tl.constexpr,
-):  # fmt: skip
+    bounds: tl.tensor, rows: tl.tensor, status: tl.tensor, spare: tl.tensor, counts: tl.tensor, overflow: tl.tensor,
+    blocks: tl.tensor, last_used: tl.tensor, born: tl.tensor, cursors: tl.tensor, tallies: tl.tensor,
+    capacity: tl.tensor, step: tl.tensor, protected_from: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """One program a table. Keys whose samples were all in flight get any row that is not, and the cursors move on."""
     table = tl.program_id(1)
     _, start, end = own_lanes(bounds, BLOCK)
@@ -188,7 +196,10 @@ def _conclude(
 
 
 @triton.jit(do_not_specialize=["capacity"])
-def _unlink(bounds, rows, status, evicted, held_keys, links, born, capacity, BLOCK: tl.constexpr):
+def _unlink(
+    bounds: tl.tensor, rows: tl.tensor, status: tl.tensor, evicted: tl.tensor, held_keys: tl.tensor, links: tl.tensor,
+    born: tl.tensor, capacity: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Each victim bridges all the victims in its chain. Those that share a chain write the same values."""
     at, _, end = own_lanes(bounds, BLOCK)
     walking = tl.load(status + at, at < end, other=0) == REPLACED
@@ -205,7 +216,10 @@ def _unlink(bounds, rows, status, evicted, held_keys, links, born, capacity, BLO
 
 
 @triton.jit(do_not_specialize=["capacity", "step"])
-def _link(bounds, rows, status, keys, new_scores, held_keys, links, born, scores, capacity, step, BLOCK: tl.constexpr):
+def _link(
+    bounds: tl.tensor, rows: tl.tensor, status: tl.tensor, keys: tl.tensor, new_scores: tl.tensor, held_keys: tl.tensor,
+    links: tl.tensor, born: tl.tensor, scores: tl.tensor, capacity: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     at, _, end = own_lanes(bounds, BLOCK)
     row, code = tl.load(rows + at, at < end, other=-1), tl.load(status + at, at < end, other=0)
     scored, new = (row >= 0) & (code >= FOUND), code >= ADDED

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def"
 """Fills and moves whole rows in Triton. Either side may be host memory, which the kernels address over the bus."""
 
 import triton
@@ -43,7 +42,7 @@ def exchange(near: Rows, slots: Tensor, far: Rows, save: Tensor | None = None, l
 
 
 @triton.jit
-def _next_busy(at, busy, turn, done, ROWS: tl.constexpr):
+def _next_busy(at: tl.tensor, busy: tl.tensor, turn: tl.tensor, done: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """The next ROWS busy lanes after the first `done`, or -1. Few lanes have work, and so a tile stays full."""
     chosen = busy[None, :] & (turn[None, :] == done + tl.arange(0, ROWS)[:, None])
     return tl.max(tl.where(chosen, at[None, :], -1), axis=1)
@@ -51,10 +50,11 @@ def _next_busy(at, busy, turn, done, ROWS: tl.constexpr):
 
 @triton.jit
 def _initialize(
-    weights, records, rows, status, ids, bounds, salts, scale, first_column,
-    DIM: tl.constexpr, STRIDE: tl.constexpr, STATE_AT: tl.constexpr, WORDS: tl.constexpr, COLUMNS: tl.constexpr,
-    STATE_COLUMNS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    weights: tl.tensor, records: tl.tensor, rows: tl.tensor, status: tl.tensor, ids: tl.tensor, bounds: tl.tensor,
+    salts: tl.tensor, scale: tl.tensor, first_column: tl.tensor, DIM: tl.constexpr, STRIDE: tl.constexpr,
+    STATE_AT: tl.constexpr, WORDS: tl.constexpr, COLUMNS: tl.constexpr, STATE_COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     at, _, end = own_lanes(bounds, BLOCK)
     new = tl.load(status + at, at < end, other=0) >= _RENEWED
     turn, count, done = place_among(new), count_of(new), 0
@@ -73,9 +73,9 @@ def _initialize(
 
 @triton.jit(do_not_specialize=["lanes"])
 def _exchange(
-    near, slots, far, save, load, lanes,
+    near: tl.tensor, slots: tl.tensor, far: tl.tensor, save: tl.tensor, load: tl.tensor, lanes: tl.tensor,
     WORDS: tl.constexpr, FAR_WORDS: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Saving and loading in one kernel keeps both directions of the bus busy."""
     word = tl.arange(0, COLUMNS)[None, :]
     start = tl.program_id(0) * BLOCK

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def"
 """The backward pass of a table in Triton: sums each id's gradients and steps its row, without atomics.
 
 Under a power law, a few ids have thousands of gradients. A first kernel sums each whole chunk of those in parallel,
@@ -34,7 +33,9 @@ def update(target: Rows, rows: Tensor, gradient: Gradient, rule: UpdateRule, sta
 
 
 @triton.jit
-def _term(order, bag_of, id_weights, at, wanted):
+def _term(
+    order: tl.tensor, bag_of: tl.tensor, id_weights: tl.tensor, at: tl.tensor, wanted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """Where the gradients of the sorted places `at` are, and their factors."""
     source = tl.load(order + at, wanted, other=0)
     factor = tl.full(at.shape, 1, tl.float32)
@@ -47,8 +48,9 @@ def _term(order, bag_of, id_weights, at, wanted):
 
 @triton.jit
 def _sum_chunks(
-    gradients, order, bag_of, id_weights, sums, inverse, DIM: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr
-):
+    gradients: tl.tensor, order: tl.tensor, bag_of: tl.tensor, id_weights: tl.tensor, sums: tl.tensor,
+    inverse: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     chunk = tl.program_id(0).to(tl.int64)
     first, last = tl.load(order + chunk * _CHUNK), tl.load(order + chunk * _CHUNK + _CHUNK - 1)
     if tl.load(inverse + first) == tl.load(inverse + last):
@@ -64,11 +66,12 @@ def _sum_chunks(
 
 @triton.jit(do_not_specialize=["lanes"])
 def _update(
-    gradients, order, bag_of, id_weights, sums, starts, ends, rows, weights, records, staged, lanes,
-    lr, eps, mean_bias, square_bias, RULE: tl.constexpr, DIM: tl.constexpr, STRIDE: tl.constexpr,
-    STAGED_STRIDE: tl.constexpr, STATE_AT: tl.constexpr, WORDS: tl.constexpr, COLUMNS: tl.constexpr,
-    TILE: tl.constexpr, UNROLL: tl.constexpr,
-):  # fmt: skip
+    gradients: tl.tensor, order: tl.tensor, bag_of: tl.tensor, id_weights: tl.tensor, sums: tl.tensor,
+    starts: tl.tensor, ends: tl.tensor, rows: tl.tensor, weights: tl.tensor, records: tl.tensor, staged: tl.tensor,
+    lanes: tl.tensor, lr: tl.tensor, eps: tl.tensor, mean_bias: tl.tensor, square_bias: tl.tensor, RULE: tl.constexpr,
+    DIM: tl.constexpr, STRIDE: tl.constexpr, STAGED_STRIDE: tl.constexpr, STATE_AT: tl.constexpr, WORDS: tl.constexpr,
+    COLUMNS: tl.constexpr, TILE: tl.constexpr, UNROLL: tl.constexpr,
+) -> None:  # fmt: skip
     # Two-dimensional throughout, so that each thread reads what it needs itself, and none waits for another.
     lane, column = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, COLUMNS)[None, :]
     row = tl.load(rows + lane, lane < lanes, other=-1).to(tl.int64)
@@ -95,10 +98,10 @@ def _update(
                 total += tl.load(term + column, (at < end) & (column < DIM), other=0) * factor
                 at += tl.where(whole, _CHUNK, 1)
 
+        tl.debug_barrier()  # Several threads may have read a value that one of them now writes.
         if RULE == "rowwise_adagrad":
             square += tl.sum(total * total, axis=1, keep_dims=True) / DIM
             total /= tl.sqrt(square) + eps
-            tl.debug_barrier()  # One thread writes the value that all have read.
             tl.store(state, square, row >= 0)
         if RULE == "adam":
             mean = _MEAN_DECAY * mean + (1 - _MEAN_DECAY) * total

@@ -1,0 +1,42 @@
+"""Compiles every table kernel for an H100, which needs no GPU, and prints their names. The interpreter hides what
+the compiler would refuse."""
+
+from types import SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver, jit
+
+from recbench.kernels.tables import triton_kernels
+from recbench.kernels.tables.ids import Clock, Lanes, MapState
+from recbench.kernels.tables.rows import Bags, FirstValues, Gradient, Layout, Rows, UpdateRule
+
+
+def compile_only(kernel, grid):
+    return lambda *args, **options: print(kernel.run(*args, grid=grid, warmup=True, **options).name)
+
+
+def main():
+    hopper = GPUTarget("cuda", 90, 32)
+    driver.set_active(
+        SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: hopper)
+    )
+    jit.KernelInterface.__getitem__ = compile_only
+
+    kernels, cpu = triton_kernels(), torch.device("cpu")
+    ids, lanes = torch.arange(64), Lanes([64], torch.tensor([0, 64], dtype=torch.int32))
+    distinct, state = kernels.deduplicate(ids, lanes), MapState.empty(1, 100, cpu)
+    kernels.find(state, ids, distinct.sightings, lanes)
+    rows, status, evicted, _ = kernels.assign(state, ids, distinct.sightings, lanes, Clock(1, 1), torch.clone)
+    for layout in (Layout(128, torch.float32, "adam"), Layout(12, torch.float16, "rowwise_adagrad")):
+        home, weights = Rows.empty(layout, 100, cpu), torch.ones(64)
+        kernels.initialize(home, rows, status, ids, lanes, FirstValues(ids, 0.1))
+        kernels.exchange(home, rows, home, save=evicted, load=rows)
+        rule = UpdateRule(layout.optimizer, 0.1, 1e-8, 1)
+        kernels.update(home, rows, Gradient(kernels.gather(home, rows, distinct.inverse), distinct), rule)
+        sums, bag_of = kernels.pool(home, rows, distinct.inverse, Bags(lanes.bounds, 1, weights))
+        kernels.update(home, rows, Gradient(sums, distinct, bag_of, weights), rule, home)
+
+
+if __name__ == "__main__":
+    main()
