@@ -105,7 +105,7 @@ def test_smoke_ends_with_a_table_and_its_configs_rerun_it():
     assert original.data.params["model.tables.item.dynamic"] == "True"
     assert json.loads(artifact(original, "kernels.json").read_text())["attention"] == "BucketedAttention"
     plan = json.loads(artifact(original, "sharding_plan.json").read_text())
-    assert {table["name"] for table in plan} == {"item", "action", "user"}
+    assert {table["name"] for table in plan["tables"]} == {"item", "action", "user"}
     recbench("fit", "--config", artifact(original, "config.yaml"))
     rerun = stored_runs("smoke")[-1]
     assert rerun.info.run_id != original.info.run_id
@@ -141,6 +141,62 @@ def test_a_failed_variant_is_kept_and_the_rest_go_on():
     assert [stored_rows(run).groupby("rank").size().tolist() for run in runs] == [[3, 3], [8, 8]] * 2
     assert stored_rows(runs[1]).loss.tolist() == stored_rows(runs[3]).loss.tolist()
     assert runs[1].data.metrics["samples.mean"] == 32
+
+
+@pytest.mark.slow
+def test_kvzch_logs_its_tables_metrics_and_its_plan_beside_the_measured_memory():
+    stdout, _ = recbench("run", "kvzch", "--size=small", "--repeats=1", "--set=data.batches=20")
+    runs = {run.info.run_name: run for run in stored_runs("kvzch")}
+    expected = stored_rows(runs["regular-base"]).loss.tolist()
+    for run in runs.values():
+        assert stored_rows(run).loss.tolist() == pytest.approx(expected, rel=1e-4)
+
+    run = runs["kvzch-prefetch"]
+    totals = stored_rows(run).groupby("step").sum().iloc[-1].filter(like="table/large/").rename(lambda name: name[12:])
+    logged = {key[17:]: value for key, value in run.data.metrics.items() if key.startswith("step/table/large/")}
+    assert logged.pop("hit_rate") == totals.cache_hits / (totals.cache_hits + totals.cache_misses)
+    assert logged.pop("occupancy") == totals.rows_held / 250_000
+    assert logged == totals.to_dict()
+    assert {"inserts", "evictions", "bytes_moved"} < logged.keys()
+    assert f"{run.data.metrics['cache_hit_rate.mean']:.1%}" in stdout
+
+    plan = json.loads(artifact(run, "sharding_plan.json").read_text())
+    tables = {table["name"]: (table["sharding"], table["kernel"], table["ranks"]) for table in plan["tables"]}
+    assert (tables["large"], tables["wide"][:2]) == (("row_wise", "dynamic_cached", [0, 1]), ("column_wise", "fused"))
+    peaks = stored_rows(run).groupby("rank").rss_gib.max()
+    assert [rank["measured_rss_gib"] for rank in plan["ranks"]] == peaks.round(3).tolist()
+    assert run.data.metrics["plan/host_gib"] == max(rank["host_gib"] for rank in plan["ranks"]) < peaks.min()
+
+
+@pytest.mark.slow
+def test_the_embedding_benchmark_skips_what_a_cpu_lacks():
+    assert (
+        "does not have fbgemm-host."
+        in recbench("run", "embedding", "--size=small", "--variant=fbgemm-host", status=2)[1]
+    )
+    _, stderr = recbench("run", "embedding", "--size=small", "--set=data.batch_size=256", "--set=data.passes=3")
+    assert "does not have fbgemm-host, " in stderr
+    runs = {run.info.run_name: run.data.metrics for run in stored_runs("embedding")}
+    for metrics in runs.values():
+        assert 0.5 < 20 * metrics["lookup_ms.mean"] / metrics["step_ms.mean"] <= 1
+    assert runs["device"]["table/ids/evictions.max"] == 0 < runs["device-evicting"]["table/ids/evictions.max"]
+    assert runs["cached-20"]["cache_hit_rate.mean"] < runs["cached-80"]["cache_hit_rate.mean"] < 1
+    assert "fbgemm-device" in runs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "label"),
+    [
+        ("micro.remap --ids=100 --capacity=200 --batches=2", "2,000"),
+        ("runner.bare_loop smoke --variant=dlrm --rounds=2 --set=model.pipeline=sparse_dist", "Ratio"),
+    ],
+)
+def test_the_side_by_side_benchmarks_print_a_ratio(command, label):
+    arguments = [sys.executable, "-m", *f"recbench.{command}".split()]
+    printed = subprocess.run(arguments, env=child_environment(), capture_output=True, text=True, check=True).stdout
+    first, figure, *_ = printed.splitlines()[-1].split()
+    assert (first, float(figure) > 0) == (label, True)
 
 
 @pytest.mark.slow

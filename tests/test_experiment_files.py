@@ -82,6 +82,8 @@ def test_a_grid_expands_every_variant():
         ("variants: {a: 3}", "variants.a must be a mapping"),
         ("variants: {base: , b: {extends: bsae}}", "Did you mean 'base'"),
         ("variants: {a: {extends: b}, b: {extends: a}}", "circle: a > b > a"),
+        ("variants: {a: {sizes: full}}", "variants.a.sizes must be a list"),
+        ("variants: {a: {small: 3}}", "variants.a.small must be a mapping"),
         ("grid: {x: 3}", "grid.x must be a list"),
         ("base:\n\ttrainer: {}", "line 2"),
         ("base: &loop {a: *loop}", "line 1: .*recursive"),
@@ -112,7 +114,16 @@ def test_shipped_experiments_can_be_built(name):
         ({"model.network.layers": "two"}, "model.network.layers: Expected.*int.*two"),
         ({"model.pipeline": "fast"}, "model.pipeline.*sparse_dist"),
         ({"model.attention": "TritonAttention"}, "needs a CUDA device"),
-        ({"model.table_optimizer.name": "adam"}, "no Adam for the CPU"),
+        ({"model.tables.item.placement": "cached"}, "Set one of cache_rows and cache_share"),
+        ({"model.tables.item.cache_rows": 9}, "Set placement to cached"),
+        ({"model.tables.item": {"placement": "cached", "cache_share": 10}}, "at most 1, not 10"),
+        ({"model.tables.item.eviction": "Frequency"}, "are for dynamic tables"),
+        ({"model.tables.item.eviction": "Frequncy"}, "Did you mean 'Frequency'"),
+        ({"model.tables.item.eviction": {"class_path": "TimeToLive", "ttl": 0}}, "ttl must be at least 1"),
+        ({"model.tables.item": {"dynamic": True, "rows": 9, "prefill": 10}}, "more than rows"),
+        ({"model.tables.item": {"placement": "host", "sharding": "data_parallel"}}, "Choose another sharding"),
+        ({"model.tables.item": {"placement": "host", "rows": 10**11}}, "in host memory.*model.tables.item.rows"),
+        ({"model.tables.action.sharding": "row_wise", "trainer.devices": 5}, "8 rows are too few"),
         ({"model.tables.item.dim": 30}, "multiple of 4"),
         ({"model.tables.item.dim": 64}, "item has 64, action has 32"),
         ({"model.tables.item.rows": 10}, "10 rows, but 'item' has 50,000 possible ids"),
@@ -145,6 +156,18 @@ def test_a_bad_config_is_refused_before_training(override, message):
     with pytest.raises(UsageError, match=message) as refusal:
         dry_run("smoke", "hstu-ranking", override)
     assert "\n" not in str(refusal.value)
+
+
+def test_an_eviction_policy_is_plugged_in_by_class_path():
+    policy = {"class_path": "recbench.embeddings.Frequency", "half_life": 7}
+    cli = dry_run("smoke", "hstu-ranking-dynamic", {"model.tables.item.eviction": policy})
+    assert cli.model.tables["item"].eviction.half_life == 7
+
+
+def test_a_variant_has_its_own_small_overrides_and_sizes():
+    loaded = load("variants: {a: {x: 1, small: {x: 2, y: 2}, sizes: [full]}, b: {extends: a, y: 3}}")
+    assert [loaded.config("b", size, []) for size in ("full", "small")] == [{"x": 1, "y": 3}, {"x": 2, "y": 3}]
+    assert [variant.sizes for variant in loaded.variants.values()] == [("full",), ("small", "full")]
 
 
 def test_flags_reach_into_tables_and_distributions():

@@ -61,22 +61,23 @@ def test_placements_and_pipelines_give_the_same_losses(kind, dynamic, device):
 @pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad", "adam"])
 @pytest.mark.parametrize("kind", ["ranking", "dlrm"])
 def test_a_store_trains_like_fbgemm(kind, optimizer, dtype, device):
-    if (optimizer, device) == ("adam", "cpu"):
-        pytest.skip("FBGEMM has no Adam for the CPU")
+    if optimizer == "adam" and (device, dtype) != ("cuda", "fp32"):
+        pytest.skip("FBGEMM has Adam only for fp32 rows on a GPU")
     table = placements(kind)["cached"] | {"dynamic": True, "rows": 2048, "dtype": dtype}
     losses, _ = run(kind, device, table, pipeline="prefetch", table_optimizer=TableOptimizer(optimizer))
     assert losses == pytest.approx(static_losses(kind, device, optimizer, dtype), rel=1e-3 if dtype == "fp16" else 1e-4)
 
 
-def test_adam_runs_on_a_cpu_unless_a_table_is_fbgemms():
+def test_a_store_takes_the_static_tables_that_fbgemms_adam_cannot_train(device):
     def losses(**table):
         module = tiny.module("dlrm", table_optimizer=TableOptimizer("adam"))
         module.tables = dict.fromkeys(module.tables, Table(16, **table))
-        return fit(module, tiny.data("dlrm"))[1]
+        values = fit(module, tiny.data("dlrm"), device, **TRAINING)[1]
+        return values, {planned["kernel"] for planned in module.sharded.plan_description["tables"]}
 
-    assert losses(placement="host") == pytest.approx(losses(sharding="data_parallel"), rel=1e-5)
-    with pytest.raises(UsageError, match=r"no Adam for the CPU.*model.tables.plain.placement"):
-        losses()
+    expected, _ = losses(sharding="data_parallel")
+    assert losses() == (pytest.approx(expected, rel=1e-4), {"fused" if device == "cuda" else "static_device"})
+    assert losses(dtype="fp16") == (pytest.approx(expected, rel=1e-3), {"static_device"})
 
 
 OVERFILLED = {

@@ -13,7 +13,7 @@ from stores import EXTREMES, Reports, make_store, request
 from recbench.embeddings import Frequency, TimeToLive
 from recbench.embeddings.placements import Cached
 from recbench.errors import UsageError
-from recbench.kernels.tables import PLAIN, triton_kernels
+from recbench.kernels.tables import plain_kernels, triton_kernels
 from recbench.records import recording_to
 
 
@@ -33,7 +33,8 @@ def test_deduplication(triton_device):
     ids = [skewed(rng, 1100 * scale, 900 * scale) << 40, [], EXTREMES * 3, rng.integers(-(2**63), 2**63, 300 * scale)]
     plain, fast = (make_store(device, "abcd", rows=1) for device in ("cpu", triton_device))
     expected, actual = (
-        kernels.deduplicate(*request(store, ids)[:2]) for store, kernels in [(plain, PLAIN), (fast, triton_kernels())]
+        kernels.deduplicate(*request(store, ids)[:2])
+        for store, kernels in [(plain, plain_kernels()), (fast, triton_kernels())]
     )
     for name in ("ids", "sightings", "inverse"):
         assert torch.equal(getattr(actual, name).cpu(), getattr(expected, name))

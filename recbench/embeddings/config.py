@@ -60,15 +60,6 @@ class Table:
         self._check_sharding()
 
     @property
-    def in_store(self) -> bool:
-        """Whether a RowStore holds it. Static tables on the device are left to TorchRec."""
-        return self.dynamic or self.placement != "device"
-
-    @property
-    def in_fbgemm(self) -> bool:
-        return not self.in_store and self.sharding != "data_parallel"
-
-    @property
     def torch_dtype(self) -> torch.dtype:
         return torch.float16 if self.dtype == "fp16" else torch.float32
 
@@ -90,7 +81,7 @@ class Table:
             raise UsageError(f"prefill ({self.prefill:,}) cannot be more than rows ({self.rows:,}).")
 
     def _check_sharding(self) -> None:
-        if self.sharding == "data_parallel" and (self.in_store or self.dtype != "fp32"):
+        if self.sharding == "data_parallel" and (self.dynamic or self.placement != "device" or self.dtype != "fp32"):
             raise UsageError(
                 "A data_parallel table has a gradient for every row, so it must be static, fp32 and on the device. "
                 "Choose another sharding."
@@ -102,7 +93,7 @@ class TableOptimizer:
     """The fused optimizer, which updates the rows inside the backward pass.
 
     Args:
-        name: The update rule. For static tables with placement `device`, `adam` needs a GPU.
+        name: The update rule.
         lr: The learning rate.
         eps: Added to the denominator of the adaptive rules.
     """

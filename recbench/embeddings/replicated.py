@@ -22,7 +22,6 @@ class ReplicatedCollection(nn.Module):
         super().__init__()
         self.specs, self._pooled, self._optimizer = specs, pooled, optimizer
         self.weights = nn.ParameterList(torch.empty(spec.rows, spec.dim, device="meta") for spec in specs)
-        self.steps = 0
 
     def initialize(self, seed: int) -> None:
         self._states = []
@@ -50,13 +49,12 @@ class ReplicatedCollection(nn.Module):
         return NoWait(found)
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, number: int) -> None:
         """After the backward pass. As in the other tables, only rows with a gradient move."""
-        self.steps += 1
         for weights, state in zip(self.weights, self._states, strict=True):
             if weights.grad is not None:
                 touched = weights.grad.any(dim=1, keepdim=True)
-                results = stepped(weights, state, weights.grad, self._optimizer.rule(self.steps))
+                results = stepped(weights, state, weights.grad, self._optimizer.rule(number))
                 for old, new in zip((weights, state), results, strict=True):
                     old.copy_(torch.where(touched, new, old))
                 weights.grad = None

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,14 @@ from torchrec import (
 )
 
 from recbench.data import Batch
-from recbench.embeddings.config import TableOptimizer
+from recbench.embeddings.config import Table, TableOptimizer
 from recbench.embeddings.replicated import ReplicatedCollection
 from recbench.embeddings.shards import fused_kernels, local_shards
 from recbench.embeddings.specs import TableSpec
 from recbench.embeddings.store import RowStore
 from recbench.embeddings.stored import StoredCollection
+
+Holder = Literal["fbgemm", "store", "replica"]
 
 
 class Embeddings(Mapping[str, Tensor]):
@@ -60,12 +62,22 @@ def _collect(pending: list[Any]) -> Embeddings:
 class Tables(nn.Module):
     """Tables that can be looked up together form a collection. None holds memory until it is sharded."""
 
-    def __init__(self, specs: list[TableSpec], pooled: bool, optimizer: TableOptimizer, seed: int, ranks: int) -> None:
+    def __init__(
+        self,
+        specs: list[TableSpec],
+        pooled: bool,
+        optimizer: TableOptimizer,
+        seed: int,
+        device: torch.device,
+        ranks: int,
+    ) -> None:
         super().__init__()
         self.specs = {spec.name: spec for spec in specs}
         self.pooled, self.optimizer, self.seed = pooled, optimizer, seed
-        self.members = _collections(specs, pooled, ranks)
+        self.holders = {spec.name: _holder(spec.table, optimizer, device) for spec in specs}
+        self.members = self._group(ranks)
         self.collections = nn.ModuleDict({name: self._build(alike) for name, alike in self.members.items()})
+        self._steps = 0
 
     def forward(self, batch: Batch) -> Embeddings:
         # A lookup is pipelined only if it takes a field of the batch as it is.
@@ -92,8 +104,14 @@ class Tables(nn.Module):
         return [collection.store for collection in self.stored().values()]
 
     def after_backward(self) -> None:
+        self._steps += 1
         for replicated in self._replicated():
-            replicated.step()
+            replicated.step(self._steps)
+
+    def after_evaluation(self) -> None:
+        for store in self.stores():
+            store.settle()
+        self.set_optimizer_step(self._steps)  # FBGEMM has counted each evaluation batch as a step.
 
     def sharded_state(self) -> dict[str, Any]:
         """The live rows and optimizer state of the tables in no store, as tensors that know their place."""
@@ -114,8 +132,7 @@ class Tables(nn.Module):
             for _, kernel in fused_kernels(collection):
                 kernel.set_optimizer_step(step)
                 kernel.iter_cpu.fill_(step)
-        for replicated in self._replicated():
-            replicated.steps = step
+        self._steps = step
 
     def _fused(self) -> list[Any]:
         ours = StoredCollection | ReplicatedCollection
@@ -125,9 +142,9 @@ class Tables(nn.Module):
         return [each for each in self.collections.values() if isinstance(each, ReplicatedCollection)]
 
     def _build(self, specs: list[TableSpec]) -> nn.Module:
-        if specs[0].table.in_store:
+        if self.holders[specs[0].name] == "store":
             return StoredCollection(specs, self.pooled)
-        if specs[0].table.sharding == "data_parallel":
+        if self.holders[specs[0].name] == "replica":
             return ReplicatedCollection(specs, self.pooled, self.optimizer)
         config, meta = EmbeddingBagConfig if self.pooled else EmbeddingConfig, torch.device("meta")
         tables = [
@@ -141,21 +158,29 @@ class Tables(nn.Module):
         self.optimizer.apply_to(fused)
         return fused
 
+    def _group(self, ranks: int) -> dict[str, list[TableSpec]]:
+        members: defaultdict[str, list[TableSpec]] = defaultdict(list)
+        leaders: dict[tuple[str, int, bool], str] = {}
+        # Stores come first, as a prefetch starts with their lookup. It slows least the long kernels of the others.
+        for spec in sorted(self.specs.values(), key=lambda spec: self.holders[spec.name] != "store"):
+            holder, sharding = self.holders[spec.name], spec.table.sharding
+            weighted = "_weighted" if spec.weighted else ""
+            if holder == "replica":
+                members[f"replicated{weighted}"].append(spec)
+            elif holder == "fbgemm":  # TorchRec's sequence lookups have one width.
+                members[f"static{weighted}" + ("" if self.pooled else f"_{spec.dim}")].append(spec)
+            elif sharding == "column_wise":
+                members.update({f"stored_{spec.name}:{part.columns.start}": [part] for part in spec.slices(ranks)})
+            elif sharding == "table_wise" and ranks > 1:
+                members[f"stored_{spec.name}"].append(spec)
+            else:
+                members["stored_" + leaders.setdefault((spec.entry, spec.rows, spec.weighted), spec.name)].append(spec)
+        return dict(members)
 
-def _collections(specs: list[TableSpec], pooled: bool, ranks: int) -> dict[str, list[TableSpec]]:
-    members: defaultdict[str, list[TableSpec]] = defaultdict(list)
-    leaders: dict[tuple[str, int, bool], str] = {}
-    for spec in specs:
-        sharding, weighted = spec.table.sharding, "_weighted" if spec.weighted else ""
-        if sharding == "data_parallel":
-            members[f"replicated{weighted}"].append(spec)
-        elif not spec.table.in_store:  # TorchRec's sequence lookups have one width.
-            members[f"static{weighted}" + ("" if pooled else f"_{spec.dim}")].append(spec)
-        elif sharding == "column_wise":
-            members.update({f"stored_{spec.name}:{part.columns.start}": [part] for part in spec.slices(ranks)})
-        elif sharding == "table_wise" and ranks > 1:
-            members[f"stored_{spec.name}"].append(spec)
-        else:
-            members["stored_" + leaders.setdefault((spec.entry, spec.rows, spec.weighted), spec.name)].append(spec)
-    # A prefetch starts at its store's lookup. What it slows down least is the long kernels of the other lookups.
-    return dict(sorted(members.items(), key=lambda item: not item[1][0].table.in_store))
+
+def _holder(table: Table, optimizer: TableOptimizer, device: torch.device) -> Holder:
+    if table.sharding == "data_parallel":
+        return "replica"
+    # FBGEMM has no Adam for the CPU, and its Adam fails on fp16 rows.
+    beyond_fbgemm = optimizer.name == "adam" and (device.type != "cuda" or table.dtype == "fp16")
+    return "store" if table.dynamic or table.placement != "device" or beyond_fbgemm else "fbgemm"

@@ -103,6 +103,8 @@ class EmbeddingBenchmark(LightningModule):
             raise UsageError("EmbeddingBenchmark times one device. Set trainer.devices to 1.")
         if self.kernel == "fbgemm" and not on_gpu and (self.placement != "device" or self.optimizer.name == "adam"):
             raise UsageError("On a CPU, FBGEMM has only the placement device, and no Adam.")
+        if self.kernel == "fbgemm" and (self.optimizer.name, self.dtype_name) == ("adam", "fp16"):
+            raise UsageError("FBGEMM's Adam fails on fp16 rows. Change model.optimizer.name or model.dtype.")
         size = len(self.data.schema.features) * (table.rows or 0)
         size *= Layout(self.dim, table.torch_dtype, self.optimizer.name).row_bytes
         if (self.placement != "device" or not on_gpu) and size > usable_host_bytes():

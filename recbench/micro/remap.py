@@ -4,6 +4,7 @@ Both deduplicate, find, insert and evict by recency, on the same batches, and st
 """
 
 import argparse
+import logging
 import time
 from collections.abc import Callable
 from statistics import median
@@ -17,7 +18,7 @@ from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionM
 from recbench.data import Distribution
 from recbench.embeddings import Recency
 from recbench.embeddings.id_map import IdMap
-from recbench.kernels.tables import PLAIN
+from recbench.kernels.tables import plain_kernels
 from recbench.kernels.tables.ids import Lanes
 
 Remap = Callable[[Tensor], Tensor]
@@ -26,11 +27,11 @@ _CPU = torch.device("cpu")
 
 
 def ours(capacity: int) -> Remap:
-    id_map, steps = IdMap(["ids"], capacity, Recency(), _CPU, PLAIN, "--capacity"), iter(range(1, 2**31))
+    id_map, steps = IdMap(["ids"], capacity, Recency(), _CPU, plain_kernels(), "--capacity"), iter(range(1, 2**31))
 
     def remap(ids: Tensor) -> Tensor:
         lanes = Lanes([len(ids)], torch.tensor([0, len(ids)]))
-        distinct = PLAIN.deduplicate(ids, lanes)
+        distinct = plain_kernels().deduplicate(ids, lanes)
         rows = id_map.assign(distinct.ids, distinct.sightings, lanes, next(steps), in_flight=1).rows
         id_map.check()
         return rows.index_select(0, distinct.inverse)
@@ -52,16 +53,19 @@ def mch(capacity: int) -> Remap:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ids", type=int, default=100_000, help="in a batch")
-    parser.add_argument("--capacity", type=int, default=200_000, help="then ten and a hundred times as much")
+    parser.add_argument("--ids", type=int, default=104_857, help="in a batch")
+    parser.add_argument("--capacity", type=int, default=1_000_000, help="and then ten times as much")
     parser.add_argument("--batches", type=int, default=20)
     args = parser.parse_args()
+    if not 0 < args.ids <= args.capacity or args.batches < 1:
+        parser.error("--ids must be from 1 to --capacity, and --batches at least 1.")
+    logging.disable(logging.WARNING)
     rng, ids = np.random.default_rng(0), Distribution(max=2**40, exponent=1.05, tail="truncate")
     batches = [torch.from_numpy(ids.sample(rng, args.ids)) for _ in range(args.batches + 3)]
 
     print(f"{args.ids:,} ids a batch, {len(batches[0].unique()):,} distinct; medians of {args.batches} batches")
     print(f"{'capacity':>12}{'recbench, ms':>15}{'M ids/s':>10}{'MCH, ms':>12}{'M ids/s':>10}{'ratio':>9}")
-    for capacity in (args.capacity, 10 * args.capacity, 100 * args.capacity):
+    for capacity in (args.capacity, 10 * args.capacity):
         remaps = {ours(capacity): [0.0], mch(capacity): [0.0]}
         for remap in remaps:
             remap(torch.arange(capacity) + 2**41)

@@ -55,7 +55,7 @@ def plan_sharding(module: nn.Module, device: torch.device, ranks: int, local_ran
         estimator.stored(name, spec, owners[name]) if name in owners else estimator.replicated(name, spec)
         for name, specs in tables.members.items()
         for spec in specs
-        if name in owners or spec.table.sharding == "data_parallel"
+        if tables.holders[spec.name] != "fbgemm"
     ]
     left = _room_left(machine, ours, tables)
     fused, theirs = _plan_fused(module, tables, left, workload)
@@ -112,14 +112,9 @@ def _plan_fused(
     module: nn.Module, tables: Tables, machine: _Machine, workload: Workload
 ) -> tuple[ShardingPlan, list[PlannedTable]]:
     device, ranks, local_ranks, hbm, host = machine
-    specs = [spec for spec in tables.specs.values() if spec.table.in_fbgemm]
+    specs = [spec for spec in tables.specs.values() if tables.holders[spec.name] == "fbgemm"]
     if not specs:
         return ShardingPlan({}), []
-    if tables.optimizer.name == "adam" and device.type != "cuda":
-        raise UsageError(
-            "FBGEMM has no Adam for the CPU. Set model.table_optimizer.name to rowwise_adagrad, "
-            f"or {specs[0].setting}.placement to host."
-        )
     chosen = _Chosen()
     planner = EmbeddingShardingPlanner(
         Topology(ranks, device.type, hbm_cap=hbm, ddr_cap=host, local_world_size=local_ranks),

@@ -114,7 +114,7 @@ class RecModule(LightningModule, ABC):
                 f"{type(self.data).__name__} has a {type(schema).__name__}. Change the model or the data."
             )
         specs = resolve_tables(self.tables, schema)
-        tables = Tables(specs, schema.pooled, self.table_optimizer, seed, self.trainer.world_size)
+        tables = Tables(specs, schema.pooled, self.table_optimizer, seed, device, self.trainer.world_size)
         PIPELINES[self.pipeline_name].check(tables)
         return Recommender(tables, self.build_model(schema, {spec.name: spec.dim for spec in specs}, device))
 
@@ -194,8 +194,7 @@ class RecModule(LightningModule, ABC):
         self._log_quality("test")
 
     def _log_quality(self, split: str) -> None:
-        for store in self.recommender.tables.stores():
-            store.settle()
+        self.recommender.tables.after_evaluation()
         predictions, self._predictions = self._predictions, []
         for name, value in self.quality(**quality.gather(predictions)).items():
             self.log(f"{split}/{name}", value, prog_bar=True, sync_dist=True)

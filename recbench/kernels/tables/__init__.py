@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recbench.kernels.tables import plain_ids, plain_rows
 from recbench.kernels.tables.ids import Assignment, Distinct
 
 
@@ -25,17 +24,21 @@ class TableKernels(NamedTuple):
     update: Callable[..., None]
 
 
-PLAIN = TableKernels(
-    "plain",
-    plain_ids.deduplicate,
-    plain_ids.find,
-    plain_ids.assign,
-    plain_rows.initialize,
-    plain_rows.exchange,
-    plain_rows.gather,
-    plain_rows.pool,
-    plain_rows.update,
-)
+@cache
+def plain_kernels() -> TableKernels:
+    from recbench.kernels.tables import plain_ids, plain_rows
+
+    return TableKernels(
+        "plain",
+        plain_ids.deduplicate,
+        plain_ids.find,
+        plain_ids.assign,
+        plain_rows.initialize,
+        plain_rows.exchange,
+        plain_rows.gather,
+        plain_rows.pool,
+        plain_rows.update,
+    )
 
 
 @cache
@@ -56,4 +59,4 @@ def triton_kernels() -> TableKernels:
 
 
 def kernels_for(device: torch.device) -> TableKernels:
-    return triton_kernels() if device.type == "cuda" else PLAIN
+    return triton_kernels() if device.type == "cuda" else plain_kernels()

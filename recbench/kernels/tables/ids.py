@@ -8,13 +8,12 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 SAMPLES = 32
 """The rows among which a new key picks the one to evict."""
-LEAVING = -1
-"""Stands in `born` from when a row is picked for eviction until its new key is linked."""
 
 
 class Lanes(NamedTuple):
@@ -60,14 +59,19 @@ class MapState(NamedTuple):
 
     @classmethod
     def empty(cls, tables: int, capacity: int, device: torch.device) -> Self:
-        rows = tables * capacity
+        def column(dtype: str, per_row: int = 1) -> Tensor:
+            count = per_row * tables * capacity
+            if device.type == "cpu":  # NumPy asks for huge pages, which random reads need.
+                return torch.from_numpy(np.zeros(count, dtype))
+            return torch.zeros(count, dtype=getattr(torch, dtype), device=device)
+
         return cls(
             capacity,
-            keys=torch.zeros(rows, dtype=torch.int64, device=device),
-            last_used=torch.zeros(rows, dtype=torch.int32, device=device),
-            born=torch.zeros(rows, dtype=torch.int32, device=device),
-            scores=torch.zeros(rows, dtype=torch.float64, device=device),
-            links=torch.full((3 * rows,), -1, dtype=torch.int32, device=device),
+            keys=column("int64"),
+            last_used=column("int32"),
+            born=column("int32"),
+            scores=column("float64"),
+            links=column("int32", per_row=3).fill_(-1),
             cursors=torch.zeros((tables, 2), dtype=torch.int32, device=device),
             overflow=torch.zeros(tables, dtype=torch.int32, pin_memory=device.type == "cuda"),
         )

@@ -1,153 +1,217 @@
-"""Deduplication and the id map in NumPy: what runs on a CPU, and what the Triton kernels must match exactly."""
+"""Deduplication and the id map as plain loops, which Numba compiles: what runs on a CPU, and what the Triton
+kernels must match exactly."""
 
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
+from numba import njit
 from torch import Tensor
 
-from recbench.kernels.tables.hashing import bucket_of
-from recbench.kernels.tables.ids import (
-    LEAVING,
-    SAMPLES,
-    Assignment,
-    Clock,
-    Distinct,
-    Lanes,
-    MapState,
-    Rescore,
-    Status,
-)
+from recbench.kernels.tables.hashing import MULTIPLIERS
+from recbench.kernels.tables.ids import SAMPLES, Assignment, Clock, Distinct, Lanes, MapState, Rescore, Status
+
+Array = np.ndarray
+Arrays = Any
+"""A MapState or an Assignment, with NumPy views in place of its tensors."""
 
 
 def deduplicate(ids: Tensor, lanes: Lanes) -> Distinct:
-    distinct, sightings, inverse = np.zeros(len(ids), np.int64), np.zeros(len(ids), np.int32), []
-    for start, size in zip(accumulate(lanes.sizes, initial=0), lanes.sizes, strict=False):
-        codes, found = pd.factorize(ids.numpy()[start : start + size], size_hint=size)
-        distinct[start : start + len(found)] = found
-        sightings[start : start + len(found)] = np.bincount(codes)
-        inverse.append(codes + start)
-    lane_of = np.concatenate(inverse, dtype=np.int32)
-    return Distinct(torch.from_numpy(distinct), torch.from_numpy(sightings), torch.from_numpy(lane_of))
+    distinct, sightings, inverse = map(torch.from_numpy, _deduplicate(ids.numpy(), lanes.bounds.long().numpy()))
+    return Distinct(distinct, sightings, inverse)
 
 
 def find(state: MapState, keys: Tensor, wanted: Tensor, lanes: Lanes) -> Tensor:
     """Each wanted key's row, or -1. Changes nothing."""
-    rows = np.full(len(keys), -1, np.int32)
-    for table, at in _wanted_lanes(wanted, lanes):
-        rows[at] = _TableMap(state, table).find(keys.numpy()[at])
-    return torch.from_numpy(rows)
+    return torch.from_numpy(_find(_arrays(state), keys.numpy(), wanted.numpy(), lanes.bounds.long().numpy()))
 
 
 def assign(state: MapState, keys: Tensor, wanted: Tensor, lanes: Lanes, clock: Clock, rescore: Rescore) -> Assignment:
     """Gives each wanted key a row. The keys of a table must be distinct."""
-    rows, status = np.full(len(keys), -1, np.int32), np.zeros(len(keys), np.int8)
-    evicted, previous = np.full(len(keys), -1, np.int64), np.full(len(keys), -np.inf)
-    counts = np.zeros((len(lanes.sizes), 4), np.int32)
-    scores = state.scores.numpy()
-    for table, at in _wanted_lanes(wanted, lanes):
-        part = _TableMap(state, table)
-        rows[at], status[at] = own_rows, own_status = part.assign(keys.numpy()[at], clock)
-        found, replaced = own_status <= Status.FOUND, own_status == Status.REPLACED
-        previous[at[found]] = scores[own_rows[found]]
-        evicted[at[replaced]] = part.keys[own_rows[replaced]]
-        part.rekey(own_rows, own_status, keys.numpy()[at], clock.step)
-        counts[table] = len(at), np.count_nonzero(own_status >= Status.RENEWED), replaced.sum(), part.cursor[0]
-
-    scored = np.flatnonzero((status >= Status.FOUND) & (rows >= 0))
-    scores[rows[scored]] = rescore(torch.from_numpy(previous)).numpy()[scored]
-    return Assignment(*map(torch.from_numpy, (rows, status, evicted, counts)))
+    status, evicted = np.zeros(len(keys), np.int8), np.full(len(keys), -1)
+    rest = map(torch.from_numpy, (status, evicted, np.zeros((len(lanes.sizes), 4), np.int32)))
+    result = Assignment(find(state, keys, wanted, lanes), *rest)
+    held, out = _arrays(state), _arrays(result)
+    previous = _assign(held, keys.numpy(), wanted.numpy(), lanes.bounds.long().numpy(), clock, out)
+    _store_scores(held, out, rescore(torch.from_numpy(previous)).numpy())
+    return result
 
 
-def _wanted_lanes(wanted: Tensor, lanes: Lanes) -> Iterator[tuple[int, np.ndarray]]:
-    for table, (start, size) in enumerate(zip(accumulate(lanes.sizes, initial=0), lanes.sizes, strict=False)):
-        yield table, start + np.flatnonzero(wanted.numpy()[start : start + size] != 0)
+def _arrays(tensors: Any) -> Arrays:
+    return tensors._make(part.numpy() if isinstance(part, Tensor) else part for part in tensors)
 
 
-class _TableMap:
-    """One table's part of the state. All keys walk their chains together."""
+def _compiled(function: Callable[..., Any]) -> Any:
+    try:
+        return njit(cache=True, nogil=True)(function)
+    except RuntimeError:  # There is no folder that it may cache in.
+        return njit(nogil=True)(function)
 
-    def __init__(self, state: MapState, table: int) -> None:
-        self.state, self.table, self.first_row = state, table, table * state.capacity
-        self.keys, self.links, self.cursor = state.keys.numpy(), state.links.numpy(), state.cursors.numpy()[table]
-        self.last_used, self.born = state.last_used.numpy(), state.born.numpy()
 
-    def find(self, keys: np.ndarray) -> np.ndarray:
-        rows = self.links[self._buckets(keys)]
-        walking = np.flatnonzero(rows >= 0)
-        while len(walking := walking[self.keys[rows[walking]] != keys[walking]]):
-            rows[walking] = following = self.links[rows[walking]]
-            walking = walking[following >= 0]
-        return rows
+@_compiled
+def _bucket_of(key: int, buckets: int) -> Any:
+    """As in `hashing`. The last step of its mix changes none of the bits used."""
+    x = np.uint64(key)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(MULTIPLIERS[0])
+    x = (x ^ x >> np.uint64(27)) * np.uint64(MULTIPLIERS[1])
+    return np.int64(x >> np.uint64(33)) * buckets >> 31
 
-    def assign(self, keys: np.ndarray, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.find(keys)
-        found, missing = np.flatnonzero(rows >= 0), np.flatnonzero(rows < 0)
-        used = self.last_used[rows[found]]
-        status = np.full(len(keys), Status.FOUND, np.int8)
-        status[found[used == clock.step]] = Status.REPEATED
-        status[found[used < clock.expired_before]] = Status.RENEWED
-        self.last_used[rows[found]] = clock.step
 
-        size, hand = self.cursor.tolist()
-        added, evicting = np.split(missing, [self.state.capacity - size])
-        rows[added], status[added] = self.first_row + size + np.arange(len(added)), Status.ADDED
-        self.last_used[rows[added]] = clock.step
-        if len(evicting):
-            rows[evicting] = victims = self._victims(len(evicting), size, hand, clock)
-            status[evicting] = np.where(victims < 0, Status.MISSING, Status.REPLACED)
-            if (victims < 0).any():
-                self.state.overflow[self.table] = len(keys)
-        self.cursor[:] = size + len(added), (hand + len(evicting)) % max(size, 1)
-        return rows, status
+@_compiled
+def _deduplicate(ids: Array, bounds: Array) -> tuple[Array, Array, Array]:
+    distinct, sightings, inverse = np.zeros_like(ids), np.zeros(len(ids), np.int32), np.empty(len(ids), np.int32)
+    for table in range(len(bounds) - 1):
+        fresh, slots = bounds[table], 3 * (bounds[table + 1] - bounds[table])
+        lanes = np.full(slots, -1, np.int32)
+        for at in range(bounds[table], bounds[table + 1]):
+            slot = _bucket_of(ids[at], slots)
+            while lanes[slot] >= 0 and distinct[lanes[slot]] != ids[at]:
+                slot = slot + 1 if slot + 1 < slots else 0
+            if lanes[slot] < 0:
+                lanes[slot], distinct[fresh] = fresh, ids[at]
+                fresh += 1
+            inverse[at] = lanes[slot]
+            sightings[lanes[slot]] += 1
+    return distinct, sightings, inverse
 
-    def rekey(self, rows: np.ndarray, status: np.ndarray, keys: np.ndarray, step: int) -> None:
-        self._unlink(rows[status == Status.REPLACED])
-        self.born[rows[status >= Status.RENEWED]] = step
-        new = status >= Status.ADDED
-        rows = rows[new]
-        self.keys[rows] = keys[new]
-        buckets = self._buckets(keys[new])
-        while len(rows):  # Of the rows that share a bucket, one gets to its front in each round.
-            self.links[rows] = self.links[buckets]
-            self.links[buckets] = rows
-            behind = self.links[buckets] != rows
-            rows, buckets = rows[behind], buckets[behind]
 
-    def _victims(self, count: int, size: int, hand: int, clock: Clock) -> np.ndarray:
-        """Each key takes the lowest score among its own samples, which are spread over the table and no one else's."""
-        victims = np.full(count, -1)
-        if not size:
-            return victims
-        last_used = self.last_used[self.first_row : self.first_row + size]
-        scores = self.state.scores.numpy()[self.first_row : self.first_row + size]
-        lowest = np.full(count, np.inf)
-        for start in range(0, size, max(count, -(-size // SAMPLES))):
-            sampled = np.arange(hand + start, hand + min(start + count, size))
-            sampled[sampled >= size] -= size
-            chosen, best, score = victims[: len(sampled)], lowest[: len(sampled)], scores[sampled]
-            better = (last_used[sampled] < clock.protected_from) & ((score < best) | (chosen < 0))
-            np.copyto(chosen, sampled, where=better)
-            np.copyto(best, score, where=better)
-        last_used[victims[victims >= 0]] = clock.step
+@_compiled
+def _first_links(state: Arrays, table: int, keys: Array) -> Array:
+    links = np.empty_like(keys)
+    for at in range(len(keys)):
+        links[at] = len(state.keys) + 2 * state.capacity * table + _bucket_of(keys[at], 2 * state.capacity)
+    return links
 
-        if len(unlucky := np.flatnonzero(victims < 0)):  # All their samples are in flight, so any other row will do.
-            spare = (hand + np.flatnonzero(np.roll(last_used, -hand) < clock.protected_from)[: len(unlucky)]) % size
-            victims[unlucky[: len(spare)]] = spare
-            last_used[spare] = clock.step
-        return np.where(victims < 0, -1, self.first_row + victims)
 
-    def _unlink(self, rows: np.ndarray) -> None:
-        self.born[rows] = LEAVING
-        link = self._buckets(self.keys[rows])
-        while len(link):
-            row = self.links[link]
-            link, row = link[row >= 0], row[row >= 0]
-            leaving = self.born[row] == LEAVING
-            self.links[link[leaving]] = self.links[row[leaving]]
-            link = np.where(leaving, link, row)
+@_compiled
+def _find(state: Arrays, keys: Array, wanted: Array, bounds: Array) -> Array:
+    rows = np.full(len(keys), -1, np.int32)
+    for table in range(len(bounds) - 1):
+        lanes = bounds[table] + np.flatnonzero(wanted[bounds[table] : bounds[table + 1]])
+        # Each step is taken for all keys before the next, so that their cache misses overlap.
+        following = state.links[_first_links(state, table, keys[lanes])]
+        while len(lanes):
+            walking = 0
+            for turn in range(len(lanes)):
+                lane, row = lanes[turn], following[turn]
+                rows[lane] = row
+                lanes[walking], following[walking] = lane, state.links[max(row, 0)]
+                walking += (row >= 0) & (state.keys[max(row, 0)] != keys[lane])
+            lanes = lanes[:walking]
+    return rows
 
-    def _buckets(self, keys: np.ndarray) -> np.ndarray:
-        return self.state.first_bucket(self.table) + bucket_of(torch.from_numpy(keys), self.state.buckets).numpy()
+
+@_compiled
+def _assign(state: Arrays, keys: Array, wanted: Array, bounds: Array, clock: Clock, out: Arrays) -> Array:
+    """Completes `out`, which has the rows that were found. Returns the scores so far."""
+    previous = np.full(len(keys), -np.inf)
+    for table in range(len(bounds) - 1):
+        lanes = bounds[table] + np.flatnonzero(wanted[bounds[table] : bounds[table + 1]])
+        missing, renewed = _touch(state, lanes, clock, out, previous)
+        size, hand = state.cursors[table]
+        free, first_row = state.capacity - size, table * state.capacity
+        added, evicting = missing[:free], missing[free:]
+        victims = _victims(state, first_row, size, hand, len(evicting), clock)
+        placed, homeless = _split(evicting, victims >= 0)
+        victims = first_row + victims[victims >= 0]
+        if len(homeless):
+            state.overflow[table] = len(lanes)
+
+        out.evicted[placed] = state.keys[victims]
+        _unlink(state, table, victims)
+        _link(state, table, first_row + size + np.arange(len(added)), keys, added, Status.ADDED, clock, out)
+        _link(state, table, victims, keys, placed, Status.REPLACED, clock, out)
+        state.cursors[table] = size + len(added), (hand + len(evicting)) % max(size, 1)
+        out.counts[table] = len(lanes), renewed + len(added) + len(placed), len(placed), size + len(added)
+    return previous
+
+
+@_compiled
+def _split(lanes: Array, chosen: Array) -> tuple[Array, Array]:
+    """The chosen, and the others. Without a branch, which half of them would mispredict."""
+    first, second, count = np.empty_like(lanes), np.empty_like(lanes), 0
+    for turn in range(len(lanes)):
+        first[count] = second[turn - count] = lanes[turn]
+        count += chosen[turn]
+    return first[:count], second[: len(lanes) - count]
+
+
+@_compiled
+def _touch(state: Arrays, lanes: Array, clock: Clock, out: Arrays, previous: Array) -> tuple[Array, int]:
+    """Stamps the rows that were found, which protects them. Returns the other lanes, and how many had expired."""
+    found, missing = _split(lanes, out.rows[lanes] >= 0)
+    renewed = 0
+    out.status[missing] = Status.MISSING
+    for lane in found:
+        row = out.rows[lane]
+        if state.last_used[row] < clock.expired_before:
+            out.status[lane], state.born[row] = Status.RENEWED, clock.step
+            renewed += 1
+        else:
+            out.status[lane] = Status.REPEATED if state.last_used[row] == clock.step else Status.FOUND
+            previous[lane] = state.scores[row]
+        state.last_used[row] = clock.step
+    return missing, renewed
+
+
+@_compiled
+def _victims(state: Arrays, first_row: int, size: int, hand: int, count: int, clock: Clock) -> Array:
+    """Each key takes the lowest score among its own samples, which are spread over the table and no one else's."""
+    last_used, scores = state.last_used[first_row : first_row + size], state.scores[first_row : first_row + size]
+    victims, lowest = np.full(count, -1), np.zeros(count)
+    for start in range(0, size, max(count, -(-size // SAMPLES), 1)):
+        sampled, first = min(count, size - start), (hand + start) % size
+        unwrapped = min(sampled, size - first)
+        _prefer(last_used, scores, first, victims[:unwrapped], lowest[:unwrapped], clock)
+        _prefer(last_used, scores, 0, victims[unwrapped:sampled], lowest[unwrapped:sampled], clock)
+    last_used[victims[victims >= 0]] = clock.step
+
+    offset = 0
+    for turn in np.flatnonzero(victims < 0):  # All its samples are in flight, so any other row will do.
+        while offset < size and last_used[(hand + offset) % size] >= clock.protected_from:
+            offset += 1
+        if offset < size:
+            victims[turn] = (hand + offset) % size
+            last_used[victims[turn]] = clock.step
+    return victims
+
+
+@_compiled
+def _prefer(last_used: Array, scores: Array, first: int, victims: Array, lowest: Array, clock: Clock) -> None:
+    """Offers each key the next of the rows from `first` on. Without branches, so that it is vectorised."""
+    last_used, scores = last_used[first:], scores[first:]
+    for turn in range(len(victims)):
+        better = (last_used[turn] < clock.protected_from) & ((scores[turn] < lowest[turn]) | (victims[turn] < 0))
+        victims[turn] = first + turn if better else victims[turn]
+        lowest[turn] = scores[turn] if better else lowest[turn]
+
+
+@_compiled
+def _unlink(state: Arrays, table: int, rows: Array) -> None:
+    links = _first_links(state, table, state.keys[rows])
+    first_rows = state.links[links]  # All at once, so that the loop finds them in the processor's cache.
+    for turn in range(len(rows)):
+        link = links[turn]
+        while first_rows[turn] != rows[turn] and state.links[link] != rows[turn]:
+            link = state.links[link]
+        state.links[link] = state.links[rows[turn]]
+
+
+@_compiled
+def _link(
+    state: Arrays, table: int, rows: Array, keys: Array, lanes: Array, status: Status, clock: Clock, out: Arrays
+) -> None:
+    links = _first_links(state, table, keys[lanes])
+    for turn in range(len(rows)):
+        row, lane = rows[turn], lanes[turn]
+        out.rows[lane], out.status[lane] = row, status
+        state.keys[row], state.last_used[row], state.born[row] = keys[lane], clock.step, clock.step
+        state.links[row], state.links[links[turn]] = state.links[links[turn]], row
+
+
+@_compiled
+def _store_scores(state: Arrays, out: Arrays, scores: Array) -> None:
+    for lane in range(len(scores)):
+        if out.rows[lane] >= 0 and out.status[lane] != Status.REPEATED:
+            state.scores[out.rows[lane]] = scores[lane]

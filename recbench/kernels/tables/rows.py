@@ -28,8 +28,7 @@ class Layout(NamedTuple):
 
     @property
     def words(self) -> int:
-        used = self.weight_words + self.state_words
-        return _round_up(used, 32 if used > 256 else 16 if used > 64 else 8)
+        return _round_up(self.weight_words + self.state_words, 8)  # Whole 32-byte sectors.
 
     @property
     def row_bytes(self) -> int:

@@ -8,13 +8,13 @@ from torch import Tensor
 from recbench.kernels.tables.rows import Bags, Rows
 from recbench.kernels.tables.triton_common import any_of, columns_for
 
-GATHER_VALUES, POOL_VALUES = 2048, 512
+_GATHER_VALUES, _POOL_VALUES = 2048, 512
 """In one program's tile."""
 
 
 def gather(source: Rows, rows: Tensor, inverse: Tensor) -> Tensor:
     dim, columns = source.layout.dim, columns_for(source.layout.dim)
-    out, tile = rows.new_empty((len(inverse), dim), dtype=torch.float32), max(1, GATHER_VALUES // columns)
+    out, tile = rows.new_empty((len(inverse), dim), dtype=torch.float32), max(1, _GATHER_VALUES // columns)
     shape = dim, source.weights.stride(0), columns, tile
     _gather[(-(-len(out) // tile),)](source.weights, rows, inverse, out, len(out), *shape)
     return out
@@ -23,7 +23,7 @@ def gather(source: Rows, rows: Tensor, inverse: Tensor) -> Tensor:
 def pool(source: Rows, rows: Tensor, inverse: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
     dim, columns = source.layout.dim, columns_for(source.layout.dim)
     out, bag_of = rows.new_empty((bags.samples * bags.tables, dim), dtype=torch.float32), torch.empty_like(inverse)
-    tile = max(1, POOL_VALUES // columns)
+    tile = max(1, _POOL_VALUES // columns)
     _pool[-(-bags.samples // tile), bags.tables](
         source.weights, rows, inverse, bags.offsets, bags.weights, out, bag_of, bags.samples,
         dim, source.weights.stride(0), columns, tile, num_warps=2,

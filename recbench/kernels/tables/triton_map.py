@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from recbench.kernels.tables import ids as types
-from recbench.kernels.tables.ids import Assignment, Clock, Lanes, MapState, Rescore, Status
+from recbench.kernels.tables.ids import SAMPLES, Assignment, Clock, Lanes, MapState, Rescore, Status
 from recbench.kernels.tables.triton_common import (
     any_of,
     bucket_of,
@@ -18,7 +17,8 @@ from recbench.kernels.tables.triton_common import (
 )
 
 SKIPPED, REPEATED, FOUND, MISSING, RENEWED, ADDED, REPLACED = (tl.constexpr(status.value) for status in Status)
-_SAMPLES, _LEAVING = tl.constexpr(types.SAMPLES), tl.constexpr(types.LEAVING)
+_SAMPLES = tl.constexpr(SAMPLES)
+_LEAVING = tl.constexpr(-1)  # Stands in `born` from when a row is picked until its new key is linked.
 # What each block counts, for the kernels after it.
 _ASKED, _RENEWED, _MISSED, _UNLUCKY = (tl.constexpr(kind) for kind in range(4))
 _BLOCK = 256

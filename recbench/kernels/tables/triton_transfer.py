@@ -19,9 +19,9 @@ from recbench.kernels.tables.triton_common import (
 
 _GOLDEN, _RENEWED = tl.constexpr(hashing.GOLDEN), tl.constexpr(Status.RENEWED.value)
 _BLOCK = 128
-TILE_WORDS = 4096
-TRANSFER_PROGRAMS = 64
-"""Enough to keep the bus busy. More would only take multiprocessors from the batch that is computing."""
+TILE_WORDS = 8192
+TRANSFER_PROGRAMS = 16
+"""Enough to keep the bus busy. More would only slow the batch that is computing."""
 
 
 def initialize(target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: Lanes, first: FirstValues) -> None:
@@ -34,18 +34,13 @@ def initialize(target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: L
 
 
 def exchange(near: Rows, slots: Tensor, far: Rows, save: Tensor | None = None, load: Tensor | None = None) -> None:
+    """In the order of the far rows. Translating host addresses bounds a random order, at half the bus's speed."""
     columns = columns_for(near.layout.words)
-    _exchange[(max(1, min(-(-len(slots) // _BLOCK), TRANSFER_PROGRAMS)),)](
-        near.records, slots, far.records, save, load, len(slots),
-        near.layout.words, far.layout.words, columns, min(max(1, TILE_WORDS // columns), 32), _BLOCK,
-    )  # fmt: skip
-
-
-@triton.jit
-def _next_busy(at: tl.tensor, busy: tl.tensor, turn: tl.tensor, done: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The next ROWS busy lanes after the first `done`, or -1. Few lanes have work, and so a tile stays full."""
-    chosen = busy[None, :] & (turn[None, :] == done + tl.arange(0, ROWS)[:, None])
-    return tl.max(tl.where(chosen, at[None, :], -1), axis=1)
+    shape = near.layout.words, far.layout.words, columns, min(max(1, TILE_WORDS // columns), 128)
+    for rows, saving in ((save, True), (load, False)):
+        if rows is not None:
+            in_order = rows.int().sort(descending=True)
+            _transfer[(TRANSFER_PROGRAMS,)](near.records, slots, far.records, *in_order, len(slots), saving, *shape)
 
 
 @triton.jit
@@ -60,7 +55,9 @@ def _initialize(
     turn, count, done = place_among(new), count_of(new), 0
     column, word = tl.arange(0, COLUMNS)[None, :], STATE_AT + tl.arange(0, STATE_COLUMNS)[None, :]
     while done < count:
-        lane = _next_busy(at, new, turn, done, ROWS)
+        # Few lanes are new. Picking the next ROWS of those keeps the tile full.
+        chosen = new[None, :] & (turn[None, :] == done + tl.arange(0, ROWS)[:, None])
+        lane = tl.max(tl.where(chosen, at[None, :], -1), axis=1)
         row = tl.load(rows + lane, lane >= 0, other=-1).to(tl.int64)[:, None]
         seed = mix(tl.load(ids + lane, lane >= 0, other=0) ^ tl.load(salts + tl.program_id(1)))
         bits = mix(seed[:, None] + ((first_column + column) // 2 + 1).to(tl.int64) * _GOLDEN)
@@ -72,34 +69,20 @@ def _initialize(
 
 
 @triton.jit(do_not_specialize=["lanes"])
-def _exchange(
-    near: tl.tensor, slots: tl.tensor, far: tl.tensor, save: tl.tensor, load: tl.tensor, lanes: tl.tensor,
-    WORDS: tl.constexpr, FAR_WORDS: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+def _transfer(
+    near: tl.tensor, slots: tl.tensor, far: tl.tensor, rows: tl.tensor, order: tl.tensor, lanes: tl.tensor,
+    SAVING: tl.constexpr, WORDS: tl.constexpr, FAR_WORDS: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Saving and loading in one kernel keeps both directions of the bus busy."""
-    word = tl.arange(0, COLUMNS)[None, :]
-    start = tl.program_id(0) * BLOCK
-    while start < lanes:
-        at = start + tl.arange(0, BLOCK)
-        busy = tl.zeros([BLOCK], tl.int1)
-        if save is not None:
-            busy = busy | (tl.load(save + at, at < lanes, other=-1) >= 0)
-        if load is not None:
-            busy = busy | (tl.load(load + at, at < lanes, other=-1) >= 0)
-        turn, count, done = place_among(busy), count_of(busy), 0
-        while done < count:
-            lane = _next_busy(at, busy, turn, done, ROWS)
-            slot = tl.load(slots + lane, lane >= 0, other=-1).to(tl.int64)[:, None]
-            record, inside = near + slot * WORDS + word, (slot >= 0) & (word < WORDS)
-            if load is not None:
-                source = tl.load(load + lane, lane >= 0, other=-1).to(tl.int64)[:, None]
-                arriving = tl.load(far + source * FAR_WORDS + word, inside & (source >= 0))
-            if save is not None:
-                target = tl.load(save + lane, lane >= 0, other=-1).to(tl.int64)[:, None]
-                leaving = inside & (target >= 0)
-                tl.store(far + target * FAR_WORDS + word, tl.load(record, leaving), leaving)
-                tl.debug_barrier()
-            if load is not None:
-                tl.store(record, arriving, inside & (source >= 0))
-            done += ROWS
-        start += tl.num_programs(0) * BLOCK
+    """`rows` descends, so a program is done at its first -1."""
+    start, word = tl.program_id(0) * ROWS, tl.arange(0, COLUMNS)[None, :]
+    while tl.load(rows + start, start < lanes, other=-1) >= 0:
+        at = start + tl.arange(0, ROWS)
+        row = tl.load(rows + at, at < lanes, other=-1)
+        slot = tl.load(slots + tl.load(order + at, at < lanes, other=0), row >= 0, other=-1)
+        row, slot = row.to(tl.int64)[:, None], slot.to(tl.int64)[:, None]
+        here, there, inside = near + slot * WORDS + word, far + row * FAR_WORDS + word, (slot >= 0) & (word < WORDS)
+        if SAVING:
+            tl.store(there, tl.load(here, inside), inside)
+        else:
+            tl.store(here, tl.load(there, inside), inside)
+        start += tl.num_programs(0) * ROWS

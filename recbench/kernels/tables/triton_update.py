@@ -13,7 +13,7 @@ from recbench.kernels.tables.triton_common import any_of, columns_for
 
 _CHUNK = tl.constexpr(64)
 _MEAN_DECAY, _SQUARE_DECAY = (tl.constexpr(beta) for beta in ADAM_BETAS)
-TILE_VALUES, WARPS, UNROLL = 512, 4, 4
+_VALUES_PER_WARP = 512
 
 
 def update(target: Rows, rows: Tensor, gradient: Gradient, rule: UpdateRule, staged: Rows | None = None) -> None:
@@ -23,12 +23,13 @@ def update(target: Rows, rows: Tensor, gradient: Gradient, rule: UpdateRule, sta
     sums = gradient.values.new_empty((max(chunks, 1), layout.dim))
     terms = gradient.values, order, gradient.bag_of, gradient.weights, sums
     _sum_chunks[(chunks,)](*terms, gradient.distinct.inverse, layout.dim, columns, min(max(1, 4096 // columns), 64))
-    tile = max(1, TILE_VALUES // columns)
+    tile = max(1, _VALUES_PER_WARP // columns)
+    visits = rows.argsort(descending=True) if staged else None  # Host memory is faster in order.
     _update[(-(-len(rows) // tile),)](
-        *terms, starts, ends, rows, target.weights, target.records, staged and staged.weights, len(rows),
+        *terms, starts, ends, rows, visits, target.weights, target.records, staged and staged.weights, len(rows),
         rule.lr, rule.eps, *rule.bias_corrections, rule.name, layout.dim, target.weights.stride(0),
-        staged and staged.weights.stride(0), layout.weight_words, layout.words, columns, tile, UNROLL,
-        num_warps=min(max(WARPS, columns // 512), 16),
+        staged and staged.weights.stride(0), layout.weight_words, layout.words, columns, tile,
+        num_warps=min(max(1, columns // _VALUES_PER_WARP), 16),
     )  # fmt: skip
 
 
@@ -67,13 +68,15 @@ def _sum_chunks(
 @triton.jit(do_not_specialize=["lanes"])
 def _update(
     gradients: tl.tensor, order: tl.tensor, bag_of: tl.tensor, id_weights: tl.tensor, sums: tl.tensor,
-    starts: tl.tensor, ends: tl.tensor, rows: tl.tensor, weights: tl.tensor, records: tl.tensor, staged: tl.tensor,
-    lanes: tl.tensor, lr: tl.tensor, eps: tl.tensor, mean_bias: tl.tensor, square_bias: tl.tensor, RULE: tl.constexpr,
-    DIM: tl.constexpr, STRIDE: tl.constexpr, STAGED_STRIDE: tl.constexpr, STATE_AT: tl.constexpr, WORDS: tl.constexpr,
-    COLUMNS: tl.constexpr, TILE: tl.constexpr, UNROLL: tl.constexpr,
+    starts: tl.tensor, ends: tl.tensor, rows: tl.tensor, visits: tl.tensor, weights: tl.tensor, records: tl.tensor,
+    staged: tl.tensor, lanes: tl.tensor, lr: tl.tensor, eps: tl.tensor, mean_bias: tl.tensor, square_bias: tl.tensor,
+    RULE: tl.constexpr, DIM: tl.constexpr, STRIDE: tl.constexpr, STAGED_STRIDE: tl.constexpr, STATE_AT: tl.constexpr,
+    WORDS: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     # Two-dimensional throughout, so that each thread reads what it needs itself, and none waits for another.
     lane, column = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, COLUMNS)[None, :]
+    if visits is not None:
+        lane = tl.load(visits + lane, lane < lanes, other=lanes)
     row = tl.load(rows + lane, lane < lanes, other=-1).to(tl.int64)
     at, end = tl.load(starts + lane, lane < lanes, other=0), tl.load(ends + lane, lane < lanes, other=0)
     if any_of(row >= 0):
@@ -91,7 +94,7 @@ def _update(
         total = tl.zeros([TILE, COLUMNS], tl.float32)
         end = tl.where(row >= 0, end, at)
         while any_of(at < end):
-            for _ in tl.static_range(UNROLL):
+            for _ in tl.static_range(2):
                 whole = (at % _CHUNK == 0) & (at + _CHUNK <= end)
                 source, factor = _term(order, bag_of, id_weights, at, (at < end) & ~whole)
                 term = tl.where(whole, sums + (at // _CHUNK).to(tl.int64) * DIM, gradients + source * DIM)
