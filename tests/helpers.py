@@ -32,11 +32,11 @@ def make_trainer(device="cpu", **settings):
     return Trainer(accelerator=device, **(QUIET | defaults | settings))
 
 
-def fit(module, data, device="cpu", callbacks=(), ckpt_path=None, **settings):
+def fit(module, data, device="cpu", callbacks=(), ckpt_path=None, strategy=None, **settings):
     """Train a RecModule. Returns the trainer and this rank's losses."""
     seed_everything(0, verbose=False)
     losses = Losses()
-    trainer = make_trainer(device, strategy=ShardedStrategy(), callbacks=[losses, *callbacks], **settings)
+    trainer = make_trainer(device, strategy=strategy or ShardedStrategy(), callbacks=[losses, *callbacks], **settings)
     trainer.fit(module, data, ckpt_path=ckpt_path)
     return trainer, losses.values
 

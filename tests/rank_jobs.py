@@ -1,6 +1,7 @@
 """Run by each of two ranks, and then of three, for test_ranks.py, which reads what they save."""
 
 import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from recbench.data import InteractionLog, SyntheticClicks, SyntheticSequences, k
 from recbench.embeddings import Frequency, Table, TableOptimizer
 from recbench.embeddings.shards import local_shards
 from recbench.errors import UsageError
-from recbench.training import DenseOptimizer, HSTURetrieval
+from recbench.training import DenseOptimizer, HSTURetrieval, ShardedStrategy
 
 DYNAMIC = {"dynamic": True, "rows": 2048}
 LAYOUTS = {
@@ -170,6 +171,19 @@ def on_three_ranks():
     return results | {"overfilled, resumed": overfilled(3, ckpt_path="overfilled/step=20.ckpt")}
 
 
+def stored_losses(kind, device, ranks):
+    """With no table in FBGEMM, whose plan would want a device for each rank."""
+    module, strategy = make_module(kind, "dynamic_cached", "prefetch"), ShardedStrategy("gloo")
+    module.tables = {
+        name: table if table.dynamic else Table(table.dim, placement="host") for name, table in module.tables.items()
+    }
+    strategy.parallel_devices = [torch.device(device, 0) if device == "cuda" else torch.device(device)] * ranks
+    return fit(module, shared_data(kind), device, strategy=strategy, **TRAINING)[1]
+
+
+def sharing_a_gpu():
+    return {kind: {"losses": stored_losses(kind, "cuda", 2)} for kind in ("ranking", "dlrm")}
+
+
 if __name__ == "__main__":
-    rank, ranks = os.environ["RANK"], os.environ["WORLD_SIZE"]
-    torch.save({"2": on_two_ranks, "3": on_three_ranks}[ranks](), f"rank{rank}of{ranks}.pt")
+    torch.save(globals()[sys.argv[1]](), f"{sys.argv[1]}.rank{os.environ['RANK']}.pt")

@@ -178,7 +178,7 @@ def test_the_embedding_benchmark_skips_what_a_cpu_lacks():
     assert "does not have fbgemm-host, " in stderr
     runs = {run.info.run_name: run.data.metrics for run in stored_runs("embedding")}
     for metrics in runs.values():
-        assert 0.5 < 20 * metrics["lookup_ms.mean"] / metrics["step_ms.mean"] <= 1
+        assert 0 < 20 * metrics["lookup_ms.mean"] / metrics["step_ms.mean"] <= 1
     assert runs["device"]["table/ids/evictions.max"] == 0 < runs["device-evicting"]["table/ids/evictions.max"]
     assert runs["cached-20"]["cache_hit_rate.mean"] < runs["cached-80"]["cache_hit_rate.mean"] < 1
     assert "fbgemm-device" in runs

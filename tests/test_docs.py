@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 from helpers import ROOT, recbench, stored_runs
+from stores import held_ids, make_store, request
 
 from recbench.runner import experiment
 from recbench.training.cli import DryRun
@@ -36,3 +37,11 @@ def test_the_example_model_trains_on_the_example_features_and_tables():
     recbench("run", "own.yaml", "--set=model.tables.plain.dim=4", "--set=model.tables.price.dim=4")
     (run,) = stored_runs("own")
     assert run.data.metrics["flops.mean"] == 6 * 8 * (13 + 50 * 4 + 128)
+
+
+def test_the_example_eviction_policy_evicts_the_first_in():
+    exec(example("embeddings.md", "python"), defined := {})
+    store = make_store(tables="a", rows=3, eviction=defined["FirstInFirstOut"]())
+    for ids in ([1], [2], [3], [1], [4]):
+        store.train(request(store, [ids]))
+    assert set(held_ids(store)) == {2, 3, 4}

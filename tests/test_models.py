@@ -133,7 +133,7 @@ def test_a_window_takes_off_the_flops_of_the_pairs_it_hides(window, context):
     assert flops == pairs * 3.5 * 4 * 8
 
 
-@pytest.mark.parametrize("interaction", ["dot", "dcn"])
+@pytest.mark.parametrize("interaction", ["dot", "dcn", "concat"])
 def test_dlrm_flops_match_torchs_counter(interaction):
     batch, dims = tiny.data("dlrm").batch("train", 0, 0), dict.fromkeys("abc", 8)
     model = DLRMModel(DLRMConfig([16], [32, 8], interaction, 2, 4), 4, dims)

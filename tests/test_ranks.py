@@ -18,11 +18,11 @@ each_case = pytest.mark.parametrize("case", rank_jobs.CASES, ids="-".join)
 MAIN_TABLE = {"ranking": "item", "dlrm": "plain_0"}
 
 
-def launch(ranks, folder):
+def launch(job, ranks, folder, gpu=False):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--standalone", "--local-addr=127.0.0.1"]
-    on_cpu = child_environment() | {"CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([sys.executable, *launcher, rank_jobs.__file__], cwd=folder, env=on_cpu, check=True)
-    return [torch.load(folder / f"rank{rank}of{ranks}.pt", weights_only=False) for rank in range(ranks)]
+    environment = child_environment() | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    subprocess.run([sys.executable, *launcher, rank_jobs.__file__, job], cwd=folder, env=environment, check=True)
+    return [torch.load(folder / f"{job}.rank{rank}.pt", weights_only=False) for rank in range(ranks)]
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +36,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    return launch(2, folder)
+    return launch("on_two_ranks", 2, folder)
 
 
 @pytest.fixture(scope="module")
 def three_ranks(ranks, folder):
-    return launch(3, folder)
+    return launch("on_three_ranks", 3, folder)
 
 
 def mean_losses(ranks, case, key="losses"):
@@ -134,6 +134,13 @@ def test_one_ranks_overflow_stops_all_before_the_checkpoint(ranks, folder):
     assert ranks[0]["overflow"] == ranks[1]["overflow"]
     assert "501 distinct rows" in ranks[0]["overflow"]
     assert not list(folder.glob("overflowed*"))
+
+
+@pytest.mark.gpu
+def test_two_ranks_that_share_a_gpu_prefetch_like_one_cpu(tmp_path):
+    sharing = launch("sharing_a_gpu", 2, tmp_path, gpu=True)
+    for kind in MAIN_TABLE:
+        assert mean_losses(sharing, kind) == pytest.approx(rank_jobs.stored_losses(kind, "cpu", 1), rel=1e-3)
 
 
 def test_retrieval_quality_is_exact_over_uneven_batches(ranks, folder):
