@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,6 +42,7 @@ MOVED_TO_THREE = [
 ]
 TRAINING = {"max_epochs": 2, "val_check_interval": 4}
 PARTS = 6
+MAIN_TABLE = {"ranking": "item", "dlrm": "plain_0"}
 
 
 def make_module(kind, layout, pipeline):
@@ -62,17 +64,23 @@ def join(parts):
     return {torch.Tensor: torch.cat, np.ndarray: np.concatenate}.get(type(first), lambda _: None)(parts)
 
 
-def shared_data(kind):
-    """The same global batches on 1, 2 or 3 ranks."""
+def shared_data(kind, odd=False):
+    """The same global batches on 1, 2 or 3 ranks. If `odd`, their parts differ in size, and some are empty."""
 
     class Joined(SyntheticClicks if kind == "dlrm" else SyntheticSequences):
         def batch(self, *position):
             parts = []
             for number in np.split(np.arange(PARTS), self.ranks)[self.rank]:
                 part = tiny.data(kind, batch_size=3)
+                if odd:
+                    part.batch_size = [number, 0, number // 3, 3][position[-1] % 4]
                 part.trainer = SimpleNamespace(global_rank=number)
                 parts.append(part.batch(*position))
-            return type(parts[0])(**{name: join([vars(part)[name] for part in parts]) for name in vars(parts[0])})
+            parts = [part for part in parts if len(part.labels if kind == "dlrm" else part.item_counts)] or parts[:1]
+            batch = type(parts[0])(**{name: join([vars(part)[name] for part in parts]) for name in vars(parts[0])})
+            if odd and batch.ids.stride():
+                batch.ids[MAIN_TABLE[kind]].values().mul_(-(2**61) - 1)
+            return batch
 
     return tiny.data(kind, Joined)
 
@@ -135,6 +143,16 @@ def overfilled(ranks, callbacks=(), **settings):
     return losses, spooled_rows(perf, torch.distributed.get_rank()).filter(like="table/").sort_index(axis=1)
 
 
+def odd_losses(kind, ranks, device="cpu"):
+    module = make_module(kind, "dynamic_cached", "prefetch")
+    module.tables = {
+        name: replace(table, sharding=None if table.dynamic else "table_wise") for name, table in module.tables.items()
+    }
+    return fit(module, shared_data(kind, odd=True), device, [spooling_callback()], devices=ranks, limit_val_batches=0)[
+        1
+    ]
+
+
 def overflow_on_one_rank():
     module = tiny.module("dlrm", table={"placement": "cached", "cache_rows": 500, "sharding": "table_wise"})
     trainer, _ = fit(module, tiny.data("dlrm"), devices=2)
@@ -157,6 +175,7 @@ def on_two_ranks():
     saver = ModelCheckpoint("overfilled", "{step}", every_n_train_steps=20, save_top_k=-1)
     results["overfilled"] = overfilled(2, [saver], enable_checkpointing=True)
     results["overfilled, resumed"] = overfilled(2, ckpt_path="overfilled/step=20.ckpt")
+    results["odd"] = {kind: odd_losses(kind, 2) for kind in MAIN_TABLE}
     results["overflow"] = overflow_on_one_rank()
     results["retrieval"] = [
         untrained_retrieval(Path(), Table(8, placement=place), devices=2) for place in ("device", "host")

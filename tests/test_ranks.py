@@ -8,14 +8,12 @@ import pytest
 import rank_jobs
 import torch
 from helpers import child_environment, fit
-from rank_jobs import shared_data
+from rank_jobs import MAIN_TABLE, shared_data
 
 from recbench.embeddings import Table
-from recbench.errors import UsageError
 from recbench.kernels.tables.hashing import initial_rows, table_salt
 
 each_case = pytest.mark.parametrize("case", rank_jobs.CASES, ids="-".join)
-MAIN_TABLE = {"ranking": "item", "dlrm": "plain_0"}
 
 
 def launch(job, ranks, folder, gpu=False):
@@ -104,11 +102,7 @@ def test_all_pipelines_give_the_same_losses(ranks):
 def test_a_checkpoint_of_two_ranks_continues_on_two_and_on_one(ranks, folder, case):
     expected = mean_losses(ranks, case)[3:]
     assert mean_losses(ranks, case, "resumed") == pytest.approx(expected, rel=1e-6)
-    if case[1] == "dynamic_column_wise":
-        with pytest.raises(UsageError, match="Column-wise ones need the number of ranks"):
-            rank_jobs.resumed_losses(case, folder)
-    else:
-        assert rank_jobs.resumed_losses(case, folder) == pytest.approx(expected, rel=1e-4)
+    assert rank_jobs.resumed_losses(case, folder) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("case", rank_jobs.MOVED_TO_THREE, ids="-".join)
@@ -137,10 +131,23 @@ def test_one_ranks_overflow_stops_all_before_the_checkpoint(ranks, folder):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", MAIN_TABLE)
+def test_empty_batches_and_odd_ids_on_a_gpu(kind):
+    on_gpu = rank_jobs.odd_losses(kind, 1, "cuda")
+    torch.distributed.destroy_process_group()
+    assert on_gpu == pytest.approx(rank_jobs.odd_losses(kind, 1), rel=1e-3)
+
+
+@pytest.mark.gpu
 def test_two_ranks_that_share_a_gpu_prefetch_like_one_cpu(tmp_path):
     sharing = launch("sharing_a_gpu", 2, tmp_path, gpu=True)
     for kind in MAIN_TABLE:
         assert mean_losses(sharing, kind) == pytest.approx(rank_jobs.stored_losses(kind, "cpu", 1), rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", MAIN_TABLE)
+def test_unequal_and_empty_batches_with_odd_ids_train_like_one_rank(ranks, kind):
+    assert mean_losses(ranks, "odd", kind) == pytest.approx(rank_jobs.odd_losses(kind, 1), rel=1e-4)
 
 
 def test_retrieval_quality_is_exact_over_uneven_batches(ranks, folder):

@@ -74,8 +74,8 @@ class Dictionary:
 
 def saved_and_loaded(store, target):
     with tempfile.TemporaryDirectory() as folder:
-        snapshots.save(store, Path(folder))
-        snapshots.load(target, Path(folder), snapshots.describe(store))
+        snapshots.save(store, Path(folder), "id")
+        snapshots.load(target, Path(folder), "id", snapshots.describe(store))
     return target
 
 
@@ -171,6 +171,24 @@ def test_each_policy_picks_its_victim(eviction, victim, device):
     assert set(held_ids(store)) == {1, 2, 3, 4} - {victim}
 
 
+def test_an_expired_row_goes_before_a_live_one_however_common_it_was(device):
+    store = make_store(device, "a", rows=4, eviction=Frequency(ttl=2))
+    train(store, [1, 2, 3] * 50, [], [], [10], [11], [12])
+    assert {10, 11, 12} < set(held_ids(store))
+
+
+def test_a_prefetched_batch_that_is_dropped_protects_no_rows(device):
+    store = make_store(device, "a", rows=8, placement="cached", cache_rows=8, eviction=TimeToLive(9))
+    train(store, [], range(4))
+    store.prefetch(request(store, [range(4, 8)]))
+    store.end_epoch()
+    store.prefetch(request(store, [range(8, 12)]))
+    with recording_to(reports := Reports()):
+        train(store, range(8, 12))
+    assert set(held_ids(store)) == {*range(4), *range(8, 12)}
+    assert (reports.row["evictions"], reports.row["rows_held"]) == (4, 8)
+
+
 def test_a_policy_of_ones_own(device):
     class Newest(Eviction):
         def score(self, previous, sightings, step):
@@ -240,7 +258,7 @@ def test_empty_bags_and_an_empty_batch(placement, device):
 def test_what_does_not_fit_raises_by_the_next_step_and_before_a_checkpoint(table, ids, message, device, tmp_path):
     for go_on in (
         lambda store: store.train(request(store, [[0]])),
-        lambda store: snapshots.save(store, tmp_path / "x"),
+        lambda store: snapshots.save(store, tmp_path / "x", "id"),
     ):
         store = make_store(device, "a", **table)
         with pytest.raises(UsageError, match=message):  # noqa: PT012
@@ -279,9 +297,9 @@ def test_a_full_table_loads_whole_on_other_ranks(before, after, dynamic, tmp_pat
     batches = torch.randint(300 if dynamic else 101, (40, 40), generator=torch.Generator().manual_seed(0))
     for store in old:
         train(store, *(ids[store.share.owner_of(ids, dynamic) == store.share.rank] for ids in batches))
-        snapshots.save(store, tmp_path)
+        snapshots.save(store, tmp_path, "id")
     for store in new:
-        snapshots.load(store, tmp_path, snapshots.describe(old[0]))
+        snapshots.load(store, tmp_path, "id", snapshots.describe(old[0]))
     assert sum(isinstance(key, int) for key in contents(old)) >= 101
     assert contents(new) == contents(old)
 
@@ -295,3 +313,19 @@ def test_a_snapshot_is_refused_by_a_table_that_would_lose_or_misread_it():
     for change in ({"optimizer": "sgd"}, {"dtype": "fp16"}, {"eviction": Frequency()}, {"dynamic": False}):
         with pytest.raises(UsageError, match="was saved as 8 × fp32, rowwise_adagrad, Recency"):
             saved_and_loaded(store, make_store(tables="a", rows=16, placement="host", **change))
+
+
+def test_a_damaged_or_misplaced_file_is_refused(tmp_path):
+    store = make_store(rows=500, prefill=500)
+    snapshots.save(store, tmp_path, "id")
+    first, second = sorted(tmp_path.glob("*.pt"))
+    sound, middle = first.read_bytes(), first.stat().st_size * 2 // 3
+    for content, save_id, message in [
+        (sound, "another", "from another checkpoint"),
+        (second.read_bytes(), "id", "table or rank"),
+        (sound[:middle], "id", "missing or damaged"),
+        (sound[:middle] + bytes(64) + sound[middle + 64 :], "id", "checksum is wrong"),
+    ]:
+        first.write_bytes(content)
+        with pytest.raises(UsageError, match=message):
+            snapshots.load(store, tmp_path, save_id, snapshots.describe(store))

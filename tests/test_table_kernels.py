@@ -47,6 +47,7 @@ CASES = {
     "tight": ({"rows": 130, "optimizer": "adam", "dim": 12}, "sequence"),
     "frequency": ({"rows": 200, "eviction": Frequency(half_life=1), "optimizer": "sgd"}, "weighted"),
     "expiry": ({"rows": 200, "eviction": TimeToLive(2), "admit_after": 2, "dtype": "fp16", "dim": 4}, "sequence"),
+    "frequency and expiry": ({"rows": 200, "eviction": Frequency(ttl=2)}, "sequence"),
     "host": ({"rows": 200, "placement": "host", "optimizer": "adam", "dtype": "fp16"}, "weighted"),
     "cached": ({"rows": 200, "placement": "cached", "cache_rows": 130, "dim": 20}, "plain"),
     "static": ({"rows": 1000, "dynamic": False, "placement": "cached", "cache_rows": 130}, "sequence"),

@@ -96,6 +96,10 @@ class SequenceBatch(Batch):
     """[items], in seconds."""
     holdout: Holdout | None = None
 
+    def __post_init__(self) -> None:
+        if self.ids is not None and not self.ids.stride():  # TorchRec cannot look up no sequences, but an empty one.
+            self.ids = keyed_ids(dict.fromkeys(self.ids.keys(), (np.zeros(1, np.int32), np.zeros(0, np.int64))))
+
     @classmethod
     def of(
         cls,

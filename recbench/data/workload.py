@@ -16,7 +16,7 @@ _ENOUGH_IDS = 10_000_000
 
 def mean_lengths(batch: Batch) -> dict[str, float]:
     return {
-        name: count / max(ids.stride(), 1)
+        name: count / ids.stride()
         for ids in _id_fields(batch)
         for name, count in zip(ids.keys(), ids.length_per_key(), strict=True)
     }
@@ -40,7 +40,7 @@ def describe_workload(batches: Iterable[Batch]) -> dict[str, Any]:
 
 
 def _id_fields(batch: Batch) -> list[KeyedJaggedTensor]:
-    return [ids for ids in (batch.ids, batch.weighted_ids) if ids is not None]
+    return [ids for ids in (batch.ids, batch.weighted_ids) if ids is not None and ids.stride()]
 
 
 def _describe_feature(batches: list[JaggedTensor]) -> dict[str, float]:

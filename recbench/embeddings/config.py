@@ -14,6 +14,8 @@ from recbench.kernels.tables.rows import OptimizerName, UpdateRule
 
 Sharding = Literal["table_wise", "row_wise", "column_wise", "data_parallel"]
 
+_LARGEST_COUNT = 10**7
+
 
 @dataclass(frozen=True)
 class Table:
@@ -29,6 +31,7 @@ class Table:
         cache_rows: The size of that cache, over all ranks.
         cache_share: The same, as a share of the rows.
         sharding: How the table is spread over the ranks. Leave it out for the planner to choose.
+        slices: How many equal slices a column-wise table has. Leave it out for two, or as many as keep them 512 wide.
         eviction: Which rows a full dynamic table gives up. Leave it out for the least recently used.
         admit_after: A dynamic table gives an id a row only once it has seen it this often.
         waiting_rows: For how many ids without a row it counts, over all ranks. Leave it out for as many as `rows`.
@@ -44,13 +47,14 @@ class Table:
     cache_rows: int | None = None
     cache_share: float | None = None
     sharding: Sharding | None = None
+    slices: int | None = None
     eviction: Eviction | None = None
     admit_after: int = 1
     waiting_rows: int | None = None
     prefill: int = 0
 
     def __post_init__(self) -> None:
-        require_at_least(1, rows=self.rows, cache_rows=self.cache_rows)
+        require_at_least(1, rows=self.rows, cache_rows=self.cache_rows, slices=self.slices)
         require_at_least(1, admit_after=self.admit_after, waiting_rows=self.waiting_rows)
         require_at_least(0, init_range=self.init_range, prefill=self.prefill)
         if self.dim < 4 or self.dim % 4:
@@ -75,12 +79,19 @@ class Table:
     def _check_policies(self) -> None:
         if not self.dynamic and (self.eviction or self.admit_after > 1 or self.prefill):
             raise UsageError("eviction, admit_after and prefill are for dynamic tables. Set dynamic, or remove them.")
+        for name, value in {"admit_after": self.admit_after, "ttl": self.eviction and self.eviction.ttl}.items():
+            if isinstance(value, int) and value > _LARGEST_COUNT:
+                raise UsageError(f"{name} must be at most {_LARGEST_COUNT:,}, not {value:,}.")
         if self.waiting_rows and self.admit_after == 1:
             raise UsageError("No id waits when admit_after is 1. Raise it, or remove waiting_rows.")
         if self.rows and self.prefill > self.rows:
             raise UsageError(f"prefill ({self.prefill:,}) cannot be more than rows ({self.rows:,}).")
 
     def _check_sharding(self) -> None:
+        if self.slices and self.sharding != "column_wise":
+            raise UsageError("Only a column-wise table has slices. Set sharding to column_wise, or remove them.")
+        if self.slices and self.dim % (4 * self.slices):
+            raise UsageError(f"{self.slices} slices of a dim of {self.dim} are not each a multiple of 4 wide.")
         if self.sharding == "data_parallel" and (self.dynamic or self.placement != "device" or self.dtype != "fp32"):
             raise UsageError(
                 "A data_parallel table has a gradient for every row, so it must be static, fp32 and on the device. "

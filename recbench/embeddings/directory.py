@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from recbench.embeddings.eviction import Recency
+from recbench.embeddings.expiry import ExpiryCount
 from recbench.embeddings.id_map import Entries, IdMap
 from recbench.embeddings.share import Share
 from recbench.embeddings.specs import TableSpec
@@ -47,6 +48,9 @@ class StaticDirectory:
         rows = self.find(distinct, lanes, step)
         status = torch.full_like(rows, Status.FOUND, dtype=torch.int8)
         return Admitted(rows, status, [Counts(("rows_touched",), (rows >= 0).sum()[None])])
+
+    def release(self, step: int) -> None:
+        pass
 
     def check(self) -> None:
         if self._strayed_on_host:
@@ -103,11 +107,9 @@ class DynamicDirectory:
         if self.waiting:
             known = self.id_map.find(ids, sightings, lanes, step) >= 0
             sightings = sightings * (known | self.waiting.lets_in(ids, sightings * ~known, lanes, step))
-        held_before = self._unexpired(step - 1) if self.id_map.eviction.ttl else None
         rows, status, _, counts = self.id_map.assign(ids, sightings, lanes, step, in_flight)
-        if held_before is not None:  # An expired row counts as evicted at once, though it is reused only later.
-            counts[:, 3] = self._unexpired(step)
-            counts[:, 2] = held_before + counts[:, 1] - counts[:, 3]
+        if self._expiry:
+            counts = torch.cat([counts[:, :2].sum(dim=0), self._expiry.advance(rows, status, step)])[None]
         names = ("rows_touched", "inserts", "evictions", "rows_held") * len(counts)
         return Admitted(rows, status, [Counts(names, counts.view(-1))])
 
@@ -116,14 +118,20 @@ class DynamicDirectory:
         never, tables = torch.zeros_like(ids, dtype=torch.int32), len(self.id_map.tables)
         scores = self.id_map.eviction.score(torch.full_like(ids, -torch.inf, dtype=torch.float64), never + 1, 0)
         self.id_map.restore([Entries(ids, never, never, scores)] * tables, [0] * tables)
+        self.recount(step=0)
+
+    def release(self, step: int) -> None:
+        self.id_map.release(step)
+        if self.waiting:
+            self.waiting.id_map.release(step)
+        self.recount(step - 1)
+
+    def recount(self, step: int) -> None:
+        """Whenever the map has changed other than by a batch. `step` is the last one trained."""
+        ttl = self.id_map.eviction.ttl
+        self._expiry = ExpiryCount(self.id_map.state, ttl, step) if ttl else None
 
     def check(self) -> None:
         if self.waiting:
             self.waiting.id_map.check()
         self.id_map.check()
-
-    def _unexpired(self, step: int) -> Tensor:
-        state = self.id_map.state
-        if not (cutoff := self.id_map.expired_before(step)):
-            return state.cursors[:, 0].clone()
-        return (state.last_used.view(-1, state.capacity) >= cutoff).sum(dim=1, dtype=torch.int32)

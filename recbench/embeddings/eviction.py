@@ -24,6 +24,10 @@ class Eviction(ABC):
             step: The batch's number, from 1.
         """
 
+    def describe(self) -> str:
+        """A checkpoint's scores load only under a policy that describes itself alike."""
+        return type(self).__name__
+
 
 class Recency(Eviction):
     """Evicts the least recently used."""
@@ -59,3 +63,6 @@ class Frequency(Eviction):
     def score(self, previous: Tensor, sightings: Tensor, step: int) -> Tensor:
         # Later sightings weigh more, which ranks rows as decay would, and visits no idle row. In logs, to stay finite.
         return torch.logaddexp2(previous, sightings.double().log2_().add_(step / self.half_life))
+
+    def describe(self) -> str:
+        return f"{super().describe()} with a half-life of {self.half_life:g}"

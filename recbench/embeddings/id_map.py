@@ -38,6 +38,7 @@ class IdMap:
     ) -> None:
         """`setting` is what a user has to raise if a batch does not fit."""
         self.tables, self.eviction, self._kernels, self._setting = tables, eviction, kernels, setting
+        self._in_flight = 1
         self._allocate(capacity, device)
 
     @property
@@ -60,8 +61,14 @@ class IdMap:
                 raise UsageError(f"{type(self.eviction).__name__}.score must return a tensor like `previous`.")
             return scores.double().contiguous()
 
+        self._in_flight = in_flight
         clock = Clock(step, max(step + 1 - in_flight, 1), self.expired_before(step))
         return self._kernels.assign(self.state, keys, sightings, lanes, clock, rescore)
+
+    def release(self, step: int) -> None:
+        """The batch `step` was prefetched, but will not be trained. Its rows stay, as if it were long done."""
+        for stamps in (self.state.last_used, self.state.born):
+            stamps.masked_fill_(stamps == step, max(step - 2, 0))
 
     def expired_before(self, step: int) -> int:
         return max(step - self.eviction.ttl, 0) if self.eviction.ttl else 0
@@ -70,10 +77,10 @@ class IdMap:
         """Raises if a batch that the device has got to did not fit."""
         if self._overflow.any():
             table = self._overflow.argmax()
+            beside = " beside those of the batch before, as prefetch needs" if self._in_flight > 1 else ""
             raise UsageError(
                 f"A batch needs {self._overflow[table]:,} distinct rows of table {self.tables[table]!r} on this rank. "
-                f"They do not fit in {self.capacity:,}, which under prefetch must hold the batch before as well. "
-                f"Raise {self._setting}, or lower data.batch_size."
+                f"They do not fit in {self.capacity:,}{beside}. Raise {self._setting}, or lower data.batch_size."
             )
 
     def rows_in_use(self, table: int) -> slice:

@@ -54,6 +54,9 @@ class OnDevice:
     def flush(self) -> None:
         """Makes `home` current."""
 
+    def release(self, step: int) -> None:
+        """The batch `step` was brought in, but will not be trained."""
+
     def check(self) -> None:
         pass
 
@@ -145,6 +148,9 @@ class Cached(OnHost):
         """Fills the cache with the rows that its index names."""
         for slots, rows in self._contents():
             self._kernels.exchange(self.cache, slots, self.home, load=rows)
+
+    def release(self, step: int) -> None:
+        self.index.release(step)
 
     def check(self) -> None:
         self.index.check()

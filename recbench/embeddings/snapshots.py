@@ -7,10 +7,12 @@ Each owning rank writes a file for each table, which `torch.load` reads:
     waiting   the same for the ids that wait for admission, with their count, `seen`
     cache     the same for the cache, whose keys are row numbers
     counts    with a store's first table: the metrics of the batch that was prefetched, if one was
+    origin    the save, table and rank that it is from
 """
 
 import hashlib
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,7 @@ def describe(store: RowStore) -> dict[str, Saved]:
     }
 
 
-def save(store: RowStore, folder: Path) -> None:
+def save(store: RowStore, folder: Path, save_id: str) -> None:
     store.settle()
     store.placement.flush()
     store.settle()
@@ -60,12 +62,13 @@ def save(store: RowStore, folder: Path) -> None:
         counts = store.ahead.counts if store.ahead else store.restored_counts
         pending = [(list(names), values.tolist()) for names, values in counts] if counts and not table else None
         records = _alone(placement.home.records[used])
-        torch.save({**saved, "records": records, "counts": pending}, _file(folder, spec, store.share.rank))
+        path = _file(folder, spec, store.share.rank)
+        torch.save({**saved, "records": records, "counts": pending, "origin": f"{save_id}/{path.name}"}, path)
 
 
-def load(store: RowStore, folder: Path, described: dict[str, Saved]) -> None:
+def load(store: RowStore, folder: Path, save_id: str, described: dict[str, Saved]) -> None:
     store.settle()
-    sources = [_Source(store, spec, folder, described[_key(spec)]) for spec in store.specs]
+    sources = [_Source(store, spec, folder, save_id, described[_key(spec)]) for spec in store.specs]
     directory, capacity = store.directory, store.directory.capacity
     if isinstance(directory, DynamicDirectory):
         _load_maps(directory, sources)
@@ -87,7 +90,7 @@ def load(store: RowStore, folder: Path, described: dict[str, Saved]) -> None:
 class _Source:
     """The files of one table that may have rows for this rank. They are mapped, not read whole."""
 
-    def __init__(self, store: RowStore, spec: TableSpec, folder: Path, described: Saved) -> None:
+    def __init__(self, store: RowStore, spec: TableSpec, folder: Path, save_id: str, described: Saved) -> None:
         if described["form"] != _form(store):
             raise UsageError(f"Table {spec.name!r} was saved as {described['form']}, not {_form(store)}.")
         self.spec, self.step, self._share = spec, described["step"], store.share
@@ -97,7 +100,7 @@ class _Source:
         owners, rank = range(*described["owners"]), store.share.rank
         self.same_share = owners == store.share.owners and rank in owners
         self._savers = [Share(owners, saver) for saver in ([rank] if self.same_share else owners)]
-        self.files = [_read(_file(folder, spec, saver.rank)) for saver in self._savers]
+        self.files = [_read(_file(folder, spec, saver.rank), save_id) for saver in self._savers]
 
     def own(self, part: str, column: str) -> Tensor:
         """A column of a saved map, for the keys that are now this rank's."""
@@ -134,6 +137,7 @@ def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
                 f"this rank. Raise {source.spec.setting}.rows."
             )
     directory.id_map.restore(tables, [source.hand("map") for source in sources])
+    directory.recount(sources[0].step)
     if waiting := directory.waiting:
         waiting.id_map.restore(
             [each.entries("waiting") for each in sources], [each.hand("waiting") for each in sources]
@@ -158,11 +162,17 @@ def _load_cache(placement: Cached, sources: list[_Source], capacity: int) -> Non
     placement.reload()
 
 
-def _read(path: Path) -> Saved:
+def _read(path: Path, save_id: str) -> Saved:
     try:
-        return torch.load(path, mmap=True, weights_only=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        with zipfile.ZipFile(path) as archive:  # torch.save writes checksums, but torch.load ignores them.
+            if archive.testzip():
+                raise zipfile.BadZipFile("a checksum is wrong")
+        saved = torch.load(path, mmap=True, weights_only=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
         raise UsageError(f"{path} is missing or damaged: {error}") from None
+    if saved.get("origin") != f"{save_id}/{path.name}":
+        raise UsageError(f"{path} is from another checkpoint, table or rank.")
+    return saved
 
 
 def _saved_map(id_map: IdMap, table: int) -> Saved:
@@ -180,7 +190,7 @@ def _form(store: RowStore) -> str:
     table, directory = store.spec.table, store.directory
     parts = [f"{store.layout.dim} × {table.dtype}", store.layout.optimizer]
     if isinstance(directory, DynamicDirectory):
-        parts += [type(directory.id_map.eviction).__name__, "admission" if directory.waiting else "no admission"]
+        parts += [directory.id_map.eviction.describe(), "admission" if directory.waiting else "no admission"]
     return ", ".join(parts)
 
 

@@ -42,9 +42,9 @@ class TableSpec:
     def waiting_rows(self) -> int:
         return self.table.waiting_rows or self.rows if self.table.admit_after > 1 else 0
 
-    def slices(self, ranks: int) -> list["TableSpec"]:
-        """For column-wise sharding: the widest equal slices that give each rank one, in whole vectors of 4."""
-        widest = max(4, min(self.dim // ranks, _WIDEST_SLICE))
+    def slices(self) -> list["TableSpec"]:
+        """For column-wise sharding: they do not depend on the ranks, so that checkpoints load on any number."""
+        widest = self.dim // self.table.slices if self.table.slices else max(4, min(self.dim // 2, _WIDEST_SLICE))
         width = max(width for width in range(4, widest + 1, 4) if self.dim % width == 0)
         return [replace(self, columns=range(start, start + width)) for start in range(0, self.dim, width)]
 

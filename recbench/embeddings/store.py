@@ -110,6 +110,15 @@ class RowStore:
         self._side.drain()
         self._check()
 
+    def end_epoch(self) -> None:
+        """If it was cut short, the batch that was prefetched will never be trained."""
+        self.settle()
+        if self.ahead or self.restored_counts:
+            self.ahead = self.restored_counts = None
+            self.directory.release(self.step + 1)
+            self.placement.release(self.step + 1)
+            self.settle()
+
     def read(self, source: Rows, slots: Tensor, inverse: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
         if bags:
             return self.kernels.pool(source, slots, inverse, bags)

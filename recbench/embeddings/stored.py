@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.embedding_types import KJTList
@@ -98,5 +99,14 @@ class StoredCollection(ShardedModule):
         return values.view(features.stride(), len(self.specs) * store.layout.dim) if self._pooled else values
 
     def output_dist(self, ctx: _Context, output: Tensor) -> _Pending:
-        exchange = self._output_dist(output, ctx.sharding_contexts[0]) if self._input_dists else NoWait(output)
+        exchange = self._send_back(output, ctx.sharding_contexts[0]) if self._input_dists else NoWait(output)
         return _Pending(exchange, self._names, None if self._pooled else ctx.sizes)
+
+    def _send_back(self, output: Tensor, context: SequenceShardingContext) -> Any:
+        samples = context.batch_size_per_rank
+        if not self._pooled or len(set(samples)) == 1:
+            return self._output_dist(output, context)
+        # Gloo cannot gather the gradients of unequal batches.
+        exchange = self._output_dist(pad_sequence(list(output.split(samples)), batch_first=True).flatten(0, 1))
+        exchange.callbacks.append(lambda padded: padded[: samples[dist.get_rank()]])
+        return exchange

@@ -170,7 +170,7 @@ class Tables(nn.Module):
             elif holder == "fbgemm":  # TorchRec's sequence lookups have one width.
                 members[f"static{weighted}" + ("" if self.pooled else f"_{spec.dim}")].append(spec)
             elif sharding == "column_wise":
-                members.update({f"stored_{spec.name}:{part.columns.start}": [part] for part in spec.slices(ranks)})
+                members.update({f"stored_{spec.name}:{part.columns.start}": [part] for part in spec.slices()})
             elif sharding == "table_wise" and ranks > 1:
                 members[f"stored_{spec.name}"].append(spec)
             else:

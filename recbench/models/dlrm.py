@@ -1,5 +1,6 @@
 """DLRM, from TorchRec's parts."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchrec.models.dlrm import DenseArch, InteractionArch, InteractionDCNArch, OverArch
+from torchrec.models.dlrm import DenseArch, InteractionArch, OverArch
 from torchrec.modules.crossnet import LowRankCrossNet
 
 from recbench.data import ClickBatch
@@ -50,7 +51,7 @@ class DLRMModel(Model):
         joined, vectors = config.interaction == "concat", len(dims) + 1
         dim = config.bottom[-1] if joined else common_dim(dims, f"DLRM's {config.interaction} interaction")
         self.bottom = DenseArch(dense_features, config.bottom if joined else [*config.bottom, dim])
-        self.interaction: nn.Module | None = None
+        self.interaction: nn.Module = nn.Identity()
         if joined:
             width, interaction_products = dim + sum(dims.values()), 0
         elif config.interaction == "dot":
@@ -59,9 +60,9 @@ class DLRMModel(Model):
             interaction_products = vectors * vectors * dim
         else:
             width = vectors * dim
-            self.interaction = InteractionDCNArch(
-                len(dims), LowRankCrossNet(width, config.cross_layers, config.cross_rank)
-            )
+            # Not TorchRec's wrapper of it, which fails on an empty batch.
+            crossnet = LowRankCrossNet(width, config.cross_layers, config.cross_rank)
+            self.interaction = nn.Sequential(OrderedDict(crossnet=crossnet))
             interaction_products = config.cross_layers * 2 * width * config.cross_rank
         self.top = OverArch(width, [*config.top, 1])
 
@@ -72,10 +73,10 @@ class DLRMModel(Model):
     def forward(self, batch: ClickBatch, embeddings: Mapping[str, Tensor]) -> Output:
         dense = self.bottom(batch.dense)  # [samples, dim]
         sparse = torch.cat([embeddings[name] for name in self.features], dim=1).to(dense.dtype)
-        if self.interaction:
+        if isinstance(self.interaction, InteractionArch):
             features = self.interaction(dense, sparse.unflatten(1, (len(self.features), dense.shape[1])))
         else:
-            features = torch.cat([dense, sparse], dim=1)
+            features = self.interaction(torch.cat([dense, sparse], dim=1))
         logits = self.top(features).float()  # [samples, 1]
         labels = batch.labels[:, None]
         return Output(F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"), len(labels), logits, labels)

@@ -144,7 +144,7 @@ def _constraints(spec: TableSpec, ranks: int, ids_per_sample: Mapping[str, float
     free_choice = ["table_wise"] if ranks == 1 or leaves_a_rank_empty else ["table_wise", "row_wise"]
     return ParameterConstraints(
         sharding_types=[spec.table.sharding] if spec.table.sharding else free_choice,
-        min_partition=spec.slices(ranks)[0].dim,
+        min_partition=spec.slices()[0].dim,
         pooling_factors=[max(ids_per_sample.get(spec.name, 1.0), 0.01)],
         is_weighted=spec.weighted,
     )

@@ -5,7 +5,9 @@ weights with their optimizer. `tables/` is a torch.distributed.checkpoint of the
 `stores/` has each rank's part of the dynamic and offloaded ones.
 """
 
+import pickle
 import shutil
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -32,9 +34,15 @@ def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
     dist.barrier()
     if state := tables.sharded_state():
         dcp.save(state, checkpoint_id=draft / "tables")
-    _for_each_store(tables, lambda store: snapshots.save(store, draft / "stores"))
+    dist.broadcast_object_list(save_id := [uuid.uuid4().hex])
+    _for_each_store(tables, lambda store: snapshots.save(store, draft / "stores", save_id[0]))
     if dist.get_rank() == 0:
-        layout = {"format_version": FORMAT_VERSION, "ranks": dist.get_world_size(), "stored": _stored(tables)}
+        layout = {
+            "format_version": FORMAT_VERSION,
+            "ranks": dist.get_world_size(),
+            "stored": _stored(tables),
+            "save_id": save_id[0],
+        }
         torch.save({**checkpoint, "recbench": layout}, draft / "trainer.pt")
         if path.exists():
             _remove(previous)
@@ -46,7 +54,10 @@ def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
 def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
     """Fills the tables in place, and returns the rest."""
     check_exists(path)
-    checkpoint = torch.load(path / "trainer.pt", map_location="cpu", weights_only=weights_only)
+    try:
+        checkpoint = torch.load(path / "trainer.pt", map_location="cpu", weights_only=weights_only)
+    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        raise UsageError(f"Cannot read {path / 'trainer.pt'}, which may be damaged: {error!r}") from None
     layout = checkpoint["recbench"]
     if layout["format_version"] > FORMAT_VERSION:
         raise UsageError(f"{path} was written by a newer recbench. Upgrade to read it.")
@@ -54,15 +65,16 @@ def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
     if stored.keys() != wanted.keys():
         raise UsageError(
             f"The dynamic and offloaded tables of {path} are {sorted(stored)}, not {sorted(wanted)}. "
-            "Match them in model.tables. Column-wise ones need the number of ranks that saved them."
+            "Match them in model.tables. Under Adam on a CPU, every table counts as one of those."
         )
     try:
         if state := tables.sharded_state():
             dcp.load(state, checkpoint_id=path / "tables")
-        _for_each_store(tables, lambda store: snapshots.load(store, path / "stores", stored))
+        _for_each_store(tables, lambda store: snapshots.load(store, path / "stores", layout["save_id"], stored))
     except (dcp.CheckpointException, UsageError) as error:
         cause = error if isinstance(error, UsageError) else next(iter(error.failures.values()))[0]
-        raise UsageError(f"Cannot load the tables of {path}. Use the config that made it. {cause}") from None
+        detail = str(cause) or f"Or a file is damaged: {cause!r}"
+        raise UsageError(f"Cannot load the tables of {path}. Use the config that made it. {detail}") from None
     tables.set_optimizer_step(checkpoint["global_step"])
     return checkpoint
 
@@ -80,6 +92,8 @@ def _for_each_store(tables: Tables, action: Callable[[RowStore], None]) -> None:
             action(store)
     except UsageError as error:
         failure = str(error)
+    except (OSError, RuntimeError) as error:  # Such as a full disk.
+        failure = f"Rank {dist.get_rank()} failed on its part of the checkpoint: {error}"
     dist.all_gather_object(failures, failure)
     if any(failures):
         raise UsageError(next(filter(None, failures)))

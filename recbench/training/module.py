@@ -153,8 +153,6 @@ class RecModule(LightningModule, ABC):
         assert self._pipeline is not None
         if self._batches is None:
             self._pipeline.reset()
-            for store in self.recommender.tables.stores():
-                store.ahead = None  # Left over, if the last epoch was cut short.
             self._batches = timed_batches(self.train_loader, self.current_epoch, batch_idx, self._epoch_end(batch_idx))
         batch, loss = self._pipeline.progress(self._batches)
         self._ran_ahead = self._ran_ahead or self._pipeline.describe()
@@ -165,7 +163,7 @@ class RecModule(LightningModule, ABC):
     def on_train_epoch_end(self) -> None:
         self._batches = None
         for store in self.recommender.tables.stores():
-            store.settle()
+            store.end_epoch()
 
     def on_train_end(self) -> None:
         if self._pipeline:

@@ -182,9 +182,10 @@ def _prefer(last_used: Array, scores: Array, first: int, victims: Array, lowest:
     """Offers each key the next of the rows from `first` on. Without branches, so that it is vectorised."""
     last_used, scores = last_used[first:], scores[first:]
     for turn in range(len(victims)):
-        better = (last_used[turn] < clock.protected_from) & ((scores[turn] < lowest[turn]) | (victims[turn] < 0))
+        score = -np.inf if last_used[turn] < clock.expired_before else scores[turn]
+        better = (last_used[turn] < clock.protected_from) & ((score < lowest[turn]) | (victims[turn] < 0))
         victims[turn] = first + turn if better else victims[turn]
-        lowest[turn] = scores[turn] if better else lowest[turn]
+        lowest[turn] = score if better else lowest[turn]
 
 
 @_compiled

@@ -41,7 +41,7 @@ def assign(state: MapState, keys: Tensor, wanted: Tensor, lanes: Lanes, clock: C
     usage = state.last_used, state.born, state.cursors, tallies, capacity, step, clock.protected_from
     stamps = state.last_used, state.scores, previous, tallies, capacity, step, clock.expired_before
     _touch[grid](*batch, keys, wanted, *index, *stamps, _BLOCK)
-    _choose[grid](*batch, state.scores, *usage, _BLOCK)
+    _choose[grid](*batch, state.scores, *usage, clock.expired_before, _BLOCK)
     _conclude[1, tables](*batch, evicted, counts, state.overflow, blocks, *usage, 2048)
     _unlink[grid](*batch, evicted, *index, state.born, capacity, _BLOCK)
     _link[grid](*batch, keys, rescore(previous), *index, state.born, state.scores, capacity, step, _BLOCK)
@@ -118,11 +118,11 @@ def _take(
     tl.store(born + row, _LEAVING, taken)
 
 
-@triton.jit(do_not_specialize=["capacity", "step", "protected_from"])
+@triton.jit(do_not_specialize=["capacity", "step", "protected_from", "expired_before"])
 def _choose(
     bounds: tl.tensor, rows: tl.tensor, status: tl.tensor, scores: tl.tensor, last_used: tl.tensor, born: tl.tensor,
     cursors: tl.tensor, tallies: tl.tensor, capacity: tl.tensor, step: tl.tensor, protected_from: tl.tensor,
-    BLOCK: tl.constexpr,
+    expired_before: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Missing keys take the free rows in turn. Each of the rest takes the lowest score among samples of its own."""
     table, block, blocks = tl.program_id(1), tl.program_id(0), tl.num_programs(0)
@@ -142,9 +142,9 @@ def _choose(
                 offset = turn + sample * stride
                 sampled = evicting & (offset < size)
                 other = (table * capacity + tl.where(hand + offset < size, hand, hand - size) + offset).to(tl.int32)
-                idle = sampled & (tl.load(last_used + other, sampled, other=0) < protected_from)
-                score = tl.load(scores + other, sampled, other=0)
-                better = idle & ((score < lowest) | (row < 0))
+                used = tl.load(last_used + other, sampled, other=0)
+                score = tl.where(used < expired_before, float("-inf"), tl.load(scores + other, sampled, other=0))
+                better = sampled & (used < protected_from) & ((score < lowest) | (row < 0))
                 row, lowest = tl.where(better, other, row), tl.where(better, score, lowest)
         tl.store(_tally(tallies, _UNLUCKY, blocks) + block, count_of(evicting & (row < 0)))
         tl.debug_barrier()
