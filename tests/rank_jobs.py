@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,6 +44,13 @@ MOVED_TO_THREE = [
 TRAINING = {"max_epochs": 2, "val_check_interval": 4}
 PARTS = 6
 MAIN_TABLE = {"ranking": "item", "dlrm": "plain_0"}
+
+
+class SameStart(ShardedStrategy):
+    """Draws the dense weights on the CPU. Lightning would use the GPU, whose random numbers differ."""
+
+    def tensor_init_context(self, empty_init=None):
+        return nullcontext()
 
 
 def make_module(kind, layout, pipeline):
@@ -148,9 +156,8 @@ def odd_losses(kind, ranks, device="cpu"):
     module.tables = {
         name: replace(table, sharding=None if table.dynamic else "table_wise") for name, table in module.tables.items()
     }
-    return fit(module, shared_data(kind, odd=True), device, [spooling_callback()], devices=ranks, limit_val_batches=0)[
-        1
-    ]
+    settings = {"strategy": SameStart(), "devices": ranks, "limit_val_batches": 0}
+    return fit(module, shared_data(kind, odd=True), device, [spooling_callback()], **settings)[1]
 
 
 def overflow_on_one_rank():
@@ -192,7 +199,7 @@ def on_three_ranks():
 
 def stored_losses(kind, device, ranks):
     """With no table in FBGEMM, whose plan would want a device for each rank."""
-    module, strategy = make_module(kind, "dynamic_cached", "prefetch"), ShardedStrategy("gloo")
+    module, strategy = make_module(kind, "dynamic_cached", "prefetch"), SameStart("gloo")
     module.tables = {
         name: table if table.dynamic else Table(table.dim, placement="host") for name, table in module.tables.items()
     }

@@ -189,7 +189,7 @@ def test_the_embedding_benchmark_skips_what_a_cpu_lacks():
     ("command", "label"),
     [
         ("micro.remap --ids=100 --capacity=200 --batches=2", "2,000"),
-        ("runner.bare_loop smoke --variant=dlrm --rounds=2 --set=model.pipeline=sparse_dist", "Ratio"),
+        ("runner.bare_loop smoke --variant=dlrm --rounds=2 --set=model.pipeline=sparse_dist", "bare-on-one-thread"),
     ],
 )
 def test_the_side_by_side_benchmarks_print_a_ratio(command, label):

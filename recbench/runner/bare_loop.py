@@ -1,7 +1,8 @@
 """Measures what Lightning costs: a variant's step under it, beside a bare TorchRec loop.
 
 Both train the same sharded model on the same batches, in one process and in alternate epochs. The bare loop is
-TorchRec's stock pipeline with the plain optimizer, and records nothing.
+TorchRec's stock pipeline with the plain optimizer, and records nothing. It runs a second time with the backward pass on
+the calling thread, as ours has it, which leaves Lightning and the recording as the only difference.
 """
 
 import argparse
@@ -28,11 +29,11 @@ _STOCK_PIPELINES = {"base": TrainPipelineBase, "sparse_dist": TrainPipelineSpars
 
 
 class BareEpochs(Callback):
-    """Times each of Lightning's epochs, and then a bare one."""
+    """Times each of Lightning's epochs, and then two bare ones."""
 
     def __init__(self) -> None:
-        self.rounds: list[tuple[float, float]] = []
-        """Milliseconds a step: under Lightning, and bare."""
+        self.rounds: list[list[float]] = []
+        """Milliseconds a step: under Lightning, bare, and bare on one thread."""
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         if module.pipeline_name not in _STOCK_PIPELINES:
@@ -42,21 +43,28 @@ class BareEpochs(Callback):
         self._started = _now(module.device)
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        steps, device = int(trainer.num_training_batches), module.device
-        under_lightning = _now(device) - self._started
+        times = [(_now(module.device) - self._started) / trainer.num_training_batches]
         module._pipeline.pause()
-        pipeline = _STOCK_PIPELINES[module.pipeline_name](module.sharded, trainer.optimizers[0], device)
-        batches, mixed = islice(module.train_loader, steps), trainer.precision == "bf16-mixed"
-        with recording_to(None):
-            for step in range(steps):
-                with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-                    pipeline.progress(batches)
-                if step == 0:  # It has traced the model, which Lightning's pipeline does not in each epoch.
-                    started = _now(device)
-        self.rounds.append((under_lightning / steps, (_now(device) - started) / (steps - 1)))
-        if module.pipeline_name != "base":
-            pipeline.detach()
+        for threaded in (True, False):
+            with recording_to(None), torch.autograd.set_multithreading_enabled(threaded):
+                times.append(_bare_step_ms(trainer, module))
         module._pipeline.resume()
+        self.rounds.append(times)
+
+
+def _bare_step_ms(trainer: Trainer, module: Any) -> float:
+    steps, device = int(trainer.num_training_batches), module.device
+    pipeline = _STOCK_PIPELINES[module.pipeline_name](module.sharded, trainer.optimizers[0], device)
+    batches, mixed = islice(module.train_loader, steps), trainer.precision == "bf16-mixed"
+    for step in range(steps):
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+            pipeline.progress(batches)
+        if step == 0:  # It has traced the model, which Lightning's pipeline does not in each epoch.
+            started = _now(device)
+    elapsed = _now(device) - started
+    if module.pipeline_name != "base":
+        pipeline.detach()
+    return elapsed / max(steps - 1, 1)
 
 
 def _now(device: torch.device) -> float:
@@ -88,11 +96,12 @@ def main() -> None:
         parser.error(str(error))
 
     rounds = next(each for each in trainer.callbacks if isinstance(each, BareEpochs)).rounds[1:]
-    low, middle, high = quantiles([ours / bare for ours, bare in rounds])
     print(f"{experiment.name}, {variant}, {size} size, one rank; medians of {len(rounds)} rounds")
-    print(f"Under Lightning {median(ours for ours, _ in rounds):9.2f} ms a step")
-    print(f"Bare loop       {median(bare for _, bare in rounds):9.2f} ms a step")
-    print(f"Ratio           {middle:9.3f}  (quartiles {low:.3f} and {high:.3f})")
+    print(f"{'lightning':20}{median(times[0] for times in rounds):8.2f} ms a step")
+    for loop, name in enumerate(("bare", "bare-on-one-thread"), start=1):
+        low, middle, high = quantiles([times[0] / times[loop] for times in rounds], method="inclusive")
+        ratio = f"Lightning takes {middle:.3f}× that (quartiles {low:.3f} and {high:.3f})"
+        print(f"{name:20}{median(times[loop] for times in rounds):8.2f} ms a step. {ratio}")
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ from recbench.kernels.tables.triton_common import (
 
 _GOLDEN, _RENEWED = tl.constexpr(hashing.GOLDEN), tl.constexpr(Status.RENEWED.value)
 _BLOCK = 128
-TILE_WORDS = 8192
-TRANSFER_PROGRAMS = 16
+_TILE_WORDS = 8192
+_TRANSFER_PROGRAMS = 16
 """Enough to keep the bus busy. More would only slow the batch that is computing."""
 
 
@@ -36,11 +36,11 @@ def initialize(target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: L
 def exchange(near: Rows, slots: Tensor, far: Rows, save: Tensor | None = None, load: Tensor | None = None) -> None:
     """In the order of the far rows. Translating host addresses bounds a random order, at half the bus's speed."""
     columns = columns_for(near.layout.words)
-    shape = near.layout.words, far.layout.words, columns, min(max(1, TILE_WORDS // columns), 128)
+    shape = near.layout.words, far.layout.words, columns, min(max(1, _TILE_WORDS // columns), 128)
     for rows, saving in ((save, True), (load, False)):
         if rows is not None:
             in_order = rows.int().sort(descending=True)
-            _transfer[(TRANSFER_PROGRAMS,)](near.records, slots, far.records, *in_order, len(slots), saving, *shape)
+            _transfer[(_TRANSFER_PROGRAMS,)](near.records, slots, far.records, *in_order, len(slots), saving, *shape)
 
 
 @triton.jit
