@@ -73,7 +73,7 @@ class RecModule(LightningModule, ABC):
                 `prefetch` also brings in its rows.
             optimizer: The optimizer of everything but the tables.
             table_optimizer: The optimizer of the tables.
-            inplace_copy: Copy each batch to a GPU into memory of the compute stream, which reserves less.
+            inplace_copy: Copy each batch to a GPU into memory of the compute stream, not of the copy stream.
         """
         super().__init__()
         self.automatic_optimization = False
