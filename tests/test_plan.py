@@ -1,0 +1,59 @@
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from helpers import fit
+
+from recbench.embeddings import Table, TableOptimizer, Tables
+from recbench.embeddings.specs import resolve_tables
+from recbench.errors import UsageError
+from recbench.parallel.estimates import Workload
+from recbench.parallel.plan import plan_sharding
+
+GIB = 2**30
+ROWS_IN_A_GIB = 2**21  # Of dim 128, under SGD.
+
+
+@pytest.fixture
+def plan_for_gpus(monkeypatch):
+    """Planning only asks a GPU for its size."""
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=4 * GIB))
+
+    def plan(ranks, **entries):
+        schema, cuda = tiny.data("dlrm").schema, torch.device("cuda")
+        specs = resolve_tables({"plain": Table(128), "weighted": Table(128)} | entries, schema)
+        tables = Tables(specs, True, TableOptimizer("sgd"), 0, cuda, ranks)
+        return plan_sharding(tables, cuda, ranks, ranks, Workload(8, {})).description
+
+    return plan
+
+
+def test_the_estimate_is_what_a_store_allocates():
+    table = {"dynamic": True, "rows": 100_000, "placement": "cached", "cache_share": 0.3}
+    module = tiny.module("dlrm", table=table)
+    fit(module, tiny.data("dlrm"))
+    store = module.recommender.tables.stores()[-1]
+    tensors = [*store.directory.id_map.state[1:], *store.placement.index.state[1:]]
+    allocated = sum(part.nbytes for part in [*tensors, store.placement.home.records, store.placement.cache.records])
+    (planned,) = (each for each in module.sharded.plan_description["tables"] if each["name"] == "weighted")
+    assert planned["host_gib"] == pytest.approx(allocated / GIB, rel=0.01)
+
+
+def test_a_cache_moves_the_rows_to_the_host_and_a_lone_table_shows_as_imbalance(plan_for_gpus):
+    cached = {"rows": 2 * ROWS_IN_A_GIB, "placement": "cached", "cache_share": 0.25}
+    spread, lone = (plan_for_gpus(2, weighted=Table(128, sharding=way, **cached)) for way in ("row_wise", "table_wise"))
+    assert [rank["host_gib"] for rank in spread["ranks"]] == [1, 1]
+    assert [rank["hbm_gib"] for rank in spread["ranks"]] == pytest.approx([0.25 * (512 + 36) / 512] * 2, rel=0.01)
+    assert [rank["host_gib"] for rank in lone["ranks"]] == [2, 0]
+    assert (spread["imbalance"]["host_gib"], lone["imbalance"]["host_gib"]) == (1, 2)
+
+
+def test_stores_and_fbgemms_tables_share_the_gpu(plan_for_gpus):
+    dynamic, static = Table(128, 2 * ROWS_IN_A_GIB, dynamic=True), Table(128, 2 * ROWS_IN_A_GIB)
+    for fitting in ({"weighted": dynamic}, {"plain_0": static}):
+        assert 2 <= plan_for_gpus(1, **fitting)["ranks"][0]["hbm_gib"] < 2.2
+    with pytest.raises(UsageError, match=r"do not fit.*placement of cached"):
+        plan_for_gpus(1, weighted=dynamic, plain_0=static)
+    with pytest.raises(UsageError, match=r"do not fit on the GPU.*model.tables.plain.rows"):
+        plan_for_gpus(1, plain=dynamic)
