@@ -188,7 +188,7 @@ def test_the_embedding_benchmark_skips_what_a_cpu_lacks():
 @pytest.mark.parametrize(
     ("command", "label"),
     [
-        ("micro.remap --ids=100 --capacity=200 --batches=2", "2,000"),
+        ("micro.remap --ids=100 --capacity=200 --batches=2", "growth"),
         ("runner.bare_loop smoke --variant=dlrm --rounds=2 --set=model.pipeline=sparse_dist", "bare-on-one-thread"),
     ],
 )

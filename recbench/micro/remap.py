@@ -63,20 +63,24 @@ def main() -> None:
     rng, ids = np.random.default_rng(0), Distribution(max=2**40, exponent=1.05, tail="truncate")
     batches = [torch.from_numpy(ids.sample(rng, args.ids)) for _ in range(args.batches + 3)]
 
+    capacities = small, large = args.capacity, 10 * args.capacity
+    remaps = {(build, capacity): build(capacity) for capacity in capacities for build in (ours, mch)}
+    for (_, capacity), remap in remaps.items():
+        remap(torch.arange(capacity) + 2**41)
+    times: dict[tuple[Callable[[int], Remap], int], list[float]] = {case: [] for case in remaps}
+    for batch in batches:  # All four in turns, so that a drift in the machine's speed meets them alike.
+        for case, remap in remaps.items():
+            started = time.perf_counter()
+            remap(batch)
+            times[case].append((time.perf_counter() - started) * 1000)
+    ms = {case: median(taken[-args.batches :]) for case, taken in times.items()}
+
     print(f"{args.ids:,} ids a batch, {len(batches[0].unique()):,} distinct; medians of {args.batches} batches")
     print(f"{'capacity':>12}{'recbench, ms':>15}{'M ids/s':>10}{'MCH, ms':>12}{'M ids/s':>10}{'ratio':>9}")
-    for capacity in (args.capacity, 10 * args.capacity):
-        remaps = {ours(capacity): [0.0], mch(capacity): [0.0]}
-        for remap in remaps:
-            remap(torch.arange(capacity) + 2**41)
-        for batch in batches:  # In turns, so that a drift in the machine's speed meets both.
-            for remap, times in remaps.items():
-                started = time.perf_counter()
-                remap(batch)
-                times.append((time.perf_counter() - started) * 1000)
-        fast, slow = (median(times[-args.batches :]) for times in remaps.values())
-        rate = args.ids / 1000
+    for capacity in capacities:
+        fast, slow, rate = ms[ours, capacity], ms[mch, capacity], args.ids / 1000
         print(f"{capacity:12,}{fast:15.1f}{rate / fast:10.2f}{slow:12.1f}{rate / slow:10.2f}{slow / fast:9.1f}")
+    print(f"{'growth':>12}{ms[ours, large] / ms[ours, small]:15.2f}{ms[mch, large] / ms[mch, small]:22.2f}")
 
 
 if __name__ == "__main__":
