@@ -70,6 +70,11 @@ def test_seeds_and_pipelines_give_the_same_losses(kind, device):
         assert_same_losses(losses(**settings), expected, device)
 
 
+def test_inplace_copy_warns_that_a_cpu_has_no_copy():
+    with pytest.warns(UserWarning, match="model.inplace_copy changes nothing on a CPU"):
+        fit(tiny.module("dlrm", inplace_copy=True), tiny.data("dlrm"))
+
+
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_bf16_follows_float32(kind, device):
     def losses(precision):

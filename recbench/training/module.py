@@ -1,5 +1,6 @@
 """The LightningModule that every model is wrapped in."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -116,6 +117,8 @@ class RecModule(LightningModule, ABC):
         specs = resolve_tables(self.tables, schema)
         tables = Tables(specs, schema.pooled, self.table_optimizer, seed, device, self.trainer.world_size)
         PIPELINES[self.pipeline_name].check(tables)
+        if self.inplace_copy and device.type != "cuda":
+            warnings.warn("model.inplace_copy changes nothing on a CPU, where no batch is copied.", stacklevel=1)
         return Recommender(tables, self.build_model(schema, {spec.name: spec.dim for spec in specs}, device))
 
     def setup(self, stage: str) -> None:
