@@ -16,6 +16,11 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices)}."
 
 
+def require_threshold(name: str, value: float | None) -> None:
+    if value is not None and not 0 <= value < 1:
+        raise UsageError(f"{name} is a share from 0 to below 1, such as 0.05 for 5%, not {value}.")
+
+
 def require_at_least(minimum: float, **settings: float | None) -> None:
     """Refuse any setting below `minimum`. None stands for a default, and passes."""
     for name, value in settings.items():

@@ -1,9 +1,10 @@
 """What a run stores (step rows and the run record), and how any code adds to the current step."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cache
 from typing import Any, Literal, Protocol, SupportsFloat
 
@@ -12,16 +13,35 @@ FORMAT_VERSION = 1
 StepRow = dict[str, float]
 """One rank's measurements of one step. What could not be measured is absent."""
 
-INDEX_COLUMNS = ("rank", "step", "warmup", "end_time")
+INDEX_COLUMNS = ("rank", "step", "warmup", "traced", "end_time")
 EVENT_COLUMNS = ("compiles", "malloc_retries", "device_mallocs")
 MEASURED_COLUMNS = (
-    *("step_ms", "wall_ms", "gpu_ms", "gpu_busy_ms", "cpu_ms", "gc_ms"),
+    *("step_ms", "wall_ms", "gpu_ms", "gpu_busy_ms", "cpu_ms", "gc_ms", "compile_ms"),
     *("forward_ms", "backward_ms", "optimizer_ms"),
     *("gpu_alloc_gib", "gpu_reserved_gib", "gpu_used_gib", "rss_gib"),
     *EVENT_COLUMNS,
 )
 
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
+
+DEFAULT_THRESHOLD = 0.05
+"""The least change that counts, as a share of the baseline."""
+
+
+class StudyTag(StrEnum):
+    """How `recbench run` marks its runs."""
+
+    INVOCATION = "recbench.invocation"
+    REPEAT = "recbench.repeat"
+    POSITION = "recbench.position"
+    EXTENDS = "recbench.extends"
+    SIZE = "recbench.size"
+    THRESHOLD = "recbench.threshold"
+
+
+def may_be_secret(variable: str, value: str) -> bool:
+    """Whether an environment variable has to stay out of a run."""
+    return bool(re.search(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|UR[LI]", variable.upper()) or re.search(r"//.*@", value))
 
 
 @dataclass
@@ -63,6 +83,26 @@ def recording_to(sink: StepSink | None) -> Iterator[None]:
         yield
     finally:
         _sink = previous
+
+
+Span = Callable[[str], AbstractContextManager[Any]]
+
+_span: Span = nullcontext
+
+
+@contextmanager
+def naming_spans(span: Span) -> Iterator[None]:
+    global _span
+    previous, _span = _span, span
+    try:
+        yield
+    finally:
+        _span = previous
+
+
+def span(name: str) -> AbstractContextManager[Any]:
+    """Name a block in the trace. Unlike torch's `record_function`, it costs next to nothing in other steps."""
+    return _span(name)
 
 
 def report(**values: SupportsFloat) -> None:

@@ -10,6 +10,10 @@ from pathlib import Path
 from recbench.errors import UsageError
 
 _DEFAULT_PORT = 5000
+_SELECTING = (
+    "Runs are selected as EXPERIMENT/RUN_NAME, which is that name's latest repeats; as EXPERIMENT/RUN_NAME~1, for "
+    "those of the `recbench run` before; or by their ids, with commas between."
+)
 _LIGHTNING_COMMANDS = {
     "fit": "train one config, with Lightning's own command line",
     "validate": "evaluate a checkpoint on the validation data",
@@ -26,26 +30,71 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     run = commands.add_parser("run", help="run an experiment's variants and compare them", allow_abbrev=False)
-    run.add_argument("experiment", metavar="NAME|FILE", help="a name from `recbench list`, or an experiment file")
     run.add_argument("--variant", metavar="A,B", action="append", help="run only these variants")
     run.add_argument("--repeats", metavar="N", type=int, help="runs of each variant (default: the experiment's)")
-    run.add_argument("--size", choices=["small", "full"], help="default: full with a GPU, small without")
-    run.add_argument("--data", metavar="PATH", help="the data file; short for --set data.path=PATH")
-    run.add_argument(
-        "--set",
-        metavar="KEY=VALUE",
-        action="append",
-        default=[],
-        help="override a config key in every variant",
-    )
+    _add_experiment_arguments(run)
     run.set_defaults(port=_DEFAULT_PORT)
 
+    _add_compare(commands)
+    _add_explain(commands)
+    _add_bisect(commands)
     commands.add_parser("list", help="list the experiments")
     ui = commands.add_parser("ui", help="start the MLflow UI on this machine", allow_abbrev=False)
     ui.add_argument("--port", type=int, default=_DEFAULT_PORT, help="default: %(default)s")
     for name, summary in _LIGHTNING_COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser
+
+
+def _add_experiment_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("experiment", metavar="NAME|FILE", help="a name from `recbench list`, or an experiment file")
+    command.add_argument("--size", choices=["small", "full"], help="default: full with a GPU, small without")
+    command.add_argument("--data", metavar="PATH", help="the data file; short for --set data.path=PATH")
+    command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a config key")
+    command.add_argument("--profile", action="store_true", help="trace the last steps of every run, for `explain`")
+
+
+def _add_threshold(command: argparse.ArgumentParser) -> None:
+    meaning = "the least change that counts (default: the experiment's, or 0.05)"
+    command.add_argument("--threshold", metavar="SHARE", type=float, help=meaning)
+
+
+def _add_compare(commands: "argparse._SubParsersAction") -> None:
+    summary = "say whether runs are slower than their baseline"
+    compare = commands.add_parser("compare", help=summary, epilog=_SELECTING, allow_abbrev=False)
+    compare.add_argument("baseline", metavar="BASE", help="runs, or an experiment to compare all its variants")
+    compare.add_argument("candidates", metavar="CANDIDATE", nargs="*", help="runs to set against BASE")
+    meaning = "a column's mean, COLUMN.p50, .p90, .p99 or .max, or a logged metric (default: %(default)s)"
+    compare.add_argument("--metric", metavar="M", default="step_ms", help=meaning)
+    _add_threshold(compare)
+    meaning = "exit with 1 if a candidate is slower, is worse in another check, or cannot be judged at all"
+    compare.add_argument("--fail-on-regression", action="store_true", help=meaning)
+    compare.add_argument("--log", action="store_true", help="also put the report and the verdicts in MLflow")
+    output = compare.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print JSON")
+    output.add_argument("--markdown", action="store_true", help="print Markdown, for a pull request")
+    output.add_argument("--csv", action="store_true", help="print CSV")
+    output.add_argument("--html", metavar="FILE", type=Path, help="write the report")
+
+
+def _add_explain(commands: "argparse._SubParsersAction") -> None:
+    explain = commands.add_parser("explain", help="rank what slows a run", epilog=_SELECTING, allow_abbrev=False)
+    explain.add_argument("run", metavar="RUN")
+    explain.add_argument("--against", metavar="BASE", help="account for the difference from these runs")
+    _add_threshold(explain)
+    explain.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _add_bisect(commands: "argparse._SubParsersAction") -> None:
+    bisect = commands.add_parser("bisect", help="find the commit that slowed an experiment", allow_abbrev=False)
+    bisect.add_argument("--good", metavar="REV", required=True, help="a commit that is fast")
+    bisect.add_argument("--bad", metavar="REV", required=True, help="a later one that is slow")
+    bisect.add_argument("--repo", metavar="DIR", type=Path, default=Path(), help="default: the working directory's")
+    bisect.add_argument("--variant", metavar="A", help="the variant to run (default: the first)")
+    meaning = "runs of each commit, and up to four times as many while in doubt (default: the experiment's, at least 3)"
+    bisect.add_argument("--repeats", metavar="N", type=int, help=meaning)
+    _add_threshold(bisect)
+    _add_experiment_arguments(bisect)
 
 
 def main() -> int:

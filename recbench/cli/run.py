@@ -1,24 +1,19 @@
 """`recbench run`."""
 
-import tempfile
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
+from recbench.cli.running import overrides, with_progress
 from recbench.cli.table import print_table
+from recbench.cli.terminal import log
 from recbench.errors import UsageError, require_at_least
-from recbench.runner import processes, worker
-from recbench.runner.builds import check_builds
-from recbench.runner.experiment import Size, find, load
-from recbench.runner.overrides import Config, parse_settings
+from recbench.records import StudyTag
+from recbench.runner.experiment import Experiment, Size, find, load
+from recbench.runner.overrides import Config
+from recbench.runner.processes import Build
+from recbench.runner.study import Outcome, Study, build_tags, in_random_blocks
 from recbench.tracking.location import is_server, tracking_uri
-
-if TYPE_CHECKING:
-    from recbench.runner.study import Outcome, Study
-    from recbench.tracking.store import Store
 
 
 def main(args: Namespace) -> int:
@@ -26,36 +21,25 @@ def main(args: Namespace) -> int:
     variants = experiment.select(args.variant and [name.strip() for name in ",".join(args.variant).split(",")])
     require_at_least(1, **{"--repeats": args.repeats})
     repeats = args.repeats or experiment.repeats
-    overrides = _overrides(args)
-    check_builds()
+    layers = overrides(args)
 
-    processes.start_server()
-    # Only now, so that MLflow is imported while the server imports torch.
-    from recbench.runner.study import Study
-    from recbench.tracking.store import Store
-    from recbench.tracking.ui import run_list_link
+    with Study(experiment.name, [Path.cwd()]) as study:
+        first = study.server(_prepare(experiment, variants[0], args.size or "full", layers)[0])
+        # Only now, so that MLflow is imported while the server imports torch.
+        from recbench.tracking.store import Store
+        from recbench.tracking.ui import run_list_link
 
-    log = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    size: Size = args.size or ("full" if processes.call_in_fresh_process(worker.has_gpu) else "small")
-    if unfit := [variant for variant in variants if size not in experiment.variants[variant].sizes]:
-        notice = f"The {size} size of {experiment.name} does not have {', '.join(unfit)}."
-        if args.variant or unfit == variants:
-            raise UsageError(f"{notice} Choose other variants, or the other --size.")
-        log.print(notice)
-        variants = [variant for variant in variants if variant not in unfit]
-    with tempfile.TemporaryDirectory(prefix="recbench-") as scratch:
-        study = Study(experiment, size, overrides, Path(scratch))
-        for warning in dict.fromkeys(warning for variant in variants for warning in study.check(variant)):
-            log.print(f"Warning: {warning}")
+        size: Size = args.size or ("full" if first.has_gpu() else "small")
+        variants = _of_size(experiment, variants, size, asked_for=bool(args.variant))
+        _check(study, experiment, variants, size, layers)
         store = Store(tracking_uri())
         experiment_id = store.experiment_id(experiment.name)
         log.print(f"{experiment.name}, {size} size: {len(variants)} variant(s), {repeats} run(s) of each")
 
         outcomes: dict[str, list[Outcome]] = {variant: [] for variant in variants}
-        for repeat in range(repeats):  # In turns, so that a drift in the machine's speed meets every variant.
-            for variant in variants:
-                label = f"{variant}, run {repeat + 1} of {repeats}"
-                outcomes[variant].append(_run_with_progress(study, variant, repeat, store, label, log))
+        for repeat, variant in in_random_blocks(variants, range(repeats)):
+            label = f"{variant}, run {repeat + 1} of {repeats}"
+            outcomes[variant].append(with_progress(label, partial(study.run, variant, repeat, store)))
 
     print_table(f"{experiment.name} ({size} size)", outcomes)
     hint = "" if is_server(store.uri) else " (start it with `make ui` or `recbench ui`)"
@@ -63,38 +47,32 @@ def main(args: Namespace) -> int:
     return 1 if any(outcome.failure for runs in outcomes.values() for outcome in runs) else 0
 
 
-def _overrides(args: Namespace) -> list[Config]:
-    overrides = parse_settings(args.set)
-    if args.data is not None:
-        path = Path(args.data).expanduser().absolute()  # So that the run's config.yaml works from anywhere.
-        if not path.exists():
-            raise UsageError(f"The data file {path} does not exist. Check DATA or --data.")
-        overrides.append({"data.path": str(path)})
-    return overrides
+def _prepare(experiment: Experiment, variant: str, size: Size, layers: list[Config]) -> tuple[Build, Config]:
+    config = experiment.config(variant, size, layers)
+    try:
+        return Build.take_from(config), config
+    except UsageError as error:
+        raise UsageError(f"{experiment.name}, variant {variant}: {error}") from None
 
 
-def _run_with_progress(
-    study: "Study", variant: str, repeat: int, store: "Store", label: str, log: Console
-) -> "Outcome":
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    # Redrawn only when polled: on a small machine, an animation would take time from the run.
-    with Progress(*columns, console=log, auto_refresh=False, transient=True, disable=not log.is_terminal) as bar:
-        task = bar.add_task(label, total=None)
-        outcome = study.run(
-            variant,
-            repeat,
-            store,
-            lambda done, total: bar.update(task, completed=done, total=total, refresh=True),
-        )
-    if outcome.failure:
-        log.print(f"{label}: failed. {outcome.failure}")
-    elif "step_ms.mean" in outcome.summary:
-        log.print(f"{label}: {outcome.summary['step_ms.mean']:,.1f} ms a step")
-    else:
-        log.print(f"{label}: no step after warm-up. Train for longer, or lower perf.warmup_steps.")
-    return outcome
+def _of_size(experiment: Experiment, variants: list[str], size: Size, asked_for: bool) -> list[str]:
+    if unfit := [variant for variant in variants if size not in experiment.variants[variant].sizes]:
+        notice = f"The {size} size of {experiment.name} does not have {', '.join(unfit)}."
+        if asked_for or unfit == variants:
+            raise UsageError(f"{notice} Choose other variants, or the other --size.")
+        log.print(notice)
+    return [variant for variant in variants if variant not in unfit]
+
+
+def _check(study: Study, experiment: Experiment, variants: list[str], size: Size, layers: list[Config]) -> None:
+    prepared = {variant: _prepare(experiment, variant, size, layers) for variant in variants}
+    for build, _ in prepared.values():
+        study.server(build)  # So that all import at once.
+    warnings = []
+    for variant, (build, config) in prepared.items():
+        tags = {StudyTag.SIZE: size, StudyTag.THRESHOLD: str(experiment.threshold), **build_tags(build)}
+        if extends := experiment.variants[variant].extends:
+            tags[StudyTag.EXTENDS] = extends
+        warnings += study.check(variant, build, config, tags)
+    for warning in dict.fromkeys(warnings):
+        log.print(f"Warning: {warning}")

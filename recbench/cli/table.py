@@ -2,13 +2,10 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from rich import box
 from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from recbench.analysis.repeats import combine
+from recbench.cli.terminal import plain_table, results, text
 
 if TYPE_CHECKING:
     from recbench.runner.study import Outcome
@@ -64,18 +61,17 @@ def print_table(title: str, outcomes: "dict[str, list[Outcome]]") -> None:
         if not column.optional or set(cells) != {_ABSENT}:
             columns.append([column.header, *cells])
 
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 1000
+    console = results()
     names = ["Variant", *outcomes]
-    console.print(Text(f"\n{title}", style="bold"))
+    console.print()
+    console.print(text(title, "bold"))
     for part in _split_to_fit(columns, console.width - _width(names)):
-        table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
+        table = plain_table()
         table.add_column(names[0], overflow="fold")
         for header, *_ in part:
             table.add_column(header, justify="right", no_wrap=True)
         for row in list(zip(names, *part, strict=True))[1:]:
-            table.add_row(*map(Text, row))
+            table.add_row(*map(text, row))
         console.print(table, "")
 
 

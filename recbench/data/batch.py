@@ -10,6 +10,8 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
+from recbench.records import span
+
 
 @dataclass
 class TensorBundle(Pipelineable):
@@ -61,6 +63,10 @@ class Batch(TensorBundle):
     ids: KeyedJaggedTensor | None
     """The plain features."""
     weighted_ids: KeyedJaggedTensor | None = None
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        with span("copy"):
+            return super().to(*args, **kwargs)
 
 
 @dataclass(kw_only=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
@@ -10,18 +11,21 @@ from typing import Any
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import MLFlowLogger
+from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.optim import Optimizer
 
-from recbench.errors import require_at_least
+from recbench.errors import UsageError, require_at_least
 from recbench.monitor.environment import describe_environment, peak_tflops
+from recbench.monitor.profiler import STEPS_AFTER, TraceWindow
 from recbench.monitor.recorder import StepRecorder
 from recbench.monitor.trainer_watch import TrainerWatch
 from recbench.records import RunRecord, Status, recording_to
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.spool import Spool
 from recbench.tracking.step_file import StepWriter
+from recbench.tracking.trace import trace_name
 from recbench.tracking.uploader import BackgroundUpload
 
 
@@ -32,6 +36,8 @@ class PerfCallback(Callback):
         run_name: str | None = None,
         warmup_steps: int = 5,
         tags: dict[str, str] | None = None,
+        profile_steps: int = 0,
+        profile_start: int | None = None,
     ) -> None:
         """Records each training step's time and memory, on every rank, to MLflow.
 
@@ -42,12 +48,20 @@ class PerfCallback(Callback):
             run_name: The run's name. Leave it out for MLflow to make one up.
             warmup_steps: The first steps, which are recorded but left out of the summaries.
             tags: MLflow tags for the run.
+            profile_steps: Trace this many steps on every rank. They are left out of the summaries.
+            profile_start: The first of them. Leave it out for the run's last steps or, if its length is not
+                known, the first after warm-up.
         """
-        require_at_least(0, warmup_steps=warmup_steps)
+        require_at_least(0, warmup_steps=warmup_steps, profile_steps=profile_steps)
+        require_at_least(1, profile_start=profile_start)
+        if profile_start and not profile_steps:
+            raise UsageError("profile_start is set, but no step is traced. Set profile_steps too.")
         self.experiment = experiment
         self.run_name = run_name
         self.warmup_steps = warmup_steps
         self.tags = tags or {}
+        self.profile_steps = profile_steps
+        self.profile_start = profile_start
         self.config_yaml: str | None = None
         """The config that reruns this run. `recbench fit` sets it."""
         self.borrowed_spool: Spool | None = None
@@ -59,6 +73,8 @@ class PerfCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
+        if self.profile_steps and isinstance(trainer.profiler, PyTorchProfiler):  # type: ignore[attr-defined]
+            raise UsageError("torch runs one profiler at a time. Remove the Trainer's, or profile_steps.")
         logger = _mlflow_logger(trainer)
         uri = logger._tracking_uri if logger else tracking_uri()
         self._spool = spool = self.borrowed_spool or trainer.strategy.broadcast(Spool.new(uri))
@@ -88,13 +104,17 @@ class PerfCallback(Callback):
         assert self._spool is not None
         if trainer.is_global_zero:
             _describe_training(self._spool, trainer)
-        rank = trainer.global_rank
+        rank, device = trainer.global_rank, trainer.strategy.root_device
         with ExitStack() as resources:
             writer = resources.enter_context(closing(StepWriter(self._spool.steps_file(rank))))
-            recorder = StepRecorder(trainer.strategy.root_device, rank, self.warmup_steps, writer.write, resources)
+            traced = self._steps_to_trace(trainer)
+            window = TraceWindow(traced, device, rank, self._spool.artifacts, writer.write) if traced else None
+            recorder = StepRecorder(device, rank, self.warmup_steps, (window or writer).write, resources)
             resources.callback(recorder.flush)
+            if window:
+                resources.callback(window.close, recorder.flush)
             resources.enter_context(recording_to(recorder))
-            self._recorder, self._watch = recorder, TrainerWatch(trainer, recorder, resources)
+            self._recorder, self._watch = recorder, TrainerWatch(trainer, recorder, window, resources)
             self._recording = resources.pop_all()
         trainer.strategy.barrier()  # Or the other ranks' first step would include waiting for the above.
 
@@ -106,7 +126,7 @@ class PerfCallback(Callback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._recording:
-            self._watch.before_backward()
+            self._watch.before_backward(loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recording:
@@ -134,6 +154,8 @@ class PerfCallback(Callback):
         self._stop_recording()
         if trainer.is_global_zero and self._spool:
             _write_artifacts(self._spool, pl_module)  # Again, as only now does it know what really ran.
+            if self.profile_steps and not (self._spool.artifacts / trace_name(0)).exists():
+                print("recbench: the run ended before any step was traced. Set profile_start lower.", file=sys.stderr)
         trainer.strategy.barrier()  # Every rank's rows are on disk before rank 0 ends the run.
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -143,6 +165,14 @@ class PerfCallback(Callback):
         with suppress(RuntimeError):  # A failed device cannot finish its last rows; its first error matters more.
             self._stop_recording()
         self._end_run("KILLED" if isinstance(exception, KeyboardInterrupt | SIGTERMException) else "FAILED")
+
+    def _steps_to_trace(self, trainer: Trainer) -> range:
+        if not self.profile_steps:
+            return range(0)
+        # Last by default: a profiler leaves the process larger, and may leave it slower.
+        last = (_planned_steps(trainer) or 0) - STEPS_AFTER - self.profile_steps
+        first = self.profile_start or max(last, self.warmup_steps + 1)
+        return range(first, first + self.profile_steps)
 
     def _stop_recording(self) -> None:
         resources, self._recording = self._recording, None
@@ -167,10 +197,14 @@ def _mlflow_logger(trainer: Trainer) -> MLFlowLogger | None:
 def _describe_training(spool: Spool, trainer: Trainer) -> None:
     for part in (trainer.lightning_module, getattr(trainer, "datamodule", None), trainer.strategy):
         _write_artifacts(spool, part)
-    batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
     record = spool.read_record()
-    record.planned_steps = int(batches) if 0 < batches < math.inf else None
+    record.planned_steps = _planned_steps(trainer)
     spool.write_record(record)
+
+
+def _planned_steps(trainer: Trainer) -> int | None:
+    batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
+    return int(batches) if 0 < batches < math.inf else None
 
 
 def _write_artifacts(spool: Spool, part: object) -> None:

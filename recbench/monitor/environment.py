@@ -11,9 +11,10 @@ from typing import Any
 import psutil
 import torch
 
+from recbench.records import may_be_secret
+
 _PACKAGES = ("recbench", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "triton", "lightning", "numpy")
 _AFFECTS_SPEED = re.compile(r"(OMP|MKL|KMP|OPENBLAS|MALLOC|CUDA|CUBLAS|CUDNN|NCCL|GLOO|TRITON|FBGEMM|PYTORCH)_|TORCH")
-_MAY_BE_SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|UR[LI]")
 
 # Dense bf16 TFLOPS from NVIDIA's data sheets. The first match counts.
 _PEAK_TFLOPS = {
@@ -57,7 +58,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "variables": {
             name: value
             for name, value in sorted(os.environ.items())
-            if _AFFECTS_SPEED.match(name) and not _MAY_BE_SECRET.search(name)
+            if _AFFECTS_SPEED.match(name) and not may_be_secret(name, value)
         },
     }
 

@@ -76,6 +76,7 @@ class Compilations:
     """Graphs from torch.compile, and kernels that Triton compiled or loaded from its disk cache."""
 
     _triton_kernels = _counted = 0
+    _triton_started = _triton_ms = _counted_ms = 0.0
 
     def __init__(self, resources: ExitStack, device: torch.device) -> None:
         if device.type == "cuda" and find_spec("triton"):
@@ -83,24 +84,35 @@ class Compilations:
 
     def read(self, row: StepRow) -> None:
         dynamo = sys.modules.get("torch._dynamo.utils")  # Slow to import, and unused if nobody has.
-        total = self._triton_kernels + (dynamo.counters["stats"]["unique_graphs"] if dynamo else 0)
+        total, total_ms = self._triton_kernels, self._triton_ms
+        if dynamo:
+            total += dynamo.counters["stats"]["unique_graphs"]
+            spent = dynamo.cumulative_time_spent_ns
+            total_ms += (spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e6
         row["compiles"], self._counted = max(total - self._counted, 0), total
+        row["compile_ms"], self._counted_ms = max(total_ms - self._counted_ms, 0.0), total_ms
 
     @contextmanager
     def _counting_triton(self) -> Iterator[None]:
         from triton import knobs
 
-        previous = knobs.runtime.jit_post_compile_hook
+        hooks = knobs.runtime
+        before, after = hooks.jit_cache_hook, hooks.jit_post_compile_hook
+
+        def start(**details: Any) -> Any:
+            self._triton_started = time.perf_counter()
+            return before(**details) if before else None
 
         def count(**details: Any) -> Any:
             self._triton_kernels += 1
-            return previous(**details) if previous else None
+            self._triton_ms += (time.perf_counter() - self._triton_started) * 1000
+            return after(**details) if after else None
 
-        knobs.runtime.jit_post_compile_hook = count
+        hooks.jit_cache_hook, hooks.jit_post_compile_hook = start, count
         try:
             yield
         finally:
-            knobs.runtime.jit_post_compile_hook = previous
+            hooks.jit_cache_hook, hooks.jit_post_compile_hook = before, after
 
 
 class CudaMemory:

@@ -8,14 +8,17 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from recbench.monitor.profiler import TraceWindow
 from recbench.monitor.recorder import StepRecorder
 
 
 class TrainerWatch:
     """PerfCallback forwards its hooks here. For events that have no hook, this wraps the Trainer's methods."""
 
-    def __init__(self, trainer: Trainer, recorder: StepRecorder, resources: ExitStack) -> None:
-        self._trainer, self._recorder = trainer, recorder
+    def __init__(
+        self, trainer: Trainer, recorder: StepRecorder, window: TraceWindow | None, resources: ExitStack
+    ) -> None:
+        self._trainer, self._recorder, self._window = trainer, recorder, window
         self._interrupted = True
         self._in_batch = False
         self._fetch_started = 0.0
@@ -38,13 +41,16 @@ class TrainerWatch:
         if self._interrupted:
             self._interrupted = False
             self._recorder.restart()
+            self._trace_next_step()
 
     def batch_start(self) -> None:
         self.resume()
+        self._name_phase(None if self._times_own_forward else "forward")
         self._in_batch = True
         self._last_mark = None if self._times_own_forward else self._recorder.mark()
 
-    def before_backward(self) -> None:
+    def before_backward(self, loss: Tensor) -> None:
+        self._name_phase("backward", loss)
         if self._times_own_forward is None:
             # A pipeline fetches and copies before its forward pass, so it marks that phase itself.
             self._times_own_forward = self._recorder.has("forward_ms")
@@ -54,9 +60,11 @@ class TrainerWatch:
             self._end_phase("forward_ms")
 
     def after_backward(self) -> None:
+        self._name_phase(None)
         self._end_phase("backward_ms")
 
     def before_optimizer(self) -> None:
+        self._name_phase("optimizer")
         self._last_mark = self._recorder.mark()
 
     def batch_end(self, outputs: Any, batch: Any) -> None:
@@ -69,9 +77,21 @@ class TrainerWatch:
             recorder.add({"samples": samples})
         recorder.end_step()
         self._in_batch, self._last_mark = False, None
+        self._trace_next_step()
 
     def after_optimizer(self, *_: Any) -> None:
+        self._name_phase(None)
         self._end_phase("optimizer_ms")
+
+    def _trace_next_step(self) -> None:
+        if self._window:
+            if self._window.prepare(self._recorder.steps, self._recorder.flush):
+                self._recorder.restart()
+            self._window.begin_step()
+
+    def _name_phase(self, name: str | None, loss: Tensor | None = None) -> None:
+        if self._window:
+            self._window.begin_phase(name, loss)
 
     def _end_phase(self, column: str) -> None:
         if self._last_mark is not None:
@@ -79,10 +99,12 @@ class TrainerWatch:
 
     def before_fetch(self) -> None:
         self.resume()
+        self._name_phase(None if self._times_own_forward else "data")
         self._fetch_started = time.perf_counter()
 
     def after_fetch(self) -> None:
         self._recorder.add({"data_ms": (time.perf_counter() - self._fetch_started) * 1000})
+        self._name_phase(None if self._times_own_forward else "copy")
 
 
 def _call_after(owner: object, name: str, action: Callable[[], None], resources: ExitStack) -> None:

@@ -1,19 +1,21 @@
 """A model and its tables, spread over the ranks."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import DataParallelWrapper
+from torchrec.distributed.types import ShardedModule
 
 from recbench.data import Batch
 from recbench.embeddings import Tables
 from recbench.embeddings.sharders import make_sharders
 from recbench.models import Model, Output
 from recbench.parallel.plan import Plan
-from recbench.records import phase
+from recbench.records import phase, span
 
 
 class Recommender(nn.Module):
@@ -25,7 +27,10 @@ class Recommender(nn.Module):
         self.model = model
 
     def forward(self, batch: Batch) -> Output:
-        return self.model(batch, self.tables(batch))
+        with span("embedding"):
+            embeddings = self.tables(batch)
+        with span("dense forward"):
+            return self.model(batch, embeddings)
 
 
 class Trained(NamedTuple):
@@ -52,11 +57,23 @@ class ShardedRecommender(DistributedModelParallel):
             )
         recommender.tables.initialize(device, plan.owners)
         self.plan_description = plan.description
+        # A pipeline calls this method itself, a batch ahead.
+        for collection in recommender.tables.collections.values():
+            if isinstance(collection, ShardedModule):
+                collection.input_dist = _within_span("input distribution", collection.input_dist)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Trained]:
         with phase("forward_ms"):
             loss = _share_of_global_mean(super().forward(batch))
         return loss, Trained(batch, loss.detach())
+
+
+def _within_span(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def named(*args: Any, **kwargs: Any) -> Any:
+        with span(name):
+            return function(*args, **kwargs)
+
+    return named
 
 
 def _share_of_global_mean(output: Output) -> Tensor:

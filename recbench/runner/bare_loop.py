@@ -22,6 +22,7 @@ from recbench.errors import UsageError
 from recbench.records import recording_to
 from recbench.runner.experiment import find, load
 from recbench.runner.overrides import parse_settings
+from recbench.runner.processes import Build
 from recbench.tracking.spool import Spool
 from recbench.training.cli import RecCLI
 
@@ -89,6 +90,8 @@ def main() -> None:
         variant = experiment.select(args.variant and [args.variant])[0]
         size: Any = "full" if torch.cuda.is_available() else "small"
         config = experiment.config(variant, size, parse_settings(args.set) + overrides)
+        if Build.take_from(config) != Build():
+            raise UsageError(f"{variant} sets python or env, but this runs in one process. Choose another variant.")
         with tempfile.TemporaryDirectory() as folder:
             (file := Path(folder, "config.yaml")).write_text(yaml.safe_dump(config, sort_keys=False))
             trainer: Any = RecCLI(["fit", f"--config={file}"], Spool(Path(folder, "spool"))).trainer

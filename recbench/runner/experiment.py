@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from recbench.errors import UsageError, suggest
+from recbench.errors import UsageError, require_threshold, suggest
+from recbench.records import DEFAULT_THRESHOLD
 from recbench.runner.overrides import Config, merge
 from recbench.runner.yaml_file import read_yaml
 
 Size = Literal["small", "full"]
 
 _SUFFIXES = (".yaml", ".yml")
-_KEY_TYPES = {"description": str, "repeats": int, "base": dict, "small": dict, "variants": dict, "grid": dict}
-_TYPE_NAMES = {str: "text", int: "a whole number", dict: "a mapping of keys to values"}
+_KEY_TYPES = {"description": str, "repeats": int, "threshold": float}
+_KEY_TYPES |= {"base": dict, "small": dict, "variants": dict, "grid": dict}
+_TYPE_NAMES = {str: "text", int: "a whole number", float: "a number such as 0.05", dict: "a mapping of keys to values"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Experiment:
     base: Config
     small: Config
     variants: dict[str, Variant]
+    threshold: float = DEFAULT_THRESHOLD
 
     def select(self, names: list[str] | None) -> list[str]:
         for name in names or []:
@@ -40,7 +43,7 @@ class Experiment:
         return list(dict.fromkeys(names or self.variants))
 
     def config(self, variant: str, size: Size, overrides: list[Config]) -> Config:
-        """What `recbench fit --config` takes."""
+        """What `recbench fit --config` takes, and any `python` and `env`."""
         sized = [self.base, self.small] if size == "small" else [self.base]
         for layer in self.variants[variant].layers:
             sized.append({key: value for key, value in layer.items() if key != "small"})
@@ -85,6 +88,7 @@ def _build(name: str, content: Any) -> Experiment:
     content = {key: value for key, value in content.items() if value is not None}
     if content.get("repeats", 1) < 1:
         raise UsageError(f"repeats must be at least 1, not {content['repeats']}.")
+    require_threshold("threshold", content.get("threshold"))
 
     written = content.get("variants") or {}
     variants = {name: _variant(written, [name]) for name in written}
@@ -97,6 +101,7 @@ def _build(name: str, content: Any) -> Experiment:
         content.get("base", {}),
         content.get("small", {}),
         variants or {"base": Variant(None, [])},
+        content.get("threshold", DEFAULT_THRESHOLD),
     )
 
 
@@ -142,5 +147,5 @@ def _cross(variants: dict[str, Variant], grid: Config) -> dict[str, Variant]:
 
 
 def _require_type(what: str, value: Any, expected: type) -> None:
-    if type(value) is not expected:
+    if type(value) is not expected and (type(value), expected) != (int, float):
         raise UsageError(f"{what} must be {_TYPE_NAMES[expected]}, not {str(value)[:80]!r}.")

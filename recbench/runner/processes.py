@@ -1,74 +1,125 @@
-"""Fresh processes, forked from a server that has only done the imports. That saves ten seconds each."""
+"""The runner's end of `server.py`: one server for each build that an experiment uses."""
 
-import multiprocessing
-import multiprocessing.connection
-import multiprocessing.forkserver
 import os
-import socket
-import time
+import shutil
+import subprocess
+import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from recbench.runner import worker
+from recbench.errors import UsageError
+from recbench.runner import server
+from recbench.runner.overrides import Config
 from recbench.tracking.spool import Spool
 
-Result = TypeVar("Result")
-
-_CONTEXT = multiprocessing.get_context("forkserver")
-_SECONDS_TO_STOP = 10
+_SECONDS_BETWEEN_POLLS = 0.5
 
 
-def start_server() -> None:
-    """Returns at once; the imports go on in the background."""
-    # A process that has asked the CUDA driver anything cannot fork children that use it.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    _CONTEXT.set_forkserver_preload(["recbench.training.cli"])
-    multiprocessing.forkserver.ensure_running()
+@dataclass(frozen=True)
+class Build:
+    """The interpreter and the environment that a variant runs in."""
+
+    python: str | None = None
+    env: tuple[tuple[str, str | None], ...] = ()
+    """Changes to the runner's own variables. None removes one, and PYTHONPATH goes before the runner's."""
+    folder: Path = field(default_factory=Path.cwd)
+    """The working directory."""
+    hidden_paths: tuple[str, ...] = ()
+    """Where nothing may be imported from."""
+
+    @classmethod
+    def take_from(cls, config: Config) -> Self:
+        """Removes `python` and `env`, which leaves what `recbench fit` takes."""
+        python, env = config.pop("python", None), config.pop("env", None) or {}
+        if not isinstance(env, dict):
+            raise UsageError(f"env must be a mapping of variables to values, not {env!r}.")
+        for name, value in env.items():
+            if not name or "=" in name or "\0" in f"{name}{value}" or isinstance(value, bool | list | dict):
+                raise UsageError(f"env cannot set {name!r} to {value!r}. Give a variable's name, and text in quotes.")
+        if python is not None:
+            if not (found := shutil.which(Path(str(python)).expanduser())):
+                raise UsageError(f"python is {python!r}, which is not a program that can be run. Check its path.")
+            python = str(Path(found).absolute())  # Not resolved: a virtual environment's is a link to another's.
+        return cls(python, tuple(sorted((name, value if value is None else str(value)) for name, value in env.items())))
+
+    def variables(self) -> dict[str, str]:
+        changes = dict(self.env)
+        if first := changes.get("PYTHONPATH"):
+            changes["PYTHONPATH"] = os.pathsep.join(filter(None, [first, os.environ.get("PYTHONPATH")]))
+        # A process that has asked the CUDA driver anything cannot fork children that use it.
+        variables = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **changes}
+        return {name: value for name, value in variables.items() if value is not None}
 
 
-def call_in_fresh_process(function: Callable[..., Result], *args: Any) -> Result:
-    with ProcessPoolExecutor(1, _CONTEXT) as pool:
-        return pool.submit(function, *args).result()
+class Server:
+    """It starts importing at once, in the background. No process outlives the `with` block."""
 
-
-class Ranks:
-    """The processes of one run. None outlives the `with` block."""
-
-    def __init__(self, count: int, config_file: Path, spool: Spool) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        # With these set, Lightning does not launch ranks itself.
-        shared = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
-            "WORLD_SIZE": str(count),
-            "NODE_RANK": "0",
-        }
-        variables = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-        self._processes = [_CONTEXT.Process(target=worker.train, args=(config_file, spool, own)) for own in variables]
-        self.failure: tuple[int, int] | None = None
-        """The rank that failed first, and its exit code."""
+    def __init__(self, build: Build, last_paths: list[Path]) -> None:
+        self._python = build.python or sys.executable
+        self._connection, theirs = Pipe()
+        self._answered = False
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    [self._python, "-P", server.__file__, str(theirs.fileno())],
+                    cwd=build.folder,
+                    env=build.variables(),
+                    stdin=subprocess.DEVNULL,
+                    stdout=sys.__stderr__,
+                    pass_fds=[theirs.fileno()],
+                )
+            except OSError as error:
+                raise UsageError(f"Cannot start {self._python}: {error.strerror}.") from None
+        self._send(build.python is None, build.hidden_paths, list(map(str, last_paths)))
 
     def __enter__(self) -> Self:
-        for process in self._processes:
-            process.start()
         return self
 
-    def wait(self, seconds: float) -> bool:
-        """Whether the run is over: all ranks have ended, or one has failed."""
-        if running := [process.sentinel for process in self._processes if process.is_alive()]:
-            multiprocessing.connection.wait(running, seconds)
-        codes = [process.exitcode for process in self._processes]
-        self.failure = next(((rank, code) for rank, code in enumerate(codes) if code), None)
-        return self.failure is not None or None not in codes
-
     def __exit__(self, *_: object) -> None:
-        for process in self._processes:
-            process.terminate()
-        deadline = time.monotonic() + _SECONDS_TO_STOP
-        for process in self._processes:
-            process.join(max(0, deadline - time.monotonic()))
-            process.kill()  # A rank that waits for a dead one never reaches its signal handler.
-            process.join()
+        self._connection.close()
+        if not self._answered:  # It has forked nothing that needs stopping, and may be importing for a long time yet.
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.2)
+            self._process.kill()
+        self._process.wait()
+
+    def has_gpu(self) -> bool:
+        self._send("has_gpu")
+        return self._answer()
+
+    def check(self, config_file: Path) -> tuple[int, list[str]]:
+        """See `worker.check`."""
+        self._send("check", str(config_file))
+        return self._answer()
+
+    def train(self, config_file: Path, spool: Spool, ranks: int, on_poll: Callable[[], None]) -> tuple[int, int] | None:
+        """Returns the rank that failed first, and its exit code. However it ends, all ranks have ended."""
+        self._send("train", str(config_file), str(spool.path), ranks)
+        try:
+            while not self._connection.poll(_SECONDS_BETWEEN_POLLS):
+                on_poll()
+        except BaseException:
+            self._send("stop")
+            with suppress(UsageError):
+                self._answer()
+            raise
+        return self._answer()
+
+    def _send(self, *message: Any) -> None:
+        with suppress(ConnectionError):  # `_answer` reports it.
+            server.send(self._connection, message)
+
+    def _answer(self) -> Any:
+        try:
+            answer = server.receive(self._connection)
+        except (EOFError, ConnectionError):
+            ending = f"{self._python} ended with {self._process.wait()}"
+            raise UsageError(f"{ending}. It must be Python 3.11 or newer, with recbench's dependencies.") from None
+        self._answered = True
+        if "error" in answer:
+            raise UsageError(answer["error"])
+        return answer["result"]

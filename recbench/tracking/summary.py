@@ -14,7 +14,18 @@ _WINDOWS_PER_DOUBLING = 250
 def to_frame(rows: list[StepRow]) -> pd.DataFrame:
     columns = dict.fromkeys([*INDEX_COLUMNS, *(column for row in rows for column in row)])
     frame = pd.DataFrame(rows, columns=list(columns), dtype=float)
-    return frame.astype({"rank": "int32", "step": "int64", "warmup": bool})
+    return with_index_types(frame)
+
+
+def with_index_types(rows: pd.DataFrame) -> pd.DataFrame:
+    """Only a profiled run's rows say whether they were traced."""
+    flags = {flag: rows[flag].eq(True) if flag in rows else False for flag in ("warmup", "traced")}
+    return rows.assign(**flags).astype({"rank": "int32", "step": "int64"})
+
+
+def timed(rows: pd.DataFrame) -> pd.DataFrame:
+    """Those that summaries and verdicts use."""
+    return rows[~(rows["warmup"] | rows["traced"])]
 
 
 def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
@@ -32,11 +43,11 @@ def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dict[str, float]:
-    """Statistics of the steps after warm-up."""
-    steps = steps[~steps["warmup"]]
+    """Statistics of the steps after warm-up. Traced steps give only `gpu_busy_ms`."""
+    every, steps = steps, timed(steps)
     summary: dict[str, float] = {}
     for column in _measured(steps):
-        values = steps[column].dropna()
+        values = (every if column == "gpu_busy_ms" else steps)[column].dropna()
         if len(values) and column != "loss":
             p50, p90 = values.quantile([0.5, 0.9])
             statistics = {"mean": values.mean(), "p50": p50, "p90": p90, "max": values.max()}

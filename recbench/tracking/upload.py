@@ -17,7 +17,7 @@ from recbench.tracking.plan import complete_plan
 from recbench.tracking.spool import Spool
 from recbench.tracking.step_file import StepReader
 from recbench.tracking.store import Store
-from recbench.tracking.summary import across_ranks, series_points, summarize, to_frame, window_start
+from recbench.tracking.summary import across_ranks, series_points, summarize, to_frame, window_start, with_index_types
 
 STEPS_ARTIFACT = "steps.parquet"
 _MAX_KEY_LENGTH = 250
@@ -87,7 +87,7 @@ class Upload:
             return to_frame([])
         with tempfile.TemporaryDirectory() as folder:
             rows = pd.read_parquet(self._client.download_artifacts(self.run_id, STEPS_ARTIFACT, folder))
-        return rows[rows["end_time"] < record.start_time]
+        return with_index_types(rows[rows["end_time"] < record.start_time])
 
     def _read_steps(self) -> pd.DataFrame:
         new = to_frame([row for reader in self._readers for row in reader.read_new()])

@@ -18,8 +18,8 @@ from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.specs import resolve_tables
 from recbench.errors import UsageError, require_at_least
 from recbench.models import Model
+from recbench.monitor.waits import timing_gradient_wait
 from recbench.parallel.sharded import Recommender, ShardedRecommender
-from recbench.parallel.waits import timing_gradient_wait
 from recbench.records import report
 from recbench.training import quality
 from recbench.training.checks import check_trainer

@@ -18,7 +18,7 @@ from recbench.embeddings import Tables
 from recbench.embeddings.stored import StoredCollection
 from recbench.errors import UsageError
 from recbench.parallel.sharded import ShardedRecommender
-from recbench.records import report
+from recbench.records import report, span
 
 PipelineName = Literal["base", "sparse_dist", "prefetch"]
 
@@ -83,6 +83,10 @@ class SparseDistPipeline(Pipeline, TrainPipelineSparseDist):
             "not_pipelined": {name: tables[name] for name in tables if name not in self._pipelined},
         }
 
+    def wait_sparse_data_dist(self, context: Any) -> None:
+        with span("input distribution"):
+            super().wait_sparse_data_dist(context)
+
     def _pipeline_model(self, *args: Any, **kwargs: Any) -> None:
         super()._pipeline_model(*args, **kwargs)
         self._pipelined = tuple(
@@ -113,7 +117,7 @@ class PrefetchPipeline(SparseDistPipeline):
         requests = context.input_dist_tensors_requests
         for module in self._pipelined_modules:
             if isinstance(module, StoredCollection):
-                with self._data_dist_stream or nullcontext():
+                with span("embedding"), self._data_dist_stream or nullcontext():
                     features = requests[module.forward.name].wait()
                     module.prefetch(features)
                 requests[module.forward.name] = NoWait(features)
@@ -134,7 +138,12 @@ def timed_batches(loader: DataLoader, epoch: int, start: int, stop: int) -> Iter
     """
     started = time.perf_counter()
     loader.sampler.set_epoch(epoch)  # type: ignore[attr-defined]
-    for batch in islice(loader, start, stop):
+    batches = islice(loader, start, stop)
+    while True:
+        with span("data"):
+            batch = next(batches, None)
+        if batch is None:
+            return
         report(data_ms=(time.perf_counter() - started) * 1000)
         yield batch
         started = time.perf_counter()

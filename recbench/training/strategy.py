@@ -14,10 +14,10 @@ from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 
 from recbench.data import RecData
 from recbench.errors import UsageError
+from recbench.monitor.waits import timing_collective_waits
 from recbench.parallel.estimates import Workload
 from recbench.parallel.plan import Plan, plan_sharding
 from recbench.parallel.sharded import Recommender, ShardedRecommender
-from recbench.parallel.waits import timing_collective_waits
 from recbench.training import checkpoint as checkpoints
 
 if TYPE_CHECKING:

@@ -1,0 +1,44 @@
+"""What `recbench run` and `recbench bisect` share: their overrides, and the progress of a run."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from recbench.cli.terminal import log
+from recbench.errors import UsageError
+from recbench.runner.overrides import Config, parse_settings
+from recbench.runner.study import OnProgress, Outcome
+
+_STEPS_PROFILED = 5
+
+
+def overrides(args: Namespace) -> list[Config]:
+    layers = ([{"perf.profile_steps": _STEPS_PROFILED}] if args.profile else []) + parse_settings(args.set)
+    if args.data is not None:
+        path = Path(args.data).expanduser().absolute()  # So that the run's config.yaml works from anywhere.
+        if not path.exists():
+            raise UsageError(f"The data file {path} does not exist. Check DATA or --data.")
+        layers.append({"data.path": str(path)})
+    return layers
+
+
+def with_progress(label: str, run: Callable[[OnProgress], Outcome]) -> Outcome:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    # Redrawn only when polled: on a small machine, an animation would take time from the run.
+    with Progress(*columns, console=log, auto_refresh=False, transient=True, disable=not log.is_terminal) as bar:
+        task = bar.add_task(label, total=None)
+        outcome = run(lambda done, total: bar.update(task, completed=done, total=total, refresh=True))
+    if outcome.failure:
+        log.print(f"{label}: failed. {outcome.failure}")
+    elif "step_ms.mean" in outcome.summary:
+        log.print(f"{label}: {outcome.summary['step_ms.mean']:,.1f} ms a step")
+    else:
+        log.print(f"{label}: no untraced step after warm-up. Train for longer, or lower perf.warmup_steps.")
+    return outcome

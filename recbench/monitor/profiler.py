@@ -1,0 +1,156 @@
+"""Traces a window of one rank's steps with torch.profiler, and stores it among the run's artifacts."""
+
+import gzip
+import json
+import os
+import pickle
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from recbench.monitor.lines import LineSampler
+from recbench.monitor.waits import timing_collective_waits, timing_gradient_wait
+from recbench.records import FORMAT_VERSION, StepRow, naming_spans
+from recbench.tracking.trace import FOLDER, STEP_PREFIX, WAIT_SPAN, Trace, trace_name
+
+# The first absorbs the other ranks' export. A pipeline's last two steps also fetch nothing, so they are not typical.
+STEPS_AFTER = 2
+_ALLOCATIONS_KEPT = 200_000
+_LINES_THREAD = 2**22 + 1  # Beyond any real thread's id.
+
+
+class TraceWindow:
+    """The profiler starts a step before `steps`, as its first is slow. Every step that it disturbs is marked `traced`."""
+
+    def __init__(
+        self, steps: range, device: torch.device, rank: int, artifacts: Path, write: Callable[[StepRow], None]
+    ) -> None:
+        self._steps, self._disturbed = steps, range(steps.start - 1, steps.stop + STEPS_AFTER)
+        self._device, self._rank, self._artifacts, self._write = device, rank, artifacts, write
+        self._allocator = torch.cuda.get_allocator_backend() if device.type == "cuda" else None
+        # A GPU's own timeline shows its waits. A CPU's have to be marked.
+        self._marks_waits = device.type == "cpu" and dist.is_initialized() and dist.get_world_size() > 1
+        self._tracing: ExitStack | None = None
+        self._step_span, self._phase_span = ExitStack(), ExitStack()
+        self._step = 0
+        self._began: dict[str, int] = {}
+        self._held: list[StepRow] = []
+
+    def write(self, row: StepRow) -> None:
+        """The traced steps' rows wait for the trace, which has their `gpu_busy_ms`."""
+        row["traced"] = row["step"] in self._disturbed
+        (self._held.append if self._tracing and row["traced"] else self._write)(row)
+
+    def prepare(self, step: int, flush: Callable[[], None]) -> bool:
+        """Between two steps. Returns whether that took time, to start or to stop."""
+        self._end_spans()
+        self._step = step
+        if step == self._disturbed.start and not self._tracing:
+            self._start()
+            return True
+        if step == self._steps.stop and self._tracing:
+            self.close(flush)
+            return True
+        return False
+
+    def begin_step(self) -> None:
+        if self._tracing and self._step in self._steps:
+            name = f"{STEP_PREFIX}{self._step}"
+            self._step_span.enter_context(record_function(name))
+            self._began[name] = time.time_ns()
+
+    def begin_phase(self, name: str | None, loss: Tensor | None = None) -> None:
+        """Ends the phase before. The backward pass comes with its `loss`."""
+        if self._tracing:
+            self._phase_span.close()
+            if name:
+                self._phase_span.enter_context(record_function(name))
+            if loss is not None and loss.requires_grad and self._marks_waits:
+                self._phase_span.enter_context(timing_gradient_wait(loss, partial(record_function, WAIT_SPAN)))
+
+    def close(self, flush: Callable[[], None]) -> None:
+        """Stores the steps that are whole. `flush` has the recorder write every row that it still holds."""
+        if not self._tracing:
+            return
+        try:
+            with self._tracing:
+                self._end_spans()
+                flush()
+                snapshot = torch.cuda.memory._snapshot() if self._allocator == "native" else None
+            self._began.pop(f"{STEP_PREFIX}{self._step}", None)
+            if self._began:
+                self._store(snapshot)
+        finally:
+            self._tracing = None
+            for row in self._held:
+                self._write(row)
+
+    def _start(self) -> None:
+        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._allocator else [])]
+        with ExitStack() as tracing:
+            if self._allocator == "native":
+                torch.cuda.memory._record_memory_history(context="alloc", stacks="python", max_entries=_ALLOCATIONS_KEPT)
+                tracing.callback(torch.cuda.memory._record_memory_history, None)
+            self._profile = tracing.enter_context(profile(activities=activities))
+            self._sampler = tracing.enter_context(LineSampler())
+            tracing.enter_context(naming_spans(record_function))
+            if self._marks_waits:
+                tracing.enter_context(timing_collective_waits(partial(record_function, WAIT_SPAN)))
+            self._tracing = tracing.pop_all()
+
+    def _end_spans(self) -> None:
+        self._phase_span.close()
+        self._step_span.close()
+
+    def _store(self, snapshot: dict[str, Any] | None) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            self._profile.export_chrome_trace(str(raw := Path(folder, "trace.json")))
+            content = json.loads(raw.read_text(errors="replace"), strict=False)
+        del self._profile
+        content["traceEvents"] = self._complete(content["traceEvents"], snapshot)
+        content["recbench"] = {"format_version": FORMAT_VERSION, "allocator": self._allocator}
+
+        (self._artifacts / FOLDER).mkdir(exist_ok=True)
+        (self._artifacts / trace_name(self._rank)).write_bytes(gzip.compress(json.dumps(content).encode(), 6))
+        if snapshot:
+            (self._artifacts / FOLDER / f"rank{self._rank}.memory.pickle").write_bytes(pickle.dumps(snapshot))
+        busy = Trace.parse(content).busy_ms()
+        for row in self._held:
+            if row["step"] in busy:
+                row["gpu_busy_ms"] = busy[int(row["step"])]
+
+    def _complete(self, events: list[dict[str, Any]], snapshot: dict[str, Any] | None) -> list[dict[str, Any]]:
+        """Drops the spans of steps that were cut short or begun anew, and adds the events of our own."""
+        spans = [each for each in events if each.get("cat") == "user_annotation" and STEP_PREFIX in each["name"]]
+        whole = {span["name"]: span for span in sorted(spans, key=lambda span: span["ts"]) if span["name"] in self._began}
+        dropped = set(map(id, spans)) - set(map(id, whole.values()))
+        # Both clocks saw each step begin, which is all that relates them.
+        origin = min(self._began.values())
+        shift = median(span["ts"] - (self._began[name] - origin) / 1000 for name, span in whole.items())
+        track = {"pid": os.getpid(), "tid": _LINES_THREAD}
+
+        def event(kind: str, name: str, start_ns: int, end_ns: int) -> dict[str, Any]:
+            times = {"ts": (start_ns - origin) / 1000 + shift, "dur": (end_ns - start_ns) / 1000}
+            return {"ph": "X", "cat": kind, "name": name, **times, **track}
+
+        history = [entry for device in snapshot["device_traces"] for entry in device] if snapshot else []
+        return [
+            *(each for each in events if id(each) not in dropped),
+            {"ph": "M", "name": "thread_name", "args": {"name": "Source line (sampled)"}, **track},
+            *(event("python_line", *stay) for stay in self._sampler.stays if stay.line),
+            *(
+                event("allocator", entry["action"], entry["time_us"] * 1000, entry["time_us"] * 1000)
+                for entry in history
+                if entry["action"] in ("segment_alloc", "segment_free")
+            ),
+        ]

@@ -1,0 +1,139 @@
+"""Forks fresh processes from one that has only done the imports. That saves ten seconds each.
+
+It is run by its path, with any build's interpreter, and serves that build's own recbench if it has one. So it imports
+recbench late, and uses only `builds.check_builds`, `worker` and `Spool`, which every version has to keep.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+_FORK = multiprocessing.get_context("fork")
+_SECONDS_TO_STOP = 10
+
+
+def send(connection: Connection, message: Any) -> None:
+    connection.send_bytes(json.dumps(message).encode())  # Not pickle: the two ends may be different versions.
+
+
+def receive(connection: Connection) -> Any:
+    return json.loads(connection.recv_bytes())
+
+
+def _choose_recbench(same_interpreter: bool) -> None:
+    """The one on PYTHONPATH, else another interpreter's own, else the one that this file is in."""
+    find = importlib.machinery.PathFinder.find_spec
+    search_path = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    spec = find("recbench", search_path) if same_interpreter else importlib.util.find_spec("recbench")
+    if not spec or not spec.origin:
+        spec = find("recbench", [str(Path(__file__).parents[2])])
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules["recbench"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+
+def _fork(runner: Connection, function: Callable[..., Any], *args: Any) -> multiprocessing.process.BaseProcess:
+    def as_a_new_process() -> None:
+        runner.close()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        function(*args)
+
+    process = _FORK.Process(target=as_a_new_process)
+    process.start()
+    return process
+
+
+def _outcome(function: Callable[..., Any], *args: Any) -> dict[str, Any]:
+    try:
+        return {"result": function(*args)}
+    except Exception as error:
+        for_users = type(error).__name__ == "UsageError"
+        return {"error": str(error) if for_users else f"{type(error).__name__}: {error}"}
+
+
+def _call(runner: Connection, function: Callable[..., Any], *args: Any) -> dict[str, Any]:
+    reader, writer = _FORK.Pipe(duplex=False)
+    process = _fork(runner, lambda: send(writer, _outcome(function, *args)))
+    writer.close()
+    try:
+        if runner not in wait([runner, reader]):
+            return receive(reader)
+    except EOFError:
+        pass
+    finally:
+        _stop([process])
+    return {"error": f"Its process ended with {process.exitcode}, and no message."}
+
+
+def _train(runner: Connection, worker: Any, config_file: str, spool: str, ranks: int) -> dict[str, Any]:
+    """The result is the rank that failed first, with its exit code. Any word from the runner stops all ranks."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # With these set, Lightning does not launch ranks itself.
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
+    arguments = Path(config_file), importlib.import_module("recbench.tracking.spool").Spool(Path(spool))
+    processes = []
+    try:
+        for rank in map(str, range(ranks)):
+            processes.append(_fork(runner, worker.train, *arguments, shared | {"RANK": rank, "LOCAL_RANK": rank}))
+        while True:
+            codes = [process.exitcode for process in processes]
+            failure = next(((rank, code) for rank, code in enumerate(codes) if code), None)
+            running = [process.sentinel for process, code in zip(processes, codes, strict=True) if code is None]
+            # With a timeout, as a dead rank's loader workers keep its sentinel open.
+            if failure or not running or runner in wait([runner, *running], 0.5):
+                return {"result": failure}
+    finally:
+        _stop(processes)
+
+
+def _stop(processes: list[multiprocessing.process.BaseProcess]) -> None:
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()  # A rank that waits for a dead one never reaches its signal handler.
+        process.join()
+
+
+def _load(same_interpreter: bool, hidden_paths: list[str], last_paths: list[str]) -> Any:
+    sys.path[:] = [entry for entry in sys.path if entry not in hidden_paths] + last_paths
+    _choose_recbench(same_interpreter)
+    importlib.import_module("recbench.runner.builds").check_builds()
+    importlib.import_module("recbench.training.cli")
+    return importlib.import_module("recbench.runner.worker")
+
+
+def _serve(runner: Connection) -> None:
+    loaded = _outcome(_load, *receive(runner))
+    while True:
+        request, *arguments = receive(runner)
+        if request == "stop":
+            continue
+        if "error" in loaded:
+            send(runner, loaded)
+        elif request == "train":
+            send(runner, _train(runner, loaded["result"], *arguments))
+        else:
+            send(runner, _call(runner, getattr(loaded["result"], request), *map(Path, arguments)))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The runner decides what Ctrl-C ends.
+    with suppress(EOFError, ConnectionError):  # The runner is gone.
+        _serve(Connection(int(sys.argv[1])))
+    os._exit(0)  # Unloading torch would take seconds.

@@ -1,0 +1,27 @@
+"""Sets of moments on a timeline, as arrays of [start, end] rows."""
+
+import numpy as np
+
+
+def union(intervals: np.ndarray) -> np.ndarray:
+    """The same moments, sorted and without overlaps."""
+    if not len(intervals):
+        return np.empty((0, 2))
+    starts, ends = intervals[np.argsort(intervals[:, 0])].T
+    reached = np.maximum.accumulate(ends)
+    breaks = starts[1:] > reached[:-1]
+    return np.column_stack([starts[np.r_[True, breaks]], reached[np.r_[breaks, True]]])
+
+
+def length(intervals: np.ndarray) -> float:
+    return float(np.diff(union(intervals)).sum())
+
+
+def covered(intervals: np.ndarray, cover: np.ndarray) -> np.ndarray:
+    """For each interval, how much of it lies within `cover`."""
+    cover = union(cover)
+    if not len(cover):
+        return np.zeros(len(intervals))
+    so_far = np.cumsum(np.column_stack([np.zeros(len(cover)), cover[:, 1] - cover[:, 0]]))
+    before = np.interp(intervals, cover.ravel(), so_far)
+    return before[:, 1] - before[:, 0]

@@ -1,0 +1,108 @@
+"""A rank's trace: torch.profiler's Chrome JSON, gzipped, with two more kinds of event.
+
+`python_line` events give the source line that the training thread was on. `allocator` events mark where torch's
+own allocator took memory from the driver (`segment_alloc`) or gave it back (`segment_free`).
+"""
+
+import gzip
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from recbench.tracking import intervals
+
+FOLDER = "profile"
+STEP_PREFIX = "ProfilerStep#"  # What other tools look for.
+WAIT_SPAN = "communication wait"
+
+_CALLS = ("cuda_runtime", "cuda_driver")
+_DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
+
+
+class UnreadableTrace(ValueError):
+    pass
+
+
+def trace_name(rank: int) -> str:
+    return f"{FOLDER}/rank{rank}.trace.json.gz"
+
+
+def spans_of(events: pd.DataFrame) -> np.ndarray:
+    return events[["start", "end"]].to_numpy(float)
+
+
+@dataclass(frozen=True)
+class Trace:
+    events: pd.DataFrame
+    """`kind`, `name`, `thread`, `start` and `end` in milliseconds, and `step`, which is -1 outside the traced steps.
+
+    Device work also has `launched`, and belongs to the step that launched it.
+    """
+    steps: pd.DataFrame
+    """The events that span the steps, by step."""
+    allocator: str | None
+    """The backend of torch's CUDA allocator. None on a CPU."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.parse(json.loads(gzip.decompress(path.read_bytes()).decode(errors="replace"), strict=False))
+        except EOFError:
+            raise UnreadableTrace("it is cut short") from None
+        except UnreadableTrace:
+            raise
+        except (OSError, zlib.error, ValueError, LookupError, TypeError, AttributeError):
+            raise UnreadableTrace("it is damaged, or not a trace that recbench recorded") from None
+
+    @classmethod
+    def parse(cls, content: dict[str, Any]) -> Self:
+        fields = [
+            (each["cat"], each["name"], each["tid"], each["ts"], each["dur"], each.get("args", {}).get("correlation"))
+            for each in content["traceEvents"]
+            if each.get("ph") == "X" and "cat" in each
+        ]
+        events = pd.DataFrame(fields, columns=["kind", "name", "thread", "start", "ms", "correlation"])
+        events = events.astype({"kind": str, "name": str, "start": float, "ms": float, "correlation": float})
+        events["start"], events["ms"] = (events["start"] - events["start"].min()) / 1000, events["ms"] / 1000
+        events["end"] = events["start"] + events["ms"]
+        events = events.sort_values(["start", "ms"], ascending=[True, False], ignore_index=True)
+
+        steps = events[(events["kind"] == "user_annotation") & events["name"].str.startswith(STEP_PREFIX)]
+        if steps.empty:
+            raise UnreadableTrace("it holds no whole step")
+        steps = steps.set_axis(steps["name"].str.removeprefix(STEP_PREFIX).astype(int).to_numpy())
+
+        calls = events[events["kind"].isin(_CALLS)].dropna(subset="correlation").drop_duplicates("correlation")
+        on_device = events["kind"].isin(_DEVICE_WORK)
+        events["launched"] = events["correlation"].map(calls.set_index("correlation")["start"]).where(on_device)
+        issued = events["launched"].where(on_device, events["start"]).to_numpy(float)
+        at = np.searchsorted(steps["start"], issued, side="right") - 1
+        events["step"] = np.where((at >= 0) & (issued < steps["end"].to_numpy()[at]), steps.index[at], -1)
+        return cls(events, steps, content["recbench"]["allocator"])
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.allocator is not None
+
+    @property
+    def calls(self) -> pd.DataFrame:
+        """Into CUDA's runtime and driver."""
+        return self.of(*_CALLS)
+
+    def of(self, *kinds: str) -> pd.DataFrame:
+        return self.events[self.events["kind"].isin(kinds)]
+
+    def named(self, name: str) -> pd.DataFrame:
+        """The spans of a phase."""
+        spans = self.of("user_annotation")
+        return spans[spans["name"] == name]
+
+    def busy_ms(self) -> dict[int, float]:
+        """For each step, the union of its kernels' intervals."""
+        by_step = self.of("kernel").groupby("step")
+        return {step: intervals.length(spans_of(kernels)) for step, kernels in by_step if step >= 0}
