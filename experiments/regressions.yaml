@@ -6,6 +6,8 @@ base:
   perf: {warmup_steps: 10, profile_steps: 5}
   model:
     class_path: recbench.training.DLRM
+    # Under `base`, TorchRec itself syncs once a step, which `explain` finds.
+    pipeline: sparse_dist
     network: {interaction: dcn, bottom: [512, 256], top: [4096, 4096, 4096, 4096, 1024], cross_rank: 1024}
     tables:
       items: {dim: 128}

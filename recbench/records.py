@@ -41,7 +41,9 @@ class StudyTag(StrEnum):
 
 def may_be_secret(variable: str, value: str) -> bool:
     """Whether an environment variable has to stay out of a run."""
-    return bool(re.search(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|UR[LI]", variable.upper()) or re.search(r"//.*@", value))
+    return bool(
+        re.search(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|UR[LI]", variable.upper()) or re.search(r"//.*@", value)
+    )
 
 
 @dataclass

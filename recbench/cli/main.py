@@ -1,6 +1,8 @@
 """The `recbench` command."""
 
 import argparse
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -105,6 +107,9 @@ def main() -> int:
         if sys.argv[1:2] and sys.argv[1] in _LIGHTNING_COMMANDS:
             return import_module("recbench.cli.lightning").main()
         args = build_parser().parse_args()
+        # Collecting among the objects of MLflow's import would take half of a `compare`. No training is in here.
+        gc.set_threshold(500_000)
+        atexit.register(gc.freeze)
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that all is cleaned up.
         return import_module(f"recbench.cli.{args.command}").main(args)
     except UsageError as error:

@@ -4,15 +4,14 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-from recbench.cli.running import overrides, with_progress
+from recbench.cli.running import overrides, prepare, with_progress
 from recbench.cli.table import print_table
 from recbench.cli.terminal import log
 from recbench.errors import UsageError, require_at_least
 from recbench.records import StudyTag
 from recbench.runner.experiment import Experiment, Size, find, load
 from recbench.runner.overrides import Config
-from recbench.runner.processes import Build
-from recbench.runner.study import Outcome, Study, build_tags, in_random_blocks
+from recbench.runner.study import Outcome, Study, in_random_blocks, study_tags
 from recbench.tracking.location import is_server, tracking_uri
 
 
@@ -24,7 +23,7 @@ def main(args: Namespace) -> int:
     layers = overrides(args)
 
     with Study(experiment.name, [Path.cwd()]) as study:
-        first = study.server(_prepare(experiment, variants[0], args.size or "full", layers)[0])
+        first = study.server(prepare(experiment, variants[0], args.size or "full", layers)[0])
         # Only now, so that MLflow is imported while the server imports torch.
         from recbench.tracking.store import Store
         from recbench.tracking.ui import run_list_link
@@ -42,17 +41,30 @@ def main(args: Namespace) -> int:
             outcomes[variant].append(with_progress(label, partial(study.run, variant, repeat, store)))
 
     print_table(f"{experiment.name} ({size} size)", outcomes)
+    _conclude(experiment.name, study.invocation)
     hint = "" if is_server(store.uri) else " (start it with `make ui` or `recbench ui`)"
     print(f"In MLflow{hint}:\n{run_list_link(store, experiment_id, args.port)}")
     return 1 if any(outcome.failure for runs in outcomes.values() for outcome in runs) else 0
 
 
-def _prepare(experiment: Experiment, variant: str, size: Size, layers: list[Config]) -> tuple[Build, Config]:
-    config = experiment.config(variant, size, layers)
-    try:
-        return Build.take_from(config), config
-    except UsageError as error:
-        raise UsageError(f"{experiment.name}, variant {variant}: {error}") from None
+def _conclude(experiment: str, invocation: str) -> None:
+    """From the store, so that it is what `recbench compare` will say."""
+    from recbench.analysis.comparison import compare_all
+    from recbench.analysis.output import report
+    from recbench.analysis.selection import pair_with_baselines, select_experiment
+    from recbench.cli.verdicts import log_to_mlflow, print_verdicts, warn
+    from recbench.tracking.catalog import Catalog
+
+    catalog = Catalog(tracking_uri())
+    groups = select_experiment(catalog, experiment, invocation) or []
+    verdicts = compare_all(experiment, groups, pair_with_baselines(groups))
+    explanations = report.explain_all(verdicts)
+    if verdicts.comparisons:
+        print_verdicts(verdicts, explanations)
+    elif len(groups) > 1:
+        log.print("There are no verdicts, as no two variants have the same workload.")
+    warn(verdicts.warnings)
+    log_to_mlflow(catalog.store, verdicts, explanations, report.render(verdicts, explanations))
 
 
 def _of_size(experiment: Experiment, variants: list[str], size: Size, asked_for: bool) -> list[str]:
@@ -65,12 +77,12 @@ def _of_size(experiment: Experiment, variants: list[str], size: Size, asked_for:
 
 
 def _check(study: Study, experiment: Experiment, variants: list[str], size: Size, layers: list[Config]) -> None:
-    prepared = {variant: _prepare(experiment, variant, size, layers) for variant in variants}
+    prepared = {variant: prepare(experiment, variant, size, layers) for variant in variants}
     for build, _ in prepared.values():
         study.server(build)  # So that all import at once.
     warnings = []
     for variant, (build, config) in prepared.items():
-        tags = {StudyTag.SIZE: size, StudyTag.THRESHOLD: str(experiment.threshold), **build_tags(build)}
+        tags = study_tags(build, size, experiment.threshold)
         if extends := experiment.variants[variant].extends:
             tags[StudyTag.EXTENDS] = extends
         warnings += study.check(variant, build, config, tags)

@@ -1,4 +1,4 @@
-"""What `recbench run` and `recbench bisect` share: their overrides, and the progress of a run."""
+"""What `recbench run` and `recbench bisect` share: their configs, and the progress of a run."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -8,20 +8,31 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from recbench.cli.terminal import log
 from recbench.errors import UsageError
+from recbench.runner.experiment import Experiment, Size
 from recbench.runner.overrides import Config, parse_settings
+from recbench.runner.processes import Build
 from recbench.runner.study import OnProgress, Outcome
 
 _STEPS_PROFILED = 5
 
 
 def overrides(args: Namespace) -> list[Config]:
-    layers = ([{"perf.profile_steps": _STEPS_PROFILED}] if args.profile else []) + parse_settings(args.set)
+    layers: list[Config] = [{"perf.profile_steps": _STEPS_PROFILED}] if args.profile else []
+    layers += parse_settings(args.set)
     if args.data is not None:
         path = Path(args.data).expanduser().absolute()  # So that the run's config.yaml works from anywhere.
         if not path.exists():
             raise UsageError(f"The data file {path} does not exist. Check DATA or --data.")
         layers.append({"data.path": str(path)})
     return layers
+
+
+def prepare(experiment: Experiment, variant: str, size: Size, layers: list[Config]) -> tuple[Build, Config]:
+    config = experiment.config(variant, size, layers)
+    try:
+        return Build.take_from(config), config
+    except UsageError as error:
+        raise UsageError(f"{experiment.name}, variant {variant}: {error}") from None
 
 
 def with_progress(label: str, run: Callable[[OnProgress], Outcome]) -> Outcome:

@@ -6,6 +6,7 @@ import os
 import pickle
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -30,7 +31,7 @@ _LINES_THREAD = 2**22 + 1  # Beyond any real thread's id.
 
 
 class TraceWindow:
-    """The profiler starts a step before `steps`, as its first is slow. Every step that it disturbs is marked `traced`."""
+    """The profiler starts a step before `steps`, as its first is slow. Each step that it disturbs is `traced`."""
 
     def __init__(
         self, steps: range, device: torch.device, rank: int, artifacts: Path, write: Callable[[StepRow], None]
@@ -97,9 +98,12 @@ class TraceWindow:
 
     def _start(self) -> None:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._allocator else [])]
+        warnings.filterwarnings("ignore", ".*Profiler clears events at the end of each cycle")  # There is only one.
         with ExitStack() as tracing:
             if self._allocator == "native":
-                torch.cuda.memory._record_memory_history(context="alloc", stacks="python", max_entries=_ALLOCATIONS_KEPT)
+                torch.cuda.memory._record_memory_history(
+                    context="alloc", stacks="python", max_entries=_ALLOCATIONS_KEPT
+                )
                 tracing.callback(torch.cuda.memory._record_memory_history, None)
             self._profile = tracing.enter_context(profile(activities=activities))
             self._sampler = tracing.enter_context(LineSampler())
@@ -132,7 +136,9 @@ class TraceWindow:
     def _complete(self, events: list[dict[str, Any]], snapshot: dict[str, Any] | None) -> list[dict[str, Any]]:
         """Drops the spans of steps that were cut short or begun anew, and adds the events of our own."""
         spans = [each for each in events if each.get("cat") == "user_annotation" and STEP_PREFIX in each["name"]]
-        whole = {span["name"]: span for span in sorted(spans, key=lambda span: span["ts"]) if span["name"] in self._began}
+        whole = {
+            span["name"]: span for span in sorted(spans, key=lambda span: span["ts"]) if span["name"] in self._began
+        }
         dropped = set(map(id, spans)) - set(map(id, whole.values()))
         # Both clocks saw each step begin, which is all that relates them.
         origin = min(self._began.values())

@@ -56,7 +56,7 @@ class Build:
 
 
 class Server:
-    """It starts importing at once, in the background. No process outlives the `with` block."""
+    """It starts importing at once, in the background. No process outlives `close`."""
 
     def __init__(self, build: Build, last_paths: list[Path]) -> None:
         self._python = build.python or sys.executable
@@ -76,10 +76,7 @@ class Server:
                 raise UsageError(f"Cannot start {self._python}: {error.strerror}.") from None
         self._send(build.python is None, build.hidden_paths, list(map(str, last_paths)))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._connection.close()
         if not self._answered:  # It has forked nothing that needs stopping, and may be importing for a long time yet.
             with suppress(subprocess.TimeoutExpired):

@@ -6,7 +6,6 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -66,9 +65,9 @@ class Study:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._scratch, ExitStack() as servers:
-            for server in self._servers.values():
-                servers.push(server)
+        with self._scratch:
+            for build in list(self._servers):
+                self.release(build)
 
     def server(self, build: Build) -> Server:
         """Starts it if need be. Its imports go on in the background."""
@@ -77,8 +76,8 @@ class Study:
         return self._servers[build]
 
     def release(self, build: Build) -> None:
-        with self._servers.pop(build):
-            pass
+        if server := self._servers.pop(build, None):
+            server.close()
 
     def check(self, variant: str, build: Build, config: Config, tags: dict[str, str]) -> list[str]:
         """Raises UsageError if the variant cannot train here, and returns its warnings."""
@@ -90,7 +89,7 @@ class Study:
             ranks, warnings = self.server(build).check(config_file)
         except UsageError as error:
             raise UsageError(f"{self._experiment}, variant {variant}: {error}") from None
-        own = {StudyTag.INVOCATION: self.invocation, StudyTag.POSITION: str(len(self._checked))}
+        own: dict[str, str] = {StudyTag.INVOCATION: self.invocation, StudyTag.POSITION: str(len(self._checked))}
         self._checked[variant] = _Checked(build, config_file, ranks, {**own, **tags})
         return warnings
 
@@ -141,8 +140,9 @@ class Study:
             raise UsageError(f"The upload failed: {error}\n{keeping_spool_hint(spool)}") from None
 
 
-def build_tags(build: Build) -> dict[str, str]:
-    """What a variant chose itself, so that `compare` can list it."""
+def study_tags(build: Build, size: str, threshold: float) -> dict[str, str]:
+    """With what a variant chose of its build, so that `compare` can list it."""
     shown = {name: "(hidden)" if may_be_secret(name, value or "") else value for name, value in build.env}
     tags = {f"env.{name}": "(unset)" if value is None else value for name, value in shown.items()}
+    tags |= {StudyTag.SIZE: size, StudyTag.THRESHOLD: str(threshold)}
     return tags | ({"env.python": build.python} if build.python else {})

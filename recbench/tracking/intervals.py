@@ -13,6 +13,15 @@ def union(intervals: np.ndarray) -> np.ndarray:
     return np.column_stack([starts[np.r_[True, breaks]], reached[np.r_[breaks, True]]])
 
 
+def gaps(intervals: np.ndarray) -> np.ndarray:
+    """All other moments."""
+    return np.r_[-np.inf, union(intervals).ravel(), np.inf].reshape(-1, 2)
+
+
+def intersection(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return gaps(np.concatenate([gaps(first), gaps(second)]))[1:-1]
+
+
 def length(intervals: np.ndarray) -> float:
     return float(np.diff(union(intervals)).sum())
 

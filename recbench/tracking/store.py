@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
@@ -71,10 +72,18 @@ class Store:
         """Processes that create one SQLite store at the same time leave it unopenable."""
         try:
             if self._database:
-                self._database.parent.mkdir(parents=True, exist_ok=True)
+                _make_folder(self._database.parent)
             with FileLock(f"{self._database}.lock") if self._database else nullcontext():
                 yield
         except Exception as error:  # Each kind of store raises its own.
             shown = without_credentials(self.uri)
             cause = str(error).replace(self.uri, shown)
             raise UsageError(f"Cannot use the MLflow store {shown}. Check MLFLOW_TRACKING_URI. {cause}") from None
+
+
+def _make_folder(folder: Path) -> None:
+    """Our default one hides itself from git, so that it does not dirty the checkout that is being measured."""
+    if folder.name == "mlruns" and not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".gitignore").write_text("*\n")
+    folder.mkdir(parents=True, exist_ok=True)

@@ -30,6 +30,9 @@ def timed(rows: pd.DataFrame) -> pd.DataFrame:
 
 def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
     """A row for each step that every rank finished: the worst time and memory, the mean loss, the summed rest."""
+    if rows["rank"].nunique() == 1:  # A tenth of the time.
+        alone = dict(rows.drop(columns="rank").set_index("step").sort_index().items())
+        return pd.DataFrame(alone | _table_rates(alone))
     by_step = rows.groupby("step")
     combined = {}
     for column in rows.columns.drop(["rank", "step"]):

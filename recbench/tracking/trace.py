@@ -7,7 +7,7 @@ own allocator took memory from the driver (`segment_alloc`) or gave it back (`se
 import gzip
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,6 +47,7 @@ class Trace:
     """The events that span the steps, by step."""
     allocator: str | None
     """The backend of torch's CUDA allocator. None on a CPU."""
+    _by_kinds: dict[tuple[str, ...], pd.DataFrame] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -94,13 +95,35 @@ class Trace:
         """Into CUDA's runtime and driver."""
         return self.of(*_CALLS)
 
+    def without(self, steps: pd.Index) -> Self:
+        """As if those had not been traced, unless that leaves none."""
+        kept = self.steps.drop(steps, errors="ignore")
+        if len(kept) in (0, len(self.steps)):
+            return self
+        events = self.events.assign(step=self.events["step"].where(self.events["step"].isin(kept.index), -1))
+        return type(self)(events, kept, self.allocator)
+
     def of(self, *kinds: str) -> pd.DataFrame:
-        return self.events[self.events["kind"].isin(kinds)]
+        if kinds not in self._by_kinds:
+            self._by_kinds[kinds] = self.events[self.events["kind"].isin(kinds)]
+        return self._by_kinds[kinds]
 
     def named(self, name: str) -> pd.DataFrame:
         """The spans of a phase."""
         spans = self.of("user_annotation")
         return spans[spans["name"] == name]
+
+    def line_during(self, start: float, end: float) -> str | None:
+        """The source line that was sampled for most of that time."""
+        lines = self.of("python_line")
+        shared = np.minimum(lines["end"], end) - np.maximum(lines["start"], start)
+        return lines["name"][shared.idxmax()] if (shared > 0).any() else None
+
+    def op_around(self, call: Any) -> str | None:
+        """The outermost of torch's operators that a call was made in, passing over autograd's wrappers."""
+        ops = self.of("cpu_op")
+        ops = ops[(ops["thread"] == call.thread) & (ops["start"] <= call.start) & (ops["end"] >= call.end)]
+        return next((name for name in ops["name"] if not name.startswith("autograd::")), None)
 
     def busy_ms(self) -> dict[int, float]:
         """For each step, the union of its kernels' intervals."""

@@ -14,12 +14,12 @@ from mlflow.entities import Metric, Param, RunTag
 
 from recbench.records import FORMAT_VERSION, RunRecord
 from recbench.tracking.plan import complete_plan
+from recbench.tracking.run import STEPS_ARTIFACT
 from recbench.tracking.spool import Spool
 from recbench.tracking.step_file import StepReader
 from recbench.tracking.store import Store
 from recbench.tracking.summary import across_ranks, series_points, summarize, to_frame, window_start, with_index_types
 
-STEPS_ARTIFACT = "steps.parquet"
 _MAX_KEY_LENGTH = 250
 _MAX_VALUE_LENGTH = 6000
 

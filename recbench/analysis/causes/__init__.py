@@ -1,0 +1,1 @@
+"""What each cause costs one run, in milliseconds a step."""

@@ -1,0 +1,113 @@
+"""The causes that stop the host in a GPU's trace: syncs, and calls to the driver for memory.
+
+A wait costs nothing in itself, as the GPU works meanwhile. It costs the idle time that follows, when the queue is
+empty and the host must fill it again. Had the host not been stopped, it would have been that much further ahead. So
+each idle gap is charged to the latest calls that blocked, up to their length.
+"""
+
+import numpy as np
+import pandas as pd
+
+from recbench.analysis.causes.cost import NEVER_HEALTHY, Cost
+from recbench.tracking import intervals
+from recbench.tracking.trace import Trace, spans_of
+
+_SYNCS = r"cu(?:da)?(?:Stream|Device|Ctx|Event)Synchronize|cudaMemcpy(?:_|$)"
+_MEMORY = r"cuda(?:Malloc|Free|HostAlloc|HostRegister|HostUnregister)|cuMem(?:Alloc|Free|Create|Map|Unmap|Release)"
+# What torch calls too, and so is foreign only where its allocator left no mark.
+_TORCHS_MEMORY = {"native": r"cudaHostAlloc|cuMem(?:Create|Map|Unmap|Release)", "other": r"cudaHostAlloc|.*Async"}
+_CLOCK_SLACK_MS = 0.25
+_BRIEF_MS = 0.05  # A small copy from pageable memory is staged, and waits for nothing.
+_CALLS_LOCATED, _PLACES_SHOWN = 60, 3
+
+
+def blocking_costs(trace: Trace, rank: int, untraced_step_ms: float | None) -> tuple[Cost, Cost, Cost]:
+    """Of host syncs, of torch's own calls for memory, and of other libraries'."""
+    calls = _blocking_calls(trace)
+    calls["cost"] = _charge_idle_time(trace, calls) * _untraced_share(trace, untraced_step_ms) / len(trace.steps)
+    calls = calls[calls["step"] >= 0]
+    syncs, own, foreign = (calls[calls["reason"] == reason] for reason in ("sync", "torch", "foreign"))
+
+    def cost(found: pd.DataFrame, template: Cost, what: str) -> Cost:
+        if found.empty:
+            return Cost(template.cause, 0)
+        steps, count = sorted(set(found["step"].tolist())), len(trace.steps)
+        evidence = f"{len(found) / count:,.3g} {what} a step stop the host for {found['ms'].sum() / count:,.2f} ms"
+        evidence += f", and leave the GPU idle for {found['cost'].sum():,.2f}."
+        where = _places(trace, found)
+        return Cost(template.cause, float(found["cost"].sum()), evidence, rank, steps, where, template.tolerance)
+
+    return (
+        cost(syncs, Cost("host_sync", 0), "sync(s)"),
+        cost(own, Cost("allocator", 0), "call(s) to the driver by torch's allocator"),
+        cost(foreign, Cost("allocator", 0, tolerance=NEVER_HEALTHY), "call(s) for memory outside torch's allocator"),
+    )
+
+
+def _blocking_calls(trace: Trace) -> pd.DataFrame:
+    calls, kernels, copies = trace.calls, trace.of("kernel"), trace.of("gpu_memcpy")
+    # Other threads, such as a loader's or NCCL's watchdog, may wait all they like.
+    launching = calls.loc[calls["correlation"].isin(kernels["correlation"]), "thread"]
+    calls = calls[calls["thread"].isin(launching)]
+    pageable = calls["correlation"].isin(copies.loc[copies["name"].str.contains("Pageable"), "correlation"])
+    pageable &= calls["ms"] > _BRIEF_MS
+    for_memory = calls["name"].str.match(_MEMORY)
+    calls = calls[for_memory | pageable | calls["name"].str.match(_SYNCS)]
+
+    marks = trace.of("allocator")["start"].to_numpy()
+    marked = marks.searchsorted(calls["end"] + _CLOCK_SLACK_MS) > marks.searchsorted(calls["start"] - _CLOCK_SLACK_MS)
+    torchs = marked | calls["name"].str.match(_TORCHS_MEMORY["native" if trace.allocator == "native" else "other"])
+    return calls.assign(reason=np.select([~for_memory[calls.index], torchs], ["sync", "torch"], "foreign"))
+
+
+def _starved_gaps(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
+    """When the GPU had nothing to do as the host had not launched it yet, and how much of each was not data's fault."""
+    work = trace.of("kernel", "gpu_memset")
+    idle_since = work["end"].cummax().shift()
+    starved = work[(work["step"] >= 0) & (work["start"] > idle_since) & (work["launched"] > idle_since - 0.01)]
+    gaps = np.column_stack([idle_since[starved.index], starved["start"]])
+    return gaps, gaps[:, 1] - gaps[:, 0] - intervals.covered(gaps, spans_of(trace.named("data")))
+
+
+def _charge_idle_time(trace: Trace, calls: pd.DataFrame) -> np.ndarray:
+    starts, ends = spans_of(calls).T
+    charged, unspent, horizon = np.zeros(len(calls)), ends - starts, trace.steps["ms"].median()
+    for (since, until), idle in zip(*_starved_gaps(trace), strict=True):
+        for call in reversed(range(starts.searchsorted(until))):
+            if idle <= 0 or ends[call] < since - horizon:
+                break
+            share = min(idle, unspent[call])
+            charged[call] += share
+            unspent[call] -= share
+            idle -= share
+    return charged
+
+
+def _untraced_share(trace: Trace, untraced_step_ms: float | None) -> float:
+    """Tracing slows the host. This is the share of the traced idle time that an untraced step has too."""
+    kernels = trace.of("kernel")
+    traced = kernels["step"] >= 0
+    idle = (kernels["start"] - kernels["end"].cummax().shift())[traced].clip(lower=0).sum()
+    if not idle or untraced_step_ms is None:
+        return 1.0
+    return float(
+        np.clip((untraced_step_ms * len(trace.steps) - intervals.length(spans_of(kernels[traced]))) / idle, 0, 1)
+    )
+
+
+def _places(trace: Trace, calls: pd.DataFrame) -> str:
+    """The costliest source lines, each with what it called."""
+    costliest = calls.nlargest(_CALLS_LOCATED, ["cost", "ms"])
+    found = pd.DataFrame(
+        [
+            (call.cost + call.ms / 1e6, " in ".join(filter(None, [call.name, trace.op_around(call)])), line)
+            for call in costliest.itertuples()
+            for line in [trace.line_during(call.start, call.end)]
+        ],
+        columns=["cost", "call", "line"],
+    )
+    # A short call may fall between two samples. It is then put where the costliest of its kind was.
+    found["line"] = found["line"].fillna(found.groupby("call")["line"].transform("first")).fillna("an unsampled line")
+    costs = found.groupby("line")["cost"].sum().nlargest(_PLACES_SHOWN)
+    called = found.groupby("line")["call"].unique()
+    return "; ".join(f"{line} ({', '.join(called[line][:2])})" for line in costs.index[costs >= costs.max() / 10])

@@ -1,0 +1,52 @@
+"""One cause's cost, and what to do about each cause."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+Cause = Literal[
+    "data_wait", "gc", "allocator", "host_sync", "recompile", "exposed_comms", "straggler", "kernel", "memory_growth"
+]
+
+ADVICE: dict[Cause, str] = {
+    "data_wait": "Add loader workers, make each batch cheaper, or make the batches before training (data.pool).",
+    "gc": "Call gc.freeze() after set-up, drop any gc.collect() from the step, and make fewer cyclic objects.",
+    "allocator": "Keep buffers from step to step, and at one size. Have libraries take memory from torch's allocator. "
+    "Against fragmentation, try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+    "host_sync": "Keep the value on the device (recbench.report takes tensors), take sizes from the host, and copy "
+    "from pinned memory with non_blocking=True.",
+    "recompile": "Mark sizes that change as dynamic, or pad them to a few values, and keep them out of Triton's "
+    "constexpr arguments. TORCH_LOGS=recompiles names the guard that failed.",
+    "exposed_comms": "Start collectives earlier and wait for them later (async_op=True, a sparse_dist pipeline), or "
+    "send less.",
+    "straggler": "Even out that rank's share of the samples and tables, or look for a fault in its device or host.",
+    "kernel": "Open both traces in Perfetto, and see what launches it and with which shapes.",
+    "memory_growth": "Look for tensors that outlive their step, such as outputs kept in a list without .detach().",
+}
+
+
+@dataclass(frozen=True)
+class Cost:
+    cause: Cause
+    ms_per_step: float
+    evidence: str = ""
+    rank: int | None = None
+    """None if it is not one rank's alone."""
+    steps: list[int] = field(default_factory=list)
+    where: str | None = None
+    tolerance: float = 1.0
+    """It is a finding once it takes this many times the threshold's share of the step."""
+    overlap_share: float | None = None
+
+
+NEVER_HEALTHY = 0.2
+"""The tolerance for what no healthy run does after warm-up."""
+ALWAYS_SOME = 2.0
+"""The tolerance for the waits that all ranks have."""
+
+
+def blamed_rank(amounts: np.ndarray, ranks: list[int]) -> int | None:
+    """The rank with over twice any other's amount."""
+    order = np.argsort(amounts)
+    return ranks[order[-1]] if len(ranks) == 1 or amounts[order[-1]] > 2 * amounts[order[-2]] else None

@@ -1,0 +1,85 @@
+"""Kernels that one run has more of, or spends longer in, than another. On a CPU, torch's operators stand in."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from recbench.analysis.causes.cost import Cost
+from recbench.tracking import intervals
+from recbench.tracking.trace import WAIT_SPAN, Trace, spans_of
+
+# How many times as long a kernel must take to count as changed. A CPU's are at the mercy of the other processes.
+_FACTOR_ON_GPU, _FACTOR_ON_CPU = 1.05, 1.5
+_NO_KERNEL = r"nccl|c10d::|autograd::|record_param_comms|Torch-Compiled|TorchDynamo"
+_KERNELS_SHOWN = 3
+
+
+def kernel_change(baseline: list[Trace], candidate: list[Trace]) -> Cost:
+    """The net of all that changed, as a new kernel often replaces an old one. It is negative for a gain."""
+    before, after = _by_step(baseline), _by_step(candidate)
+    names = before["ms"].columns.union(after["ms"].columns)
+    (old, old_calls), (new, new_calls) = (
+        [side[what].reindex(columns=names, fill_value=0) for what in ("ms", "calls")] for side in (before, after)
+    )
+    factor, drift = _FACTOR_ON_GPU, 1.0
+    if not candidate[0].on_gpu:
+        ratios = (new.mean() / old.mean())[(old.mean() > 0) & (new.mean() > 0)]
+        factor, drift = _FACTOR_ON_CPU, float(ratios.median()) if len(ratios) else 1.0
+    calls = new_calls.mean() / old_calls.mean()
+    more = (calls > 1.2) | (new.quantile(0.25) > factor * max(drift, 1) * old.quantile(0.75))
+    less = (calls < 1 / 1.2) | (factor * new.quantile(0.75) < min(drift, 1) * old.quantile(0.25))
+    changes = (new.mean() - old.mean())[more | less]
+    if changes.empty:
+        return Cost("kernel", 0)
+
+    ms = float(changes.sum())
+    largest = (changes * np.sign(ms)).nlargest(_KERNELS_SHOWN)
+    shown = largest.index[largest >= largest.max() / 10]
+    evidence = " ".join(
+        f"{_shorten(name)} takes {new[name].mean():,.2f} ms a step in {new_calls[name].mean():,.3g} call(s), "
+        f"against {old[name].mean():,.2f} in {old_calls[name].mean():,.3g}."
+        for name in shown
+    )
+    steps = sorted({int(step) for trace in candidate for step in trace.steps.index})
+    return Cost("kernel", ms, evidence, None, steps, _describe(shown[0], (candidate if ms > 0 else baseline)[0]))
+
+
+def _by_step(traces: list[Trace]) -> pd.DataFrame:
+    """A row for each step of each trace, with each kernel's `ms` and `calls`."""
+    tables = []
+    for trace in traces:
+        work = trace.of("kernel") if trace.on_gpu else _operators(trace)
+        work = work[(work["step"] >= 0) & ~work["name"].str.match(_NO_KERNEL)]
+        table = work.groupby(["step", "name"])["ms"].agg(ms="sum", calls="size").unstack()
+        tables.append(table.reindex(trace.steps.index))
+    return pd.concat(tables).fillna(0)
+
+
+def _operators(trace: Trace) -> pd.DataFrame:
+    """With the time that is each one's own: not that of those it calls, nor a wait, nor the making of a batch."""
+    operators = trace.of("cpu_op")
+    operators = operators[operators["thread"] == trace.steps["thread"].iloc[0]]
+    elsewhere = np.concatenate([spans_of(trace.named(name)) for name in (WAIT_SPAN, "data")])
+    spans = spans_of(operators)
+    whole = spans[:, 1] - spans[:, 0] - intervals.covered(spans, elsewhere)
+    own, callers = whole.copy(), list[int]()
+    for at, start in enumerate(spans[:, 0]):
+        while callers and spans[callers[-1], 1] <= start:
+            callers.pop()
+        if callers:
+            own[callers[-1]] -= whole[at]
+        callers.append(at)
+    return operators.assign(ms=np.maximum(own, 0))
+
+
+def _describe(name: str, trace: Trace) -> str:
+    """The kernel, and the operator that launched it."""
+    launches = trace.calls[trace.calls["correlation"].isin(trace.of("kernel").query("name == @name")["correlation"])]
+    operator = next((trace.op_around(launch) for launch in launches.itertuples()), None)
+    return " in ".join(filter(None, [_shorten(name), operator]))
+
+
+def _shorten(name: str) -> str:
+    """Without C++'s return type, template arguments and parameters."""
+    return re.split(r"[<(]", name.removeprefix("void ").replace("(anonymous namespace)::", ""))[0][:80] or name[:80]

@@ -1,0 +1,122 @@
+"""The causes that lie between ranks: a straggler, and communication that nothing hides.
+
+Collectives make all ranks' steps equally long, so the straggler is the one that waits least. What even it waits is
+exposed communication. What the others wait beyond that is the straggler's.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from recbench.analysis.causes.cost import ALWAYS_SOME, Cost
+from recbench.analysis.causes.grid import Grid
+from recbench.tracking import intervals
+from recbench.tracking.trace import WAIT_SPAN, Trace, spans_of
+
+_STANDARD_ERRORS = 2.5
+_PHASES = ("data", "copy", "input distribution", "embedding", "dense forward", "forward", "backward", "optimizer")
+
+
+def straggler_from_rows(grid: Grid) -> Cost | None:
+    if "comm_wait_ms" in grid:
+        waits = [grid["comm_wait_ms"]]
+    elif "backward_ms" in grid:
+        # Plain DDP waits within backward or, after a slow optimizer, between the phases.
+        waits = [grid["backward_ms"], grid["step_ms"] - grid["optimizer_ms"] - grid["data_ms"]]
+    else:
+        return None
+    cost = max((_straggler(each, grid.steps, grid.ranks) for each in waits), key=lambda cost: cost.ms_per_step)
+    own = {phase: grid[f"{phase}_ms"].mean(axis=0) for phase in ("data", "forward", "backward", "optimizer")}
+    return replace(cost, where=_slow_part(pd.DataFrame(own, index=grid.ranks), cost))
+
+
+def exposed_from_rows(grid: Grid) -> Cost:
+    ms = float(grid["comm_wait_ms"].min(axis=1).mean())
+    evidence = f"Even the rank that waits least waits {ms:,.2f} ms a step for collectives."
+    return Cost("exposed_comms", ms, evidence, steps=grid.steps.tolist(), tolerance=ALWAYS_SOME)
+
+
+def costs_from_traces(traces: dict[int, Trace]) -> list[Cost]:
+    """It takes every rank's."""
+    ranks = list(traces)
+    steps = np.array(sorted(set.intersection(*(set(trace.steps.index) for trace in traces.values()))))
+    if not len(steps):
+        return []
+    total, exposed = np.array([_communication(trace, steps) for trace in traces.values()]).transpose(1, 2, 0)
+    least = np.arange(len(steps)), exposed.argmin(axis=1)
+    ms, communication = float(exposed[least].mean()), float(total[least].mean())
+    overlap = 1 - ms / communication if communication else None
+    evidence = f"Collectives take {communication:,.2f} ms a step, and compute hides {overlap or 0:.0%} of that."
+    where = _most_exposed(traces[ranks[exposed.mean(axis=0).argmin()]])
+    costs = [Cost("exposed_comms", ms, evidence, None, steps.tolist(), where, ALWAYS_SOME, overlap)]
+    if len(ranks) > 1:
+        straggler = _straggler(exposed, steps, ranks)
+        places = [_slow_part(_own_time(traces, kind), straggler) for kind in ("user_annotation", "python_line")]
+        costs.append(replace(straggler, where=", at ".join(filter(None, places)) or None))
+    return costs
+
+
+def _straggler(waits: np.ndarray, steps: np.ndarray, ranks: list[int]) -> Cost:
+    at = int(waits.mean(axis=0).argmin())
+    late = np.median(np.delete(waits, at, axis=1), axis=1) - waits[:, at]
+    ms = float(late.mean())
+    # Some rank always comes last. A straggler does so by more than chance.
+    if len(late) < 3 or ms <= _STANDARD_ERRORS * late.std(ddof=1) / math.sqrt(len(late)):
+        return Cost("straggler", 0)
+    evidence = f"The other ranks wait {ms:,.2f} ms a step longer than rank {ranks[at]}, which is to say for it."
+    return Cost("straggler", ms, evidence, ranks[at], steps[late > ms / 2].tolist(), tolerance=ALWAYS_SOME)
+
+
+def _slow_part(ms_by_rank: pd.DataFrame, straggler: Cost) -> str | None:
+    """The column in which the straggler loses most of its time."""
+    if straggler.rank is None or ms_by_rank.empty:
+        return None
+    extra = ms_by_rank.loc[straggler.rank] - ms_by_rank.drop(straggler.rank).median()
+    return str(extra.idxmax()) if extra.max() > straggler.ms_per_step / 2 else None
+
+
+def _own_time(traces: dict[int, Trace], kind: str) -> pd.DataFrame:
+    """Each rank's milliseconds a step in each phase, or on each line, without its waits."""
+    by_rank = {}
+    for rank, trace in traces.items():
+        events = trace.of(kind)
+        events = events[(events["step"] >= 0) & (events["name"].isin(_PHASES) | (kind == "python_line"))]
+        own = events["ms"] - intervals.covered(spans_of(events), _stalls(trace))
+        by_rank[rank] = own.groupby(events["name"]).sum() / len(trace.steps)
+    return pd.DataFrame(by_rank).fillna(0).T
+
+
+def _collectives(trace: Trace) -> pd.DataFrame:
+    kernels, spans = trace.of("kernel"), trace.of("user_annotation")
+    return pd.concat([kernels[kernels["name"].str.startswith("nccl")], spans[spans["name"].str.startswith("gloo:")]])
+
+
+def _stalls(trace: Trace) -> np.ndarray:
+    """When a collective was under way, and no compute."""
+    collectives = intervals.union(spans_of(_collectives(trace)))
+    if not trace.on_gpu:
+        return intervals.intersection(collectives, spans_of(trace.named(WAIT_SPAN)))
+    kernels = trace.of("kernel")
+    return intervals.intersection(
+        collectives, intervals.gaps(spans_of(kernels[~kernels["name"].str.startswith("nccl")]))
+    )
+
+
+def _communication(trace: Trace, steps: np.ndarray) -> tuple[list[float], list[float]]:
+    """For each step, the time that its collectives took, and the part of it that was exposed."""
+    collectives, stalls = _collectives(trace), _stalls(trace)
+    each_step = [intervals.union(spans_of(collectives[collectives["step"] == step])) for step in steps]
+    return list(map(intervals.length, each_step)), [intervals.covered(each, stalls).sum() for each in each_step]
+
+
+def _most_exposed(trace: Trace) -> str | None:
+    collectives = _collectives(trace).query("step >= 0")
+    if collectives.empty:
+        return None
+    exposed = pd.Series(intervals.covered(spans_of(collectives), _stalls(trace)), collectives.index)
+    name = exposed.groupby(collectives["name"]).sum().idxmax()
+    worst = collectives.loc[exposed[collectives["name"] == name].idxmax()]
+    line = None if trace.on_gpu else trace.line_during(worst["end"] - exposed[worst.name], worst["end"])
+    return ", at ".join(filter(None, [name.partition("(")[0], line]))

@@ -1,0 +1,85 @@
+"""Every cause that can be checked in one run, from its rows and its traces together."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from recbench.analysis.causes import ranks
+from recbench.analysis.causes.blocking import blocking_costs
+from recbench.analysis.causes.cost import Cause, Cost, blamed_rank
+from recbench.analysis.causes.grid import Grid
+from recbench.analysis.causes.rows import costs_from_rows
+from recbench.tracking.run import Run
+from recbench.tracking.trace import Trace
+
+
+def survey(run: Run) -> dict[Cause, Cost]:
+    """A cause that was checked and not found is there, at no cost."""
+    costs: dict[Cause, Cost] = {}
+    grid = Grid(run) if len(run.timed_steps) else None
+    if grid:
+        costs |= {cost.cause: cost for cost in costs_from_rows(grid)}
+        if len(run.ranks) > 1 and (straggler := ranks.straggler_from_rows(grid)):
+            costs["straggler"] = straggler
+
+    traces = run.traces[0]
+    if traces and next(iter(traces.values())).on_gpu:
+        stalls = sum(costs[cause].ms_per_step for cause in costs if cause in ("gc", "recompile"))
+        stalled = run.steps.index[run.steps.filter(["gc_ms", "compile_ms"]).sum(axis=1) > run.steps["step_ms"] / 20]
+        calm = {rank: trace.without(stalled) for rank, trace in traces.items()}
+        by_rank = [blocking_costs(trace, rank, _untraced_ms(run, trace, stalls)) for rank, trace in calm.items()]
+        syncs, own, foreign = (_worst_rank(list(each), list(traces)) for each in zip(*by_rank, strict=True))
+        costs["host_sync"] = syncs
+        growing = "memory_growth" in costs and costs["memory_growth"].where == "gpu_alloc_gib"
+        costs["allocator"] = _allocator(costs.get("allocator"), None if growing else own, foreign)
+    if len(traces) == len(run.ranks) > 1:
+        for cost in ranks.costs_from_traces(traces):
+            # The rows have many more steps. The trace adds the place, and a straggler that DDP's backward hides.
+            known = costs.get(cost.cause)
+            if known and known.ms_per_step > 0 and (known.rank == cost.rank or "comm_wait_ms" in run.steps):
+                where = cost.where if known.rank == cost.rank else None
+                if "comm_wait_ms" in run.steps or known.ms_per_step > cost.ms_per_step / 2:
+                    cost = replace(known, where=where or known.where)
+            costs[cost.cause] = max(cost, known or cost, key=lambda each: each.ms_per_step)
+    if "straggler" in costs:
+        costs["straggler"] = _beyond_known_causes(costs)
+    return costs
+
+
+def _untraced_ms(run: Run, trace: Trace, stalls_ms: float) -> float | None:
+    """What the traced steps would have taken, for their amount of work, and without stalls of other causes."""
+    if not len(timed := run.timed_steps):
+        return None
+    work = next((column for column in ("flops", "tokens") if column in timed and timed[column].mean() > 0), None)
+    traced = run.steps[work].reindex(trace.steps.index).mean() / timed[work].mean() if work else 1.0
+    return float((timed["step_ms"].mean() - stalls_ms) * np.nan_to_num(traced, nan=1.0))
+
+
+def _worst_rank(costs: list[Cost], traced_ranks: list[int]) -> Cost:
+    amounts = np.array([cost.ms_per_step for cost in costs])
+    return replace(costs[int(amounts.argmax())], rank=blamed_rank(amounts, traced_ranks))
+
+
+def _allocator(from_rows: Cost | None, own: Cost | None, foreign: Cost) -> Cost:
+    """The rows and the trace both see torch's allocator, and each can miss some. Only the trace sees the others."""
+    seen = [cost for cost in (from_rows, own) if cost and cost.evidence]
+    parts = [foreign] if foreign.evidence else []
+    if seen:
+        ms, where = max(cost.ms_per_step for cost in seen), own.where if own else None
+        parts.append(replace(seen[0], ms_per_step=ms, where=where))
+    if not parts:
+        return foreign
+    parts.sort(key=lambda cost: -cost.ms_per_step)
+    return replace(
+        parts[0],
+        ms_per_step=sum(cost.ms_per_step for cost in parts),
+        evidence=" ".join(cost.evidence for cost in parts),
+        where="; ".join(cost.where for cost in parts if cost.where) or None,
+    )
+
+
+def _beyond_known_causes(costs: dict[Cause, Cost]) -> Cost:
+    """A rank that is late for its loader, say, is reported for that, and not a second time."""
+    straggler = costs["straggler"]
+    known = sum(cost.ms_per_step for cost in costs.values() if cost is not straggler and cost.rank == straggler.rank)
+    return replace(straggler, ms_per_step=max(straggler.ms_per_step - known, 0))

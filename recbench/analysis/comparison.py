@@ -1,0 +1,141 @@
+"""Sets candidates against their baselines."""
+
+import math
+from dataclasses import dataclass
+
+from recbench.analysis.differences import Difference, differences, incomparable, mixed_repeats
+from recbench.analysis.groups import Group
+from recbench.analysis.metrics import CHECKS, Metric, main_metric
+from recbench.analysis.selection import Pair
+from recbench.analysis.statistics import Estimate, estimate
+from recbench.errors import UsageError
+from recbench.records import StudyTag
+from recbench.tracking.run import Run
+
+INCONCLUSIVE = "inconclusive"
+_FIRST_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Judgement:
+    metric: Metric
+    verdict: str
+    baseline: float | None = None
+    candidate: float | None = None
+    """The means of the runs that were compared."""
+    estimate: Estimate | None = None
+    repeats_needed: int | None = None
+
+    @property
+    def regressed(self) -> bool:
+        return self.verdict == self.metric.words[0]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: Group
+    candidate: Group
+    threshold: float
+    main: Judgement
+    checks: list[Judgement]
+    differences: list[Difference]
+    warnings: list[str]
+    """About the pair. Each group has its own too."""
+
+    @property
+    def regressed(self) -> bool:
+        return any(judgement.regressed for judgement in (self.main, *self.checks))
+
+    @property
+    def fails_gate(self) -> bool:
+        """A gate that passed a candidate with no finished run would be no gate."""
+        return self.regressed or self.main.estimate is None
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    title: str
+    metric: Metric
+    groups: list[Group]
+    comparisons: list[Comparison]
+
+    @property
+    def warnings(self) -> list[str]:
+        own = [warning for group in self.groups for warning in warnings_of(group)]
+        return list(dict.fromkeys([*(warning for each in self.comparisons for warning in each.warnings), *own]))
+
+    def comparison_of(self, group: Group) -> Comparison | None:
+        return next((each for each in self.comparisons if each.candidate is group), None)
+
+
+def warnings_of(group: Group) -> list[str]:
+    return group.warnings + mixed_repeats(group)
+
+
+def compare_all(
+    title: str, groups: list[Group], pairs: list[Pair], metric: str = "step_ms", threshold: float | None = None
+) -> Verdicts:
+    main = main_metric(metric, [run for group in groups for run in group.ranked])
+    judged = max(1, sum(bool(baseline.ranked and candidate.ranked) for baseline, candidate in pairs))
+    return Verdicts(title, main, groups, [compare(*pair, main, threshold, judged) for pair in pairs])
+
+
+def compare(baseline: Group, candidate: Group, metric: Metric, threshold: float | None, comparisons: int) -> Comparison:
+    if shared := {run.id for run in baseline.runs} & {run.id for run in candidate.runs}:
+        raise UsageError(f"The run {min(shared)} is on both sides. Compare it with other runs.")
+    threshold = candidate.threshold if threshold is None else threshold
+    main = judge(baseline, candidate, metric, threshold, comparisons)
+    possible = [check for check in CHECKS if baseline.values(check) and candidate.values(check)]
+    # Any of them fails the gate, so they share one chance of a false alarm.
+    checks = [judge(baseline, candidate, check, threshold, comparisons * len(possible)) for check in possible]
+    found = differences(baseline, candidate)
+    warnings = incomparable(baseline, candidate, found) + _doubts(baseline, candidate, main)
+    return Comparison(baseline, candidate, threshold, main, checks, found, warnings)
+
+
+def judge(baseline: Group, candidate: Group, metric: Metric, threshold: float, comparisons: int = 1) -> Judgement:
+    before, after = (_by_block(group, metric) for group in (baseline, candidate))
+    paired = len(blocks := before.keys() & after.keys()) > 1
+    samples = [[side[block] for block in blocks] if paired else list(side.values()) for side in (before, after)]
+    means = [sum(sample) / len(sample) if sample else None for sample in samples]
+    if means[0] is None or means[1] is None:
+        return Judgement(metric, INCONCLUSIVE, means[0], means[1])
+    if not math.isfinite(means[0] + means[1]):  # As when a loss has diverged, which needs no statistics.
+        return Judgement(metric, metric.words[0] if math.isfinite(means[0]) else INCONCLUSIVE, means[0], means[1])
+
+    is_ratio = not metric.as_difference and min(*samples[0], *samples[1]) > 0
+    if metric.threshold is not None:
+        threshold = metric.threshold
+    elif not is_ratio and not metric.as_difference:
+        threshold *= abs(means[0])
+    change = estimate(samples[0], samples[1], paired, is_ratio, comparisons)
+    rise, fall = metric.words[::-1] if metric.more_is_better else metric.words
+    verdict = {"above": rise, "below": fall, "within": "same", None: INCONCLUSIVE}[change.side(threshold)]
+    needed = _FIRST_REPEATS if change.error is None else change.repeats_to_decide(threshold)
+    return Judgement(metric, verdict, means[0], means[1], change, needed if verdict == INCONCLUSIVE else None)
+
+
+def _by_block(group: Group, metric: Metric) -> dict[tuple[str | None, str], float]:
+    """Two runs share a block if they ran side by side."""
+    values = group.values(metric)
+    by_block = {_block(run): value for run, value in values.items()}
+    return by_block if len(by_block) == len(values) else {(None, run.id): value for run, value in values.items()}
+
+
+def _block(run: Run) -> tuple[str | None, str]:
+    return run.invocation, run.tags.get(StudyTag.REPEAT, run.id) if run.invocation else run.id
+
+
+def _doubts(baseline: Group, candidate: Group, main: Judgement) -> list[str]:
+    if main.estimate is None:
+        lacking = [
+            group.name for group, value in ((baseline, main.baseline), (candidate, main.candidate)) if value is None
+        ]
+        return [f"{name} has no finished run with {main.metric.name}, so it cannot be compared." for name in lacking]
+    starts = sorted([run.start_time for run in group.ranked] for group in (baseline, candidate))
+    if main.estimate.interval and not main.estimate.paired and max(starts[0]) < min(starts[1]):
+        return [
+            f"{baseline.name} and {candidate.name} ran one after the other, not in turns, so a drift in the machine's "
+            "speed could pass for a change."
+        ]
+    return []

@@ -1,0 +1,70 @@
+"""The repeats of one thing, and what has to be said about them."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from recbench.analysis.metrics import STEPS_FOR_A_TAIL, Metric, value_of
+from recbench.analysis.settling import unsettled_steps
+from recbench.records import DEFAULT_THRESHOLD, StudyTag
+from recbench.tracking.run import Run
+
+
+@dataclass(eq=False)
+class Group:
+    name: str
+    runs: list[Run]
+    """Finished or not."""
+    remarks: list[str] = field(default_factory=list)
+    """On how they were selected."""
+    _values: dict[Metric, dict[Run, float]] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def ranked(self) -> list[Run]:
+        return [run for run in self.runs if not _flaw(run)]
+
+    @cached_property
+    def unranked(self) -> list[tuple[Run, str]]:
+        return [(run, flaw) for run in self.runs if (flaw := _flaw(run))]
+
+    def values(self, metric: Metric) -> dict[Run, float]:
+        """Of the ranked runs that have one."""
+        if metric not in self._values:
+            self._values[metric] = {run: value for run in self.ranked if (value := metric.value(run)) is not None}
+        return self._values[metric]
+
+    def mean(self, metric: Metric) -> float | None:
+        values = self.values(metric).values()
+        return sum(values) / len(values) if values else None
+
+    def tag(self, key: str) -> str | None:
+        return self.runs[-1].tags.get(key)
+
+    @property
+    def threshold(self) -> float:
+        return float(self.tag(StudyTag.THRESHOLD) or DEFAULT_THRESHOLD)
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        warnings = [*self.remarks, *(f"{run} is not ranked: it {flaw}." for run, flaw in self.unranked)]
+        for run in self.ranked:
+            if run.rows is None:
+                warnings.append(f"{run} {run.rows_problem}. Only its logged summaries are used: no tail and no causes.")
+            if steps := unsettled_steps(run):
+                first_settled = run.timed_steps.index[steps]
+                warnings.append(f"{run} had not settled when warm-up ended. Try warmup_steps={first_settled}.")
+            if warning := run.tags.get("recbench.warning"):
+                warnings.append(f"{run}: {warning}")
+        if short := [len(run.timed_steps) for run in self.ranked if 0 < len(run.timed_steps) < STEPS_FOR_A_TAIL]:
+            warnings.append(
+                f"{self.name} has only {min(short)} timed step(s) in a run. That gives a mean, but it takes "
+                f"{STEPS_FOR_A_TAIL} to judge the tail, steadiness or memory growth."
+            )
+        return warnings
+
+
+def _flaw(run: Run) -> str | None:
+    if run.status != "FINISHED":
+        return {"FAILED": "failed", "KILLED": "was killed"}.get(run.status, "has not finished")
+    if value_of("step_ms", run) is not None:
+        return None
+    return run.rows_problem or f"has {len(run.steps)} step(s), and none but warm-up or traced ones"

@@ -1,0 +1,1 @@
+"""Verdicts and explanations as tables, Markdown, CSV, JSON and the report."""

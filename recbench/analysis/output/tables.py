@@ -1,0 +1,188 @@
+"""The cells and sentences that the terminal, Markdown and the report share."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from recbench.analysis.causes.cost import Cost
+from recbench.analysis.comparison import INCONCLUSIVE, Judgement, Verdicts
+from recbench.analysis.explanation import Explanation
+from recbench.analysis.groups import Group
+from recbench.analysis.metrics import CHECKS
+from recbench.analysis.statistics import CONFIDENCE, MOST_REPEATS
+
+ABSENT = "-"
+_TONES = {"slower": "bad", "worse": "bad", "faster": "good", "better": "good", INCONCLUSIVE: "unsure"}
+
+
+class Cell(NamedTuple):
+    text: str
+    tone: str = ""
+    """`bad`, `good`, `unsure` or nothing."""
+
+
+class Table(NamedTuple):
+    headers: list[str]
+    rows: list[list[Cell]]
+    numeric: frozenset[int] = frozenset()
+    """The columns that are set to the right."""
+
+
+def verdict_table(verdicts: Verdicts, explanations: dict[Group, Explanation] | None = None) -> Table:
+    measure = "Step ms" if verdicts.metric.name == "step_ms" else verdicts.metric.name
+    headers = ["Variant", "Baseline", "Runs", measure, "Change", f"{CONFIDENCE:.0%} interval", "Verdict"]
+    rows = []
+    for group in verdicts.groups:
+        row = [Cell(group.name), Cell(ABSENT), Cell(run_count(group)), Cell(number(group.mean(verdicts.metric)))]
+        if comparison := verdicts.comparison_of(group):
+            row[1], main = Cell(comparison.baseline.name), comparison.main
+            row += [Cell(change(main)), Cell(interval(main)), Cell(verdict(main), tone(main))]
+        else:
+            is_baseline = any(each.baseline is group for each in verdicts.comparisons)
+            row += [Cell(ABSENT), Cell(ABSENT), Cell("baseline" if is_baseline else "no baseline")]
+        rows.append(row + ([Cell(largest_cause(explanations[group]))] if explanations else []))
+    return Table(headers + (["Largest cause"] if explanations else []), rows, frozenset({2, 3, 4, 5}))
+
+
+def check_table(verdicts: Verdicts) -> Table:
+    judged = [{check.metric.name: check for check in each.checks} for each in verdicts.comparisons]
+    metrics = [metric for metric in CHECKS if any(metric.name in checks for checks in judged)]
+    rows = [
+        [Cell(comparison.candidate.name), *(_check(checks.get(metric.name)) for metric in metrics)]
+        for comparison, checks in zip(verdicts.comparisons, judged, strict=True)
+        if checks
+    ]
+    return Table(["Variant", *(metric.label for metric in metrics)], rows, frozenset(range(1, len(metrics) + 1)))
+
+
+def difference_table(verdicts: Verdicts) -> Table:
+    rows = [
+        [Cell(each.candidate.name), *map(Cell, difference)]
+        for each in verdicts.comparisons
+        for difference in each.differences
+    ]
+    return Table(["Variant", "Kind", "Setting", "In the baseline", "In the variant"], rows)
+
+
+def method(verdicts: Verdicts) -> str:
+    if not verdicts.comparisons:
+        return "Nothing was compared, as no two variants have the same workload."
+    estimates = [each.main.estimate for each in verdicts.comparisons if each.main.estimate]
+    kinds = {"paired" if each.paired else "unpaired" for each in estimates if each.interval}
+    thresholds = " or ".join(sorted({f"{100 * each.threshold:g}%" for each in verdicts.comparisons}))
+    sentence = f"A verdict needs the whole interval beyond {thresholds}, or within it. Each run is one sample"
+    if not kinds:
+        return f"{sentence}, and an interval takes two on each side."
+    corrected = f", corrected for {len(estimates)} candidates" if len(estimates) > 1 else ""
+    return f"{sentence} ({' and '.join(sorted(kinds))} t intervals{corrected})."
+
+
+def headline(verdicts: Verdicts) -> str:
+    counts = Counter(each.main.verdict for each in verdicts.comparisons)
+    parts = [f"{counts[word]} {word}" for word in ("slower", "faster", "same", INCONCLUSIVE) if counts[word]]
+    if others := sum(each.regressed and not each.main.regressed for each in verdicts.comparisons):
+        parts.append(f"{others} of the {'rest' if counts['slower'] else 'variants'} worse in another check")
+    return ", ".join(parts) or "no comparison"
+
+
+def accounting(explanation: Explanation) -> str:
+    """The sentence above the findings."""
+    name, step_ms, comparison = explanation.group.name, explanation.step_ms, explanation.comparison
+    if step_ms is None:
+        return f"{name} has no step time to explain."
+    sentence = f"{name} takes {number(step_ms)} ms a step"
+    if comparison is None or (difference := explanation.difference_ms) is None:
+        return f"{sentence}."
+    sentence += f", {abs(difference):,.2f} {'more' if difference >= 0 else 'less'} than {comparison.baseline.name}"
+    unexplained = explanation.unexplained_ms or 0
+    accounts = f"The causes account for {difference - unexplained:+z,.2f} ms, and {unexplained:+z,.2f} is unexplained."
+    return f"{sentence} ({comparison.main.verdict}). {accounts}"
+
+
+def asides(explanation: Explanation) -> list[str]:
+    """The sentences below the findings."""
+    reasons: dict[str, list[str]] = {}
+    for cause, reason in explanation.unchecked.items():
+        reasons.setdefault(reason, []).append(cause)
+    lists = {
+        "Cheaper than in the baseline": [f"{cost.cause} {cost.ms_per_step:+,.2f} ms" for cost in explanation.savings],
+        "Below the threshold": [f"{cost.cause} {cost.ms_per_step:,.2f} ms" for cost in explanation.minor],
+        "The difference by phase": [f"{phase} {ms:+z,.2f} ms" for phase, ms in explanation.phases.items()],
+    }
+    return [f"{title}: {', '.join(items)}." for title, items in lists.items() if items] + [
+        f"Not checked: {', '.join(causes)} ({reason})." for reason, causes in reasons.items()
+    ]
+
+
+def scope(cost: Cost, explanation: Explanation) -> str:
+    """The rank, if there are several, and the steps."""
+    several = any(len(run.ranks) > 1 for run in explanation.group.runs)
+    parts = [("all ranks" if cost.rank is None else f"rank {cost.rank}")] if several else []
+    if len(steps := cost.steps) > 4:
+        parts.append(f"{len(steps):,} steps from {steps[0]:,} to {steps[-1]:,}")
+    elif steps:
+        parts.append(f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}")
+    return ", ".join(parts)
+
+
+def largest_cause(explanation: Explanation) -> str:
+    if not explanation.findings:
+        return ABSENT
+    cost = explanation.findings[0]
+    return f"{cost.cause}, {cost.ms_per_step:,.1f} ms" if cost.ms_per_step >= 0.05 else cost.cause
+
+
+def run_count(group: Group) -> str:
+    states = Counter(
+        {"FAILED": "failed", "KILLED": "killed", "FINISHED": "unusable"}.get(run.status, "unfinished")
+        for run, _ in group.unranked
+    )
+    others = ", ".join(f"{count} {state}" for state, count in states.items())
+    return f"{len(group.ranked)} (and {others})" if others else str(len(group.ranked))
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ABSENT
+    return f"{value:,.0f}" if abs(value) >= 10_000 else f"{value:,.2f}" if abs(value) >= 1 else f"{value:.3g}"
+
+
+def change(judgement: Judgement) -> str:
+    if judgement.estimate is None:
+        return ABSENT if judgement.candidate is None or math.isfinite(judgement.candidate) else str(judgement.candidate)
+    return _signed(judgement, judgement.estimate.change)
+
+
+def interval(judgement: Judgement) -> str:
+    ends = judgement.estimate and judgement.estimate.interval
+    return " to ".join(_signed(judgement, end) for end in ends) if ends else ABSENT
+
+
+def verdict(judgement: Judgement) -> str:
+    if judgement.verdict != INCONCLUSIVE or judgement.estimate is None:
+        return judgement.verdict
+    if judgement.estimate.interval is None:
+        return f"{INCONCLUSIVE}: try {judgement.repeats_needed} repeats"
+    needed = f"about {judgement.repeats_needed}" if judgement.repeats_needed else f"over {MOST_REPEATS}"
+    return f"{INCONCLUSIVE}: needs {needed} repeats"
+
+
+def tone(judgement: Judgement) -> str:
+    return _TONES.get(judgement.verdict, "")
+
+
+def _check(judgement: Judgement | None) -> Cell:
+    if judgement is None:
+        return Cell(ABSENT)
+    if judgement.verdict == "same":
+        return Cell("same")
+    return Cell(
+        f"{change(judgement)} {'?' if judgement.verdict == INCONCLUSIVE else judgement.verdict}", tone(judgement)
+    )
+
+
+def _signed(judgement: Judgement, value: float) -> str:
+    assert judgement.estimate is not None
+    if judgement.estimate.is_ratio:
+        return f"{value - 1:+z.1%}" if value < 10 else f"{value:,.3g}×"
+    return f"{100 * value:+z.1f} pt" if judgement.metric.name == "step_ms.variation" else f"{value:+.3g}"

@@ -1,0 +1,158 @@
+"""From what a user typed to groups of runs, and from an experiment's variants to their baselines."""
+
+import re
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+from recbench.analysis.differences import workload_difference
+from recbench.analysis.groups import Group
+from recbench.errors import UsageError
+from recbench.records import StudyTag
+from recbench.tracking.run import Run
+
+if TYPE_CHECKING:
+    from recbench.tracking.catalog import Catalog
+
+Pair = tuple[Group, Group]
+"""A baseline and its candidate."""
+
+_MATCHES_SHOWN = 8
+
+
+def select(catalog: "Catalog", typed: str) -> Group:
+    """`EXPERIMENT/RUN_NAME[~N]`, a run name that only one experiment has, or ids or their first digits."""
+    found = dict(_by_path(catalog, typed)) or dict(_by_ids(catalog, typed)) or dict(_by_name(catalog, typed))
+    if len(found) == 1:
+        return next(iter(found.values()))
+    if found:
+        raise UsageError(_listing(f"{typed!r} is ambiguous. It could be:", list(found)))
+    if typed in catalog.experiments and (runs := catalog.runs(typed)):
+        names = list(dict.fromkeys(f"{typed}/{run.name}" for run in reversed(runs)))
+        raise UsageError(_listing(f"{typed!r} is an experiment. Choose among its runs:", names))
+    raise UsageError(_unknown(catalog, typed))
+
+
+def select_experiment(catalog: "Catalog", typed: str, invocation: str | None = None) -> list[Group] | None:
+    """The variants of its latest invocation, in the file's order. None if `typed` names no experiment."""
+    name, back = (typed, 0) if typed in catalog.experiments else _split_back(typed)
+    if name not in catalog.experiments:
+        return None
+    every = catalog.runs(name)
+    if not every:
+        raise UsageError(f"The experiment {name!r} has no runs.")
+    runs = [run for run in every if run.invocation == invocation] if invocation else _of_invocation(every, back, name)
+    runs = sorted(runs, key=lambda run: int(run.tags.get(StudyTag.POSITION, 0)))
+    names = list(dict.fromkeys(run.name for run in runs))
+    groups = [Group(name, [run for run in runs if run.name == name]) for name in names]
+    if not invocation and (others := sorted({run.name for run in every} - set(names))):
+        groups[0].remarks.append(f"Left out, as that `recbench run` did not make them: {', '.join(others)}.")
+    return groups
+
+
+def pair_with_baselines(groups: list[Group]) -> list[Pair]:
+    """Each variant with the one that it extends, else with the first, among those that have its workload."""
+    pairs = []
+    for position, group in enumerate(groups):
+        extended = [other for other in groups if other.name == group.tag(StudyTag.EXTENDS)]
+        # A variant that extends this one cannot also be its baseline.
+        earlier = [other for other in groups[:position] if other.tag(StudyTag.EXTENDS) != group.name]
+        choices = extended + earlier
+        if baseline := next((other for other in choices if not workload_difference(other, group)), None):
+            pairs.append((baseline, group))
+        elif extended:
+            difference = workload_difference(extended[0], group)
+            group.remarks.append(f"{group.name} is not set against {extended[0].name}: {difference}.")
+    return pairs
+
+
+def tell_apart(groups: list[Group], typed: list[str]) -> None:
+    """Groups with one name are named as they were typed."""
+    names = [group.name for group in groups]
+    for group, spelling in zip(groups, typed, strict=True):
+        if names.count(group.name) > 1:
+            group.name = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", spelling)
+
+
+def _by_path(catalog: "Catalog", typed: str) -> Iterator[tuple[str, Group]]:
+    for experiment in catalog.experiments:  # Both names may hold slashes.
+        if typed.startswith(f"{experiment}/") and (group := _named(catalog, experiment, typed[len(experiment) + 1 :])):
+            yield f"{group.runs[-1].id} (the run {group.name!r} of {experiment!r})", group
+
+
+def _by_name(catalog: "Catalog", typed: str) -> Iterator[tuple[str, Group]]:
+    for experiment in catalog.experiments:
+        if group := _named(catalog, experiment, typed):
+            yield f"{experiment}/{typed}", group
+
+
+def _by_ids(catalog: "Catalog", typed: str) -> Iterator[tuple[str, Group]]:
+    ids = list(dict.fromkeys(part.strip() for part in typed.split(",")))
+    if not all(re.fullmatch(r"[0-9a-f]{6,32}", part) for part in ids):
+        return
+    runs = []
+    for part in ids:
+        whole = catalog.run(part) if len(part) == 32 else None
+        matches = [whole] if whole else [run for run in _every_run(catalog) if run.id.startswith(part)]
+        if len(matches) > 1:
+            raise UsageError(_listing(f"{part!r} is ambiguous. It could be:", list(map(_with_id, matches))))
+        if not matches and len(ids) > 1:
+            raise UsageError(_unknown(catalog, part))
+        runs += matches
+    if runs:
+        yield typed, Group(runs[0].name, list({run.id: run for run in runs}.values()))
+
+
+def _named(catalog: "Catalog", experiment: str, typed: str) -> Group | None:
+    for name, back in ((typed, 0), _split_back(typed)):
+        if named := [run for run in catalog.runs(experiment) if run.name == name]:
+            group = Group(typed, _of_invocation(named, back, f"{experiment}/{name}"))
+            if group.runs[0].invocation and (others := sum(not run.invocation for run in named)):
+                group.remarks.append(f"{others} run(s) named {name} are left out, as `recbench run` did not make them.")
+            return group
+    return None
+
+
+def _split_back(typed: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(.*)~([0-9]{1,9})", typed, re.DOTALL)
+    return (found[1], int(found[2])) if found else (typed, 0)
+
+
+def _of_invocation(runs: list[Run], back: int, name: str) -> list[Run]:
+    """Counted back from the latest. Runs that no `recbench run` made count only where there are no others."""
+    invocations: list[str | None] = list(dict.fromkeys(run.invocation for run in reversed(runs) if run.invocation))
+    if back and back >= len(invocations):
+        raise UsageError(
+            f"{name!r} comes from {len(invocations)} invocation(s) of `recbench run`, so it has no ~{back}."
+        )
+    return [run for run in runs if run.invocation == invocations[back]] if invocations else runs
+
+
+def _every_run(catalog: "Catalog") -> list[Run]:
+    return [run for experiment in catalog.experiments for run in catalog.runs(experiment)]
+
+
+def _with_id(run: Run) -> str:
+    return f"{run.id} ({run.experiment}/{run.name})"
+
+
+def _unknown(catalog: "Catalog", typed: str) -> str:
+    runs = _every_run(catalog)[::-1]
+    paths = list(dict.fromkeys(f"{run.experiment}/{run.name}" for run in runs))
+    spellings = [
+        *((path, path) for path in paths),
+        *((run.experiment, run.experiment) for run in runs),
+        *((run.name, f"{run.experiment}/{run.name}") for run in runs),
+        *((run.id, _with_id(run)) for run in runs),
+    ]
+    close = get_close_matches(typed.lower(), {spelling.lower() for spelling, _ in spellings}, _MATCHES_SHOWN)
+    near = dict.fromkeys(meant for match in close for spelling, meant in spellings if spelling.lower() == match)
+    if near:
+        return _listing(f"There is no run {typed!r}. The nearest are:", list(near))
+    return _listing(f"There is no run {typed!r}. " + ("The latest are:" if paths else "The store has none."), paths)
+
+
+def _listing(sentence: str, choices: list[str]) -> str:
+    shown = [choice if choice.isprintable() else repr(choice) for choice in choices[:_MATCHES_SHOWN]]
+    more = [f"and {len(choices) - len(shown)} more"] if len(choices) > len(shown) else []
+    return "\n  ".join([sentence, *shown, *more])

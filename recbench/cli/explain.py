@@ -1,0 +1,47 @@
+"""`recbench explain`."""
+
+import json
+from argparse import Namespace
+
+from rich.padding import Padding
+
+from recbench.analysis.causes.cost import ADVICE
+from recbench.analysis.explanation import Explanation, explain
+from recbench.analysis.output import data, tables
+from recbench.analysis.selection import select, tell_apart
+from recbench.cli.terminal import results, text
+from recbench.cli.verdicts import warn
+from recbench.errors import require_threshold
+from recbench.tracking.catalog import Catalog
+from recbench.tracking.location import tracking_uri
+
+
+def main(args: Namespace) -> int:
+    require_threshold("--threshold", args.threshold)
+    catalog = Catalog(tracking_uri())
+    typed = [args.run] if args.against is None else [args.run, args.against]
+    groups = [select(catalog, each) for each in typed]
+    tell_apart(groups, typed)
+    explanation = explain(groups[0], groups[1] if groups[1:] else None, args.threshold)
+    if args.json:
+        print(json.dumps(data.explanation_json(explanation), indent=2))
+    else:
+        print_explanation(explanation)
+    warn(explanation.warnings)
+    return 0
+
+
+def print_explanation(explanation: Explanation) -> None:
+    console = results()
+    console.print(text(tables.accounting(explanation), "bold"))
+    for place, cost in enumerate(explanation.findings, start=1):
+        title = text(f"{place}. {cost.cause}: {cost.ms_per_step:,.2f} ms a step", "bold red")
+        console.print()
+        console.print(title, text(f"({scope})" if (scope := tables.scope(cost, explanation)) else "", "dim"))
+        for line in filter(None, [cost.evidence, cost.where and f"Where: {cost.where}", f"Try: {ADVICE[cost.cause]}"]):
+            console.print(Padding(text(line), (0, 0, 0, 3), expand=False))
+    if not explanation.findings and explanation.step_ms is not None:
+        console.print("No findings.")
+    console.print()
+    for aside in tables.asides(explanation):
+        console.print(text(aside))

@@ -1,0 +1,103 @@
+"""Reads a store's experiments and runs. No name ever goes into a search filter: they are matched here."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import urlsplit
+
+from mlflow import MlflowException
+from mlflow.utils.file_utils import local_file_uri_to_path
+
+from recbench.errors import UsageError
+from recbench.tracking.location import sqlite_file, without_credentials
+from recbench.tracking.run import Artifacts, Folder, Run
+from recbench.tracking.store import Store
+
+
+class Catalog:
+    def __init__(self, uri: str) -> None:
+        if (database := sqlite_file(uri)) and not database.exists():
+            raise UsageError(
+                f"There is no MLflow store at {database}. Go to the folder of your runs, or set MLFLOW_TRACKING_URI."
+            )
+        self.store = Store(uri)
+        self._downloads = tempfile.TemporaryDirectory(prefix="recbench-")
+        self._runs: dict[str, list[Run]] = {}
+
+    @cached_property
+    def experiments(self) -> dict[str, str]:
+        """Their ids, by name."""
+        with _reading(self.store):
+            return {each.name: each.experiment_id for each in _all_pages(self.store.client.search_experiments)}
+
+    def runs(self, experiment: str) -> list[Run]:
+        """Oldest first."""
+        if experiment not in self._runs:
+            with _reading(self.store):
+                found = _all_pages(partial(self.store.client.search_runs, [self.experiments[experiment]]))
+                runs = [self._convert(run, experiment) for run in found]
+            self._runs[experiment] = sorted(runs, key=lambda run: run.start_time)
+        return self._runs[experiment]
+
+    def run(self, run_id: str) -> Run | None:
+        with _reading(self.store):
+            try:
+                found = self.store.client.get_run(run_id)
+            except MlflowException as error:
+                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                    return None
+                raise
+            return self._convert(found, self.store.client.get_experiment(found.info.experiment_id).name)
+
+    def _convert(self, run: Any, experiment: str) -> Run:
+        info, data = run.info, run.data
+        artifacts: Artifacts
+        if urlsplit(info.artifact_uri).scheme in ("", "file"):
+            artifacts = Folder(Path(local_file_uri_to_path(info.artifact_uri)))
+        else:
+            artifacts = _Remote(self.store, info.run_id, Path(self._downloads.name, info.run_id))
+        name, started = info.run_name or info.run_id, (info.start_time or 0) / 1000
+        return Run(info.run_id, experiment, name, artifacts, info.status, started, data.params, data.tags, data.metrics)
+
+
+class _Remote:
+    def __init__(self, store: Store, run_id: str, folder: Path) -> None:
+        self._store, self._run_id, self._folder = store, run_id, folder
+        self._listed: dict[str, set[str]] = {}
+
+    def fetch(self, name: str) -> Path | None:
+        with _reading(self._store):
+            if not self._exists(PurePosixPath(name)):
+                return None
+            if not (self._folder / name).exists():
+                self._folder.mkdir(exist_ok=True)
+                self._store.client.download_artifacts(self._run_id, name, str(self._folder))
+        return self._folder / name
+
+    def _exists(self, path: PurePosixPath) -> bool:
+        parent = "/".join(path.parts[:-1])
+        if parent and not self._exists(path.parent):
+            return False
+        if parent not in self._listed:
+            self._listed[parent] = {
+                each.path for each in self._store.client.list_artifacts(self._run_id, parent or None)
+            }
+        return str(path) in self._listed[parent]
+
+
+def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
+    yield from (page := search())
+    while page.token:
+        yield from (page := search(page_token=page.token))
+
+
+@contextmanager
+def _reading(store: Store) -> Iterator[None]:
+    try:
+        yield
+    except (MlflowException, OSError) as error:
+        shown = without_credentials(store.uri)
+        raise UsageError(f"Cannot read from {shown}: {str(error).replace(store.uri.rstrip('/'), shown)}") from None
