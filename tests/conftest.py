@@ -1,9 +1,12 @@
 import os
+import shutil
 from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import settings
+
+from recbench.tracking.store import Store
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 if not torch.cuda.is_available():
@@ -32,3 +35,17 @@ def isolation(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def store_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("store") / "mlflow.db"
+    Store(f"sqlite:///{path}")
+    return path
+
+
+@pytest.fixture
+def empty_store(store_file, tmp_path):
+    """A copy, as creating one takes seconds."""
+    (tmp_path / "mlruns").mkdir()
+    shutil.copy(store_file, tmp_path / "mlruns")

@@ -91,13 +91,15 @@ def test_mismatched_builds_exit_with_2(monkeypatch):
 
 def test_smoke_ends_with_a_table_and_its_configs_rerun_it():
     stdout, _ = recbench("run", "smoke", "--set", "trainer.max_steps=8", "--set", "trainer.accelerator=cpu")
-    runs = stored_runs("smoke")
+    runs = sorted(stored_runs("smoke"), key=lambda run: run.data.tags["recbench.position"])
     assert [run.info.run_name for run in runs] == list(experiment.load(experiment.find("smoke")).variants)
     for run in runs:
         line = next(line.split() for line in stdout.splitlines() if line.startswith(f"{run.info.run_name} "))
         assert line[1:3] == ["1", f"{run.data.metrics['step_ms.mean']:,.2f}"]
         assert (run.info.status, len(stored_rows(run))) == ("FINISHED", 8)
         assert run.data.metrics["tflops"] > 0
+    verdicts = [line.split()[:2] for line in stdout.splitlines() if "inconclusive: try 3 repeats" in line]
+    assert verdicts == [[f"{model}-dynamic", model] for model in ("hstu-ranking", "hstu-retrieval", "dlrm")]
     assert f"/#/experiments/{runs[0].info.experiment_id}/runs?" in stdout.splitlines()[-1]
     assert not list(spool_root(tracking_uri()).iterdir())
 
@@ -133,7 +135,7 @@ def test_a_failed_variant_is_kept_and_the_rest_go_on():
     stdout, stderr = recbench("run", file, status=1)
     assert "2 of 2 failed" in stdout
     assert stderr.count("RuntimeError: a planted fault") == 2
-    runs = stored_runs("pair")
+    runs = sorted(stored_runs("pair"), key=lambda run: (run.data.tags["recbench.repeat"], run.info.run_name))
     assert [(run.info.run_name, run.info.status) for run in runs] == [
         ("broken", "FAILED"),
         ("sound", "FINISHED"),

@@ -73,7 +73,7 @@ def _compare(baseline: list[Run], candidate: list[Run], paired: bool) -> Compari
     return compare(Group("a", baseline), Group("b", candidate), main_metric("step_ms", []), DEFAULT_THRESHOLD, 1)
 
 
-def _read(path: Path) -> list[Run]:
+def read_recording(path: Path) -> list[Run]:
     table = pd.read_csv(path)
     by_run = table.groupby("run", sort=False)["step_ms" if "step_ms" in table else "wall_ms"]
     return [run_of(times.astype(float), number) for number, (_, times) in enumerate(by_run)]
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=1000, help="default: %(default)s")
     args = parser.parse_args()
     try:
-        runs = _read(args.recording) if args.recording else []
+        runs = read_recording(args.recording) if args.recording else []
     except (OSError, KeyError, ValueError) as error:
         parser.error(f"Cannot read {args.recording} as a CSV file with the columns run and step_ms: {error}")
     for paired, kind in ((True, "paired"), (False, "unpaired")):

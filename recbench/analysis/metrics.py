@@ -42,10 +42,9 @@ def main_metric(name: str, runs: list[Run]) -> Metric:
 def value_of(name: str, run: Run) -> float | None:
     """From the raw rows if it is a column's statistic. Otherwise, and for a run without them, as it was logged."""
     column, statistic = _split(name)
-    steps = run.steps if column == "gpu_busy_ms" else run.timed_steps
-    if run.rows is None or column not in steps:
+    if run.rows is None or column not in run.steps:
         return run.metrics.get(f"{column}.{statistic}", run.metrics.get(name))
-    values = steps[column].dropna().astype(float)
+    values = (run.steps if column == "gpu_busy_ms" else run.timed_steps)[column].dropna().astype(float)
     if values.empty:
         return None
     return float(values.mean() if statistic == "mean" else values.quantile(_QUANTILES[statistic]))

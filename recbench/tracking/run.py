@@ -15,6 +15,7 @@ from recbench.tracking.summary import across_ranks, timed, with_index_types
 from recbench.tracking.trace import Trace, UnreadableTrace, trace_name
 
 STEPS_ARTIFACT = "steps.parquet"
+_NO_STEPS = pd.DataFrame({"step_ms": []})
 
 
 class Artifacts(Protocol):
@@ -66,13 +67,11 @@ class Run:
     @cached_property
     def steps(self) -> pd.DataFrame:
         """The ranks combined. Empty if there are no rows."""
-        if self.rows is None:
-            return pd.DataFrame({"step_ms": [], "warmup": [], "traced": []}).astype({"warmup": bool, "traced": bool})
-        return across_ranks(self.rows)
+        return _NO_STEPS if self.rows is None else across_ranks(self.rows)
 
     @cached_property
     def timed_steps(self) -> pd.DataFrame:
-        return timed(self.steps)
+        return _NO_STEPS if self.rows is None else timed(self.steps)
 
     def json(self, name: str) -> dict[str, Any]:
         """Empty if the run has no such artifact, or if it is a user's own of that name."""

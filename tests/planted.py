@@ -1,0 +1,116 @@
+"""A plain Lightning project with planted mistakes. It knows nothing of recbench but the callback.
+
+As a script under torchrun, it runs the cases for two ranks.
+"""
+
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from helpers import make_trainer, spooling_callback
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from recbench.tracking.location import tracking_uri
+from recbench.tracking.store import Store
+from recbench.tracking.upload import Upload
+
+
+class Net(LightningModule):
+    """On a CPU it mostly sleeps, which no other process can slow down."""
+
+    def __init__(self, width, seconds):
+        super().__init__()
+        self.layers, self.seconds = nn.Sequential(*(nn.Linear(width, width) for _ in range(6))), seconds
+
+    def training_step(self, batch):
+        time.sleep(self.seconds)
+        return self.layers(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class Batches(Dataset):
+    def __init__(self, batch, count, seconds):
+        self.batch, self.count, self.seconds = batch, count, seconds
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        if self.seconds:
+            time.sleep(self.seconds)
+        return self.batch
+
+
+class Straggler(Callback):
+    def __init__(self, in_backward):
+        self.in_backward = in_backward
+
+    def on_before_backward(self, trainer, module, loss):
+        if trainer.global_rank == 1 and self.in_backward:
+            loss.register_hook(lambda _: time.sleep(0.04))
+
+    def on_train_start(self, trainer, module):
+        if trainer.global_rank == 1 and not self.in_backward:
+            module.seconds += 0.04
+
+
+class LargeAllReduce(Callback):
+    def __init__(self, hidden_by=0.0):
+        self.payload, self.hidden_by = torch.zeros(2**23), hidden_by
+
+    def on_after_backward(self, trainer, module):
+        work = dist.all_reduce(self.payload, async_op=True)
+        time.sleep(self.hidden_by)
+        work.wait()
+
+
+def train(name, *callbacks, device="cpu", steps=45, loader_seconds=0.0, seconds=0.02, profile_steps=5, **settings):
+    """Leaves the run `planted/NAME` in the store."""
+    torch.manual_seed(0)
+    large = device == "cuda" and "strategy" not in settings
+    width, samples = (2048, 8192) if large else (32, 8)
+    batches = Batches(torch.randn(samples, width, device=device if large else "cpu"), steps, loader_seconds)
+    perf = spooling_callback(experiment="planted", run_name=name, profile_steps=profile_steps)
+    if dist.is_initialized():
+        dist.broadcast_object_list(shared := [perf.borrowed_spool])
+        perf.borrowed_spool = shared[0]
+    trainer = make_trainer(device, callbacks=[perf, *callbacks], use_distributed_sampler=False, **settings)
+    trainer.fit(Net(width, 0 if large else seconds), DataLoader(batches, batch_size=None))
+    if trainer.is_global_zero:
+        perf.borrowed_spool.end("FINISHED")
+        Upload(Store(tracking_uri()), perf.borrowed_spool).finish()
+
+
+def on_two_ranks(device):
+    dist.init_process_group("gloo")
+
+    def case(name, *callbacks, **settings):
+        strategy = DDPStrategy(process_group_backend="gloo", parallel_devices=[torch.device(device, 0)] * 2)
+        strategy.determine_ddp_device_ids = lambda: None
+        train(
+            name,
+            *callbacks,
+            device=device,
+            **{"steps": 30, "seconds": 0.06} | settings,
+            strategy=strategy,
+            devices="auto",
+        )
+
+    case("healthy")
+    case("slow-forward", Straggler(in_backward=False))
+    case("slow-backward", Straggler(in_backward=True))
+    case("slow-backward-untraced", Straggler(in_backward=True), profile_steps=0)
+    case("slow-loader", loader_seconds=0.04 * dist.get_rank())
+    case("exposed", LargeAllReduce())
+    if device == "cpu":
+        case("hidden", LargeAllReduce(hidden_by=0.3), steps=14)
+
+
+if __name__ == "__main__":
+    on_two_ranks(sys.argv[1])

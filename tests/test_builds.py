@@ -1,0 +1,163 @@
+"""Variants with their own interpreter and environment, and `recbench bisect`."""
+
+import json
+import os
+import sysconfig
+import venv
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import recbench, stored_runs
+
+from recbench.errors import UsageError
+from recbench.runner import experiment
+from recbench.runner.git_scratch import Scratch, Span, git
+from recbench.runner.processes import Build
+from recbench.runner.study import in_random_blocks
+
+LIBRARY = """
+import os, time
+from lightning.pytorch import Callback
+
+class Work(Callback):
+    def on_train_batch_start(self, *_):
+        time.sleep({seconds} + float(os.environ.get("EXTRA_SECONDS", 0)))
+"""
+
+
+def write_experiment(name, **content):
+    short = {"trainer.accelerator": "cpu", "data": {"batches": 9, "batch_size": 4, "eval_batches": 0}}
+    short |= {"perf.warmup_steps": 3, "trainer.callbacks": [{"class_path": "library.Work"}]}
+    base = experiment.load(experiment.find("smoke")).config("dlrm", "small", [short])
+    Path(name).write_text(yaml.safe_dump({"base": base} | content, sort_keys=False))
+    return name
+
+
+def make_repository(folder, versions):
+    """A commit for each text of `library.py`, where None deletes it."""
+    folder.mkdir()
+    git(folder, "init")
+    commits = []
+    for number, text in enumerate(versions):
+        (folder / "library.py").write_text(text) if text else (folder / "library.py").unlink()
+        git(folder, "add", "--all")
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        git(folder, *author, "commit", "--allow-empty", "-m", f"change {number}")
+        commits.append(git(folder, "rev-parse", "HEAD"))
+    return commits
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and "mlruns" not in path.parts}
+
+
+def test_each_block_has_every_variant_in_a_random_order():
+    order = list(in_random_blocks(["a", "b", "c"], range(600)))
+    assert [repeat for repeat, _ in order] == sorted([*range(600)] * 3)
+    blocks = Counter("".join(variant for _, variant in order[at : at + 3]) for at in range(0, 1800, 3))
+    assert {"".join(sorted(block)) for block in blocks} == {"abc"}
+    assert (len(blocks), min(blocks.values()) > 40) == (6, True)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"python": "no/such/python"}, "not a program"),
+        ({"env": ["A=1"]}, "must be a mapping"),
+        ({"env": {"A=": 1}}, "cannot set"),
+        ({"env": {"A": True}}, "in quotes"),
+    ],
+)
+def test_a_bad_build_is_refused(config, message):
+    with pytest.raises(UsageError, match=message):
+        Build.take_from(config)
+
+
+def test_env_is_literal_and_pythonpath_goes_first(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "mine")
+    monkeypatch.setenv("GONE", "1")
+    variables = Build.take_from({"env": {"PYTHONPATH": "theirs", "GONE": None, "A": "$HOME; b", "N": 2}}).variables()
+    assert [variables.get(name) for name in ("PYTHONPATH", "GONE", "A", "N")] == ["theirs:mine", None, "$HOME; b", "2"]
+
+
+@pytest.mark.parametrize(("culprit", "broken"), [(1, []), (6, [3, 4]), (8, [4]), (5, [3, 4]), (2, list(range(1, 8)))])
+def test_the_search_ends_on_the_culprit_or_on_the_skipped_commits_around_it(culprit, broken, tmp_path):
+    commits = make_repository(tmp_path / "repo", ["x"] * 9)
+    scratch = Scratch(Span(tmp_path / "repo", "HEAD~8", "HEAD"), tmp_path)
+    while commit := scratch.next_commit():
+        number = commits.index(commit)
+        scratch.mark(commit, "skip" if number in broken else "bad" if number >= culprit else "good")
+    first = next(number for number in range(culprit, 0, -1) if number - 1 not in broken)
+    last = next(number for number in range(culprit, 9) if number not in broken)
+    assert scratch.suspects() == commits[first : last + 1]
+
+
+def test_bad_revisions_are_refused(tmp_path):
+    make_repository(repo := tmp_path / "repo", ["x"] * 2)
+    for folder, good, bad, message in [
+        (tmp_path, "HEAD~1", "HEAD", "not in a git checkout"),
+        (repo, "--all", "HEAD", "--good --all is not a commit"),
+        (repo, "HEAD", "HEAD~1", "must be an ancestor"),
+        (repo, "HEAD", "HEAD", "must be an ancestor"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            Span(folder, good, bad)
+
+
+@pytest.mark.slow
+def test_two_builds_run_side_by_side(tmp_path):
+    for folder, seconds in (("old", 0.1), ("new", 0.3)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "library.py").write_text(LIBRARY.format(seconds=seconds))
+    venv.create(tmp_path / "other")
+    (site,) = tmp_path.glob("other/lib/*/site-packages")
+    (site / "more.pth").write_text(f"{sysconfig.get_path('purelib')}\n{tmp_path / 'new'}\n")
+    variants = {
+        "old": {"env": {"PYTHONPATH": "old"}},
+        "new": {"python": "other/bin/python"},
+        "tuned": {"extends": "old", "env.EXTRA_SECONDS": -0.08, "env.HUB_TOKEN": "hunter2"},
+    }
+    stdout, _ = recbench("run", write_experiment("builds.yaml", repeats=4, threshold=0.1, variants=variants))
+    assert "builds: 1 slower, 1 faster" in stdout
+    new, tuned = json.loads(recbench("compare", "builds", "--json")[0])["comparisons"]
+    assert (new["verdict"], new["paired"], new["threshold"], tuned["verdict"]) == ("slower", True, 0.1, "faster")
+    assert {each["key"] for each in new["differences"]} == {"env.PYTHONPATH", "env.python"}
+    assert {each["candidate"] for each in tuned["differences"]} == {"-0.08", "(hidden)"}
+    assert not any(b"hunter2" in path.read_bytes() for path in Path("mlruns").rglob("*") if path.is_file())
+
+    venv.create(tmp_path / "empty")
+    broken = write_experiment("broken.yaml", variants={"bare": {"python": "empty/bin/python"}})
+    assert "variant bare: torch is not installed" in recbench("run", broken, "--size=small", status=2)[1]
+
+
+@pytest.mark.slow
+def test_bisect_finds_the_slow_commit_of_sixteen_and_leaves_the_checkout_untouched(tmp_path, monkeypatch):
+    versions = [LIBRARY.format(seconds=0.1 if number < 11 else 0.3) for number in range(16)]
+    versions[7] = None  # It must not run with the checkout's file instead.
+    versions[8] = "def broken(:"
+    commits = make_repository(repo := tmp_path / "repo", versions)
+    monkeypatch.chdir(repo)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(repo), os.environ.get("PYTHONPATH")])))
+    Path("library.py").write_text("# Work in progress\n" + versions[-1])
+    write_experiment("speed.yaml", threshold=0.2)
+    status, before = git(repo, "status", "--porcelain"), contents(repo)
+
+    stdout, stderr = recbench("bisect", "speed.yaml", "--good", commits[0], "--bad", "HEAD", "--size=small")
+    assert stdout.startswith(f"The first slow commit is {commits[11]} change 11")
+    assert f"{commits[7][:10]}: skip" in stderr or f"{commits[8][:10]}: skip" in stderr
+    assert (contents(repo), git(repo, "status", "--porcelain")) == (before, status)
+    for run in stored_runs("speed-bisect"):
+        assert run.data.tags["git.commit"].startswith(run.info.run_name)
+    hint = stderr.splitlines()[-1].partition("recbench ")[2]
+    assert "is unexplained" in recbench(*hint.split())[0]
+
+
+@pytest.mark.slow
+def test_bisect_refuses_when_there_is_nothing_to_find(tmp_path):
+    versions = ["raise ImportError", *(LIBRARY.format(seconds=seconds) for seconds in (0.3, 0.1))]
+    make_repository(tmp_path / "repo", versions)
+    command = ["bisect", write_experiment("speed.yaml"), "--repo=repo", "--bad=HEAD", "--size=small"]
+    assert "The good commit does not run" in recbench(*command, "--good=HEAD~2", status=2)[1]
+    assert "is not shown to be slower" in recbench(*command, "--good=HEAD~1", status=2)[1]

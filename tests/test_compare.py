@@ -1,0 +1,271 @@
+"""`recbench compare`, on made-up rows in a real store."""
+
+import csv
+import io
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import child_environment
+from made_up import HOSTILE, Shelf, as_json, call, rows, taking
+from markdown_it import MarkdownIt
+
+from recbench.analysis.output.charts import keep_extremes
+from recbench.errors import UsageError
+
+
+@pytest.fixture
+def shelf(empty_store):
+    return Shelf()
+
+
+def by_candidate(result):
+    return {each["candidate"]: each for each in result["comparisons"]}
+
+
+def checks(comparison):
+    return {check["metric"]: check["verdict"] for check in comparison["checks"]}
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_each_variant_gets_a_verdict_against_its_baseline(shelf, capsys):
+    noisy = lambda seed: rows(10 + seed % 3, seed=seed), {}  # noqa: E731
+    rung = taking(12, tags={"recbench.extends": "slow"})
+    shelf.study({"base": taking(10), "slow": taking(12), "rung": rung, "fast": taking(8), "noisy": noisy}, repeats=5)
+    found = by_candidate(as_json(capsys, "compare", "study"))
+    assert [(name, each["baseline"], each["verdict"], each["paired"]) for name, each in found.items()] == [
+        ("slow", "base", "slower", True),
+        ("rung", "slow", "same", True),
+        ("fast", "base", "faster", True),
+        ("noisy", "base", "inconclusive", True),
+    ]
+    slow = found["slow"]
+    assert slow["interval"][0] < slow["ratio"] == pytest.approx(1.2, abs=0.02)
+    assert (slow["confidence"], slow["warnings"], slow["repeats_needed"]) == (1 - 0.05 / 4, [], None)
+    assert f"needs about {found['noisy']['repeats_needed']} repeats" in call(capsys, "compare", "study").out
+
+    call(capsys, "compare", "study", "--fail-on-regression", status=1)
+    call(capsys, "compare", "study/base", "study/fast", "--fail-on-regression")
+    assert by_candidate(as_json(capsys, "compare", "study", "--threshold=0.3"))["slow"]["verdict"] == "same"
+
+
+def test_an_experiments_threshold_and_other_metrics_are_used(shelf, capsys):
+    fast = taking(9, {"cpu_ms": 7.0}, metrics={"samples_per_s": 130}, tags={"recbench.threshold": "0.2"})
+    shelf.study({"base": taking(10, {"cpu_ms": 5.0}, metrics={"samples_per_s": 100}), "fast": fast})
+    for metric, verdict in [("step_ms", "same"), ("cpu_ms.p90", "slower"), ("samples_per_s", "faster")]:
+        (found,) = as_json(capsys, "compare", "study", "--metric", metric)["comparisons"]
+        assert (found["metric"], found["verdict"]) == (metric, verdict)
+    with pytest.raises(UsageError, match="Did you mean 'cpu_ms'"):
+        call(capsys, "compare", "study", "--metric=cpu_sm")
+    with pytest.raises(UsageError, match="5%"):
+        call(capsys, "compare", "study", "--threshold=5")
+
+
+def test_one_run_a_side_shows_its_numbers_and_no_verdict(shelf, capsys):
+    ids = shelf.add("a", rows(10)), shelf.add("b", rows(20))
+    (found,) = as_json(capsys, "compare", ids[0], ids[1][:8])["comparisons"]
+    assert (found["verdict"], found["interval"]) == ("inconclusive", [None, None])
+    assert (found["ratio"], found["candidate_value"]) == pytest.approx((2, 20), rel=0.01)
+
+
+def test_stalls_memory_retries_and_loss_fail_the_gate_behind_an_equal_mean(shelf, capsys):
+    usual = {"gpu_alloc_gib": 4.0, "malloc_retries": 0.0, "loss": 0.5}
+
+    def stalling(every, factor):
+        def make(seed):
+            frame = rows(steps=2000, seed=seed, **usual)
+            frame.loc[every::every, "step_ms"] *= factor
+            return frame
+
+        return make, {}
+
+    changes = {"big": {"gpu_alloc_gib": 5.0}, "retrying": {"malloc_retries": 0.5}}
+    changes |= {"worse": {"loss": 0.6}, "diverged": {"loss": np.nan}}
+    variants = {"base": taking(10, usual), "tail": stalling(50, 1.5), "rare": stalling(700, 9)}
+    shelf.study(variants | {name: taking(10, usual | change) for name, change in changes.items()}, repeats=5)
+    found = by_candidate(as_json(capsys, "compare", "study", "--fail-on-regression", status=1))
+    assert {each["verdict"] for each in found.values()} == {"same"}
+    for name, metric, verdict in [
+        ("tail", "step_ms.p99", "slower"),
+        ("rare", "step_ms.variation", "worse"),
+        ("big", "gpu_alloc_gib.max", "worse"),
+        ("retrying", "malloc_retries.mean", "worse"),
+        ("worse", "loss.final", "worse"),
+        ("diverged", "loss.final", "worse"),
+    ]:
+        assert (checks(found[name])[metric], found[name]["regressed"]) == (verdict, True)
+    assert checks(found["rare"])["step_ms.p99"] != "slower"
+    assert checks(found["big"])["loss.final"] == checks(found["big"])["malloc_retries.mean"] == "same"
+
+
+def test_differences_are_listed_and_incomparable_runs_are_warned_of(shelf, capsys):
+    for name, number in (("old", 1), ("new", 2)):
+        tags = {"hardware.gpu": f"H{number}00", "versions.torch": f"2.{number}", "recbench.size": name}
+        files = {"environment.json": {"variables": {"NCCL_ALGO": name}}, "kernels.json": {"attention": name}}
+        for seed in range(2):
+            params = {"model.width": str(number), "perf.run_name": name, "lr": "1"}
+            shelf.add(name, rows(seed=seed, samples=number * 8.0), tags=tags, params=params, files=files)
+    (found,) = as_json(capsys, "compare", "study/old", "study/new")["comparisons"]
+    assert [tuple(each.values()) for each in found["differences"]] == [
+        ("config", "model.width", "1", "2"),
+        ("environment", "env.NCCL_ALGO", "old", "new"),
+        ("environment", "hardware.gpu", "H100", "H200"),
+        ("kernels", "attention", "old", "new"),
+        ("versions", "versions.torch", "2.1", "2.2"),
+    ]
+    reasons = ["hardware differs (gpu: H100 and H200)", "size differs", "8 and 16 samples", "one after the other"]
+    assert all(reason in warning for reason, warning in zip(reasons, found["warnings"], strict=True))
+
+    assert as_json(capsys, "compare", "study")["comparisons"] == []
+    with pytest.raises(UsageError, match="nothing to gate on"):
+        call(capsys, "compare", "study", "--fail-on-regression")
+    shelf.add("new", rows(), params={"model.width": "3"})
+    assert "not repeats of one thing: " in call(capsys, "compare", "study/old", "study/new").err
+
+
+def test_failed_and_unfinished_runs_are_shown_and_never_ranked(shelf, capsys):
+    for seed in range(3):
+        shelf.add("base", rows(seed=seed))
+        shelf.add("flaky", rows(seed=seed + 3))
+    for status in ("FAILED", "KILLED", "RUNNING"):
+        shelf.add("flaky", rows(1), status)
+    shelf.add("broken", rows(1), "FAILED")
+    found = by_candidate(as_json(capsys, "compare", "study"))
+    assert (found["flaky"]["verdict"], len(found["flaky"]["warnings"])) == ("same", 3)
+    assert (found["broken"]["verdict"], found["broken"]["ratio"]) == ("inconclusive", None)
+    assert "3 (and 1 failed, 1 killed, 1 unfinished)" in call(capsys, "compare", "study", "--html=report.html").out
+    call(capsys, "compare", "study/base", "study/broken", "--fail-on-regression", status=1)
+
+
+def test_runs_that_lack_something_get_a_plain_statement(shelf, capsys):
+    for seed in range(2):
+        shelf.add("base", rows(seed=seed))
+        shelf.add("bare", metrics={"step_ms.mean": 20 + seed / 10})
+        shelf.add("warming", rows().head(3))
+        shelf.add("short", rows(steps=3, seed=seed))
+        shelf.add("damaged", files={"steps.parquet": b"PAR1"})
+        shelf.add("unsettled", rows().assign(step_ms=lambda frame: frame.step_ms + 20 * (frame.step < 15)))
+    found = by_candidate(as_json(capsys, "compare", "study"))
+    for name, words in {
+        "bare": "has no steps.parquet. Only its logged summaries are used",
+        "warming": "has 3 step(s), and none but warm-up",
+        "short": "only 3 timed step(s)",
+        "damaged": "has a damaged steps.parquet",
+        "unsettled": "had not settled when warm-up ended. Try warmup_steps=15",
+    }.items():
+        assert words in " ".join(found[name]["warnings"])
+        explained = as_json(capsys, "explain", f"study/{name}", "--against=study/base")
+        assert (explained["findings"], words in " ".join(explained["warnings"])) == ([], True)
+        assert "Not checked: data_wait, gc, recompile" in call(capsys, "explain", f"study/{name}").out
+    assert (found["bare"]["ratio"], found["bare"]["checks"]) == (pytest.approx(2, rel=0.02), [])
+    call(capsys, "compare", "study", "--html=report.html")
+    call(capsys, "compare", "study/bare", "study/damaged", "--html=report.html")
+
+
+def test_a_name_selects_the_latest_invocation_unless_an_earlier_one_is_asked_for(shelf, capsys):
+    shelf.study({"base": taking(10), "gone": taking(10)}, invocation="first")
+    shelf.study({"base": taking(15)}, invocation="second")
+    shelf.add("base", rows(100))
+    (found,) = as_json(capsys, "compare", "study/base~1", "study/base")["comparisons"]
+    assert (found["ratio"], found["paired"]) == (pytest.approx(1.5, rel=0.02), False)
+    assert "Left out, as that `recbench run` did not make them: gone" in call(capsys, "compare", "study").err
+    assert list(by_candidate(as_json(capsys, "compare", "study~1"))) == ["gone"]
+
+
+def test_an_unknown_or_ambiguous_run_lists_the_near_matches(shelf, capsys):
+    run_id = shelf.add("a/baseline", rows())
+    shelf.add("twice", rows())
+    shelf.experiment = "study/a"
+    shelf.add("baseline", rows())
+    shelf.add("twice", rows())
+    for typed, message in [
+        ("study/twicee", "The nearest are:\n  study/twice"),
+        ("stuyd", "The nearest are:\n  study\n"),
+        (run_id[:-1] + "z", run_id),
+        ("0" * 32, "The latest are:\n  study"),
+        ("twice", r"ambiguous(?s:.*)study/a/twice"),
+        ("study/a/baseline", f"ambiguous(?s:.*){run_id}"),
+        ("study/twice~1", "has no ~1"),
+        ("x' or name like '%", "There is no run"),
+        (f"{run_id},abcdef", "There is no run 'abcdef'"),
+    ]:
+        for command in ("compare", "explain"):
+            with pytest.raises(UsageError, match=message):
+                call(capsys, command, typed)
+    with pytest.raises(UsageError, match="is an experiment. Choose among its runs:\n  study/twice"):
+        call(capsys, "explain", "study")
+    with pytest.raises(UsageError, match="on both sides"):
+        call(capsys, "compare", run_id, run_id[:10])
+
+
+def test_names_params_and_tags_stay_text(shelf, capsys):
+    shelf.experiment = HOSTILE
+    shelf.study({"base": taking(10), HOSTILE: taking(20, params={"p": HOSTILE}, tags={"t": HOSTILE})})
+    runs = f"{HOSTILE}/base", f"{HOSTILE}/{HOSTILE}"
+    assert as_json(capsys, "compare", *runs)["comparisons"][0]["candidate"] == HOSTILE
+    for command in (["compare", *runs], ["explain", runs[1]]):
+        assert "\x1b" not in "".join(call(capsys, *command))
+
+    table = list(csv.DictReader(io.StringIO(call(capsys, "compare", *runs, "--csv").out)))
+    assert (table[0]["candidate"], table[0]["verdict"], table[1]["metric"]) == (f"'{HOSTILE}", "slower", "step_ms.p99")
+    assert float(table[0]["low"]) < float(table[0]["ratio"]) < float(table[0]["high"])
+
+    markdown = call(capsys, "compare", *runs, "--markdown", "--log").out
+    rendered = Page(MarkdownIt().enable("table").render(markdown))
+    assert {tag for tag, _ in rendered.tags} == {"h3", "p", "table", "thead", "tbody", "tr", "th", "td", "strong"}
+    assert rendered.text.replace("\u2060", "").count(HOSTILE.replace("\x1b", " ").replace("\n", " ")) == 7
+
+    call(capsys, "compare", HOSTILE, "--html=out/report.html")
+    page = Page(Path("out/report.html").read_text())
+    assert HOSTILE in page.text
+    assert not [tag for tag, attributes in page.tags if tag == "script" or "onerror" in attributes]
+    assert [attributes["src"][:14] for _, attributes in page.tags if "src" in attributes] == ["data:image/svg"] * 3
+
+
+def test_logging_keeps_the_users_description_and_replaces_its_own(shelf, capsys):
+    shelf.study({"base": taking(10), "slow": taking(12)})
+    client, experiment = shelf.store.client, shelf.store.experiment_id("study")
+    client.set_experiment_tag(experiment, "mlflow.note.content", "My *own* words.")
+    for threshold in (0.5, 0.05):
+        call(capsys, "compare", "study", "--log", f"--threshold={threshold}")
+    described = client.get_experiment(experiment).tags["mlflow.note.content"]
+    assert described.startswith("My *own* words.")
+    assert (described.count("| slow | base |"), described.count("**slower**")) == (1, 1)
+    for run in client.search_runs([experiment]):
+        assert "report.html" in {each.path for each in client.list_artifacts(run.info.run_id)}
+
+
+def test_thinning_keeps_each_spike_at_its_step():
+    series = pd.Series(np.random.default_rng(0).normal(10, 0.1, 100_003), np.arange(100_003) + 5)
+    series[[17, 54_321, 100_007]] = 99, 1, 50
+    thinned = keep_extremes(series, 500)
+    assert len(thinned) <= 500
+    assert thinned[[17, 54_321, 100_007]].tolist() == [99, 1, 50]
+
+
+def test_reading_imports_no_torch_and_makes_no_store(shelf, tmp_path):
+    shelf.study({"base": taking(10), "slow": taking(12)})
+    command = [sys.executable, "-X", "importtime", "-m", "recbench", "compare", "study", "--html=report.html"]
+    done = subprocess.run([*command, "--fail-on-regression"], env=child_environment(), capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "matplotlib" in imported, imported & {"torch", "lightning"}) == (1, True, set())
+
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    done = subprocess.run(command, env=child_environment(), cwd=elsewhere, capture_output=True, text=True)
+    assert (done.returncode, "There is no MLflow store" in done.stderr, list(elsewhere.iterdir())) == (2, True, [])
