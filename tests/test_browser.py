@@ -1,5 +1,6 @@
 """The `regressions` experiment from end to end: its verdicts, its report, and both in MLflow's UI."""
 
+import gzip
 import json
 import os
 import shutil
@@ -82,7 +83,7 @@ def test_a_remote_store_is_read_and_its_description_keeps_names_as_text(page, mo
     with serve(Store(tracking_uri()), port := free_port()):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
         shelf, memory = Shelf(), {"rss_gib": 1.0}
-        broken = {"profile/rank0.trace.json.gz": b"\x1f\x8b"}
+        broken = {"profile/rank0.trace.json.gz": gzip.compress(b"{}")[:-9]}
         shelf.study({"base": taking(10, memory), HOSTILE: taking(12, memory, params={"p": HOSTILE}, files=broken)})
         assert stored_runs("study")[0].info.artifact_uri.startswith("mlflow-artifacts:")
         (found,) = json.loads(recbench("compare", "study", "--json", "--log")[0])["comparisons"]

@@ -45,7 +45,7 @@ class Page(HTMLParser):
 
 
 def test_each_variant_gets_a_verdict_against_its_baseline(shelf, capsys):
-    noisy = lambda seed: rows(10 + seed % 3, seed=seed), {}  # noqa: E731
+    noisy = lambda seed: rows(10 + seed % 3, seed=seed), {}
     rung = taking(12, tags={"recbench.extends": "slow"})
     shelf.study({"base": taking(10), "slow": taking(12), "rung": rung, "fast": taking(8), "noisy": noisy}, repeats=5)
     found = by_candidate(as_json(capsys, "compare", "study"))

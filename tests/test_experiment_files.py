@@ -78,6 +78,8 @@ def test_a_grid_expands_every_variant():
         ("varients: {}", "Unknown key 'varients'. Did you mean 'variants'"),
         ("repeats: many", "repeats must be a whole number"),
         ("repeats: 0", "at least 1"),
+        ("threshold: 5", "such as 0.05 for 5%"),
+        ("threshold: 5%", "threshold must be a number"),
         ("variants:\n  a: {}\n  a: {}", "line 3: the key 'a' is repeated"),
         ("variants: {a: 3}", "variants.a must be a mapping"),
         ("variants: {base: , b: {extends: bsae}}", "Did you mean 'base'"),

@@ -82,7 +82,7 @@ def workload_difference(baseline: Group, candidate: Group) -> str | None:
 
 def _settings(group: Group) -> dict[tuple[str, str], list[str]]:
     """Each setting's distinct values among the runs."""
-    runs = [_settings_of(run) for run in group.ranked or group.runs]
+    runs = [_settings_of(run) for run in group.examined]
     return {key: sorted({run.get(key, ABSENT) for run in runs}) for key in set().union(*runs)}
 
 

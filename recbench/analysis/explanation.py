@@ -1,19 +1,16 @@
 """Ranks the causes of a group's step time, or of its difference from a baseline's."""
 
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, field
 from statistics import fmean
 
+from recbench.analysis.causes.changes import changes
 from recbench.analysis.causes.cost import Cause, Cost
 from recbench.analysis.causes.grid import Grid
-from recbench.analysis.causes.kernels import kernel_change
-from recbench.analysis.causes.ranks import exposed_from_rows
-from recbench.analysis.causes.survey import survey
+from recbench.analysis.causes.survey import costs_of
 from recbench.analysis.comparison import Comparison, compare, warnings_of
 from recbench.analysis.groups import Group
 from recbench.analysis.metrics import main_metric, value_of
 from recbench.tracking.run import Run
-from recbench.tracking.trace import Trace
 
 _NEEDS_TRACE = "needs a trace (--profile, or profile_steps)"
 _LEAST_SHARE_MENTIONED = 0.005
@@ -44,21 +41,21 @@ class Explanation:
 
 
 def explain(group: Group, baseline: Group | None = None, threshold: float | None = None) -> Explanation:
-    runs = _examined(group)
+    runs = group.examined
     result = Explanation(group, group.threshold if threshold is None else threshold, _mean(runs, "step_ms"))
-    costs = _costs(group)
+    costs = costs_of(group)
     result.warnings = _warnings(group)
     yardstick = result.step_ms
     if baseline:
         result.comparison = compare(baseline, group, main_metric("step_ms", runs), result.threshold, 1)
         result.warnings = [*result.comparison.warnings, *result.warnings, *_warnings(baseline)]
-        if (before := _mean(_examined(baseline), "step_ms")) and result.step_ms:
+        if (before := _mean(baseline.examined, "step_ms")) and result.step_ms:
             yardstick, result.difference_ms = before, result.step_ms - before
             result.phases = _phase_differences(baseline, group)
-            costs = _changes(baseline, group, result.difference_ms)
+            costs = changes(baseline, group, result.difference_ms)
     result.unchecked = _unchecked(runs, costs, result.difference_ms is not None)
 
-    yardstick = yardstick or fmean([trace.steps["ms"].mean() for trace in _traces(group)] or [0])
+    yardstick = yardstick or fmean([trace.steps["ms"].mean() for trace in group.traces] or [0])
     for cost in sorted(costs.values(), key=lambda cost: -abs(cost.ms_per_step)):
         if cost.evidence and abs(cost.ms_per_step) >= cost.tolerance * result.threshold * yardstick:
             (result.savings if cost.ms_per_step < 0 else result.findings).append(cost)
@@ -69,11 +66,11 @@ def explain(group: Group, baseline: Group | None = None, threshold: float | None
 
 def breakdown(group: Group) -> dict[str, float]:
     """The mean step by phase, over all ranks. `data` is only the wait that held the step up."""
-    runs = [run for run in _examined(group) if len(run.timed_steps)]
+    runs = [run for run in group.examined if len(run.timed_steps)]
     if not runs:
         return {}
     grids = list(map(Grid, runs))
-    parts = {"data": _costs(group)["data_wait"].ms_per_step} if "data_wait" in _costs(group) else {}
+    parts = {"data": costs_of(group)["data_wait"].ms_per_step} if "data_wait" in costs_of(group) else {}
     for phase in ("forward", "backward", "optimizer"):
         if all(f"{phase}_ms" in grid for grid in grids):
             parts[phase] = fmean(grid[f"{phase}_ms"].mean() for grid in grids)
@@ -83,69 +80,9 @@ def breakdown(group: Group) -> dict[str, float]:
     return parts | {"other": max(outside, 0)}
 
 
-def _examined(group: Group) -> list[Run]:
-    """A run that ran out of memory is never ranked, but is worth explaining if there is no other."""
-    return group.ranked or group.runs
-
-
 def _mean(runs: list[Run], metric: str) -> float | None:
     values = [value for run in runs if (value := value_of(metric, run)) is not None]
     return fmean(values) if values else None
-
-
-def _traces(group: Group) -> list[Trace]:
-    return [trace for run in _examined(group) for trace in run.traces[0].values()]
-
-
-@cache
-def _costs(group: Group) -> dict[Cause, Cost]:
-    """The mean over the runs in which a cause could be checked, with the details of its middle one."""
-    surveys = [survey(run) for run in _examined(group)]
-    costs = {}
-    for cause in dict.fromkeys(cause for each in surveys for cause in each):
-        found = sorted((each[cause] for each in surveys if cause in each), key=lambda cost: cost.ms_per_step)
-        seen = [cost for cost in found if cost.evidence] or found
-        typical = seen[len(seen) // 2]
-        if len(seen) < len(found):
-            typical = replace(typical, evidence=f"{typical.evidence} Seen in {len(seen)} of {len(found)} runs.")
-        costs[cause] = replace(typical, ms_per_step=fmean(cost.ms_per_step for cost in found))
-    return costs
-
-
-def _changes(baseline: Group, group: Group, difference_ms: float) -> dict[Cause, Cost]:
-    before, after = dict(_costs(baseline)), dict(_costs(group))
-    if not ("exposed_comms" in before and "exposed_comms" in after):
-        sides = [
-            [Grid(run) for run in _examined(side) if "comm_wait_ms" in run.timed_steps] for side in (baseline, group)
-        ]
-        if all(sides):
-            for costs, grids in zip((before, after), sides, strict=True):
-                found = list(map(exposed_from_rows, grids))
-                costs["exposed_comms"] = replace(found[0], ms_per_step=fmean(cost.ms_per_step for cost in found))
-
-    changes = {}
-    for cause, cost in after.items():
-        old = before.get(cause)
-        if old is None:
-            remark = f" It could not be checked in {baseline.name}, so it may not be new."
-            changes[cause] = replace(cost, evidence=cost.evidence and cost.evidence + remark)
-        elif cost.ms_per_step < old.ms_per_step and not (cost.tolerance == 0 < old.tolerance):
-            changes[cause] = replace(old, ms_per_step=cost.ms_per_step - old.ms_per_step, tolerance=old.tolerance or 1)
-        else:
-            tolerance = cost.tolerance or (1 if old.tolerance == 0 else 0)  # What both have is no difference.
-            if old.ms_per_step > cost.ms_per_step / 20:
-                cost = replace(
-                    cost, evidence=f"{cost.evidence} It costs {baseline.name} {old.ms_per_step:,.2f} ms too."
-                )
-            changes[cause] = replace(cost, ms_per_step=max(cost.ms_per_step - old.ms_per_step, 0), tolerance=tolerance)
-
-    traces = _traces(baseline), _traces(group)
-    if all(traces) and traces[0][0].on_gpu == traces[1][0].on_gpu:
-        kernels = kernel_change(*traces)
-        # A kernel that only fills time in which the GPU was idle costs nothing.
-        left = difference_ms - sum(cost.ms_per_step for cost in changes.values())
-        changes["kernel"] = replace(kernels, ms_per_step=sorted([0.0, kernels.ms_per_step, left])[1])
-    return changes
 
 
 def _phase_differences(baseline: Group, group: Group) -> dict[str, float]:
@@ -154,7 +91,7 @@ def _phase_differences(baseline: Group, group: Group) -> dict[str, float]:
 
 
 def _warnings(group: Group) -> list[str]:
-    warnings = warnings_of(group) + [problem for run in _examined(group) for problem in run.traces[1]]
+    warnings = warnings_of(group) + [problem for run in group.examined for problem in run.traces[1]]
     if not group.ranked and any(len(run.timed_steps) for run in group.runs):
         warnings.append(f"No run of {group.name} finished. The findings are from the steps that were recorded.")
     return warnings

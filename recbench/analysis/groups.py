@@ -7,6 +7,7 @@ from recbench.analysis.metrics import STEPS_FOR_A_TAIL, Metric, value_of
 from recbench.analysis.settling import unsettled_steps
 from recbench.records import DEFAULT_THRESHOLD, StudyTag
 from recbench.tracking.run import Run
+from recbench.tracking.trace import Trace
 
 
 @dataclass(eq=False)
@@ -25,6 +26,15 @@ class Group:
     @cached_property
     def unranked(self) -> list[tuple[Run, str]]:
         return [(run, flaw) for run in self.runs if (flaw := _flaw(run))]
+
+    @property
+    def examined(self) -> list[Run]:
+        """A run that ran out of memory is never ranked, but is worth explaining if there is no other."""
+        return self.ranked or self.runs
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [trace for run in self.examined for trace in run.traces[0].values()]
 
     def values(self, metric: Metric) -> dict[Run, float]:
         """Of the ranked runs that have one."""

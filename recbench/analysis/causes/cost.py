@@ -38,6 +38,7 @@ class Cost:
     tolerance: float = 1.0
     """It is a finding once it takes this many times the threshold's share of the step."""
     overlap_share: float | None = None
+    mib_per_step: float | None = None
 
 
 NEVER_HEALTHY = 0.2

@@ -50,12 +50,12 @@ def costs_from_traces(traces: dict[int, Trace]) -> list[Cost]:
     overlap = 1 - ms / communication if communication else None
     evidence = f"Collectives take {communication:,.2f} ms a step, and compute hides {overlap or 0:.0%} of that."
     where = _most_exposed(traces[ranks[exposed.mean(axis=0).argmin()]])
-    costs = [Cost("exposed_comms", ms, evidence, None, steps.tolist(), where, ALWAYS_SOME, overlap)]
-    if len(ranks) > 1:
-        straggler = _straggler(exposed, steps, ranks)
-        places = [_slow_part(_own_time(traces, kind), straggler) for kind in ("user_annotation", "python_line")]
-        costs.append(replace(straggler, where=", at ".join(filter(None, places)) or None))
-    return costs
+    straggler = _straggler(exposed, steps, ranks)
+    places = [_slow_part(_own_time(traces, kind), straggler) for kind in ("user_annotation", "python_line")]
+    return [
+        Cost("exposed_comms", ms, evidence, None, steps.tolist(), where, ALWAYS_SOME, overlap),
+        replace(straggler, where=", at ".join(filter(None, places)) or None),
+    ]
 
 
 def _straggler(waits: np.ndarray, steps: np.ndarray, ranks: list[int]) -> Cost:

@@ -127,9 +127,11 @@ def _memory_growth(grid: Grid, compiling: np.ndarray, on_gpu: np.ndarray | None)
         eventful = compiling | grid["malloc_retries"].any(axis=1)
         asking = grid["device_mallocs"].any(axis=1)
         ms = _cost_of_steps(grid, asking & ~eventful, ~asking & ~eventful)
-    evidence = f"{column} grows by {growth.max() * 1024:,.3g} MiB a step, and has not levelled off."
-    evidence += "" if ms else " No cost in time shows yet."
-    return Cost("memory_growth", ms or 0, evidence, blamed_rank(growth, grid.ranks), grid.steps.tolist(), column, 0)
+    mib, rank = float(growth.max() * 1024), blamed_rank(growth, grid.ranks)
+    evidence = (
+        f"Memory grows by {mib:,.3g} MiB a step, and has not levelled off. That is a finding at any cost in time."
+    )
+    return Cost("memory_growth", ms or 0, evidence, rank, grid.steps.tolist(), column, tolerance=0, mib_per_step=mib)
 
 
 def _growth(grid: Grid, column: str) -> np.ndarray | None:

@@ -1,6 +1,8 @@
-"""Every cause that can be checked in one run, from its rows and its traces together."""
+"""Every cause that can be checked in a group's runs, from their rows and their traces together."""
 
 from dataclasses import replace
+from functools import cache
+from statistics import fmean
 
 import numpy as np
 
@@ -9,11 +11,27 @@ from recbench.analysis.causes.blocking import blocking_costs
 from recbench.analysis.causes.cost import Cause, Cost, blamed_rank
 from recbench.analysis.causes.grid import Grid
 from recbench.analysis.causes.rows import costs_from_rows
+from recbench.analysis.groups import Group
 from recbench.tracking.run import Run
 from recbench.tracking.trace import Trace
 
 
-def survey(run: Run) -> dict[Cause, Cost]:
+@cache
+def costs_of(group: Group) -> dict[Cause, Cost]:
+    """The mean over the runs in which a cause could be checked, with the details of its middle one."""
+    surveys = [_survey(run) for run in group.examined]
+    costs = {}
+    for cause in dict.fromkeys(cause for each in surveys for cause in each):
+        found = sorted((each[cause] for each in surveys if cause in each), key=lambda cost: cost.ms_per_step)
+        seen = [cost for cost in found if cost.evidence] or found
+        typical = seen[len(seen) // 2]
+        if len(seen) < len(found):
+            typical = replace(typical, evidence=f"{typical.evidence} Seen in {len(seen)} of {len(found)} runs.")
+        costs[cause] = replace(typical, ms_per_step=fmean(cost.ms_per_step for cost in found))
+    return costs
+
+
+def _survey(run: Run) -> dict[Cause, Cost]:
     """A cause that was checked and not found is there, at no cost."""
     costs: dict[Cause, Cost] = {}
     grid = Grid(run) if len(run.timed_steps) else None
@@ -34,13 +52,8 @@ def survey(run: Run) -> dict[Cause, Cost]:
         costs["allocator"] = _allocator(costs.get("allocator"), None if growing else own, foreign)
     if len(traces) == len(run.ranks) > 1:
         for cost in ranks.costs_from_traces(traces):
-            # The rows have many more steps. The trace adds the place, and a straggler that DDP's backward hides.
             known = costs.get(cost.cause)
-            if known and known.ms_per_step > 0 and (known.rank == cost.rank or "comm_wait_ms" in run.steps):
-                where = cost.where if known.rank == cost.rank else None
-                if "comm_wait_ms" in run.steps or known.ms_per_step > cost.ms_per_step / 2:
-                    cost = replace(known, where=where or known.where)
-            costs[cost.cause] = max(cost, known or cost, key=lambda each: each.ms_per_step)
+            costs[cost.cause] = _straggler(known, cost, "comm_wait_ms" in run.steps) if known else cost
     if "straggler" in costs:
         costs["straggler"] = _beyond_known_causes(costs)
     return costs
@@ -76,6 +89,13 @@ def _allocator(from_rows: Cost | None, own: Cost | None, foreign: Cost) -> Cost:
         evidence=" ".join(cost.evidence for cost in parts),
         where="; ".join(cost.where for cost in parts if cost.where) or None,
     )
+
+
+def _straggler(from_rows: Cost, traced: Cost, rows_have_waits: bool) -> Cost:
+    """The rows have many more steps. The trace adds the place, and a straggler that plain DDP's backward hides."""
+    if not rows_have_waits and traced.ms_per_step > 2 * from_rows.ms_per_step:
+        return traced
+    return replace(from_rows, where=traced.where) if traced.where and traced.rank == from_rows.rank else from_rows
 
 
 def _beyond_known_causes(costs: dict[Cause, Cost]) -> Cost:

@@ -115,8 +115,8 @@ def _group(group: Group, metric: Metric) -> dict[str, Any]:
 
 def _finding(cost: Cost) -> dict[str, Any]:
     finding = {name: getattr(cost, name) for name in ("cause", "ms_per_step", "rank", "steps", "where", "evidence")}
-    overlap = {} if cost.overlap_share is None else {"overlap_share": cost.overlap_share}
-    return finding | overlap | {"advice": ADVICE[cost.cause]}
+    extras = {name: value for name in ("overlap_share", "mib_per_step") if (value := getattr(cost, name)) is not None}
+    return finding | extras | {"advice": ADVICE[cost.cause]}
 
 
 def _finite(value: float | None) -> float | None:
