@@ -208,7 +208,7 @@ def test_an_unknown_or_ambiguous_run_lists_the_near_matches(shelf, capsys):
         for command in ("compare", "explain"):
             with pytest.raises(UsageError, match=message):
                 call(capsys, command, typed)
-    with pytest.raises(UsageError, match="is an experiment. Choose among its runs:\n  study/twice"):
+    with pytest.raises(UsageError, match=r"is an experiment\. Choose among its runs:\n  study/twice"):
         call(capsys, "explain", "study")
     with pytest.raises(UsageError, match="on both sides"):
         call(capsys, "compare", run_id, run_id[:10])
