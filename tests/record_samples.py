@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 from pathlib import Path
 
 from recbench.analysis.selection import select_experiment
@@ -11,7 +12,7 @@ from recbench.tracking.trace import trace_name
 
 FOLDER = Path(__file__).parent / "recorded"
 KINDS = ("user_annotation", "cuda_runtime", "cuda_driver", "kernel", "gpu_memcpy", "gpu_memset")
-OPERATORS = ("aten::item", "aten::to", "aten::empty", "aten::sort")
+OPERATORS = {"aten::item": 0, "aten::sort": 0, "aten::to": 30, "aten::empty": 30}  # Kept if over these microseconds.
 
 
 def cut_down(content):
@@ -20,7 +21,7 @@ def cut_down(content):
     kept = [
         event
         for event in spans
-        if event["cat"] in (*KINDS, "python_line", "allocator") or (event["name"] in OPERATORS and event["dur"] > 30)
+        if event["cat"] in (*KINDS, "python_line", "allocator") or event["dur"] > OPERATORS.get(event["name"], math.inf)
     ]
     origin = min(event["ts"] for event in kept)
     events = [

@@ -57,8 +57,12 @@ def _allocator(grid: Grid, compiling: np.ndarray, growing: bool) -> Cost:
 
 
 def _cost_of_steps(grid: Grid, hit: np.ndarray, reference: np.ndarray) -> float | None:
-    excess = grid.excess_over(reference)
-    return None if excess is None else max(float(excess[hit].sum()) / len(hit), 0)
+    # A stall empties a GPU's queue, and the step after it is slow too, while the host fills it again.
+    after = np.append(False, hit[:-1]) & reference & grid.on_gpu
+    for slowed in (hit | after, hit):
+        if (excess := grid.excess_over(reference & ~slowed)) is not None:
+            return max(float(excess[slowed].sum()) / len(hit), 0)
+    return None
 
 
 def _event_cost(
