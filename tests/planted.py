@@ -70,11 +70,13 @@ class LargeAllReduce(Callback):
         work.wait()
 
 
-def train(name, *callbacks, device="cpu", steps=45, loader_seconds=0.0, seconds=0.02, profile_steps=5, **settings):
+def train(
+    name, *callbacks, device="cpu", steps=45, samples=0, loader_seconds=0.0, seconds=0.02, profile_steps=5, **settings
+):
     """Leaves the run `planted/NAME` in the store."""
     torch.manual_seed(0)
     large = device == "cuda" and "strategy" not in settings
-    width, samples = (2048, 8192) if large else (32, 8)
+    width, samples = (2048, samples or 8192) if large else (32, 8)
     batches = Batches(torch.randn(samples, width, device=device if large else "cpu"), steps, loader_seconds)
     perf = spooling_callback(experiment="planted", run_name=name, profile_steps=profile_steps)
     if dist.is_initialized():

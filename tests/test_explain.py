@@ -55,6 +55,7 @@ def test_a_healthy_run_has_no_findings_and_an_extra_kernel_is_found_against_it(c
 )
 def test_the_rows_alone_show(cause, plant, steps, capsys, device):
     callbacks, settings = ([], fault) if isinstance(fault := plant(), dict) else (fault, {})
+    settings |= {"samples": 8} if cause == "recompile" else {}  # Or the GPU's queue would hide it.
     planted.train("run", *callbacks, device=device, steps=30, profile_steps=0, **settings)
     explained = as_json(capsys, "explain", "planted/run")
     finding = explained["findings"][0]
@@ -74,7 +75,7 @@ def test_the_rows_alone_show(cause, plant, steps, capsys, device):
 )
 def test_a_gpu_shows(cause, fault, call_made, capsys, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(Path("triton").absolute()))
-    planted.train("run", fault(), device="cuda", precision="bf16-mixed")
+    planted.train("run", fault(), device="cuda", precision="bf16-mixed", samples=32768)
     finding = first(capsys, "run")
     assert finding["cause"] == cause
     if call_made:
@@ -168,6 +169,16 @@ def test_only_the_data_wait_that_idles_the_gpu_counts(capsys):
         shelf.add(name, rows(step_ms=step_ms, gpu_ms=step_ms, data_ms=90.0, **phases))
     assert causes(as_json(capsys, "explain", "hidden")) == []
     assert first(capsys, "exposed")["ms_per_step"] == 25
+
+
+def test_a_recompile_that_the_gpu_hides_and_an_idle_gpu_are_mentioned(capsys):
+    step = np.arange(105)
+    busy = {"traced": step >= 100, "gpu_busy_ms": np.where(step >= 100, 8.0, np.nan)}
+    Shelf().add("run", rows(step_ms=24.0, gpu_ms=24.0, compiles=1.0 * (step % 10 == 0), **busy))
+    printed = call(capsys, "explain", "run").out
+    assert "No findings" in printed
+    assert "Below the threshold: recompile 0.00 ms" in printed
+    assert "The GPU works for only 8.00 ms" in printed
 
 
 def test_causes_are_ranked_and_larger_batches_are_not_blamed_on_the_allocator(capsys):

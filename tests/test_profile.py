@@ -45,7 +45,7 @@ def test_the_last_steps_are_traced_and_left_out_of_the_summaries(device):
         assert busy.index.tolist() == [15, 16, 17]
         assert run.data.metrics["gpu_busy_ms.mean"] == pytest.approx(run.data.metrics["step_ms.p50"], rel=0.15)
         snapshot = pickle.loads(artifact(run, "profile/rank0.memory.pickle").read_bytes())
-        assert any(entry["frames"] for entry in snapshot["device_traces"][0])
+        assert any(entry.get("frames") for entry in snapshot["device_traces"][0])
         assert "<html>" in torch.cuda._memory_viz.trace_plot(snapshot)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from recbench.analysis.causes.changes import changes
-from recbench.analysis.causes.cost import Cause, Cost
+from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost
 from recbench.analysis.causes.grid import Grid
 from recbench.analysis.causes.survey import costs_of
 from recbench.analysis.comparison import Comparison, compare, warnings_of
@@ -21,6 +21,8 @@ class Explanation:
     group: Group
     threshold: float
     step_ms: float | None
+    gpu_busy_ms: float | None
+    """In the traced steps."""
     findings: list[Cost] = field(default_factory=list)
     """Largest first."""
     minor: list[Cost] = field(default_factory=list)
@@ -42,7 +44,8 @@ class Explanation:
 
 def explain(group: Group, baseline: Group | None = None, threshold: float | None = None) -> Explanation:
     runs = group.examined
-    result = Explanation(group, group.threshold if threshold is None else threshold, _mean(runs, "step_ms"))
+    threshold = group.threshold if threshold is None else threshold
+    result = Explanation(group, threshold, _mean(runs, "step_ms"), _mean(runs, "gpu_busy_ms"))
     costs = costs_of(group)
     result.warnings = _warnings(group)
     yardstick = result.step_ms
@@ -59,7 +62,7 @@ def explain(group: Group, baseline: Group | None = None, threshold: float | None
     for cost in sorted(costs.values(), key=lambda cost: -abs(cost.ms_per_step)):
         if cost.evidence and abs(cost.ms_per_step) >= cost.tolerance * result.threshold * yardstick:
             (result.savings if cost.ms_per_step < 0 else result.findings).append(cost)
-        elif cost.evidence and cost.ms_per_step > _LEAST_SHARE_MENTIONED * yardstick:
+        elif cost.evidence and _worth_a_mention(cost, yardstick):
             result.minor.append(cost)
     return result
 
@@ -78,6 +81,11 @@ def breakdown(group: Group) -> dict[str, float]:
     if "data" in parts and outside < 0:  # The other ranks wait for one rank's data within their phases.
         parts["data"], outside = max(parts["data"] + outside, 0), 0
     return parts | {"other": max(outside, 0)}
+
+
+def _worth_a_mention(cost: Cost, step_ms: float) -> bool:
+    """A GPU's queue can hide a whole recompile, and will not once the kernels get faster."""
+    return cost.ms_per_step >= (0 if cost.tolerance == NEVER_HEALTHY else _LEAST_SHARE_MENTIONED * step_ms)
 
 
 def _mean(runs: list[Run], metric: str) -> float | None:

@@ -30,6 +30,7 @@ def explanation_json(explanation: Explanation) -> dict[str, Any]:
     result: dict[str, Any] = {
         "run": explanation.group.name,
         "step_ms": explanation.step_ms,
+        "gpu_busy_ms": explanation.gpu_busy_ms,
         "findings": list(map(_finding, explanation.findings)),
         "minor": list(map(_finding, explanation.minor)),
         "unchecked": [{"cause": cause, "reason": reason} for cause, reason in explanation.unchecked.items()],

@@ -12,6 +12,7 @@ from recbench.analysis.metrics import CHECKS
 from recbench.analysis.statistics import CONFIDENCE, MOST_REPEATS
 
 ABSENT = "-"
+_HOST_BOUND_BELOW = 0.8
 _TONES = {"slower": "bad", "worse": "bad", "faster": "good", "better": "good", INCONCLUSIVE: "unsure"}
 
 
@@ -109,9 +110,11 @@ def asides(explanation: Explanation) -> list[str]:
         "Below the threshold": [f"{cost.cause} {cost.ms_per_step:,.2f} ms" for cost in explanation.minor],
         "The difference by phase": [f"{phase} {ms:+z,.2f} ms" for phase, ms in explanation.phases.items()],
     }
-    return [f"{title}: {', '.join(items)}." for title, items in lists.items() if items] + [
-        f"Not checked: {', '.join(causes)} ({reason})." for reason, causes in reasons.items()
-    ]
+    sentences = [f"{title}: {', '.join(items)}." for title, items in lists.items() if items]
+    busy, step_ms = explanation.gpu_busy_ms, explanation.step_ms
+    if busy and step_ms and busy < _HOST_BOUND_BELOW * step_ms and not explanation.findings:
+        sentences.append(f"The GPU works for only {number(busy)} ms of a traced step, and waits for the rest.")
+    return sentences + [f"Not checked: {', '.join(causes)} ({reason})." for reason, causes in reasons.items()]
 
 
 def scope(cost: Cost, explanation: Explanation) -> str:
