@@ -32,6 +32,7 @@ def page():
         page = playwright.chromium.launch(executable_path=CHROMIUM, args=[*offline, "--no-proxy-server"]).new_page()
         page.set_viewport_size({"width": 1600, "height": 1000})
         page.set_default_timeout(90_000)
+        page.route("**/mlflow/assistant/**", lambda route: route.abort())  # It would have the server seek a chat model.
         dialogs = []
         page.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
         yield page
@@ -47,6 +48,20 @@ def assert_whole(report):
     for section in SECTIONS:
         report.locator(f"#{section}").wait_for()
     assert report.locator("img").evaluate_all("all => all.map(image => image.naturalWidth > 0)") == [True] * 4
+
+
+def compared_values(page, metric):
+    """MLflow's grid of metrics has no rows, and draws only the cells in view."""
+    values, label = page.locator(".ReactVirtualized__Grid").last, page.get_by_text(metric, exact=True)
+    for _ in range(100):
+        values.evaluate("grid => grid.scrollBy(0, 200)")
+        page.wait_for_timeout(200)
+        if label.count():
+            break
+    beside = """label => [...document.querySelectorAll(".ReactVirtualized__Grid__innerScrollContainer > *")]
+        .filter(cell => cell.style.top === label.closest("[style*=top]").style.top && !cell.contains(label))
+        .map(cell => Number(cell.innerText))"""
+    return label.evaluate(beside)
 
 
 def test_regressions_are_named_in_the_terminal_the_report_and_mlflow(page, monkeypatch):
@@ -74,8 +89,8 @@ def test_regressions_are_named_in_the_terminal_the_report_and_mlflow(page, monke
 
         ids, experiments = (quote(json.dumps(each)) for each in ([run.info.run_id for run in runs[:2]], [experiment]))
         page.goto(f"http://127.0.0.1:{port}/#/compare-runs?runs={ids}&experiments={experiments}")
-        shown = page.locator("tr", has_text="step_ms.mean").first.inner_text()
-        assert all(f"{run.data.metrics['step_ms.mean']:.1f}"[:-2] in shown for run in runs[:2])
+        expected = [run.data.metrics["step_ms.mean"] for run in runs[:2]]
+        assert compared_values(page, "step_ms.mean") == pytest.approx(expected, rel=0.01)
 
 
 def test_a_remote_store_is_read_and_its_description_keeps_names_as_text(page, monkeypatch, tmp_path):
