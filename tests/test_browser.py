@@ -1,6 +1,5 @@
 """The `regressions` experiment from end to end: its verdicts, its report, and both in MLflow's UI."""
 
-import gzip
 import json
 import os
 import shutil
@@ -9,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
-from helpers import artifact, recbench, stored_runs
+from helpers import ROOT, artifact, recbench, stored_runs
 from made_up import HOSTILE, Shelf, taking
 
 from recbench.tracking.location import tracking_uri
@@ -98,12 +97,13 @@ def test_a_remote_store_is_read_and_its_description_keeps_names_as_text(page, mo
     with serve(Store(tracking_uri()), port := free_port()):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
         shelf, memory = Shelf(), {"rss_gib": 1.0}
-        broken = {"profile/rank0.trace.json.gz": gzip.compress(b"{}")[:-9]}
-        shelf.study({"base": taking(10, memory), HOSTILE: taking(12, memory, params={"p": HOSTILE}, files=broken)})
+        traced = {"profile/rank0.trace.json.gz": (ROOT / "tests/recorded/driver-malloc.trace.json.gz").read_bytes()}
+        shelf.study({"base": taking(10, memory), HOSTILE: taking(12, memory, params={"p": HOSTILE}, files=traced)})
         assert stored_runs("study")[0].info.artifact_uri.startswith("mlflow-artifacts:")
         (found,) = json.loads(recbench("compare", "study", "--json", "--log")[0])["comparisons"]
         assert (found["verdict"], len(found["checks"])) == ("slower", 3)
-        assert "it is cut short" in recbench("explain", f"study/{HOSTILE}")[1]
+        explained = json.loads(recbench("explain", f"study/{HOSTILE}", "--json")[0])
+        assert "allocator" in [each["cause"] for each in explained["findings"] + explained["minor"]]
         recbench("compare", "study", "--html=report.html")
 
         page.goto(run_list_link(shelf.store, shelf.store.experiment_id("study"), port))

@@ -67,15 +67,16 @@ class _Remote:
     def __init__(self, store: Store, run_id: str, folder: Path) -> None:
         self._store, self._run_id, self._folder = store, run_id, folder
         self._listed: dict[str, set[str]] = {}
+        self._fetched: dict[str, Path] = {}
 
     def fetch(self, name: str) -> Path | None:
         with _reading(self._store):
             if not self._exists(PurePosixPath(name)):
                 return None
-            if not (self._folder / name).exists():
-                self._folder.mkdir(exist_ok=True)
-                self._store.client.download_artifacts(self._run_id, name, str(self._folder))
-        return self._folder / name
+            if name not in self._fetched:
+                (folder := (self._folder / name).parent).mkdir(parents=True, exist_ok=True)
+                self._fetched[name] = Path(self._store.client.download_artifacts(self._run_id, name, str(folder)))
+        return self._fetched[name]
 
     def _exists(self, path: PurePosixPath) -> bool:
         parent = "/".join(path.parts[:-1])
