@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import sysconfig
 import venv
 from collections import Counter
@@ -9,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import recbench, stored_runs
+from helpers import child_environment, recbench, stored_runs
 
 from recbench.errors import UsageError
 from recbench.runner import experiment
@@ -68,6 +70,8 @@ def test_each_block_has_every_variant_in_a_random_order():
         ({"env": ["A=1"]}, "must be a mapping"),
         ({"env": {"A=": 1}}, "cannot set"),
         ({"env": {"A": True}}, "in quotes"),
+        ({"env": {"A": 12.10}}, "in quotes"),
+        ({"env": {"PYTHONPATH": ".:typo"}}, "'typo', which does not exist"),
     ],
 )
 def test_a_bad_build_is_refused(config, message):
@@ -78,6 +82,7 @@ def test_a_bad_build_is_refused(config, message):
 def test_env_is_literal_and_pythonpath_goes_first(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "mine")
     monkeypatch.setenv("GONE", "1")
+    Path("theirs").mkdir()
     variables = Build.take_from({"env": {"PYTHONPATH": "theirs", "GONE": None, "A": "$HOME; b", "N": 2}}).variables()
     assert [variables.get(name) for name in ("PYTHONPATH", "GONE", "A", "N")] == ["theirs:mine", None, "$HOME; b", "2"]
 
@@ -92,6 +97,41 @@ def test_the_search_ends_on_the_culprit_or_on_the_skipped_commits_around_it(culp
     first = next(number for number in range(culprit, 0, -1) if number - 1 not in broken)
     last = next(number for number in range(culprit, 9) if number not in broken)
     assert scratch.suspects() == commits[first : last + 1]
+
+
+def test_a_shallow_clone_can_be_searched_and_a_partial_one_is_refused(tmp_path):
+    commits = make_repository(repo := tmp_path / "repo", list("abcde"))
+    git(repo, "config", "uploadpack.allowFilter", "true")
+    for name, flag in (("shallow", "--depth=3"), ("partial", "--filter=blob:none")):
+        git(tmp_path, "clone", flag, repo.as_uri(), name)
+        (tmp_path / f"{name}-scratch").mkdir()
+    git(tmp_path / "shallow", "reset", "--hard", "HEAD~2")
+    scratch = Scratch(Span(tmp_path / "shallow", "HEAD", "origin/HEAD"), tmp_path / "shallow-scratch")
+    assert (scratch.check_out(scratch.next_commit()) / "library.py").read_text() == "d"
+    with pytest.raises(UsageError, match="bisect in a full one"):
+        Scratch(Span(tmp_path / "partial", "HEAD~2", "HEAD"), tmp_path / "partial-scratch").check_out(commits[2])
+
+
+def test_an_editable_install_is_imported_from_the_worktree(tmp_path):
+    for root in ("checkout", "worktree"):
+        for file in ("on_path/plain.py", "hooked/package/__init__.py", "hooked/package/part.py", f"hooked/{root}.py"):
+            (tmp_path / root / file).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / root / file).write_text(f"print({root!r})")
+    program = """if True:
+        import os, sys, types
+        from importlib.machinery import PathFinder
+        from recbench.runner.server import _FromWorktree
+        sys.path.append("checkout/on_path")
+        sys.meta_path.append(types.SimpleNamespace(find_spec=lambda name, *_: PathFinder.find_spec(name, [hooked])))
+        hooked = os.path.abspath("checkout/hooked")
+        _FromWorktree(*map(os.path.realpath, ["checkout", "worktree"])).install()
+        import plain, package.part
+        sys.path.clear()
+        import checkout
+    """
+    done = subprocess.run([sys.executable, "-c", program], env=child_environment(), capture_output=True, text=True)
+    assert done.stdout.split() == ["worktree"] * 3
+    assert "No module named 'checkout' in this commit" in done.stderr
 
 
 def test_bad_revisions_are_refused(tmp_path):
@@ -117,7 +157,7 @@ def test_two_builds_run_side_by_side(tmp_path):
     variants = {
         "old": {"env": {"PYTHONPATH": "old"}},
         "new": {"python": "other/bin/python"},
-        "tuned": {"extends": "old", "env.EXTRA_SECONDS": -0.08, "env.HUB_TOKEN": "hunter2"},
+        "1e3": {"extends": "old", "env.EXTRA_SECONDS": "-0.08", "env.HUB_TOKEN": "hunter2"},
     }
     stdout, _ = recbench("run", write_experiment("builds.yaml", repeats=4, threshold=0.1, variants=variants))
     assert "builds: 1 slower, 1 faster" in stdout

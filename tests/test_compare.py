@@ -71,6 +71,9 @@ def test_an_experiments_threshold_and_other_metrics_are_used(shelf, capsys):
     for metric, verdict in [("step_ms", "same"), ("cpu_ms.p90", "slower"), ("samples_per_s", "faster")]:
         (found,) = as_json(capsys, "compare", "study", "--metric", metric)["comparisons"]
         assert (found["metric"], found["verdict"]) == (metric, verdict)
+    printed = call(capsys, "compare", "study", "--metric=cpu_ms", "--better=more").out
+    assert ("1 faster" in printed, "More cpu_ms counts as faster" in printed) == (True, True)
+    assert as_json(capsys, "compare", "study", "--metric=step_ms.variation")["comparisons"][0]["verdict"] == "same"
     with pytest.raises(UsageError, match="Did you mean 'cpu_ms'"):
         call(capsys, "compare", "study", "--metric=cpu_sm")
     with pytest.raises(UsageError, match="5%"):
@@ -151,6 +154,36 @@ def test_failed_and_unfinished_runs_are_shown_and_never_ranked(shelf, capsys):
     assert (found["broken"]["verdict"], found["broken"]["ratio"]) == ("inconclusive", None)
     assert "3 (and 1 failed, 1 killed, 1 unfinished)" in call(capsys, "compare", "study", "--html=report.html").out
     call(capsys, "compare", "study/base", "study/broken", "--fail-on-regression", status=1)
+
+
+def test_the_gate_fails_what_it_could_not_judge_and_a_failed_variant_is_no_baseline(shelf, capsys):
+    shelf.add("boom", rows(), "FAILED")
+    for seed in range(3):
+        shelf.add("base", rows(seed=seed, samples=100.0))
+        shelf.add("other-batch", rows(30, seed=seed, samples=90.0), tags={"recbench.extends": "base"})
+        shelf.add("crashing", rows(30, seed=seed, samples=100.0), "FAILED" if seed else "FINISHED")
+        shelf.add("fine", rows(seed=seed + 3, samples=100.0), tags={"recbench.extends": "boom"})
+    found = as_json(capsys, "compare", "study")["comparisons"]
+    assert [(each["candidate"], each["baseline"]) for each in found] == [("crashing", "base"), ("fine", "base")]
+    printed = call(capsys, "compare", "study", "--fail-on-regression", status=1).err
+    assert [line.removeprefix("The gate fails: ") for line in printed.splitlines() if "gate" in line] == [
+        "crashing has failed runs, and the others give no verdict.",
+        "boom was compared with nothing.",
+        "other-batch was compared with nothing.",
+    ]
+
+
+def test_skipped_batches_and_a_shorter_run_are_not_a_worse_loss(shelf, capsys):
+    step = np.arange(105)
+    falling = 2 - step / 100
+    for seed in range(3):
+        shelf.add("base", rows(seed=seed, loss=falling))
+        shelf.add("skipping", rows(seed=seed + 3, loss=np.where(step % 8, falling, np.nan)))
+        shelf.add("short", rows(seed=seed + 6, loss=falling).head(50))
+        shelf.add("diverging", rows(seed=seed + 9, loss=np.where(step < 47, falling, np.nan)).head(50))
+    found = by_candidate(as_json(capsys, "compare", "study"))
+    assert [checks(each).get("loss.final") for each in found.values()] == ["same", None, "worse"]
+    assert "trained for 105 and 50 steps" in " ".join(found["short"]["warnings"])
 
 
 def test_runs_that_lack_something_get_a_plain_statement(shelf, capsys):

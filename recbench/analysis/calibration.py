@@ -62,7 +62,7 @@ def false_alarms(runs: list[Run], repeats: int, paired: bool, trials: int) -> tu
             sides = rng.choice(len(runs), (2, repeats), replace=False)
         comparison = _compare([runs[at] for at in sides[0]], [runs[at] for at in sides[1]], paired)
         called += comparison.main.verdict in ("slower", "faster")
-        gated += comparison.fails_gate
+        gated += bool(comparison.objection)
     return called / trials, gated / trials
 
 

@@ -1,11 +1,11 @@
 """Sets candidates against their baselines."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recbench.analysis.differences import Difference, differences, incomparable, mixed_repeats
 from recbench.analysis.groups import Group
-from recbench.analysis.metrics import CHECKS, Metric, main_metric
+from recbench.analysis.metrics import CHECKS, LOSS, Metric, main_metric
 from recbench.analysis.selection import Pair
 from recbench.analysis.statistics import Estimate, estimate
 from recbench.errors import UsageError
@@ -47,9 +47,17 @@ class Comparison:
         return any(judgement.regressed for judgement in (self.main, *self.checks))
 
     @property
-    def fails_gate(self) -> bool:
-        """A gate that passed a candidate with no finished run would be no gate."""
-        return self.regressed or self.main.estimate is None
+    def objection(self) -> str | None:
+        """Why it fails the gate. A gate that passed a candidate for crashing would be no gate."""
+        if self.regressed:
+            worse = (each for each in (self.main, *self.checks) if each.regressed)
+            return "is " + ", ".join(f"{each.verdict} in {each.metric.name}" for each in worse)
+        if self.main.estimate is None:
+            return "could not be compared"
+        crashed = any(run.status in ("FAILED", "KILLED") for run in self.candidate.runs)
+        if crashed and self.main.verdict == INCONCLUSIVE:
+            return "has failed runs, and the others give no verdict"
+        return None
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,13 @@ class Verdicts:
         own = [warning for group in self.groups for warning in warnings_of(group)]
         return list(dict.fromkeys([*(warning for each in self.comparisons for warning in each.warnings), *own]))
 
+    @property
+    def objections(self) -> list[str]:
+        """Why the gate fails, if it does."""
+        compared = {group for each in self.comparisons for group in (each.baseline, each.candidate)}
+        alone = [f"{group.name} was compared with nothing" for group in self.groups if group not in compared]
+        return [f"{each.candidate.name} {each.objection}" for each in self.comparisons if each.objection] + alone
+
     def comparison_of(self, group: Group) -> Comparison | None:
         return next((each for each in self.comparisons if each.candidate is group), None)
 
@@ -73,9 +88,15 @@ def warnings_of(group: Group) -> list[str]:
 
 
 def compare_all(
-    title: str, groups: list[Group], pairs: list[Pair], metric: str = "step_ms", threshold: float | None = None
+    title: str,
+    groups: list[Group],
+    pairs: list[Pair],
+    metric: str = "step_ms",
+    threshold: float | None = None,
+    more_is_better: bool | None = None,
 ) -> Verdicts:
     main = main_metric(metric, [run for group in groups for run in group.ranked])
+    main = main if more_is_better is None else replace(main, more_is_better=more_is_better)
     judged = max(1, sum(bool(baseline.ranked and candidate.ranked) for baseline, candidate in pairs))
     return Verdicts(title, main, groups, [compare(*pair, main, threshold, judged) for pair in pairs])
 
@@ -90,6 +111,13 @@ def compare(baseline: Group, candidate: Group, metric: Metric, threshold: float 
     checks = [judge(baseline, candidate, check, threshold, comparisons * len(possible)) for check in possible]
     found = differences(baseline, candidate)
     warnings = incomparable(baseline, candidate, found) + _doubts(baseline, candidate, main)
+    lengths = [max((len(run.steps) for run in group.ranked), default=0) for group in (baseline, candidate)]
+    if LOSS in possible and lengths[0] != lengths[1]:
+        checks = [check for check in checks if check.metric != LOSS or not check.estimate]  # Unless it diverged.
+        warnings.append(
+            f"{baseline.name} and {candidate.name} trained for {lengths[0]:,} and {lengths[1]:,} steps, so their final "
+            "losses do not compare."
+        )
     return Comparison(baseline, candidate, threshold, main, checks, found, warnings)
 
 
@@ -131,7 +159,7 @@ def _doubts(baseline: Group, candidate: Group, main: Judgement) -> list[str]:
         lacking = [
             group.name for group, value in ((baseline, main.baseline), (candidate, main.candidate)) if value is None
         ]
-        return [f"{name} has no finished run with {main.metric.name}, so it cannot be compared." for name in lacking]
+        return [f"{name} has no ranked run with {main.metric.name}, so it cannot be compared." for name in lacking]
     starts = sorted([run.start_time for run in group.ranked] for group in (baseline, candidate))
     if main.estimate.interval and not main.estimate.paired and max(starts[0]) < min(starts[1]):
         return [

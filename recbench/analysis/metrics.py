@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from recbench.errors import UsageError, suggest
@@ -12,8 +12,9 @@ from recbench.tracking.run import Run
 
 STEPS_FOR_A_TAIL = 20
 
+_STEPS_TO_DIVERGE = 3
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
-_MORE_IS_BETTER = re.compile(r"_per_s$|^tflops$|^mfu$|hit_rate|cache_hits|auc|hr_at|ndcg|^val.*acc")
+_MORE_IS_BETTER = re.compile(r"_per_s$|^tflops$|^mfu$|hit_rate|cache_hits|auc|hr_at|ndcg|^val.*acc|accuracy|recall")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Metric:
 
 
 def main_metric(name: str, runs: list[Run]) -> Metric:
+    if check := next((each for each in (_STEADINESS, LOSS) if each.name == name), None):
+        return replace(check, words=("slower", "faster"))
     column = _split(name)[0]
     known = {key for run in runs for key in (*run.steps.columns, *run.metrics) if key not in INDEX_COLUMNS}
     if column not in known and name not in known and name != "step_ms":
@@ -66,21 +69,26 @@ def _variation(run: Run) -> float | None:
 
 
 def _final_loss(run: Run) -> float | None:
+    """A skipped batch leaves a gap, which is passed over. A loss that has diverged stays NaN to the end."""
     if "loss" not in run.steps:
         return None
-    return float(run.steps["loss"].tail(math.ceil(len(run.steps) / 10)).mean(skipna=False))
+    losses = run.steps["loss"]
+    diverged = losses.tail(_STEPS_TO_DIVERGE).isna().all()
+    return math.nan if diverged else float(losses.dropna().tail(math.ceil(len(losses) / 10)).mean())
 
 
 def _peak(column: str, label: str) -> Metric:
     return Metric(f"{column}.max", label, partial(value_of, f"{column}.max"))
 
 
+LOSS = Metric("loss.final", "Loss", _final_loss)
+_STEADINESS = Metric("step_ms.variation", "Steadiness", _variation, as_difference=True)
 CHECKS = (
     Metric("step_ms.p99", "Tail", _tail, ("slower", "faster")),
-    Metric("step_ms.variation", "Steadiness", _variation, as_difference=True),
+    _STEADINESS,
     _peak("gpu_alloc_gib", "GPU allocated"),
     _peak("gpu_reserved_gib", "GPU reserved"),
     _peak("rss_gib", "Host memory"),
     Metric("malloc_retries.mean", "Retries", partial(value_of, "malloc_retries"), as_difference=True, threshold=0),
-    Metric("loss.final", "Loss", _final_loss),
+    LOSS,
 )

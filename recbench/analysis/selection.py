@@ -27,8 +27,9 @@ def select(catalog: "Catalog", typed: str) -> Group:
         return next(iter(found.values()))
     if found:
         raise UsageError(_listing(f"{typed!r} is ambiguous. It could be:", list(found)))
-    if typed in catalog.experiments and (runs := catalog.runs(typed)):
-        names = list(dict.fromkeys(f"{typed}/{run.name}" for run in reversed(runs)))
+    experiment = typed if typed in catalog.experiments else _split_back(typed)[0]
+    if experiment in catalog.experiments and (runs := catalog.runs(experiment)):
+        names = list(dict.fromkeys(f"{experiment}/{run.name}{typed[len(experiment) :]}" for run in reversed(runs)))
         raise UsageError(_listing(f"{typed!r} is an experiment. Choose among its runs:", names))
     raise UsageError(_unknown(catalog, typed))
 
@@ -57,11 +58,12 @@ def pair_with_baselines(groups: list[Group]) -> list[Pair]:
         extended = [other for other in groups if other.name == group.tag(StudyTag.EXTENDS)]
         # A variant that extends this one cannot also be its baseline.
         earlier = [other for other in groups[:position] if other.tag(StudyTag.EXTENDS) != group.name]
-        choices = extended + earlier
+        # One that failed would match any workload, and leave this one without a verdict.
+        choices = [other for other in extended + earlier if other.ranked or not group.ranked]
         if baseline := next((other for other in choices if not workload_difference(other, group)), None):
             pairs.append((baseline, group))
         elif extended:
-            difference = workload_difference(extended[0], group)
+            difference = workload_difference(extended[0], group) or "that has no ranked run"
             group.remarks.append(f"{group.name} is not set against {extended[0].name}: {difference}.")
     return pairs
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from recbench.analysis.comparison import Verdicts, compare_all
 from recbench.analysis.output import data, markdown, tables
 from recbench.analysis.selection import pair_with_baselines, select, select_experiment, tell_apart
-from recbench.cli.terminal import log, results
+from recbench.cli.terminal import log, results, text
 from recbench.cli.verdicts import log_to_mlflow, print_section, print_verdicts, warn
 from recbench.errors import UsageError, require_threshold
 from recbench.tracking.catalog import Catalog
@@ -19,7 +19,7 @@ def main(args: Namespace) -> int:
     catalog = Catalog(tracking_uri())
     verdicts = _compare(catalog, args)
     if args.fail_on_regression and not verdicts.comparisons:
-        raise UsageError("There is nothing to gate on: no two variants have the same workload. Name a candidate.")
+        raise UsageError("There is nothing to gate on: it takes two variants with one workload, or a CANDIDATE.")
 
     if args.json:
         print(json.dumps(data.verdicts_json(verdicts), indent=2))
@@ -41,17 +41,21 @@ def main(args: Namespace) -> int:
             _write(args.html, page)
         if args.log:
             log_to_mlflow(catalog.store, verdicts, explanations, page)
-    return 1 if args.fail_on_regression and any(each.fails_gate for each in verdicts.comparisons) else 0
+    objections = verdicts.objections if args.fail_on_regression else []
+    for objection in objections:
+        log.print(text(f"The gate fails: {objection}."))
+    return 1 if objections else 0
 
 
 def _compare(catalog: Catalog, args: Namespace) -> Verdicts:
+    judging = args.metric, args.threshold, args.better and args.better == "more"
     if not args.candidates and (groups := select_experiment(catalog, args.baseline)):
-        return compare_all(args.baseline, groups, pair_with_baselines(groups), args.metric, args.threshold)
+        return compare_all(args.baseline, groups, pair_with_baselines(groups), *judging)
     typed = [args.baseline, *dict.fromkeys(args.candidates)]
     groups = [select(catalog, each) for each in typed]
     tell_apart(groups, typed)
     title = " and ".join(dict.fromkeys(run.experiment for group in groups for run in group.runs))
-    return compare_all(title, groups, [(groups[0], each) for each in groups[1:]], args.metric, args.threshold)
+    return compare_all(title, groups, [(groups[0], each) for each in groups[1:]], *judging)
 
 
 def _write(path: Path, page: str) -> None:

@@ -13,8 +13,8 @@ from recbench.errors import UsageError
 
 _DEFAULT_PORT = 5000
 _SELECTING = (
-    "Runs are selected as EXPERIMENT/RUN_NAME, which is that name's latest repeats; as EXPERIMENT/RUN_NAME~1, for "
-    "those of the `recbench run` before; or by their ids, with commas between."
+    "Runs are selected as EXPERIMENT/RUN_NAME, which is all of that name, or those of the latest `recbench run` if it "
+    "made any; as EXPERIMENT/RUN_NAME~1, for those of the one before; or by their ids, with commas between."
 )
 _LIGHTNING_COMMANDS = {
     "fit": "train one config, with Lightning's own command line",
@@ -68,6 +68,8 @@ def _add_compare(commands: "argparse._SubParsersAction") -> None:
     compare.add_argument("candidates", metavar="CANDIDATE", nargs="*", help="runs to set against BASE")
     meaning = "a column's mean, COLUMN.p50, .p90, .p99 or .max, or a logged metric (default: %(default)s)"
     compare.add_argument("--metric", metavar="M", default="step_ms", help=meaning)
+    meaning = "which way --metric is better (default: guessed from its name)"
+    compare.add_argument("--better", choices=("less", "more"), help=meaning)
     _add_threshold(compare)
     meaning = "exit with 1 if a candidate is slower, is worse in another check, or cannot be judged at all"
     compare.add_argument("--fail-on-regression", action="store_true", help=meaning)

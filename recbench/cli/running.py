@@ -51,5 +51,5 @@ def with_progress(label: str, run: Callable[[OnProgress], Outcome]) -> Outcome:
     elif "step_ms.mean" in outcome.summary:
         log.print(f"{label}: {outcome.summary['step_ms.mean']:,.1f} ms a step")
     else:
-        log.print(f"{label}: no untraced step after warm-up. Train for longer, or lower perf.warmup_steps.")
+        log.print(f"{label}: no untraced step after warm-up. Train for longer, or warm up or trace fewer steps.")
     return outcome

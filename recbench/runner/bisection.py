@@ -164,6 +164,5 @@ def moved_build(build: Build, checkout: Path, worktree: Path) -> Build:
     paths = [*filter(Path.is_dir, moved), *(path for path in own if str(path) not in inside)]
     changes["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(map(str, paths)))
     folder = moved[list(inside).index(str(build.folder))] if str(build.folder) in inside else worktree
-    return replace(
-        build, env=tuple(changes.items()), folder=folder if folder.is_dir() else worktree, hidden_paths=tuple(inside)
-    )
+    folder = folder if folder.is_dir() else worktree
+    return replace(build, env=tuple(changes.items()), folder=folder, moved=(checkout.resolve(), worktree.resolve()))

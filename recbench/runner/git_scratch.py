@@ -1,6 +1,7 @@
 """A scratch copy of a user's repository, in which `git bisect` runs. Nothing is written to the user's own."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 from typing import Literal
@@ -51,11 +52,19 @@ class Scratch:
         self._folder, self._clone = folder, folder / "clone"
         self._good, self._bad, self._skipped = [span.good], span.bad, set[str]()
         # It borrows the objects. A worktree of the user's own repository would outlive a kill.
-        git(folder, "clone", "--quiet", "--shared", "--no-checkout", "--", span.root, self._clone)
+        git(folder, "init", f"--object-format={git(span.root, 'rev-parse', '--show-object-format')}", self._clone)
+        source, own = span.root / git(span.root, "rev-parse", "--git-common-dir"), self._clone / ".git"
+        (own / "objects/info/alternates").write_bytes(bytes(source / "objects") + b"\n")
+        if (source / "shallow").exists():
+            shutil.copy(source / "shallow", own)
+        git(self._clone, "update-ref", "--no-deref", "HEAD", span.bad)
         git(self._clone, "bisect", "start", "--no-checkout", span.bad, span.good)
 
     def check_out(self, commit: str) -> Path:
-        git(self._clone, "worktree", "add", "--quiet", "--detach", self._folder / commit, commit)
+        try:
+            git(self._clone, "worktree", "add", "--quiet", "--detach", self._folder / commit, commit)
+        except UsageError as error:
+            raise UsageError(f"{error}\nA partial clone lacks old commits' files: bisect in a full one.") from None
         return self._folder / commit
 
     def remove(self, worktree: Path) -> None:

@@ -28,8 +28,8 @@ class Build:
     """Changes to the runner's own variables. None removes one, and PYTHONPATH goes before the runner's."""
     folder: Path = field(default_factory=Path.cwd)
     """The working directory."""
-    hidden_paths: tuple[str, ...] = ()
-    """Where nothing may be imported from."""
+    moved: tuple[Path, ...] = ()
+    """A checkout, and the worktree that is imported from in its place."""
 
     @classmethod
     def take_from(cls, config: Config) -> Self:
@@ -38,8 +38,12 @@ class Build:
         if not isinstance(env, dict):
             raise UsageError(f"env must be a mapping of variables to values, not {env!r}.")
         for name, value in env.items():
-            if not name or "=" in name or "\0" in f"{name}{value}" or isinstance(value, bool | list | dict):
+            # YAML has by now made True of `on`, and 12.1 of `12.10`.
+            if not name or "=" in name or "\0" in f"{name}{value}" or type(value) not in (str, int, type(None)):
                 raise UsageError(f"env cannot set {name!r} to {value!r}. Give a variable's name, and text in quotes.")
+        for entry in str(env.get("PYTHONPATH") or "").split(os.pathsep):
+            if not Path(entry).exists():  # Python would pass over it, and a build would be compared with itself.
+                raise UsageError(f"env.PYTHONPATH has {entry!r}, which does not exist.")
         if python is not None:
             if not (found := shutil.which(Path(str(python)).expanduser())):
                 raise UsageError(f"python is {python!r}, which is not a program that can be run. Check its path.")
@@ -74,7 +78,7 @@ class Server:
                 )
             except OSError as error:
                 raise UsageError(f"Cannot start {self._python}: {error.strerror}.") from None
-        self._send(build.python is None, build.hidden_paths, list(map(str, last_paths)))
+        self._send(build.python is None, list(map(str, build.moved)), list(map(str, last_paths)))
 
     def close(self) -> None:
         self._connection.close()

@@ -45,6 +45,17 @@ class _Checked:
     tags: dict[str, str]
 
 
+class _Name(str):
+    """Written in quotes. Without them, Lightning's parser takes a commit such as 11824955e6 for a number."""
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+_Dumper.add_representer(_Name, lambda dumper, name: dumper.represent_scalar("tag:yaml.org,2002:str", name, style='"'))
+
+
 def in_random_blocks(variants: list[str], repeats: range) -> Iterator[tuple[int, str]]:
     """Each variant once in each block, so that a drift in the machine's speed meets them all, and favours none."""
     for repeat in repeats:
@@ -81,10 +92,10 @@ class Study:
 
     def check(self, variant: str, build: Build, config: Config, tags: dict[str, str]) -> list[str]:
         """Raises UsageError if the variant cannot train here, and returns its warnings."""
-        naming = {"perf.experiment": self._experiment, "perf.run_name": variant, "record": True}
+        naming = {"perf.experiment": _Name(self._experiment), "perf.run_name": _Name(variant), "record": True}
         config_file = Path(self._scratch.name, f"{uuid.uuid4().hex}.yaml")
         complete = merge({"trainer.enable_progress_bar": False}, config, naming)
-        config_file.write_text(yaml.safe_dump(complete, sort_keys=False))
+        config_file.write_text(yaml.dump(complete, Dumper=_Dumper, sort_keys=False))
         try:
             ranks, warnings = self.server(build).check(config_file)
         except UsageError as error:

@@ -67,11 +67,15 @@ def difference_table(verdicts: Verdicts) -> Table:
 
 def method(verdicts: Verdicts) -> str:
     if not verdicts.comparisons:
-        return "Nothing was compared, as no two variants have the same workload."
+        lacking = "no two variants have the same workload" if len(verdicts.groups) > 1 else "there is no candidate"
+        return f"Nothing was compared, as {lacking}."
     estimates = [each.main.estimate for each in verdicts.comparisons if each.main.estimate]
     kinds = {"paired" if each.paired else "unpaired" for each in estimates if each.interval}
     thresholds = " or ".join(sorted({f"{100 * each.threshold:g}%" for each in verdicts.comparisons}))
     sentence = f"A verdict needs the whole interval beyond {thresholds}, or within it. Each run is one sample"
+    if verdicts.metric.name != "step_ms":
+        way = "More" if verdicts.metric.more_is_better else "Less"
+        sentence = f"{way} {verdicts.metric.name} counts as faster (see --better). {sentence}"
     if not kinds:
         return f"{sentence}, and an interval takes two on each side."
     corrected = f", corrected for {len(estimates)} candidates" if len(estimates) > 1 else ""
