@@ -77,6 +77,16 @@ def test_identical_runs_on_a_drifting_machine_raise_few_alarms(paired):
     assert max(calibration.false_alarms(runs, 5, paired, 150)) <= 0.05
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("run;step_ms\n0;1", "first line has"), ("run,step_ms\n0,", "positive step_ms"), ("Run, wall_ms\n0,1", "4 runs")],
+)
+def test_a_bad_recording_is_refused(text, message):
+    Path("noise.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        calibration.read_recording(Path("noise.csv"))
+
+
 @either
 @pytest.mark.skipif("RECBENCH_NOISE_CSV" not in os.environ, reason="needs a recording of identical runs")
 def test_a_recording_of_identical_runs_raises_few_alarms(paired):

@@ -74,9 +74,16 @@ def _compare(baseline: list[Run], candidate: list[Run], paired: bool) -> Compari
 
 
 def read_recording(path: Path) -> list[Run]:
-    table = pd.read_csv(path)
-    by_run = table.groupby("run", sort=False)["step_ms" if "step_ms" in table else "wall_ms"]
-    return [run_of(times.astype(float), number) for number, (_, times) in enumerate(by_run)]
+    table = pd.read_csv(path).rename(columns=lambda name: name.strip().lower()).dropna(how="all")
+    column = "step_ms" if "step_ms" in table else "wall_ms"
+    if "run" not in table or column not in table:
+        raise ValueError(f"split at commas, its first line has {list(table.columns)}")
+    if not (times := table[column].astype(float)).gt(0).all():
+        raise ValueError(f"every row needs a positive {column}")
+    runs = [run_of(each, number) for number, (_, each) in enumerate(times.groupby(table["run"], sort=False))]
+    if len(runs) < 4 or any(run.timed_steps.empty for run in runs):
+        raise ValueError(f"it takes 4 runs, each of over {_WARMUP_STEPS} steps")
+    return runs
 
 
 def main() -> None:
@@ -86,7 +93,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         runs = read_recording(args.recording) if args.recording else []
-    except (OSError, KeyError, ValueError) as error:
+    except (OSError, ValueError) as error:
         parser.error(f"Cannot read {args.recording} as a CSV file with the columns run and step_ms: {error}")
     for paired, kind in ((True, "paired"), (False, "unpaired")):
         for slowdown in (0.1, 0):
