@@ -49,7 +49,7 @@ def spooled_steps():
 
 
 def test_help_and_list_import_nothing_heavy():
-    for command, expected in [("--help", "validate"), ("list", "smoke      Each model")]:
+    for command, expected in [("--help", "validate"), ("list", "Each model with static")]:
         timed = [sys.executable, "-X", "importtime", "-m", "recbench", command]
         result = subprocess.run(timed, env=child_environment(), capture_output=True, text=True, check=True)
         assert expected in result.stdout
@@ -89,6 +89,7 @@ def test_mismatched_builds_exit_with_2(monkeypatch):
     assert "torch 2.9.0 needs FBGEMM 1.4" in recbench("run", "smoke", status=2)[1]
 
 
+@pytest.mark.slow
 def test_smoke_ends_with_a_table_and_its_configs_rerun_it():
     stdout, _ = recbench("run", "smoke", "--set", "trainer.max_steps=8", "--set", "trainer.accelerator=cpu")
     runs = sorted(stored_runs("smoke"), key=lambda run: run.data.tags["recbench.position"])

@@ -1,10 +1,12 @@
 """Traces: what they hold, and that their steps stay out of the summaries."""
 
+import gc
 import gzip
 import json
 import pickle
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import planted
@@ -84,10 +86,14 @@ def test_a_window_that_cannot_be_traced_is_said_so(capsys):
 
 def test_the_sampler_finds_the_line_of_a_call_that_holds_the_gil():
     interval = sys.getswitchinterval()
+    gc.collect()  # Or a full collection might outlast the calls.
     with LineSampler() as sampler:
-        time.sleep(0.01)
-        sum(range(5_000_000))
-        line = sys._getframe().f_lineno - 1
-        time.sleep(0.01)
-    assert f"{Path(__file__).name}:{line} in " in max(sampler.stays, key=lambda stay: stay.end - stay.start).line
+        for _ in range(10):
+            sum(range(3_000_000))
+            line = sys._getframe().f_lineno - 1
+            time.sleep(0.003)
+    spent = Counter()
+    for stay in sampler.stays:
+        spent[stay.line] += stay.end - stay.start
+    assert f"{Path(__file__).name}:{line} in " in spent.most_common(1)[0][0]
     assert sys.getswitchinterval() == interval

@@ -105,11 +105,13 @@ def test_a_checkpoint_of_two_ranks_continues_on_two_and_on_one(ranks, folder, ca
     assert rank_jobs.resumed_losses(case, folder) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", rank_jobs.MOVED_TO_THREE, ids="-".join)
 def test_a_checkpoint_of_two_ranks_continues_on_three(ranks, three_ranks, case):
     assert mean_losses(three_ranks, case, "resumed") == pytest.approx(mean_losses(ranks, case)[3:], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_overfilled_table_continues_exactly_on_two_ranks_and_whole_on_others(ranks, three_ranks, folder):
     for rank in ranks:
         (losses, counts), (resumed_losses, resumed_counts) = rank["overfilled"], rank["overfilled, resumed"]
