@@ -1,5 +1,5 @@
 description: A healthy DLRM beside variants that each make one mistake, for `compare` and `explain` to find.
-repeats: 3
+repeats: 6
 
 base:
   trainer: {devices: 1, precision: bf16-mixed, max_epochs: 1, enable_checkpointing: false}
