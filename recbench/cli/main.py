@@ -34,6 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run an experiment's variants and compare them", allow_abbrev=False)
     run.add_argument("--variant", metavar="A,B", action="append", help="run only these variants")
     run.add_argument("--repeats", metavar="N", type=int, help="runs of each variant (default: the experiment's)")
+    run.add_argument("--dry-run", action="store_true", help="check the variants, and print what would start")
     _add_experiment_arguments(run)
     run.set_defaults(port=_DEFAULT_PORT)
 

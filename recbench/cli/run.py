@@ -52,13 +52,14 @@ def _conclude(experiment: str, invocation: str) -> None:
     from recbench.analysis.comparison import compare_all
     from recbench.analysis.output import report
     from recbench.analysis.selection import pair_with_baselines, select_experiment
-    from recbench.cli.verdicts import log_to_mlflow, print_verdicts, warn
+    from recbench.cli.verdicts import log_to_mlflow, print_benchmarks, print_verdicts, warn
     from recbench.tracking.catalog import Catalog
 
     catalog = Catalog(tracking_uri())
     groups = select_experiment(catalog, experiment, invocation) or []
     verdicts = compare_all(experiment, groups, pair_with_baselines(groups))
     explanations = report.explain_all(verdicts)
+    print_benchmarks(groups)
     if verdicts.comparisons:
         print_verdicts(verdicts, explanations)
     elif len(groups) > 1:

@@ -42,8 +42,7 @@ def _check_hardware(trainer: Trainer) -> None:
             "This run is on a GPU, but FBGEMM's CPU build is installed. "
             "Run `make setup BUILD=cuda`, or set trainer.accelerator to cpu."
         )
-    if device == "cpu" and strategy.process_group_backend == "nccl":
-        raise UsageError("NCCL needs GPUs. Remove trainer.strategy.process_group_backend, or set it to gloo.")
+    strategy.check()
 
 
 def _check_optimization(trainer: Trainer) -> None:

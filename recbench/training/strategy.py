@@ -1,14 +1,11 @@
 """The Lightning strategy for TorchRec's DistributedModelParallel."""
 
-import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 
@@ -16,6 +13,7 @@ from recbench.data import RecData
 from recbench.errors import UsageError
 from recbench.monitor.waits import timing_collective_waits
 from recbench.parallel.estimates import Workload
+from recbench.parallel.launch import RankStrategy
 from recbench.parallel.plan import Plan, plan_sharding
 from recbench.parallel.sharded import Recommender, ShardedRecommender
 from recbench.training import checkpoint as checkpoints
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
     from recbench.training.module import RecModule
 
 
-class ShardedStrategy(DDPStrategy):
+class ShardedStrategy(RankStrategy):
     strategy_name = "sharded"
 
     def __init__(
@@ -33,6 +31,7 @@ class ShardedStrategy(DDPStrategy):
         timeout: timedelta = timedelta(minutes=30),
         bucket_cap_mb: int = 25,
         find_unused_parameters: bool = False,
+        ranks_per_gpu: int = 1,
     ) -> None:
         """Shards a RecModule's tables and replicates the rest, on any number of ranks.
 
@@ -44,7 +43,7 @@ class ShardedStrategy(DDPStrategy):
             bucket_cap_mb: The size of DDP's gradient buckets.
             find_unused_parameters: Needed if some dense weights get no gradient in some steps.
         """
-        super().__init__(process_group_backend=process_group_backend, timeout=timeout)
+        super().__init__(process_group_backend, timeout, ranks_per_gpu)
         self._replication = DefaultDataParallelWrapper(
             bucket_cap_mb, static_graph=False, find_unused_parameters=find_unused_parameters
         )
@@ -62,21 +61,12 @@ class ShardedStrategy(DDPStrategy):
         workload = Workload(data.batch_size, data.ids_per_sample)
         return plan_sharding(recommender, self.root_device, self.world_size, self.num_processes, workload)
 
-    def setup_environment(self) -> None:
-        os.environ["LOCAL_WORLD_SIZE"] = str(self.num_processes)  # TorchRec's only way to know.
-        super().setup_environment()
-
-    def setup(self, trainer: Trainer) -> None:
-        assert self.accelerator is not None
-        self.accelerator.setup(trainer)
+    def model_to_device(self) -> None:
         module = self.module
         if module.sharded is None:
             sharded = ShardedRecommender(module.recommender, self._agreed_plan(), self.root_device, self._replication)
             vars(module)["sharded"] = sharded  # Not as a child module: it wraps one that already is.
         module._device = self.root_device
-        if trainer.state.fn == TrainerFn.FITTING:
-            self.setup_optimizers(trainer)
-        self.setup_precision_plugin()
 
     def process_dataloader(self, dataloader: Any) -> Any:
         """In training, the module gets the loader and Lightning gets the step numbers."""
@@ -90,13 +80,8 @@ class ShardedStrategy(DDPStrategy):
             self._while_training.enter_context(timing_collective_waits())
 
     def teardown(self) -> None:
-        # Lightning would now move the model to the CPU, which shards cannot be.
         self._while_training.close()
-        assert self.accelerator is not None
-        assert self.cluster_environment is not None
-        self.cluster_environment.teardown()
-        self.precision_plugin.teardown()
-        self.accelerator.teardown()
+        super().teardown()
 
     def run_artifacts(self) -> dict[str, Any]:
         assert self.module.sharded is not None
