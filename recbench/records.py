@@ -72,6 +72,7 @@ class StepSink(Protocol):
     def add_each(self, columns: Sequence[str], values: Any) -> None: ...
     def mark(self) -> Any: ...
     def end_phase(self, column: str, start: Any) -> None: ...
+    def restart(self) -> None: ...
 
 
 _sink: StepSink | None = None
@@ -124,6 +125,12 @@ def report_each(names: Sequence[str], values: Any) -> None:
         for name in names:
             _check_column_name(name)
         _sink.add_each(names, values)
+
+
+def restart_step() -> None:
+    """Leave all since the last step's end out of this one, reports too. For a benchmark's checks and preparations."""
+    if _sink is not None:
+        _sink.restart()
 
 
 @contextmanager

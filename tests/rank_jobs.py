@@ -72,13 +72,13 @@ def join(parts):
     return {torch.Tensor: torch.cat, np.ndarray: np.concatenate}.get(type(first), lambda _: None)(parts)
 
 
-def shared_data(kind, odd=False):
+def shared_data(kind, odd=False, part_count=PARTS):
     """The same global batches on 1, 2 or 3 ranks. If `odd`, their parts differ in size, and some are empty."""
 
     class Joined(SyntheticClicks if kind == "dlrm" else SyntheticSequences):
         def batch(self, *position):
             parts = []
-            for number in np.split(np.arange(PARTS), self.ranks)[self.rank]:
+            for number in np.split(np.arange(part_count), self.ranks)[self.rank]:
                 part = tiny.data(kind, batch_size=3)
                 if odd:
                     part.batch_size = [number, 0, number // 3, 3][position[-1] % 4]

@@ -118,7 +118,7 @@ def test_negatives_are_uniform_over_distinct_ids():
 
 def test_hstu_flops_match_the_published_vector():
     config = HSTUConfig(layers=8, width=1024, heads=4, head_dim=256)
-    assert round(hstu_flops(config, 3, np.full(32, 4096), np.zeros(32)) / 1e12, 2) == 63.89
+    assert round(hstu_flops(config, 3, np.full(32, 4096), np.zeros(32)).sum() / 1e12, 2) == 63.89
 
 
 @pytest.mark.parametrize("window", [0, 5, 17, 100])
@@ -126,7 +126,7 @@ def test_hstu_flops_match_the_published_vector():
 def test_a_window_takes_off_the_flops_of_the_pairs_it_hides(window, context):
     def flops_and_pairs(window):
         mask = JaggedMask(torch.tensor([0, context + 20]), torch.tensor([6]), [context + 20], context, window)
-        flops = hstu_flops(HSTUConfig(1, 8, 1, 8, window=window), context, np.array([14]), np.array([6]))
+        flops = hstu_flops(HSTUConfig(1, 8, 1, 8, window=window), context, np.array([14]), np.array([6])).sum()
         return np.array([flops, mask.dense(torch.tensor([0]), context + 20).sum()])
 
     flops, pairs = flops_and_pairs(None) - flops_and_pairs(window)

@@ -16,10 +16,10 @@ from recbench.kernels.tables.hashing import initial_rows, table_salt
 each_case = pytest.mark.parametrize("case", rank_jobs.CASES, ids="-".join)
 
 
-def launch(job, ranks, folder, gpu=False):
+def launch(job, ranks, folder, gpu=False, script=rank_jobs.__file__):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--standalone", "--local-addr=127.0.0.1"]
     environment = child_environment() | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    subprocess.run([sys.executable, *launcher, rank_jobs.__file__, job], cwd=folder, env=environment, check=True)
+    subprocess.run([sys.executable, *launcher, script, job], cwd=folder, env=environment, check=True)
     return [torch.load(folder / f"{job}.rank{rank}.pt", weights_only=False) for rank in range(ranks)]
 
 

@@ -13,6 +13,7 @@ import torch
 from recbench.data.batch import Holdout, SequenceBatch, keyed_ids
 from recbench.data.log_file import read_interactions
 from recbench.data.module import RecData, Split
+from recbench.data.samples import ranges
 from recbench.data.schema import ITEM, Feature, SequenceSchema
 from recbench.errors import UsageError, require_at_least
 
@@ -79,11 +80,11 @@ class InteractionLog(RecData):
 
         starts, ends = histories.starts[users], histories.ends[users] - self.held_out[split]
         counts = np.minimum(ends - starts, self.max_items)
-        shown = _ranges(ends - counts, counts)
+        shown = ranges(ends - counts, counts)
         holdout = None
         if split != "train":
             sequences = np.repeat(np.arange(len(users)), ends - starts)
-            seen = np.stack([sequences, histories.items[_ranges(starts, ends - starts)]])
+            seen = np.stack([sequences, histories.items[ranges(starts, ends - starts)]])
             holdout = Holdout(torch.from_numpy(histories.items[ends]), torch.from_numpy(seen))
         return SequenceBatch.of(
             keyed_ids({ITEM: (counts, histories.items[shown])}),
@@ -111,8 +112,3 @@ class InteractionLog(RecData):
             message = f"{(~usable).sum()} users in {self.path} have under {needed} interactions and are left out."
             warnings.warn(message, stacklevel=1)
         return _Histories(log.items[order], log.seconds[order].astype(np.int64), (ends - counts)[usable], ends[usable])
-
-
-def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The ranges [start, start + count), end to end."""
-    return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)

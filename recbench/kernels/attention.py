@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from recbench.errors import UsageError
-from recbench.kernels.mask import JaggedMask
+from recbench.kernels.blocks import BlockKernel, PlainHSTUBlocks, TritonHSTUBlocks
+from recbench.kernels.mask import JaggedMask, length_buckets
 
 
 class Attention(ABC):
@@ -20,6 +21,13 @@ class Attention(ABC):
 
     def check(self, device: torch.device, head_dim: int) -> None:  # noqa: B027
         """Raise UsageError if this implementation cannot run so. Called before training."""
+
+    def blocks(self) -> BlockKernel:
+        """The same attention between two stripes of a batch, which context parallelism needs."""
+        raise UsageError(
+            f"{type(self).__name__} has no `blocks` method, which context parallelism needs. "
+            "Set model.attention to TritonAttention or BucketedAttention."
+        )
 
 
 class ReferenceAttention(Attention):
@@ -61,6 +69,9 @@ class BucketedAttention(Attention):
             outputs.append(_dense_attention(q_b, k_b, v_b, mask.dense(sequences, size), scale).flatten(0, 1))
         return torch.cat(outputs).index_select(0, real[source[real].argsort()])
 
+    def blocks(self) -> BlockKernel:
+        return PlainHSTUBlocks()
+
 
 class TritonAttention(Attention):
     """The fused jagged kernel, which never stores the attention matrix."""
@@ -71,6 +82,9 @@ class TritonAttention(Attention):
         from recbench.kernels.triton_attention import jagged_attention
 
         return jagged_attention(q, k, v, mask, scale)
+
+    def blocks(self) -> BlockKernel:
+        return TritonHSTUBlocks()
 
     def check(self, device: torch.device, head_dim: int) -> None:
         fix = "Set model.attention to BucketedAttention"
@@ -86,17 +100,6 @@ class TritonAttention(Attention):
 
 def default_attention(device: torch.device) -> Attention:
     return TritonAttention() if device.type == "cuda" else BucketedAttention()
-
-
-def length_buckets(lengths: list[int]) -> list[list[int]]:
-    """Indices of the non-empty sequences, grouped. Each group starts with its longest."""
-    buckets: list[list[int]] = []
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if buckets and lengths[buckets[-1][0]] <= 1.25 * lengths[index]:
-            buckets[-1].append(index)
-        elif lengths[index]:
-            buckets.append([index])
-    return buckets
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, sees: Tensor, scale: float) -> Tensor:

@@ -22,15 +22,19 @@ class JaggedMask:
     """How many positions back a token sees."""
     target_group: int = 1
     """Targets see each other only within consecutive groups of this size."""
+    host_targets: list[int] | None = None
+    """`targets` again, on the host. Only a mask that is to be joined with other ranks' needs it."""
 
     def dense(self, sequences: Tensor, size: int) -> Tensor:
         """[len(sequences), size, size]: whether query i sees key j. Padding sees nothing and is not seen."""
+        token = torch.arange(size, device=self.offsets.device)
+        return self.sees(sequences, token[:, None], token[None, :])
+
+    def sees(self, sequences: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        """The same for any places within the sequences, which broadcast to [len(sequences), queries, keys]."""
         length = self.offsets.diff()[sequences, None, None]
         history_end = length - self.targets[sequences, None, None]
-        token = torch.arange(size, device=length.device)
-        position = (token - self.context + 1).clamp(min=0)
-        i, j = token[:, None], token[None, :]
-        distance = position[:, None] - position[None, :]
+        distance = (i - self.context + 1).clamp(min=0) - (j - self.context + 1).clamp(min=0)
 
         sees = (i == j) | (distance > 0)
         if self.window is not None:
@@ -39,3 +43,14 @@ class JaggedMask:
         sees = sees & ((j < history_end) | same_group)
         sees |= (i < self.context) & (j < history_end)
         return sees & (i < length) & (j < length)
+
+
+def length_buckets(lengths: list[int]) -> list[list[int]]:
+    """Indices of the non-empty sequences, grouped. Each group starts with its longest."""
+    buckets: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if buckets and lengths[buckets[-1][0]] <= 1.25 * lengths[index]:
+            buckets[-1].append(index)
+        elif lengths[index]:
+            buckets.append([index])
+    return buckets

@@ -1,5 +1,6 @@
 """Launches the four passes of the Triton attention kernel, and ties them into autograd."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from recbench.kernels.blocks import Block
 from recbench.kernels.mask import JaggedMask
 from recbench.kernels.triton_attention_pass import attention_pass
 
@@ -45,11 +47,33 @@ def jagged_attention(q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: f
     if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"TritonAttention takes bfloat16, float16 or float32, not {q.dtype}.")
     head_dim = q.shape[-1]
-    padding = max(16, triton.next_power_of_2(head_dim)) - head_dim
-    if padding:  # Zeros add nothing to a dot product, so this is exact.
-        q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
-    out = _JaggedAttention.apply(q, k, v, mask, head_dim**-0.5, scale)
-    return out[..., :head_dim] if padding else out
+    out = _JaggedAttention.apply(*map(_padded, (q, k, v)), mask, head_dim**-0.5, scale)
+    return out if out.shape == q.shape else out[..., :head_dim]
+
+
+def add_block_output(block: Block, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+    q, k, v = (_aligned(_padded(x)) for x in (q, k, v))
+    _add_pass(out, (q, None), (k, v), block, owns_keys=False)
+
+
+def add_block_gradients(block: Block, q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, totals: Sequence[Tensor]) -> None:
+    q, k, v, d_out = (_aligned(_padded(x)) for x in (q, k, v, d_out))
+    dq, dk, dv = totals
+    _add_pass(dq, (q, d_out), (k, v), block, owns_keys=False)
+    _add_pass(dk, (k, v), (q, d_out), block, owns_keys=True)
+    _add_pass(dv, (k, None), (q, d_out), block, owns_keys=True)
+
+
+def _add_pass(
+    total: Tensor, owned: tuple[Tensor, Tensor | None], streamed: tuple[Tensor, Tensor], block: Block, owns_keys: bool
+) -> None:
+    head_dim, padded = total.shape[-1], _padded(total)
+    alpha = head_dim**-0.5
+    scale = block.scale if owned[1] is None else alpha * block.scale
+    sides = (block.key_stripe, block.query_stripe) if owns_keys else (block.query_stripe, block.key_stripe)
+    run_pass(owned, streamed, block.mask, alpha, scale, owns_keys, (block.stripes, *sides), padded)
+    if padded is not total:
+        total.copy_(padded[..., :head_dim])
 
 
 class _JaggedAttention(torch.autograd.Function):
@@ -78,15 +102,20 @@ def run_pass(
     alpha: float,
     scale: float,
     owns_keys: bool,
+    stripes: tuple[int, int, int] = (1, 0, 0),
+    add_to: Tensor | None = None,
 ) -> Tensor:
-    """One launch of `attention_pass`. A second owned tensor makes it a score pass."""
+    """One launch of `attention_pass`. A second owned tensor makes it a score pass.
+
+    `stripes` is their number, the owned one and the streamed one.
+    """
     a, b = owned
-    out = torch.empty(a.shape, dtype=a.dtype, device=a.device)
+    out = torch.empty(a.shape, dtype=a.dtype, device=a.device) if add_to is None else add_to
     tokens, heads, head_dim = a.shape
     if not tokens:
         return out
     tiling = choose_tiling(a.device, a.dtype, head_dim, b is not None)
-    tiles = triton.cdiv(max(mask.lengths), tiling.owned)
+    tiles = triton.cdiv(max(mask.lengths), tiling.owned * stripes[0])
     attention_pass[(tiles * heads * len(mask.lengths),)](
         _descriptor(a, tiling.owned),
         None if b is None else _descriptor(b, tiling.owned),
@@ -98,6 +127,9 @@ def run_pass(
         tiles,
         alpha,
         scale,
+        *stripes[1:],
+        STRIPES=stripes[0],
+        ADD=add_to is not None,
         HEADS=heads,
         HEAD_DIM=head_dim,
         CONTEXT=mask.context,
@@ -111,6 +143,12 @@ def run_pass(
         num_stages=tiling.stages,
     )
     return out
+
+
+def _padded(x: Tensor) -> Tensor:
+    """To a head dim that the kernel has. Zeros add nothing to a dot product, so this is exact."""
+    padding = max(16, triton.next_power_of_2(x.shape[-1])) - x.shape[-1]
+    return F.pad(x, (0, padding)) if padding else x
 
 
 def _aligned(x: Tensor) -> Tensor:

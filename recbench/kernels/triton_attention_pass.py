@@ -10,13 +10,16 @@ A program owns a tile of rows of A (and B), and streams the rows of X and Y past
 
 With no softmax to carry, each pass keeps one accumulator. So it fits in registers at head dim 256,
 needs no atomics, and is deterministic.
+
+For a block of ring attention, each side holds one of STRIPES stripes of the batch: see `blocks.py`. Masks and bounds
+go by a token's place in its whole sequence, and loads by its row in the stripe.
 """
 
 import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["tiles", "owned_stripe", "streamed_stripe"])
 def attention_pass(
     a_desc: tl.tensor_descriptor,
     b_desc: tl.tensor_descriptor,
@@ -28,6 +31,10 @@ def attention_pass(
     tiles: tl.tensor,
     alpha: tl.tensor,
     scale: tl.tensor,
+    owned_stripe: tl.tensor,
+    streamed_stripe: tl.tensor,
+    STRIPES: tl.constexpr,
+    ADD: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     CONTEXT: tl.constexpr,
@@ -46,31 +53,35 @@ def attention_pass(
     sequence = tl.program_id(0) // tiles // HEADS
     start = tl.load(offsets + sequence).to(tl.int32)
     length = tl.load(offsets + sequence + 1).to(tl.int32) - start
-    first = tile * OWNED
+    owned_row, owned_place = _first_in_stripe(start, owned_stripe, STRIPES)
+    streamed_row, streamed_place = _first_in_stripe(start, streamed_stripe, STRIPES)
+    owned_row += tile * OWNED
+    first = owned_place + tile * OWNED * STRIPES
     if first >= length:
         return
     history_end = length - tl.load(targets + sequence).to(tl.int32)
 
     # Tiles may run into the next sequence. Such rows are masked when streamed, and not stored when owned.
-    a = a_desc.load([start + first, column])
+    a = a_desc.load([owned_row, column])
     b = None
     if b_desc is not None:
-        b = b_desc.load([start + first, column])
-    owned = first + tl.arange(0, OWNED)
+        b = b_desc.load([owned_row, column])
+    owned = first + tl.arange(0, OWNED) * STRIPES
     total = tl.zeros((OWNED, HEAD_DIM), tl.float32)
 
+    SPAN: tl.constexpr = (OWNED - 1) * STRIPES + 1
     if OWNS_KEYS:
-        lead, low, high, clear_low, clear_high = _queries_of(first, length, history_end, CONTEXT, WINDOW, OWNED)
+        lead, low, high, clear_low, clear_high = _queries_of(first, length, history_end, CONTEXT, WINDOW, SPAN)
     else:
-        lead, low, high, clear_low, clear_high = _keys_of(first, length, history_end, CONTEXT, WINDOW, OWNED)
-    low = low // STREAMED
-    high = tl.cdiv(high, STREAMED)
-    lead = tl.minimum(tl.cdiv(lead, STREAMED), low)
-    clear_low = tl.minimum(tl.maximum(tl.cdiv(clear_low, STREAMED), low), high)
-    clear_high = tl.maximum(clear_high // STREAMED, clear_low)
+        lead, low, high, clear_low, clear_high = _keys_of(first, length, history_end, CONTEXT, WINDOW, SPAN)
+    low = tl.cdiv(low - streamed_place, STRIPES) // STREAMED
+    high = tl.cdiv(tl.cdiv(high - streamed_place, STRIPES), STREAMED)
+    lead = tl.minimum(tl.cdiv(tl.cdiv(lead - streamed_place, STRIPES), STREAMED), low)
+    clear_low = tl.minimum(tl.maximum(tl.cdiv(tl.cdiv(clear_low - streamed_place, STRIPES), STREAMED), low), high)
+    clear_high = tl.maximum(tl.cdiv(clear_high - streamed_place, STRIPES) // STREAMED, clear_low)
 
     for block in range(clear_low, clear_high):
-        row = start + block * STREAMED
+        row = streamed_row + block * STREAMED
         x, y = x_desc.load([row, column]), y_desc.load([row, column])
         total = _accumulate(total, a, b, x, y, None, alpha, APPROXIMATE)
 
@@ -78,17 +89,30 @@ def attention_pass(
     for count in range(lead + clear_low - low + high - clear_high):
         edge = tl.where(count < lead, count, count - lead + low)
         edge = tl.where(edge < clear_low, edge, edge - clear_low + clear_high) * STREAMED
-        x, y = x_desc.load([start + edge, column]), y_desc.load([start + edge, column])
-        streamed = (edge + tl.arange(0, STREAMED))[None, :]
+        x, y = x_desc.load([streamed_row + edge, column]), y_desc.load([streamed_row + edge, column])
+        streamed = (streamed_place + (edge + tl.arange(0, STREAMED)) * STRIPES)[None, :]
         if OWNS_KEYS:
             sees = _sees(streamed, owned[:, None], history_end, CONTEXT, WINDOW, GROUP) & (streamed < length)
         else:
             sees = _sees(owned[:, None], streamed, history_end, CONTEXT, WINDOW, GROUP)
         total = _accumulate(total, a, b, x, y, sees, alpha, APPROXIMATE)
 
-    rows = (start + owned).to(tl.int64) * (HEADS * HEAD_DIM)
+    rows = (owned_row + tl.arange(0, OWNED)).to(tl.int64) * (HEADS * HEAD_DIM)
     pointers = out + rows[:, None] + column + tl.arange(0, HEAD_DIM)[None, :]
-    tl.store(pointers, (total * scale).to(out.dtype.element_ty), mask=owned[:, None] < length)
+    total *= scale
+    if ADD:
+        total += tl.load(pointers, mask=owned[:, None] < length)
+    tl.store(pointers, total.to(out.dtype.element_ty), mask=owned[:, None] < length)
+
+
+@triton.jit
+def _first_in_stripe(start: tl.tensor, stripe: tl.tensor, STRIPES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The row and the place of a sequence's first token in the stripe."""
+    row, place = start, start * 0
+    if STRIPES > 1:
+        row = tl.cdiv(start - stripe, STRIPES)
+        place = row * STRIPES + stripe - start
+    return row, place
 
 
 @triton.jit
@@ -98,15 +122,15 @@ def _keys_of(
     history_end: tl.tensor,
     CONTEXT: tl.constexpr,
     WINDOW: tl.constexpr,
-    OWNED: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Some query of the tile sees the keys in [low, high), and all see those in [clear_low, clear_high)."""
     zero = first * 0
     low, clear_low = zero, zero
     if WINDOW is not None:
         low = tl.where(first - WINDOW < CONTEXT, 0, first - WINDOW)
-        clear_low = tl.maximum(first + OWNED - 1 - WINDOW, 0)
-    high = tl.minimum(first + OWNED, length)
+        clear_low = tl.maximum(first + SPAN - 1 - WINDOW, 0)
+    high = tl.minimum(first + SPAN, length)
     high = tl.where(first < CONTEXT, tl.maximum(high, history_end), high)
     return zero, low, high, clear_low, tl.minimum(first, history_end)
 
@@ -118,15 +142,15 @@ def _queries_of(
     history_end: tl.tensor,
     CONTEXT: tl.constexpr,
     WINDOW: tl.constexpr,
-    OWNED: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The same for a tile of keys, which the contextual queries in [0, lead) see as well."""
     high, clear_high = length, length
     if WINDOW is not None:
-        high = tl.minimum(tl.maximum(first + OWNED, CONTEXT) + WINDOW, length)
+        high = tl.minimum(tl.maximum(first + SPAN, CONTEXT) + WINDOW, length)
         clear_high = tl.minimum(first + WINDOW + 1, length)
-    clear_high = tl.where(first + OWNED <= history_end, clear_high, 0)
-    return tl.where(first < history_end, CONTEXT, 0), first, high, first + OWNED, clear_high
+    clear_high = tl.where(first + SPAN <= history_end, clear_high, 0)
+    return tl.where(first < history_end, CONTEXT, 0), first, high, first + SPAN, clear_high
 
 
 @triton.jit

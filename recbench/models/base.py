@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from recbench.errors import UsageError
@@ -26,6 +27,13 @@ class Work(NamedTuple):
     tokens: int | None = None
 
 
+class SampleWork(NamedTuple):
+    """The same for each sample of a batch."""
+
+    flops: np.ndarray
+    tokens: np.ndarray
+
+
 class Model(nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Any, embeddings: Mapping[str, Tensor]) -> Output:
@@ -34,6 +42,10 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def work(self, batch: Any) -> Work:
         """Called in every step, so it must not read device tensors."""
+
+    def sample_work(self, batch: Any) -> SampleWork | None:
+        """For the balancer and for `recbench plan`. None if all samples take the same."""
+        return None
 
 
 def common_dim(dims: Mapping[str, int], model: str) -> int:

@@ -13,7 +13,7 @@ from recbench.data import SequenceBatch, SequenceSchema
 from recbench.data.schema import ACTION, ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, JaggedMask
-from recbench.models.base import Work, common_dim
+from recbench.models.base import SampleWork, Work, common_dim
 from recbench.models.hstu_tokens import PositionEncoding, TokenLayout, lay_out_tokens
 
 
@@ -77,6 +77,13 @@ class HSTULayer(nn.Module):
         return x + self.output(self.dropout(u.flatten(1) * self.attention_norm(attended.flatten(1))))
 
 
+class HSTULayers(nn.ModuleList):
+    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
+        for layer in self:
+            x = layer(x, mask)
+        return x
+
+
 class HSTU(nn.Module):
     def __init__(
         self, config: HSTUConfig, schema: SequenceSchema, dims: Mapping[str, int], attention: Attention
@@ -96,7 +103,7 @@ class HSTU(nn.Module):
         if config.encoding != "none":
             self.encoding = PositionEncoding(config.width, max_tokens, timed=config.encoding == "time")
         self.dropout = nn.Dropout(config.dropout)
-        self.layers = nn.ModuleList(HSTULayer(config, attention, scale) for _ in range(config.layers))
+        self.layers = HSTULayers(HSTULayer(config, attention, scale) for _ in range(config.layers))
 
     def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
         """The output at each candidate's item token, or without candidates at every item's: [items, width]."""
@@ -104,17 +111,17 @@ class HSTU(nn.Module):
         x = self._tokens(layout, embeddings)
         if self.encoding is not None:
             x = self.encoding(x, layout, batch.timestamps)
-        x = self.dropout(x)
-        for layer in self.layers:
-            x = layer(x, layout.mask)
-        return x.index_select(0, layout.outputs)
+        return self.layers(self.dropout(x), layout.mask).index_select(0, layout.outputs)
 
     def work(self, batch: SequenceBatch) -> Work:
+        flops, tokens = self.sample_work(batch)
+        return Work(len(tokens), float(flops.sum()), int(tokens.sum()))
+
+    def sample_work(self, batch: SequenceBatch) -> SampleWork:
         context, per_item = len(self.schema.context), self.schema.tokens_per_item
         targets = batch.host_candidate_counts * per_item
         history = batch.host_item_counts * per_item - targets
-        tokens = int((context + history + targets).sum())
-        return Work(len(history), hstu_flops(self.config, context, history, targets), tokens)
+        return SampleWork(hstu_flops(self.config, context, history, targets), context + history + targets)
 
     def _tokens(self, layout: TokenLayout, embeddings: Mapping[str, Tensor]) -> Tensor:
         lifted = [self.item_lift(torch.cat([embeddings[name] for name in self.per_item]))]
@@ -122,10 +129,10 @@ class HSTU(nn.Module):
         return torch.cat(lifted).index_select(0, layout.sources)
 
 
-def hstu_flops(config: HSTUConfig, context: int, history: np.ndarray, targets: np.ndarray) -> float:
-    """The layers' forward and backward FLOPs by NVIDIA's formula, less the pairs that a window hides.
+def hstu_flops(config: HSTUConfig, context: int, history: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Each sequence's forward and backward FLOPs by NVIDIA's formula, less the pairs that a window hides.
 
-    `history` and `targets` are each sequence's token counts. Embeddings, lifts and heads are not counted.
+    `history` and `targets` are their token counts. Only the layers count: not embeddings, lifts and heads.
     """
     inner, width = config.heads * config.head_dim, config.width
     history = history.astype(np.float64)
@@ -135,7 +142,7 @@ def hstu_flops(config: HSTUConfig, context: int, history: np.ndarray, targets: n
         beyond = history + targets - config.window
         pairs -= _pairs_among(beyond) - _pairs_among(beyond - history) + context * beyond.clip(min=0)
     per_token = 3 * 10 * inner * width + 2 * inner + config.heads * width
-    return config.layers * float((3.5 * 4 * inner * pairs + tokens * per_token).sum())
+    return config.layers * (3.5 * 4 * inner * pairs + tokens * per_token)
 
 
 def _pairs_among(count: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from torchrec.modules.mlp import MLP
 from recbench.data import SequenceBatch
 from recbench.data.schema import ITEM
 from recbench.errors import UsageError
-from recbench.models.base import Model, Output, Work
+from recbench.models.base import Model, Output, SampleWork, Work
 from recbench.models.hstu import HSTU
 
 _NEVER_CHOSEN = -5e4
@@ -36,6 +36,9 @@ class RankingModel(Model):
 
     def work(self, batch: SequenceBatch) -> Work:
         return self.encoder.work(batch)
+
+    def sample_work(self, batch: SequenceBatch) -> SampleWork:
+        return self.encoder.sample_work(batch)
 
 
 class RetrievalModel(Model):
@@ -76,6 +79,9 @@ class RetrievalModel(Model):
 
     def work(self, batch: SequenceBatch) -> Work:
         return self.encoder.work(batch)
+
+    def sample_work(self, batch: SequenceBatch) -> SampleWork:
+        return self.encoder.sample_work(batch)
 
     def _queries(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
         return _unit(self.to_item_space(self.encoder(batch, embeddings)))

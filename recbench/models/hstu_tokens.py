@@ -48,8 +48,9 @@ def lay_out_tokens(batch: SequenceBatch, schema: SequenceSchema, window: int | N
     kept = batch.candidate_counts if schema.candidates else batch.item_counts
     total_kept = int(batch.host_candidate_counts.sum()) if schema.candidates else total_items
     kept_sequence, kept_place = _enumerate_jagged(kept, total_kept)
+    host_targets = (batch.host_candidate_counts * per_item).tolist()
     return TokenLayout(
-        mask=JaggedMask(offsets, targets, host_lengths.tolist(), context, window, target_group),
+        mask=JaggedMask(offsets, targets, host_lengths.tolist(), context, window, target_group, host_targets),
         sources=source,
         places=place,
         history_ends=(lengths - targets)[sequence],

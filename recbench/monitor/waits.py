@@ -1,7 +1,8 @@
 """Finds the moments when the compute waits for a collective, and runs each inside a context manager."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,11 @@ _as_column: Watch = partial(phase, "comm_wait_ms")
 @contextmanager
 def timing_collective_waits(watch: Watch = _as_column) -> Iterator[None]:
     """Times every wait made from Python. TorchRec's are spread over many classes, but all end in this method."""
-    wait = dist.Work.wait
+    wait, training_thread = dist.Work.wait, threading.get_ident()
 
     def timed_wait(*args: Any, **kwargs: Any) -> bool:
-        with watch():
+        # Another thread's wait, such as the balancer's, does not hold the compute up.
+        with watch() if threading.get_ident() == training_thread else nullcontext():
             return wait(*args, **kwargs)
 
     dist.Work.wait = timed_wait  # type: ignore[method-assign]

@@ -62,6 +62,14 @@ def plan_sharding(module: nn.Module, device: torch.device, ranks: int, local_ran
     return Plan(fused, owners, describe_plan([*theirs, *ours], ranks))
 
 
+def check_shared_gpu(tables: Tables) -> None:
+    if fused := [spec for spec in tables.specs.values() if tables.holders[spec.name] == "fbgemm"]:
+        raise UsageError(
+            f"TorchRec shards {fused[0].setting} only with a GPU for each rank, and ranks_per_gpu is set. "
+            "Choose from: sharding data_parallel, dynamic true, or placement host or cached."
+        )
+
+
 def _choose_owners(tables: Tables, ranks: int) -> dict[str, range]:
     """Row-wise, unless the config says otherwise. Then the largest goes first, to the emptiest rank."""
     owners, values = {}, [0] * ranks

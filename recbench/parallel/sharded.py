@@ -14,6 +14,7 @@ from recbench.data import Batch
 from recbench.embeddings import Tables
 from recbench.embeddings.sharders import make_sharders
 from recbench.models import Model, Output
+from recbench.parallel.dense import SplitWeights
 from recbench.parallel.plan import Plan
 from recbench.records import phase, span
 
@@ -42,9 +43,13 @@ class ShardedRecommender(DistributedModelParallel):
     """Shards the tables in place, and replicates the model. It returns what TorchRec's pipelines expect."""
 
     def __init__(
-        self, recommender: Recommender, plan: Plan, device: torch.device, replication: DataParallelWrapper
+        self,
+        recommender: Recommender,
+        plan: Plan,
+        device: torch.device,
+        replication: DataParallelWrapper,
+        split_weights: SplitWeights,
     ) -> None:
-        recommender.model.to(device)
         # TorchRec fills the shards at random. Dropout's random numbers should not depend on their sizes.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             super().__init__(
@@ -56,7 +61,7 @@ class ShardedRecommender(DistributedModelParallel):
                 data_parallel_wrapper=replication,
             )
         recommender.tables.initialize(device, plan.owners)
-        self.plan_description = plan.description
+        self.plan_description, self.split_weights = plan.description, split_weights
         # A pipeline calls this method itself, a batch ahead.
         for collection in recommender.tables.collections.values():
             if isinstance(collection, ShardedModule):

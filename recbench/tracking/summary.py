@@ -9,6 +9,7 @@ from recbench.records import EVENT_COLUMNS, INDEX_COLUMNS, StepRow
 
 STEPS_LOGGED_SINGLY = 2000
 _WINDOWS_PER_DOUBLING = 250
+_IMBALANCES = ("imbalance_before", "imbalance_after")
 
 
 def to_frame(rows: list[StepRow]) -> pd.DataFrame:
@@ -29,7 +30,7 @@ def timed(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
-    """A row for each step that every rank finished: the worst time and memory, the mean loss, the summed rest."""
+    """A row for each step that every rank finished: the worst time, memory and rate, the mean loss, the summed rest."""
     if rows["rank"].nunique() == 1:  # A tenth of the time.
         alone = dict(rows.drop(columns="rank").set_index("step").sort_index().items())
         return pd.DataFrame(alone | _table_rates(alone))
@@ -38,8 +39,10 @@ def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
     for column in rows.columns.drop(["rank", "step"]):
         if column == "loss":
             combined[column] = _mean_keeping_nan(rows[column], rows["step"])
-        elif column.endswith(("_ms", "_gib")) or column in (*EVENT_COLUMNS, *INDEX_COLUMNS):
+        elif column.endswith(("_ms", "_gib")) or column in (*EVENT_COLUMNS, *INDEX_COLUMNS, *_IMBALANCES):
             combined[column] = by_step[column].max()
+        elif column.endswith(("bw_gb_per_s", "hidden_share")):
+            combined[column] = by_step[column].min()
         else:
             combined[column] = by_step[column].sum(min_count=1)
     return pd.DataFrame(combined | _table_rates(combined))[by_step.size() == rows["rank"].nunique()]

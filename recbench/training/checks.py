@@ -5,8 +5,9 @@ from importlib import metadata
 
 from lightning.pytorch import Trainer
 
-from recbench.data import RecData
+from recbench.data import RecData, Schema, SequenceSchema
 from recbench.errors import UsageError
+from recbench.models import Model
 from recbench.training.strategy import ShardedStrategy
 
 _FUSED = "The tables' optimizer steps inside the backward pass"
@@ -28,6 +29,16 @@ def check_precision(precision: str | int | None) -> None:
             f"Precision {precision} is not supported: tables stay in float32, and cannot take a scaled loss. "
             "Set trainer.precision to bf16-mixed or 32-true."
         )
+
+
+def check_balancing(model: Model, schema: Schema, ranks: int) -> None:
+    if type(model).sample_work is Model.sample_work or not isinstance(schema, SequenceSchema):
+        raise UsageError(
+            f"The balancer moves sequences by their FLOPs, and {type(model).__name__} gives none for its samples. "
+            "Remove model.balance, or give a model of sequences a `sample_work` method."
+        )
+    if ranks == 1:
+        warnings.warn("model.balance changes nothing on one rank.", stacklevel=1)
 
 
 def _check_hardware(trainer: Trainer) -> None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,17 +13,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from recbench.data import Batch, RecData, Schema
+from recbench.data import Batch, RecData, Schema, SequenceSchema
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.specs import resolve_tables
 from recbench.errors import UsageError, require_at_least
 from recbench.models import Model
 from recbench.monitor.waits import timing_gradient_wait
+from recbench.parallel.balancer import Balancer
 from recbench.parallel.sharded import Recommender, ShardedRecommender
 from recbench.records import report
 from recbench.training import quality
-from recbench.training.checks import check_trainer
+from recbench.training.checks import check_balancing, check_trainer
 from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
+from recbench.training.strategy import ShardedStrategy
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class RecModule(LightningModule, ABC):
         optimizer: DenseOptimizer = DenseOptimizer(),
         table_optimizer: TableOptimizer = TableOptimizer(),
         inplace_copy: bool = False,
+        balance: bool = False,
     ) -> None:
         """Trains a model with its tables. Subclasses set `schema_type` and give `build_model`.
 
@@ -75,6 +78,7 @@ class RecModule(LightningModule, ABC):
             optimizer: The optimizer of everything but the tables.
             table_optimizer: The optimizer of the tables.
             inplace_copy: Copy each batch to a GPU into memory of the compute stream, not of the copy stream.
+            balance: Move samples between the ranks ahead of each step, so that all have the same FLOPs.
         """
         super().__init__()
         self.automatic_optimization = False
@@ -83,6 +87,8 @@ class RecModule(LightningModule, ABC):
         self.dense_optimizer = optimizer
         self.table_optimizer = table_optimizer
         self.inplace_copy = inplace_copy
+        self.balance = balance
+        self._balancer: Balancer | None = None
         self._pipeline: Pipeline | None = None
         self._batches: Iterator[Batch] | None = None
         self._ran_ahead: dict[str, Any] = {}
@@ -107,19 +113,26 @@ class RecModule(LightningModule, ABC):
             raise UsageError(f"{type(self).__name__} takes its sizes from the data. Set `data` to a RecData.")
         return data
 
-    def build_recommender(self, seed: int) -> Recommender:
-        schema, device = self.data.schema, self.trainer.strategy.root_device
+    def build_tables(self, seed: int, device: torch.device, ranks: int) -> Tables:
+        schema = self.data.schema
         if not isinstance(schema, self.schema_type):
             raise UsageError(
                 f"{type(self).__name__} needs data with a {self.schema_type.__name__}, and "
                 f"{type(self.data).__name__} has a {type(schema).__name__}. Change the model or the data."
             )
-        specs = resolve_tables(self.tables, schema)
-        tables = Tables(specs, schema.pooled, self.table_optimizer, seed, device, self.trainer.world_size)
+        tables = Tables(resolve_tables(self.tables, schema), schema.pooled, self.table_optimizer, seed, device, ranks)
         PIPELINES[self.pipeline_name].check(tables)
+        return tables
+
+    def build_recommender(self, seed: int) -> Recommender:
+        device, ranks = self.trainer.strategy.root_device, self.trainer.world_size
+        tables = self.build_tables(seed, device, ranks)
         if self.inplace_copy and device.type != "cuda":
             warnings.warn("model.inplace_copy changes nothing on a CPU, where no batch is copied.", stacklevel=1)
-        return Recommender(tables, self.build_model(schema, {spec.name: spec.dim for spec in specs}, device))
+        model = self.build_model(self.data.schema, {name: spec.dim for name, spec in tables.specs.items()}, device)
+        if self.balance:
+            check_balancing(model, self.data.schema, ranks)
+        return Recommender(tables, model)
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer, self.data, stage)
@@ -141,6 +154,7 @@ class RecModule(LightningModule, ABC):
             "pipeline": self.pipeline_name,
             **self._ran_ahead,
             "inplace_copy": self.inplace_copy and self.device.type == "cuda",
+            **({"balancer": "karmarkar_karp"} if self._balances else {}),
             "table_optimizer": self.table_optimizer.name,
             **({"stores": stores[0].kernels.name} if stores else {}),
         }
@@ -150,6 +164,8 @@ class RecModule(LightningModule, ABC):
         # Lightning's wrapper of the optimizer, through which it counts steps.
         optimizer: Any = self.optimizers()
         self._pipeline = PIPELINES[self.pipeline_name](self.sharded, optimizer, self._backward, self.inplace_copy)
+        if self._balances:
+            self._balancer = self._build_balancer()
 
     def training_step(self, _: int, batch_idx: int) -> Tensor:
         """Lightning only counts here. The pipeline reads ahead, so it has to own the real iterator."""
@@ -157,7 +173,11 @@ class RecModule(LightningModule, ABC):
         if self._batches is None:
             self._pipeline.reset()
             self._batches = timed_batches(self.train_loader, self.current_epoch, batch_idx, self._epoch_end(batch_idx))
+            if self._balancer:
+                self._batches = self._balancer.balanced(self._batches)
         batch, loss = self._pipeline.progress(self._batches)
+        if self._balancer:
+            self._balancer.report_trained()
         self._ran_ahead = self._ran_ahead or self._pipeline.describe()
         work = self.recommender.model.work(batch)
         report(**{name: amount for name, amount in work._asdict().items() if amount is not None})
@@ -171,7 +191,9 @@ class RecModule(LightningModule, ABC):
     def on_train_end(self) -> None:
         if self._pipeline:
             self._pipeline.pause()
-        self._pipeline = self._batches = None
+        if self._balancer:
+            self._balancer.close()
+        self._pipeline = self._batches = self._balancer = None
         del self.train_loader  # Stops its workers now. Left to the garbage collector, each takes five seconds.
 
     def on_validation_start(self) -> None:
@@ -200,6 +222,14 @@ class RecModule(LightningModule, ABC):
         for name, value in self.quality(**quality.gather(predictions)).items():
             self.log(f"{split}/{name}", value, prog_bar=True, sync_dist=True)
 
+    @property
+    def _balances(self) -> bool:
+        return self.balance and self.trainer.world_size > 1
+
+    def _build_balancer(self) -> Balancer:
+        mesh = cast(ShardedStrategy, self.trainer.strategy).mesh
+        return Balancer(mesh, self.recommender.model, cast(SequenceSchema, self.data.schema), self.device)
+
     def _epoch_end(self, batch_idx: int) -> int:
         """Where Lightning will stop, so that no batch is fetched and then left untrained."""
         end, max_steps = int(self.trainer.num_training_batches), self.trainer.max_steps
@@ -211,4 +241,6 @@ class RecModule(LightningModule, ABC):
         # A rank has one device, so autograd's thread for it would only cost two hand-overs.
         with torch.autocast(loss.device.type, enabled=False), torch.autograd.set_multithreading_enabled(False), waits:
             self.manual_backward(loss)
+        assert self.sharded is not None
+        self.sharded.split_weights.after_backward()
         self.recommender.tables.after_backward()

@@ -3,19 +3,27 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+import torch
+import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
+from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 
 from recbench.data import RecData
 from recbench.errors import UsageError
 from recbench.monitor.waits import timing_collective_waits
+from recbench.parallel.config import ContextParallel, TensorParallel
+from recbench.parallel.dense import Parallelism, SplitWeights
 from recbench.parallel.estimates import Workload
 from recbench.parallel.launch import RankStrategy
-from recbench.parallel.plan import Plan, plan_sharding
+from recbench.parallel.mesh import Mesh
+from recbench.parallel.plan import Plan, check_shared_gpu, plan_sharding
 from recbench.parallel.sharded import Recommender, ShardedRecommender
+from recbench.parallel.tensor import Cut
 from recbench.training import checkpoint as checkpoints
 
 if TYPE_CHECKING:
@@ -32,6 +40,8 @@ class ShardedStrategy(RankStrategy):
         bucket_cap_mb: int = 25,
         find_unused_parameters: bool = False,
         ranks_per_gpu: int = 1,
+        tensor_parallel: TensorParallel = TensorParallel(),
+        context_parallel: ContextParallel = ContextParallel(),
     ) -> None:
         """Shards a RecModule's tables and replicates the rest, on any number of ranks.
 
@@ -42,10 +52,14 @@ class ShardedStrategy(RankStrategy):
             timeout: How long a collective may take.
             bucket_cap_mb: The size of DDP's gradient buckets.
             find_unused_parameters: Needed if some dense weights get no gradient in some steps.
+            ranks_per_gpu: Ranks that share each of `trainer.devices`. It is for trying a config out, not for timing it.
+            tensor_parallel: Splits HSTU's heads over groups of ranks.
+            context_parallel: Splits its sequences over groups of ranks.
         """
         super().__init__(process_group_backend, timeout, ranks_per_gpu)
-        self._replication = DefaultDataParallelWrapper(
-            bucket_cap_mb, static_graph=False, find_unused_parameters=find_unused_parameters
+        self.parallelism = Parallelism(tensor_parallel, context_parallel)
+        self._replication = partial(
+            DefaultDataParallelWrapper, bucket_cap_mb, static_graph=False, find_unused_parameters=find_unused_parameters
         )
         self._while_training = ExitStack()
 
@@ -57,14 +71,28 @@ class ShardedStrategy(RankStrategy):
     def restore_checkpoint_after_setup(self) -> bool:
         return True  # Before setup, the tables have no memory to load into.
 
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(self.world_size, self.parallelism.context.size, self.parallelism.tensor.size, self.timeout)
+
+    @property
+    def split_weights(self) -> SplitWeights:
+        assert self.module.sharded is not None
+        return self.module.sharded.split_weights
+
     def plan(self, recommender: Recommender, data: RecData) -> Plan:
+        self.parallelism.check(recommender.model, self.world_size)
+        if self.ranks_per_gpu > 1:
+            check_shared_gpu(recommender.tables)
         workload = Workload(data.batch_size, data.ids_per_sample)
         return plan_sharding(recommender, self.root_device, self.world_size, self.num_processes, workload)
 
     def model_to_device(self) -> None:
         module = self.module
         if module.sharded is None:
-            sharded = ShardedRecommender(module.recommender, self._agreed_plan(), self.root_device, self._replication)
+            plan, split = self._agreed_plan(), self._split_dense_model()
+            replication = self._replication(params_to_ignore=[f"model.{name}" for name in split.cuts])
+            sharded = ShardedRecommender(module.recommender, plan, self.root_device, replication, split)
             vars(module)["sharded"] = sharded  # Not as a child module: it wraps one that already is.
         module._device = self.root_device
 
@@ -88,11 +116,20 @@ class ShardedStrategy(RankStrategy):
         return {"sharding_plan": self.module.sharded.plan_description}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.module.recommender.model.state_dict()
+        return self.split_weights.reshape_weights(self.module.recommender.model.state_dict(), Cut.unshard)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self.split_weights.reshape_moments(super().optimizer_state(optimizer), optimizer, Cut.unshard)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        saved = zip(checkpoint["optimizer_states"], self.optimizers, strict=True)
+        states = [self.split_weights.reshape_moments(state, optimizer, Cut.shard) for state, optimizer in saved]
+        super().load_optimizer_state_dict({"optimizer_states": states})
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         try:
-            self.module.recommender.model.load_state_dict(checkpoint["state_dict"], strict=strict)
+            state = self.split_weights.reshape_weights(checkpoint["state_dict"], Cut.shard)
+            self.module.recommender.model.load_state_dict(state, strict=strict)
         except RuntimeError as error:
             raise UsageError(f"The checkpoint is of another model. Use the config that made it. {error}") from None
 
@@ -104,6 +141,15 @@ class ShardedStrategy(RankStrategy):
         if self.module.trainer.state.fn == TrainerFn.FITTING and "optimizer_states" not in checkpoint:
             raise UsageError(f"{checkpoint_path} was saved with save_weights_only, so it can only be evaluated.")
         return checkpoint
+
+    def _split_dense_model(self) -> SplitWeights:
+        model = self.module.recommender.model.to(self.root_device)
+        if self.parallelism.tensor.size > 1:
+            for weight in model.parameters():  # DDP does this too, but not for the weights that are split.
+                dist.broadcast(weight.detach(), 0)
+            # Or every rank's heads would get the same dropout.
+            torch.manual_seed((torch.initial_seed() + self.global_rank % self.parallelism.tensor.size) % 2**64)
+        return self.parallelism.apply(model, self.mesh)
 
     def _agreed_plan(self) -> Plan:
         """Rank 0's plan, or its error: TorchRec would leave the other ranks with a closed connection."""

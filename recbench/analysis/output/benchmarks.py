@@ -52,7 +52,9 @@ def _overlaps(groups: list[Group]) -> Section:
             hidden = (exchange + compute - together) / exchange
             rows.append([Cell(group.name), *(Cell(number(ms)) for ms in times), Cell(f"{hidden:z.0%}")])
     table = Table(["Variant", *_OVERLAP_COLUMNS.values(), "Hidden"], rows, frozenset(range(1, 5)))
-    note = "Hidden is the time saved by running the two together, over the exchange's. Noise can take it past 0 or 100%."
+    note = (
+        "Hidden is the time saved by running the two together, over the exchange's. Noise can take it past 0 or 100%."
+    )
     return Section("Overlap", table, note)
 
 

@@ -1,0 +1,106 @@
+"""Some ranks, and the exchanges among them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+Exchange = Callable[[Tensor], Tensor]
+Arrival = Callable[[], Tensor]
+"""Waits for a transfer, and returns what came."""
+
+# torch 2.13 renamed them.
+ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Group:
+    """Tensors are cut and joined along their first dimension.
+
+    Each collective is started and then waited for, as NCCL would otherwise run it where `comm_wait_ms` cannot see.
+    """
+
+    def __init__(self, process_group: Any, size: int, rank: int) -> None:
+        self._group, self.size, self.rank = process_group, size, rank
+
+    def start_all_reduce(self, x: Tensor) -> Arrival:
+        """Sums in place."""
+        return _arrival(dist.all_reduce(x, group=self._group, async_op=True), x)
+
+    def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Arrival:
+        out = x.new_empty(sum(received), *x.shape[1:])
+        return _arrival(dist.all_to_all_single(out, x.contiguous(), received, sent, self._group, async_op=True), out)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        out = x.new_empty(self.size * len(x), *x.shape[1:])
+        return _arrival(ALL_GATHER(out, x.contiguous(), self._group, async_op=True), out)()
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        return _arrival(REDUCE_SCATTER(out, x.contiguous(), group=self._group, async_op=True), out)()
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self.start_all_reduce(x.clone(memory_format=torch.contiguous_format))()
+
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return self.start_all_to_all(x, sent, received)()
+
+    def pass_on(self, x: Tensor) -> Arrival:
+        """To the next rank of the ring. As an all-to-all, since gloo's send and receive take no CUDA tensors."""
+        sent, received = (
+            [len(x) * (rank == (self.rank + step) % self.size) for rank in range(self.size)] for step in (1, -1)
+        )
+        return self.start_all_to_all(x, sent, received)
+
+    def gather_arrays(self, own: np.ndarray) -> list[np.ndarray]:
+        """Every rank's array, whatever their lengths. For a group on the host."""
+        counts = self.all_gather(torch.tensor([len(own)])).tolist()
+        padded = np.zeros((max(1, *counts), *own.shape[1:]), own.dtype)
+        padded[: len(own)] = own
+        gathered = np.split(self.all_gather(torch.from_numpy(padded)).numpy(), self.size)
+        return [part[:count] for part, count in zip(gathered, counts, strict=True)]
+
+    def shard(self, whole: Tensor, dim: int) -> Tensor:
+        """This rank's part of a tensor that all have. For a group on the host."""
+        return distribute_tensor(whole.cpu(), self._mesh(), [Shard(dim)], src_data_rank=None).to_local()
+
+    def unshard(self, part: Tensor, dim: int) -> Tensor:
+        return DTensor.from_local(part.cpu(), self._mesh(), [Shard(dim)]).full_tensor()
+
+    def _mesh(self) -> DeviceMesh:
+        return DeviceMesh.from_group(self._group, "cpu")
+
+
+def exchanged(x: Tensor, forward: Exchange, backward: Exchange) -> Tensor:
+    """`forward(x)`, whose gradient goes through `backward`."""
+    return _Exchanged.apply(x, forward, backward)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory, as a copy from any other waits for the device."""
+    on_host = torch.tensor(array)
+    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host
+
+
+class _Exchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Exchange, backward: Exchange) -> Tensor:
+        ctx.exchange = backward
+        return forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.exchange(gradient), None, None
+
+
+def _arrival(work: Any, result: Tensor) -> Arrival:
+    def wait() -> Tensor:
+        work.wait()
+        return result
+
+    return wait

@@ -1,0 +1,141 @@
+"""Run by each of two or four ranks for test_parallel.py, which reads what they save."""
+
+import itertools
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import rank_jobs
+import tiny
+import torch
+import torch.distributed as dist
+from helpers import fit, spooled_rows, spooling_callback
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+from test_attention import MASKS, make_mask, results
+from test_blocks import softmax_attention
+
+from recbench.embeddings import Table, TableOptimizer
+from recbench.kernels import ReferenceAttention
+from recbench.kernels.blocks import PlainHSTUBlocks, TritonHSTUBlocks
+from recbench.kernels.softmax_blocks import FlashSoftmaxBlocks, PlainSoftmaxBlocks
+from recbench.parallel.config import ContextParallel, TensorParallel, splits_of
+from recbench.parallel.mesh import Mesh
+from recbench.parallel.ring import RingAttention
+from recbench.parallel.tensor import Cut
+from recbench.training import DenseOptimizer
+
+TENSOR, SEQUENCE = ({"tensor_parallel": TensorParallel(2, sequence)} for sequence in (False, True))
+BALANCE = {"balance": True}
+
+
+def context(size, forward=None, backward=None):
+    return {"context_parallel": ContextParallel(size, forward, backward)}
+
+
+# The strategy's settings, and the module's.
+ON_TWO = {
+    **{f"balance-{name}": ({}, BALANCE | {"pipeline": name}) for name in ("base", "sparse_dist", "prefetch")},
+    "tensor": (TENSOR, {}),
+    "sequence": (SEQUENCE, {}),
+    "tensor-balance": (TENSOR, BALANCE | {"pipeline": "prefetch"}),
+    "sequence-balance": (SEQUENCE, BALANCE | {"pipeline": "sparse_dist"}),
+    "context-1x2": (context(2), {}),
+    "context-2x1-balance": (context(2, "2x1"), BALANCE | {"pipeline": "prefetch"}),
+}
+ON_FOUR = {
+    **{f"context-{a}x{b}": (context(4, f"{a}x{b}"), {}) for a, b in splits_of(4)},
+    "context-mixed": (context(4, "2x2", "4x1"), {"pipeline": "sparse_dist"}),
+    "balance": ({}, BALANCE),
+    "data-tensor-balance": (TENSOR, BALANCE | {"pipeline": "prefetch"}),
+    "data-context-balance": (context(2), BALANCE),
+    "context-tensor": (context(2) | TENSOR, {}),
+    "context-sequence": (context(2, "2x1") | SEQUENCE, BALANCE),
+}
+UNEVEN = ["balance-base", "tensor", "sequence-balance", "context-1x2"]
+RING_LENGTHS = [1, 0, 131, 2, 5, 0, 64, 1]
+
+
+class FirstGradients(Callback):
+    values = None
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if self.values is None:
+            own = {name: weight.grad.clone() for name, weight in module.recommender.model.named_parameters()}
+            whole = trainer.strategy.split_weights.reshape_weights(own, Cut.unshard)
+            self.values = {name: gradient.cpu() for name, gradient in whole.items()}
+
+
+def train(ranks=1, parallelism=None, settings=None, device="cpu", odd=False, rule="sgd", callbacks=(), **trainer):
+    """Ranking, with a dynamic table behind a cache. Plain SGD, since an adaptive rule would hide a wrong scale."""
+    optimizers = {"optimizer": DenseOptimizer(rule, 0.1 if rule == "sgd" else 0.01)}
+    optimizers |= {"table_optimizer": TableOptimizer("sgd", 0.5)} | (settings or {})
+    module = tiny.module("ranking", table=rank_jobs.LAYOUTS["dynamic_cached"][0], dropout=0, **optimizers)
+    module.network = replace(module.network, target_group=2, window=9)
+    sharing = {"ranks_per_gpu": ranks} if device == "cuda" else {}
+    module.tables["action"] = Table(16, sharding="data_parallel")
+    module.tables["user"] = Table(8, placement="host") if sharing else Table(8, sharding="table_wise")
+    if odd:
+        trainer["limit_val_batches"] = 0
+
+    first, perf = FirstGradients(), spooling_callback()
+    strategy = rank_jobs.SameStart(**sharing, **parallelism or {})
+    data, devices = rank_jobs.shared_data("ranking", odd, part_count=4), 1 if sharing else ranks
+    trainer = {"strategy": strategy, "devices": devices, **rank_jobs.TRAINING, **trainer}
+    trained = fit(module, data, device, [first, perf, *callbacks], **trainer)
+    return rank_jobs.outcome(module, *trained) | {
+        "dense": {name: weight.cpu() for name, weight in strategy.lightning_module_state_dict().items()},
+        "gradients": first.values,
+        "rows": spooled_rows(perf, dist.get_rank()),
+        "held": module.recommender.model.encoder.layers[0].uvqk.weight.shape[0],
+    }
+
+
+def ring_error(kernel, config, mask, dtype, head_dim=5):
+    """The largest relative error of this rank's stripe of the output and the three gradients."""
+    torch.manual_seed(0)
+    inputs = torch.randn(sum(mask.lengths), 4, 2, head_dim).to(mask.offsets.device, dtype)
+    reference = softmax_attention if kernel.needs_output else ReferenceAttention()
+    expected = results(reference, inputs[:, :3].double(), inputs[:, 3].double(), mask)
+    stripe = slice(dist.get_rank(), None, config.size)
+    ring = RingAttention(kernel, Mesh(config.size, config.size), config)
+    found = results(ring, inputs[stripe, :3], inputs[stripe, 3], mask)
+    pairs = zip(found, (whole[stripe] for whole in expected), strict=True)
+    return max(((mine - wanted).norm() / wanted.norm()).item() for mine, wanted in pairs)
+
+
+def on_two_ranks():
+    found = {case: train(2, *settings) for case, settings in ON_TWO.items()}
+    found |= {(case, "uneven"): train(2, *ON_TWO[case], odd=True) for case in UNEVEN}
+    saver = ModelCheckpoint("split", "{step}", every_n_train_steps=3, save_top_k=-1)
+    found["adam"] = train(2, SEQUENCE, rule="adam", callbacks=[saver], enable_checkpointing=True)
+    found["resumed"] = train(2, TENSOR, rule="adam", ckpt_path="split/step=3.ckpt")
+    return found
+
+
+def on_four_ranks():
+    found = {case: train(4, *settings) for case, settings in ON_FOUR.items()}
+    splits = [f"{a}x{b}" for a, b in splits_of(4)]
+    mask = make_mask(RING_LENGTHS, **MASKS["everything"])
+    for kernel in (PlainHSTUBlocks, PlainSoftmaxBlocks):
+        for pair in itertools.product(splits, repeat=2):
+            found[kernel.__name__, *pair] = ring_error(kernel(), ContextParallel(4, *pair), mask, torch.float32)
+        for transit in ({"output_dtype": "bf16"}, {"gradient_dtype": "bf16"}):
+            config = ContextParallel(4, "2x2", **transit)
+            found[kernel.__name__, *transit] = ring_error(kernel(), config, mask, torch.float32)
+    return found
+
+
+def sharing_a_gpu():
+    found = {case: train(2, *settings, device="cuda") for case, settings in ON_TWO.items()}
+    for case in ("sequence-balance", "tensor", "context-1x2"):
+        found[case, "bf16"] = train(2, *ON_TWO[case], device="cuda", precision="bf16-mixed")
+    mask = make_mask([1, 0, 1500, 2, 5, 0, 777, 1], "cuda")
+    for kernel, split in itertools.product((TritonHSTUBlocks, FlashSoftmaxBlocks), ("1x2", "2x1")):
+        found[kernel.__name__, split] = ring_error(kernel(), ContextParallel(2, split), mask, torch.bfloat16, 64)
+    return found
+
+
+if __name__ == "__main__":
+    torch.save(globals()[sys.argv[1]](), Path(f"{sys.argv[1]}.rank{os.environ['RANK']}.pt"))

@@ -1,0 +1,86 @@
+"""All the blocks of a striped batch add up to its attention."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_attention import KERNEL_DEVICE, MASKS, make_mask, results
+
+from recbench.kernels import ReferenceAttention
+from recbench.kernels.blocks import Block, PlainHSTUBlocks, TritonHSTUBlocks, buckets, zero_total
+from recbench.kernels.softmax_blocks import FlashSoftmaxBlocks, PlainSoftmaxBlocks
+
+RAGGED = [1, 0, 131, 2, 5, 0, 64, 1]  # 204 tokens: a multiple of 2, 3 and 4.
+LONG = [1, 0, 1500, 2, 5, 0, 777, 1, 1, 1, 256, 1024]  # A multiple of 4 and 8.
+
+
+def softmax_attention(q, k, v, mask, _):
+    outputs = []
+    for index, parts in enumerate(zip(*(x.split(mask.lengths) for x in (q, k, v)), strict=True)):
+        sees = mask.dense(torch.tensor([index], device=q.device), len(parts[0]))
+        outputs.append(F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in parts), sees).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def added_up(kernel, qkv, d_out, mask, stripes):
+    q, k, v, d_out = ([x[at::stripes].contiguous() for at in range(stripes)] for x in (*qkv.unbind(1), d_out))
+    blocks = [Block(mask, 0.1, stripes, *pair) for pair in itertools.product(range(stripes), repeat=2)]
+    totals = [kernel.new_totals(x) for x in q]
+    dq, dk, dv = ([zero_total(x) for x in q] for _ in range(3))
+    for block in blocks:
+        i, j = block[-2:]
+        kernel.forward(block, q[i], k[j], v[j], totals[i])
+    for block in blocks:
+        i, j = block[-2:]
+        kept = [totals[i][0].to(qkv.dtype), totals[i][1]] if kernel.needs_output else []
+        kernel.backward(block, [q[i], d_out[i], *kept], k[j], v[j], [dq[i], dk[j], dv[j]])
+    return [torch.stack(parts, dim=1).flatten(0, 1) for parts in ([each[0] for each in totals], dq, dk, dv)]
+
+
+def assert_adds_up(kernel, mask, stripes, head_dim, dtype, tolerance):
+    torch.manual_seed(0)
+    inputs = torch.randn(sum(mask.lengths), 4, 2, head_dim, device=mask.offsets.device).to(dtype)
+    reference = softmax_attention if kernel.needs_output else ReferenceAttention()
+    expected = results(reference, inputs[:, :3].double(), inputs[:, 3].double(), mask)
+    for found, wanted in zip(added_up(kernel, inputs[:, :3], inputs[:, 3], mask, stripes), expected, strict=True):
+        assert (found - wanted).norm() / wanted.norm().clamp(min=1e-2) < tolerance
+
+
+@pytest.mark.parametrize("kernel", [PlainHSTUBlocks, PlainSoftmaxBlocks])
+@pytest.mark.parametrize("rules", MASKS)
+def test_plain_blocks(kernel, rules):
+    for stripes in (1, 3, 4):
+        assert_adds_up(kernel(), make_mask(RAGGED, **MASKS[rules]), stripes, 5, torch.float64, 1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rules", "stripes", "head_dim"), [("everything", 2, 16), ("long-context", 3, 12)])
+def test_triton_blocks(rules, stripes, head_dim):
+    mask = make_mask([1, 0, 197, 2, 4], KERNEL_DEVICE, **MASKS[rules])
+    assert_adds_up(TritonHSTUBlocks(), mask, stripes, head_dim, torch.float32, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rules", "stripes", "head_dim"),
+    [("causal", 2, 256), ("context", 8, 64), ("groups", 4, 128), ("window", 2, 32), ("everything", 4, 48)],
+)
+def test_triton_blocks_in_bf16(rules, stripes, head_dim):
+    assert_adds_up(TritonHSTUBlocks(), make_mask(LONG, "cuda", **MASKS[rules]), stripes, head_dim, torch.bfloat16, 6e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("lengths", "stripes"), [(LONG, 1), (LONG, 2), (LONG, 8), ([1, 3, 0, 2, 2], 4)])
+def test_flash_blocks(lengths, stripes):
+    assert_adds_up(FlashSoftmaxBlocks(), make_mask(lengths, "cuda"), stripes, 64, torch.bfloat16, 8e-3)
+
+
+def test_stripes_balance_a_causal_mask():
+    mask = make_mask([1200, 37, 400, 3, 160])
+    by_rank = [
+        sum(int(bucket.sees.sum()) for keys in range(12) for bucket in buckets(Block(mask, 1, 12, rank, keys)))
+        for rank in range(12)
+    ]
+    assert sum(by_rank) == sum(length * (length + 1) // 2 for length in mask.lengths)
+    assert max(by_rank) / (sum(by_rank) / 12) < 1.02
