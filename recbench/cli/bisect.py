@@ -9,6 +9,7 @@ from recbench.analysis.output import tables
 from recbench.cli.running import overrides, prepare, with_progress
 from recbench.cli.terminal import log, results, text
 from recbench.errors import UsageError, require_at_least, require_threshold
+from recbench.parallel.cluster import Cluster
 from recbench.runner.bisection import Bisection, Job, Trial, short
 from recbench.runner.experiment import Experiment, Size, find, load
 from recbench.runner.git_scratch import Scratch, Span
@@ -22,6 +23,8 @@ _LEAST_DEFAULT_REPEATS = 3
 
 
 def main(args: Namespace) -> int:
+    if cluster := Cluster.detect():
+        raise UsageError(f"`recbench bisect` starts its own ranks, on one machine. Run it without {cluster.launcher}.")
     experiment = load(find(args.experiment))
     require_at_least(2, **{"--repeats": args.repeats})
     require_threshold("--threshold", args.threshold)

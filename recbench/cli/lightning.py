@@ -9,11 +9,11 @@ def main() -> int:
     check_builds()
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    from recbench.training.cli import RecCLI
+    from recbench.training.cli import Command
 
     # Lightning would exit with 0 after SIGTERM, and with 1 after Ctrl-C.
     try:
-        RecCLI()
+        Command()
     except SIGTERMException:
         return 128 + signal.SIGTERM
     except SystemExit as leaving:

@@ -1,50 +1,102 @@
 """`recbench run`."""
 
+import json
 from argparse import Namespace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
+from recbench.cli.dry_run import print_dry_run
 from recbench.cli.running import overrides, prepare, with_progress
 from recbench.cli.table import print_table
 from recbench.cli.terminal import log
 from recbench.errors import UsageError, require_at_least
+from recbench.parallel.cluster import Cluster
 from recbench.records import StudyTag
+from recbench.runner.crew import AgentLost, Crew
 from recbench.runner.experiment import Experiment, Size, find, load
-from recbench.runner.overrides import Config
+from recbench.runner.overrides import Config, merge, parse_settings
 from recbench.runner.study import Outcome, Study, in_random_blocks, study_tags
 from recbench.tracking.location import is_server, tracking_uri
 
 
 def main(args: Namespace) -> int:
+    try:
+        with Crew(Cluster.detect()) as crew:
+            return _run(args, crew)
+    except AgentLost as error:
+        log.print(f"recbench: the job ends here. {error}")
+        return 1
+
+
+def _run(args: Namespace, crew: Crew) -> int:
     experiment = load(find(args.experiment))
+    if crew.cluster and "devices" in merge(experiment.small).get("trainer", {}):
+        # That count stands in for a machine's GPUs. Here the launcher has said how many ranks there are.
+        experiment = replace(experiment, small=experiment.small | {"trainer.devices": "auto"})
     variants = experiment.select(args.variant and [name.strip() for name in ",".join(args.variant).split(",")])
     require_at_least(1, **{"--repeats": args.repeats})
     repeats = args.repeats or experiment.repeats
     layers = overrides(args)
 
-    with Study(experiment.name, [Path.cwd()]) as study:
+    with Study(experiment.name, [Path.cwd()], crew) as study:
         first = study.server(prepare(experiment, variants[0], args.size or "full", layers)[0])
-        # Only now, so that MLflow is imported while the server imports torch.
-        from recbench.tracking.store import Store
-        from recbench.tracking.ui import run_list_link
+        if crew.leads and not args.dry_run:
+            import recbench.tracking.store  # noqa: F401  Only now, while the server imports torch.
 
-        size: Size = args.size or ("full" if first.has_gpu() else "small")
-        variants = _of_size(experiment, variants, size, asked_for=bool(args.variant))
-        _check(study, experiment, variants, size, layers)
-        store = Store(tracking_uri())
-        experiment_id = store.experiment_id(experiment.name)
-        log.print(f"{experiment.name}, {size} size: {len(variants)} variant(s), {repeats} run(s) of each")
+        size: Size = crew.share(args.size or ("full" if first.has_gpu() else "small"))
+        variants = _of_size(experiment, variants, size, asked_for=bool(args.variant), quiet=not crew.leads)
+        warnings = _check(study, experiment, variants, size, layers)
+        crew.require_same(_settings(args, study, experiment, size))
+        if not crew.leads:
+            return crew.share(0) if args.dry_run else _follow(study, crew)
 
-        outcomes: dict[str, list[Outcome]] = {variant: [] for variant in variants}
-        for repeat, variant in in_random_blocks(variants, range(repeats)):
-            label = f"{variant}, run {repeat + 1} of {repeats}"
-            outcomes[variant].append(with_progress(label, partial(study.run, variant, repeat, store)))
+        for warning in dict.fromkeys(warnings):
+            log.print(f"Warning: {warning}")
+        title = f"{experiment.name}, {size} size: {len(variants)} variant(s), {repeats} run(s) of each"
+        if args.dry_run:
+            print_dry_run(title, study, repeats, crew.cluster)
+            return crew.share(0)
+        return crew.share(_lead(study, crew, title, size, repeats, args.port))
 
-    print_table(f"{experiment.name} ({size} size)", outcomes)
-    _conclude(experiment.name, study.invocation)
+
+def _lead(study: Study, crew: Crew, title: str, size: Size, repeats: int, ui_port: int) -> int:
+    from recbench.tracking.store import Store
+    from recbench.tracking.ui import run_list_link
+
+    store = Store(tracking_uri())
+    experiment_id = store.experiment_id(study.experiment)
+    log.print(title)
+    outcomes: dict[str, list[Outcome]] = {variant: [] for variant in study.checked}
+    for repeat, variant in crew.share(list(in_random_blocks(list(study.checked), range(repeats)))):
+        label = f"{variant}, run {repeat + 1} of {repeats}"
+        outcomes[variant].append(with_progress(label, partial(study.run, variant, repeat, store)))
+    study.release_all()
+
+    print_table(f"{study.experiment} ({size} size)", outcomes)
+    _conclude(study.experiment, study.invocation)
     hint = "" if is_server(store.uri) else " (start it with `make ui` or `recbench ui`)"
-    print(f"In MLflow{hint}:\n{run_list_link(store, experiment_id, args.port)}")
+    print(f"In MLflow{hint}:\n{run_list_link(store, experiment_id, ui_port)}", flush=True)
     return 1 if any(outcome.failure for runs in outcomes.values() for outcome in runs) else 0
+
+
+def _follow(study: Study, crew: Crew) -> int:
+    order: list[tuple[int, str]] = crew.share([])
+    for repeat, variant in order:
+        if (failure := study.follow(variant)) and crew.cluster and crew.cluster.local_rank == 0:
+            log.print(f"{variant}, run {repeat + 1}: failed. {failure.headline}")  # Once for each node's log.
+    return crew.share(0)
+
+
+def _settings(args: Namespace, study: Study, experiment: Experiment, size: Size) -> dict[str, object]:
+    """What all nodes must agree on. `--data` is left out, as each may have its copy elsewhere."""
+    settings: dict[str, object] = {"--dry-run": args.dry_run, "--profile": args.profile}
+    settings["the variants"] = list(study.checked)
+    for variant, checked in study.checked.items():
+        config = experiment.config(variant, size, parse_settings(args.set))
+        settings[f"the config of {variant}"] = json.dumps(config, default=str)
+        settings[f"the devices of {variant}"] = asdict(checked.layout)
+    return settings
 
 
 def _conclude(experiment: str, invocation: str) -> None:
@@ -68,16 +120,18 @@ def _conclude(experiment: str, invocation: str) -> None:
     log_to_mlflow(catalog.store, verdicts, explanations, report.render(verdicts, explanations))
 
 
-def _of_size(experiment: Experiment, variants: list[str], size: Size, asked_for: bool) -> list[str]:
+def _of_size(experiment: Experiment, variants: list[str], size: Size, asked_for: bool, quiet: bool) -> list[str]:
     if unfit := [variant for variant in variants if size not in experiment.variants[variant].sizes]:
         notice = f"The {size} size of {experiment.name} does not have {', '.join(unfit)}."
         if asked_for or unfit == variants:
             raise UsageError(f"{notice} Choose other variants, or the other --size.")
-        log.print(notice)
+        if not quiet:
+            log.print(notice)
     return [variant for variant in variants if variant not in unfit]
 
 
-def _check(study: Study, experiment: Experiment, variants: list[str], size: Size, layers: list[Config]) -> None:
+def _check(study: Study, experiment: Experiment, variants: list[str], size: Size, layers: list[Config]) -> list[str]:
+    """Returns the warnings."""
     prepared = {variant: prepare(experiment, variant, size, layers) for variant in variants}
     for build, _ in prepared.values():
         study.server(build)  # So that all import at once.
@@ -87,5 +141,4 @@ def _check(study: Study, experiment: Experiment, variants: list[str], size: Size
         if extends := experiment.variants[variant].extends:
             tags[StudyTag.EXTENDS] = extends
         warnings += study.check(variant, build, config, tags)
-    for warning in dict.fromkeys(warnings):
-        log.print(f"Warning: {warning}")
+    return warnings

@@ -21,11 +21,12 @@ from recbench.monitor.environment import describe_environment, peak_tflops
 from recbench.monitor.profiler import STEPS_AFTER, TraceWindow
 from recbench.monitor.recorder import StepRecorder
 from recbench.monitor.trainer_watch import TrainerWatch
+from recbench.monitor.watched import Watched
+from recbench.monitor.witness import note_failure
 from recbench.records import RunRecord, Status, recording_to
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.spool import Spool
 from recbench.tracking.step_file import StepWriter
-from recbench.tracking.trace import trace_name
 from recbench.tracking.uploader import BackgroundUpload
 
 
@@ -66,7 +67,10 @@ class PerfCallback(Callback):
         """The config that reruns this run. `recbench fit` sets it."""
         self.borrowed_spool: Spool | None = None
         """A spool that its owner will upload. `recbench run` sets it."""
+        self.ends_failed_job = False
+        """Whether one rank's failure ends the processes of all. `recbench fit` sets it."""
         self._spool: Spool | None = None
+        self._watched: Watched | None = None
         self._upload: BackgroundUpload | None = None
         self._recording: ExitStack | None = None
 
@@ -77,10 +81,21 @@ class PerfCallback(Callback):
             raise UsageError("torch runs one profiler at a time. Remove the Trainer's, or profile_steps.")
         logger = _mlflow_logger(trainer)
         uri = logger._tracking_uri if logger else tracking_uri()
-        self._spool = spool = self.borrowed_spool or trainer.strategy.broadcast(Spool.new(uri))
+        watched = not self.borrowed_spool and trainer.world_size > 1 and (trainer.num_nodes > 1 or self.ends_failed_job)
+        if watched:
+            self._spool = spool = Spool.new(uri)  # One for each rank, whether or not they share a file system.
+        else:
+            self._spool = spool = self.borrowed_spool or trainer.strategy.broadcast(Spool.new(uri))
         spool.create()
-        if not trainer.is_global_zero:
-            return
+        if trainer.is_global_zero:
+            self._begin_record(spool, trainer, pl_module)
+        if watched:
+            self._watched = Watched(trainer, spool, uri, self.ends_failed_job)
+        elif trainer.is_global_zero and not self.borrowed_spool:
+            self._upload = BackgroundUpload(spool, uri)
+
+    def _begin_record(self, spool: Spool, trainer: Trainer, pl_module: LightningModule) -> None:
+        logger = _mlflow_logger(trainer)
         params = {} if logger else dict(pl_module.hparams)
         if self.config_yaml:
             (spool.artifacts / "config.yaml").write_text(self.config_yaml, encoding="utf-8")
@@ -98,10 +113,11 @@ class PerfCallback(Callback):
             logger_run_id=logger.run_id if logger else None,
         )
         spool.write_record(record)
-        self._upload = None if self.borrowed_spool else BackgroundUpload(spool, uri)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._spool is not None
+        if self._watched:
+            self._watched.take_over_sigterm()  # Lightning has just set its own handler.
         if trainer.is_global_zero:
             _describe_training(self._spool, trainer)
         rank, device = trainer.global_rank, trainer.strategy.root_device
@@ -154,7 +170,7 @@ class PerfCallback(Callback):
         self._stop_recording()
         if trainer.is_global_zero and self._spool:
             _write_artifacts(self._spool, pl_module)  # Again, as only now does it know what really ran.
-            if self.profile_steps and not (self._spool.artifacts / trace_name(0)).exists():
+            if self.profile_steps and not self._spool.trace_file(0).exists():
                 print("recbench: the run ended before any step was traced. Set profile_start lower.", file=sys.stderr)
         trainer.strategy.barrier()  # Every rank's rows are on disk before rank 0 ends the run.
 
@@ -162,6 +178,8 @@ class PerfCallback(Callback):
         self._end_run("FINISHED")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._spool:  # First, as the device may be stuck in a collective.
+            note_failure(self._spool, trainer.global_rank, exception)
         with suppress(RuntimeError):  # A failed device cannot finish its last rows; its first error matters more.
             self._stop_recording()
         self._end_run("KILLED" if isinstance(exception, KeyboardInterrupt | SIGTERMException) else "FAILED")
@@ -185,6 +203,9 @@ class PerfCallback(Callback):
 
     def _end_run(self, status: Status) -> None:
         spool, upload, self._spool, self._upload = self._spool, self._upload, None, None
+        watched, self._watched = self._watched, None
+        if watched:
+            watched.finish(failed=status != "FINISHED")
         if spool and upload:
             spool.end(status)
             upload.finish()

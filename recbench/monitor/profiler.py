@@ -22,7 +22,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from recbench.monitor.lines import LineSampler
 from recbench.monitor.waits import timing_collective_waits, timing_gradient_wait
 from recbench.records import FORMAT_VERSION, StepRow, naming_spans
-from recbench.tracking.trace import FOLDER, STEP_PREFIX, WAIT_SPAN, Trace, trace_name
+from recbench.tracking.spool import PROFILE_FOLDER, memory_name, trace_name
+from recbench.tracking.trace import STEP_PREFIX, WAIT_SPAN, Trace
 
 # The first absorbs the other ranks' export. A pipeline's last two steps also fetch nothing, so they are not typical.
 STEPS_AFTER = 2
@@ -124,10 +125,10 @@ class TraceWindow:
         content["traceEvents"] = self._complete(content["traceEvents"], snapshot)
         content["recbench"] = {"format_version": FORMAT_VERSION, "allocator": self._allocator}
 
-        (self._artifacts / FOLDER).mkdir(exist_ok=True)
+        (self._artifacts / PROFILE_FOLDER).mkdir(exist_ok=True)
         (self._artifacts / trace_name(self._rank)).write_bytes(gzip.compress(json.dumps(content).encode(), 6))
         if snapshot:
-            (self._artifacts / FOLDER / f"rank{self._rank}.memory.pickle").write_bytes(pickle.dumps(snapshot))
+            (self._artifacts / memory_name(self._rank)).write_bytes(pickle.dumps(snapshot))
         busy = Trace.parse(content).busy_ms()
         for row in self._held:
             if row["step"] in busy:

@@ -10,6 +10,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from recbench.errors import UsageError, require_at_least
+from recbench.parallel.batch_counts import EqualBatchCounts
+
+# The backend's own timeout comes later, as NCCL's aborts the ranks that wait, and so hides the one that hangs.
+_BACKEND_MARGIN = timedelta(seconds=30)
 
 
 class RankStrategy(DDPStrategy):
@@ -25,15 +29,16 @@ class RankStrategy(DDPStrategy):
 
         Args:
             process_group_backend: Leave it out for NCCL on GPUs, and gloo on CPUs or shared GPUs.
-            timeout: How long a collective may take.
+            timeout: How long ranks wait for one that hangs.
             ranks_per_gpu: Ranks that share each of `trainer.devices`. It is for trying a config out, not for timing it.
         """
-        require_at_least(1, ranks_per_gpu=ranks_per_gpu)
+        require_at_least(1, ranks_per_gpu=ranks_per_gpu, timeout=timeout.total_seconds())
         if ranks_per_gpu > 1 and process_group_backend == "nccl":
             raise UsageError("NCCL takes one rank a GPU. Remove process_group_backend, or ranks_per_gpu.")
         self.ranks_per_gpu = ranks_per_gpu
         self.timeout = timeout
-        super().__init__(process_group_backend="gloo" if ranks_per_gpu > 1 else process_group_backend, timeout=timeout)
+        backend = "gloo" if ranks_per_gpu > 1 else process_group_backend
+        super().__init__(process_group_backend=backend, timeout=timeout + _BACKEND_MARGIN)
 
     @property
     def parallel_devices(self) -> list[torch.device] | None:
@@ -42,7 +47,7 @@ class RankStrategy(DDPStrategy):
     @parallel_devices.setter
     def parallel_devices(self, devices: list[torch.device] | None) -> None:
         if self.ranks_per_gpu > 1 and devices and devices[0].type != "cuda":
-            raise UsageError("This run has no GPU to share. Remove ranks_per_gpu, and set trainer.devices to the ranks.")
+            raise UsageError("There is no GPU to share. Remove ranks_per_gpu, and set trainer.devices to the ranks.")
         self._parallel_devices = devices and [device for device in devices for _ in range(self.ranks_per_gpu)]
 
     def check(self) -> None:
@@ -57,6 +62,9 @@ class RankStrategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if self.world_size > 1 and not any(isinstance(each, EqualBatchCounts) for each in callbacks):
+            callbacks.insert(0, EqualBatchCounts())
         self.model_to_device()
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)

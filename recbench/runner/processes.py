@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
@@ -15,8 +14,6 @@ from recbench.errors import UsageError
 from recbench.runner import server
 from recbench.runner.overrides import Config
 from recbench.tracking.spool import Spool
-
-_SECONDS_BETWEEN_POLLS = 0.5
 
 
 @dataclass(frozen=True)
@@ -66,6 +63,7 @@ class Server:
         self._python = build.python or sys.executable
         self._connection, theirs = Pipe()
         self._answered = False
+        self._exit_codes: list[int | None] = []
         with theirs:
             try:
                 self._process = subprocess.Popen(
@@ -75,6 +73,7 @@ class Server:
                     stdin=subprocess.DEVNULL,
                     stdout=sys.__stderr__,
                     pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # It has to outlive a runner whose group is killed, to stop the ranks.
                 )
             except OSError as error:
                 raise UsageError(f"Cannot start {self._python}: {error.strerror}.") from None
@@ -97,18 +96,22 @@ class Server:
         self._send("check", str(config_file))
         return self._answer()
 
-    def train(self, config_file: Path, spool: Spool, ranks: int, on_poll: Callable[[], None]) -> tuple[int, int] | None:
-        """Returns the rank that failed first, and its exit code. However it ends, all ranks have ended."""
+    def start(self, config_file: Path, spool: Spool, ranks: list[dict[str, str]]) -> None:
+        """A rank for each set of variables. `stop` must follow, however they end."""
         self._send("train", str(config_file), str(spool.path), ranks)
-        try:
-            while not self._connection.poll(_SECONDS_BETWEEN_POLLS):
-                on_poll()
-        except BaseException:
-            self._send("stop")
-            with suppress(UsageError):
-                self._answer()
-            raise
-        return self._answer()
+        self._exit_codes = [None] * len(ranks)
+
+    def exit_codes(self) -> list[int | None]:
+        while self._connection.poll():
+            self._exit_codes = self._answer()
+        return self._exit_codes
+
+    def stop(self) -> None:
+        """Returns once the ranks and their children have ended."""
+        self._send("stop")
+        with suppress(UsageError):  # The server is gone, and its ranks with it.
+            while self._answer() is not None:
+                pass
 
     def _send(self, *message: Any) -> None:
         with suppress(ConnectionError):  # `_answer` reports it.

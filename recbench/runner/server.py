@@ -4,6 +4,7 @@ It is run by its path, with any build's interpreter, and serves that build's own
 recbench late, and uses only `builds.check_builds`, `worker` and `Spool`, which every version has to keep.
 """
 
+import ctypes
 import importlib
 import importlib.machinery
 import importlib.util
@@ -11,7 +12,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable
@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import Any
 
 _FORK = multiprocessing.get_context("fork")
-_SECONDS_TO_STOP = 10
+_SECONDS_TO_STOP, _SECONDS_TO_STOP_SEVERAL = 10, 3
+_PR_SET_PDEATHSIG = 1
 
 
 def send(connection: Connection, message: Any) -> None:
@@ -80,7 +81,10 @@ def _choose_recbench(same_interpreter: bool) -> None:
 def _fork(runner: Connection, function: Callable[..., Any], *args: Any) -> multiprocessing.process.BaseProcess:
     def as_a_new_process() -> None:
         runner.close()
+        os.setpgid(0, 0)  # So that its loader workers can be found after its death.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         function(*args)
 
     process = _FORK.Process(target=as_a_new_process)
@@ -110,35 +114,35 @@ def _call(runner: Connection, function: Callable[..., Any], *args: Any) -> dict[
     return {"error": f"Its process ended with {process.exitcode}, and no message."}
 
 
-def _train(runner: Connection, worker: Any, config_file: str, spool: str, ranks: int) -> dict[str, Any]:
-    """The result is the rank that failed first, with its exit code. Any word from the runner stops all ranks."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    # With these set, Lightning does not launch ranks itself.
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
+def _train(runner: Connection, worker: Any, config_file: str, spool: str, ranks: list[dict[str, str]]) -> None:
+    """Sends the ranks' exit codes whenever they change, until any word from the runner stops them all."""
     arguments = Path(config_file), importlib.import_module("recbench.tracking.spool").Spool(Path(spool))
-    processes = []
+    processes, sent = [], None
     try:
-        for rank in map(str, range(ranks)):
-            processes.append(_fork(runner, worker.train, *arguments, shared | {"RANK": rank, "LOCAL_RANK": rank}))
+        for variables in ranks:
+            processes.append(_fork(runner, worker.train, *arguments, variables))
         while True:
-            codes = [process.exitcode for process in processes]
-            failure = next(((rank, code) for rank, code in enumerate(codes) if code), None)
+            if (codes := [process.exitcode for process in processes]) != sent:
+                send(runner, {"result": (sent := codes)})
             running = [process.sentinel for process, code in zip(processes, codes, strict=True) if code is None]
             # With a timeout, as a dead rank's loader workers keep its sentinel open.
-            if failure or not running or runner in wait([runner, *running], 0.5):
-                return {"result": failure}
+            if runner in wait([runner, *running], 0.25):
+                return
     finally:
-        _stop(processes)
+        # A rank that waits for another never reaches its signal handler.
+        _stop(processes, _SECONDS_TO_STOP if ranks[0]["WORLD_SIZE"] == "1" else _SECONDS_TO_STOP_SEVERAL)
 
 
-def _stop(processes: list[multiprocessing.process.BaseProcess]) -> None:
+def _stop(processes: list[multiprocessing.process.BaseProcess], seconds: float = _SECONDS_TO_STOP) -> None:
     for process in processes:
         process.terminate()
-    deadline = time.monotonic() + _SECONDS_TO_STOP
+    deadline = time.monotonic() + seconds
     for process in processes:
         process.join(max(0, deadline - time.monotonic()))
-        process.kill()  # A rank that waits for a dead one never reaches its signal handler.
+        process.kill()
+        assert process.pid is not None
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.join()
 
 
@@ -157,17 +161,18 @@ def _serve(runner: Connection) -> None:
     while True:
         request, *arguments = receive(runner)
         if request == "stop":
-            continue
-        if "error" in loaded:
+            send(runner, {"result": None})
+        elif "error" in loaded:
             send(runner, loaded)
         elif request == "train":
-            send(runner, _train(runner, loaded["result"], *arguments))
+            _train(runner, loaded["result"], *arguments)
         else:
             send(runner, _call(runner, getattr(loaded["result"], request), *map(Path, arguments)))
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The runner decides what Ctrl-C ends.
+    for number in (signal.SIGINT, signal.SIGTERM):  # The runner decides what they end.
+        signal.signal(number, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):  # The runner is gone.
         _serve(Connection(int(sys.argv[1])))
     os._exit(0)  # Unloading torch would take seconds.

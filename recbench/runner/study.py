@@ -1,22 +1,26 @@
 """One invocation of an experiment: check every variant, then run their repeats one at a time."""
 
 import random
-import signal
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import yaml
 
 from recbench.errors import UsageError
-from recbench.records import RunRecord, Status, StudyTag, may_be_secret
-from recbench.runner import worker
+from recbench.records import RunRecord, StudyTag, may_be_secret
+from recbench.runner.crew import Crew
+from recbench.runner.forked import ForkedRanks
 from recbench.runner.overrides import Config, merge
 from recbench.runner.processes import Build, Server
+from recbench.runner.worker import Layout
+from recbench.tracking.location import tracking_uri
+from recbench.tracking.ranks.failures import Failure
+from recbench.tracking.ranks.watch import FollowingWatch, LeadingWatch, store_failure
 from recbench.tracking.spool import Spool
 from recbench.tracking.step_file import StepReader
 from recbench.tracking.uploader import keeping_spool_hint
@@ -38,10 +42,11 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class _Checked:
+class Checked:
     build: Build
     config_file: Path
     ranks: int
+    layout: Layout
     tags: dict[str, str]
 
 
@@ -64,12 +69,13 @@ def in_random_blocks(variants: list[str], repeats: range) -> Iterator[tuple[int,
 
 
 class Study:
-    def __init__(self, experiment: str, import_paths: list[Path]) -> None:
+    def __init__(self, experiment: str, import_paths: list[Path], crew: Crew | None = None) -> None:
         """`import_paths` are searched last, for the modules that a `class_path` names."""
         self.invocation = uuid.uuid4().hex
-        self._experiment, self._import_paths = experiment, import_paths
+        self.experiment, self._import_paths = experiment, import_paths
         self._servers: dict[Build, Server] = {}
-        self._checked: dict[str, _Checked] = {}
+        self._crew = crew or Crew()
+        self.checked: dict[str, Checked] = {}
 
     def __enter__(self) -> Self:
         self._scratch = tempfile.TemporaryDirectory(prefix="recbench-")
@@ -77,8 +83,7 @@ class Study:
 
     def __exit__(self, *_: object) -> None:
         with self._scratch:
-            for build in list(self._servers):
-                self.release(build)
+            self.release_all()
 
     def server(self, build: Build) -> Server:
         """Starts it if need be. Its imports go on in the background."""
@@ -90,34 +95,27 @@ class Study:
         if server := self._servers.pop(build, None):
             server.close()
 
+    def release_all(self) -> None:
+        for build in list(self._servers):
+            self.release(build)
+
     def check(self, variant: str, build: Build, config: Config, tags: dict[str, str]) -> list[str]:
         """Raises UsageError if the variant cannot train here, and returns its warnings."""
-        naming = {"perf.experiment": _Name(self._experiment), "perf.run_name": _Name(variant), "record": True}
+        naming = {"perf.experiment": _Name(self.experiment), "perf.run_name": _Name(variant), "record": True}
         config_file = Path(self._scratch.name, f"{uuid.uuid4().hex}.yaml")
         complete = merge({"trainer.enable_progress_bar": False}, config, naming)
         config_file.write_text(yaml.dump(complete, Dumper=_Dumper, sort_keys=False))
         try:
             ranks, warnings = self.server(build).check(config_file)
         except UsageError as error:
-            raise UsageError(f"{self._experiment}, variant {variant}: {error}") from None
-        own: dict[str, str] = {StudyTag.INVOCATION: self.invocation, StudyTag.POSITION: str(len(self._checked))}
-        self._checked[variant] = _Checked(build, config_file, ranks, {**own, **tags})
+            raise UsageError(f"{self.experiment}, variant {variant}: {error}") from None
+        own: dict[str, str] = {StudyTag.INVOCATION: self.invocation, StudyTag.POSITION: str(len(self.checked))}
+        self.checked[variant] = Checked(build, config_file, ranks, Layout.read(config_file), {**own, **tags})
         return warnings
 
     def run(self, variant: str, repeat: int, store: "Store", on_progress: OnProgress) -> Outcome:
         """Whatever ends the run, its steps are uploaded. That waits until it is over, so as not to disturb it."""
-        spool = Spool.new(store.uri)
-        spool.create()
-        spool.write_record(RunRecord(self._experiment, variant, time.time()))
-        try:
-            failure = self._train(self._checked[variant], spool, on_progress)
-        except BaseException:
-            self._upload(spool, "KILLED", variant, repeat, store)
-            raise
-        summary, run_id = self._upload(spool, "FAILED" if failure else "FINISHED", variant, repeat, store)
-        return Outcome(summary, failure, run_id)
-
-    def _train(self, checked: _Checked, spool: Spool, on_progress: OnProgress) -> str | None:
+        checked, spool = self.checked[variant], Spool.new(store.uri)
         reader, done = StepReader(spool.steps_file(0)), 0
 
         def poll() -> None:
@@ -125,25 +123,49 @@ class Study:
             done += len(reader.read_new())
             on_progress(done, spool.read_record().planned_steps)
 
-        failure = self.server(checked.build).train(checked.config_file, spool, checked.ranks, poll)
-        if failure is None:
-            return None
-        rank, code = failure
-        log = worker.log_file(spool, rank)
-        tail = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:] if log.exists() else []
-        ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return "\n".join([f"Rank {rank} {ending}. The run's artifact {log.name} ends:", *tail])
+        variables = self._crew.next_ranks(checked.ranks)
+        spool.create()
+        spool.write_record(RunRecord(self.experiment, variant, time.time()))
+        local = self._start(checked, spool, variables, poll)
+        watch = LeadingWatch(spool, local, self._crew.links, checked.ranks, checked.layout.hang_timeout)
+        try:
+            watch.run()
+        finally:
+            failure = watch.failure and _with_log(watch.failure, spool)
+            summary, run_id = self._upload(spool, failure, variant, repeat, store)
+        return Outcome(summary, failure and str(failure), run_id)
+
+    def follow(self, variant: str) -> Failure | None:
+        """This agent's part in the leader's `run`."""
+        checked, spool = self.checked[variant], Spool.new(tracking_uri())
+        variables = self._crew.next_ranks(checked.ranks)
+        spool.create()
+        local = self._start(checked, spool, variables, lambda: None)
+        watch = FollowingWatch(spool, self._crew.rank, local, self._crew.links[0])
+        try:
+            watch.run()
+        finally:
+            watch.clean_up()
+        return watch.failure
+
+    def _start(
+        self, checked: Checked, spool: Spool, variables: dict[int, dict[str, str]], poll: Callable[[], None]
+    ) -> ForkedRanks:
+        server = self.server(checked.build)
+        return ForkedRanks(server, checked.config_file, spool, variables, checked.layout.hang_timeout, poll)
 
     def _upload(
-        self, spool: Spool, status: Status, variant: str, repeat: int, store: "Store"
+        self, spool: Spool, failure: Failure | None, variant: str, repeat: int, store: "Store"
     ) -> tuple[dict[str, float], str]:
         from recbench.tracking.upload import Upload  # Late, so that servers start before MLflow is imported.
 
         record = spool.read_record()
-        record.experiment, record.name = self._experiment, variant
-        record.tags |= self._checked[variant].tags | {StudyTag.REPEAT: str(repeat)}
+        record.experiment, record.name = self.experiment, variant
+        record.tags |= self.checked[variant].tags | {StudyTag.REPEAT: str(repeat)}
         spool.write_record(record)
-        spool.end(status)
+        if failure:
+            store_failure(spool, failure)
+        spool.end(failure.status if failure else "FINISHED")
         try:
             upload = Upload(store, spool)
             return upload.finish(), upload.run_id
@@ -151,9 +173,22 @@ class Study:
             raise UsageError(f"The upload failed: {error}\n{keeping_spool_hint(spool)}") from None
 
 
+def _with_log(failure: Failure, spool: Spool) -> Failure:
+    """For a rank that left no traceback."""
+    log = spool.log_file(failure.rank)
+    if failure.detail or failure.kind == "signal" or failure.exit_code == 2 or not log.exists():
+        return failure
+    tail = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+    return replace(failure, detail="\n".join([f"The run's artifact {log.name} ends:", *tail]))
+
+
+def shown_variables(build: Build) -> dict[str, str]:
+    shown = {name: "(hidden)" if may_be_secret(name, value or "") else value for name, value in build.env}
+    return {name: "(unset)" if value is None else value for name, value in shown.items()}
+
+
 def study_tags(build: Build, size: str, threshold: float) -> dict[str, str]:
     """With what a variant chose of its build, so that `compare` can list it."""
-    shown = {name: "(hidden)" if may_be_secret(name, value or "") else value for name, value in build.env}
-    tags = {f"env.{name}": "(unset)" if value is None else value for name, value in shown.items()}
+    tags = {f"env.{name}": value for name, value in shown_variables(build).items()}
     tags |= {StudyTag.SIZE: size, StudyTag.THRESHOLD: str(threshold)}
     return tags | ({"env.python": build.python} if build.python else {})

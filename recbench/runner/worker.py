@@ -1,14 +1,36 @@
 """What runs in the forked processes. Training is imported here, so that the runner itself never loads torch."""
 
+import json
 import os
 import sys
 import warnings
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Self
 
 from recbench.errors import UsageError
+from recbench.parallel.cluster import Cluster
 from recbench.tracking.spool import Spool
 
 _PACKAGE = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a check finds beside the number of ranks. It goes through a file, which older builds do not write."""
+
+    nodes: int = 1
+    device: str | None = None
+    backend: str | None = None
+    hang_timeout: float | None = None
+
+    @classmethod
+    def read(cls, config_file: Path) -> Self:
+        path = config_file.with_suffix(".json")
+        return cls(**json.loads(path.read_text())) if path.exists() else cls()
+
+    def write(self, config_file: Path) -> None:
+        config_file.with_suffix(".json").write_text(json.dumps(asdict(self)))
 
 
 def has_gpu() -> bool:
@@ -21,32 +43,37 @@ def check(config_file: Path) -> tuple[int, list[str]]:
     """Raises UsageError if the config cannot train here. Returns its number of ranks, and any warnings."""
     from lightning.pytorch.loggers import MLFlowLogger
 
+    from recbench.monitor.witness import hang_timeout
     from recbench.training.cli import DryRun
 
     _send_output_to(Path(os.devnull))
     with warnings.catch_warnings(record=True) as caught:
         trainer = DryRun(["fit", f"--config={config_file}"]).trainer
-    if trainer.num_nodes > 1:
-        raise UsageError("`recbench run` starts ranks on this machine only. Set trainer.num_nodes to 1.")
+    if trainer.num_nodes > 1 and not Cluster.detect():
+        raise UsageError("Alone, `recbench run` has one node. Start it with torchrun or srun, or remove num_nodes.")
     if any(isinstance(logger, MLFlowLogger) for logger in trainer.loggers):
         raise UsageError("`recbench run` makes the MLflow runs itself. Remove the MLFlowLogger from trainer.logger.")
+    backend = getattr(trainer.strategy, "_get_process_group_backend", lambda: None)()
+    Layout(trainer.num_nodes, trainer.strategy.root_device.type, backend, hang_timeout(trainer)).write(config_file)
     return trainer.world_size, [str(each.message) for each in caught if Path(each.filename).is_relative_to(_PACKAGE)]
 
 
 def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> None:
+    from recbench.monitor.witness import answer_questions, note_failure
     from recbench.training.cli import RecCLI
 
     os.environ.update(launch_variables)
-    _send_output_to(log_file(spool, int(launch_variables["RANK"])))
+    rank = int(launch_variables["RANK"])
+    _send_output_to(spool.log_file(rank))
+    answer_questions(spool, rank)
     try:
         RecCLI(["fit", f"--config={config_file}"], spool)
-    except UsageError as error:
+    except BaseException as error:
+        note_failure(spool, rank, error)
+        if not isinstance(error, UsageError):
+            raise
         print(error, file=sys.stderr)
         sys.exit(2)
-
-
-def log_file(spool: Spool, rank: int) -> Path:
-    return spool.artifacts / f"rank{rank}.log"
 
 
 def _send_output_to(path: Path) -> None:

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recbench.records import FORMAT_VERSION, StudyTag
+from recbench.tracking.spool import trace_name
 from recbench.tracking.summary import across_ranks, timed, with_index_types
-from recbench.tracking.trace import Trace, UnreadableTrace, trace_name
+from recbench.tracking.trace import Trace, UnreadableTrace
 
 STEPS_ARTIFACT = "steps.parquet"
 _NO_STEPS = pd.DataFrame({"step_ms": []})

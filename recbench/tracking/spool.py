@@ -11,6 +11,16 @@ from recbench.errors import UsageError
 from recbench.records import FORMAT_VERSION, RunRecord, Status
 from recbench.tracking.location import spool_root
 
+PROFILE_FOLDER = "profile"
+
+
+def trace_name(rank: int) -> str:
+    return f"{PROFILE_FOLDER}/rank{rank}.trace.json.gz"
+
+
+def memory_name(rank: int) -> str:
+    return f"{PROFILE_FOLDER}/rank{rank}.memory.pickle"
+
 
 @dataclass(frozen=True)
 class Spool:
@@ -29,6 +39,15 @@ class Spool:
 
     def steps_file(self, rank: int) -> Path:
         return self.path / f"rank{rank}.steps"
+
+    def log_file(self, rank: int) -> Path:
+        return self.artifacts / f"rank{rank}.log"
+
+    def trace_file(self, rank: int) -> Path:
+        return self.artifacts / trace_name(rank)
+
+    def memory_file(self, rank: int) -> Path:
+        return self.artifacts / memory_name(rank)
 
     def write_record(self, record: RunRecord) -> None:
         draft = self.path / "run.json.draft"

@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from recbench.tracking import intervals
+from recbench.tracking.spool import trace_name as trace_name
 
-FOLDER = "profile"
 STEP_PREFIX = "ProfilerStep#"  # What other tools look for.
 WAIT_SPAN = "communication wait"
 
@@ -26,10 +26,6 @@ _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 
 class UnreadableTrace(ValueError):
     pass
-
-
-def trace_name(rank: int) -> str:
-    return f"{FOLDER}/rank{rank}.trace.json.gz"
 
 
 def spans_of(events: pd.DataFrame) -> np.ndarray:

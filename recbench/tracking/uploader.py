@@ -25,19 +25,24 @@ class BackgroundUpload:
     """The training process's handle on the uploader."""
 
     def __init__(self, spool: Spool, uri: str) -> None:
-        search_path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(spool.path), f"--follow={os.getpid()}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             # The URI may hold credentials, so it stays out of the command line and the spool.
-            env=os.environ | {"MLFLOW_TRACKING_URI": uri, "PYTHONPATH": os.pathsep.join(search_path)},
+            env=helper_variables() | {"MLFLOW_TRACKING_URI": uri},
             start_new_session=True,  # Ctrl-C stops the training, not its upload.
         )
 
     def finish(self) -> None:
         # A byte, not just end-of-file: forked loader workers may still hold the pipe open.
         self._process.communicate(b"\n")
+
+
+def helper_variables() -> dict[str, str]:
+    """For a process that has to import this recbench, installed or not."""
+    search_path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
 
 
 def keeping_spool_hint(spool: Spool) -> str:

@@ -1,6 +1,8 @@
 """`recbench fit`, `validate` and `test`: Lightning's own command line, with our defaults and checks."""
 
 import logging
+import os
+import signal
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,15 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from recbench.data import RecData
 from recbench.errors import UsageError
 from recbench.monitor.callback import PerfCallback
+from recbench.parallel.cluster import Cluster, show_lightning
+from recbench.parallel.launch import RankStrategy
+from recbench.parallel.meeting import Meeting
+from recbench.tracking.ranks.link import node_timeout
 from recbench.tracking.spool import Spool
 from recbench.training import checkpoint
 from recbench.training.checks import check_precision
 from recbench.training.config_errors import explain_config_error
+from recbench.training.devices import settle_devices
 from recbench.training.module import RecModule
 from recbench.training.strategy import ShardedStrategy
 
@@ -37,9 +44,12 @@ _IRRELEVANT_WARNINGS = (
 
 
 class RecCLI(LightningCLI):
+    _ends_failed_job = False
+
     def __init__(self, args: list[str] | None = None, spool: Spool | None = None) -> None:
         """Parses `args`, or the process's own, and runs them. A caller that passes `spool` uploads it."""
-        self._spool = spool
+        self._spool, self._cluster = spool, Cluster.detect()
+        show_lightning(self._cluster)
         logging.getLogger("lightning").propagate = False  # TorchRec adds a root handler, which doubles each line.
         for message in _IRRELEVANT_WARNINGS:
             warnings.filterwarnings("ignore", message)
@@ -48,7 +58,7 @@ class RecCLI(LightningCLI):
             RecData,
             subclass_mode_model=True,
             subclass_mode_data=True,
-            trainer_defaults=_TRAINER_DEFAULTS,
+            trainer_defaults=_TRAINER_DEFAULTS | {"num_nodes": self._cluster.nodes if self._cluster else 1},
             seed_everything_default=0,
             save_config_callback=None,  # PerfCallback keeps the config with the run.
             auto_configure_optimizers=False,
@@ -75,6 +85,7 @@ class RecCLI(LightningCLI):
             raise UsageError(explain_config_error(error, self._subcommand_parsers["fit"])) from None
         config = self.config[self.config.subcommand]
         check_precision(config.trainer.precision)  # As asked for: on a CPU, Lightning would swap 16-mixed for bf16.
+        settle_devices(config.trainer, self._cluster)
         if config.ckpt_path and config.ckpt_path not in _CHECKPOINT_KEYWORDS:
             checkpoint.check_exists(Path(config.ckpt_path))
         if not config.ckpt_path and self.config.subcommand != "fit":
@@ -94,7 +105,7 @@ class RecCLI(LightningCLI):
         for callback in callbacks:
             if isinstance(callback, PerfCallback):
                 callback.config_yaml = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
-                callback.borrowed_spool = self._spool
+                callback.borrowed_spool, callback.ends_failed_job = self._spool, self._ends_failed_job
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def _run_subcommand(self, subcommand: str) -> None:
@@ -107,6 +118,8 @@ class RecCLI(LightningCLI):
         """A dry build, so that a mistake is reported once, before any rank or run has started."""
         self.model.trainer = self.datamodule.trainer = self.trainer
         self.trainer.datamodule = self.datamodule  # type: ignore[attr-defined]
+        if isinstance(self.trainer.strategy, RankStrategy):
+            self.trainer.strategy.check()
         self.model.setup(self.subcommand)
         if not isinstance(self.trainer.strategy, ShardedStrategy):
             return  # A benchmark of one part. A RecModule has just refused any other strategy.
@@ -115,6 +128,38 @@ class RecCLI(LightningCLI):
         with torch.device("meta"):
             recommender = self.model.build_recommender(seed=0)
         self.trainer.strategy.plan(recommender, self.datamodule)
+
+
+class Command(RecCLI):
+    """The process's own command line. Nothing else watches over its ranks, so it ends them if one fails."""
+
+    _ends_failed_job = True
+
+    def __init__(self) -> None:
+        cluster = Cluster.detect()
+        self._meeting = Meeting(cluster) if cluster else None
+        self._met = False
+        try:
+            super().__init__()
+        except Exception as error:
+            if isinstance(error, UsageError):
+                self._meet(error)
+            if hasattr(self, "trainer") and self.trainer.strategy.launcher:
+                self.trainer.strategy.launcher.kill(signal.SIGKILL)  # The ranks that have no watcher yet.
+            raise
+
+    def after_instantiate_classes(self) -> None:
+        if self.trainer.num_nodes > 1 and "MASTER_ADDR" not in os.environ:
+            raise UsageError("There is no launcher for trainer.num_nodes. Use torchrun or srun, or set it to 1.")
+        node_timeout()
+        super().after_instantiate_classes()
+        self._meet(None)
+
+    def _meet(self, problem: UsageError | None) -> None:
+        """Or the other nodes would wait for one whose checks have failed."""
+        if self._meeting and not self._met:
+            self._met = True
+            self._meeting.agree(problem)
 
 
 class DryRun(RecCLI):

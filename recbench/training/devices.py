@@ -1,0 +1,66 @@
+"""Fits `trainer.devices` and `trainer.num_nodes` to the launcher, and to the GPUs that there are."""
+
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch.accelerators import CUDAAccelerator
+
+from recbench.errors import UsageError
+from recbench.parallel.cluster import Cluster
+
+_ALL = ("auto", "-1")
+
+
+def settle_devices(trainer: Namespace, cluster: Cluster | None) -> None:
+    """Under a launcher, fills in the devices that the config leaves open."""
+    strategy = trainer.strategy
+    sharing = max(1, strategy.get("init_args.ranks_per_gpu", 1)) if isinstance(strategy, Namespace) else 1
+    if cluster:
+        _follow_launcher(trainer, cluster, sharing)
+    gpus = CUDAAccelerator.auto_device_count() if trainer.accelerator in ("auto", "gpu", "cuda") else 0
+    if gpus:  # With none, `auto` is the CPU, and Lightning refuses the others.
+        check_gpus(_count(trainer.devices) or gpus, sharing, gpus, cluster)
+
+
+def check_gpus(devices: int, sharing: int, gpus: int, cluster: Cluster | None) -> None:
+    if devices <= gpus:
+        return
+    ranks, choices = devices * sharing, f"from 1 to {gpus}" if gpus > 1 else "1"
+    fewer = f"Have {cluster.launcher} start {choices} a node" if cluster else f"Set trainer.devices to {choices}"
+    used = max(count for count in range(1, gpus + 1) if ranks % count == 0)
+    advice = " srun must show each task all of its node's GPUs." if cluster and cluster.launcher == "srun" else ""
+    raise UsageError(
+        f"There are more ranks than GPUs: {ranks} ranks on a node with {gpus} GPU(s). {fewer}, or let gloo ranks share "
+        f"a GPU with trainer.devices={used} and trainer.strategy.ranks_per_gpu={ranks // used}, or set "
+        f"trainer.accelerator to cpu.{advice}"
+    )
+
+
+def _follow_launcher(trainer: Namespace, cluster: Cluster, sharing: int) -> None:
+    here = cluster.ranks_per_node
+    started = f"{cluster.launcher} started {here} rank(s) on each of {cluster.nodes} node(s)"
+    if trainer.num_nodes != cluster.nodes:
+        fix = f"Leave it out, or set it to {cluster.nodes}."
+        raise UsageError(f"trainer.num_nodes is {trainer.num_nodes}, but {started}. {fix}")
+    if here % sharing:
+        divisors = ", ".join(str(count) for count in range(1, here + 1) if here % count == 0)
+        raise UsageError(f"trainer.strategy.ranks_per_gpu is {sharing}, but {started}. Choose from: {divisors}.")
+    asked = _count(trainer.devices)
+    if asked is None:
+        trainer.devices = here // sharing
+    elif asked * sharing != here:
+        fix = f"Set it to auto or {here // sharing}, or start {asked * sharing} rank(s) a node."
+        raise UsageError(f"trainer.devices is {trainer.devices}, but {started}. {fix}")
+
+
+def _count(devices: Any) -> int | None:
+    """None for as many as there are."""
+    if isinstance(devices, list):
+        return len(devices)
+    if (text := str(devices).strip()) in _ALL:
+        return None
+    if "," in text:
+        return len([part for part in text.split(",") if part.strip()])
+    if not text.isdecimal():
+        raise UsageError(f"trainer.devices is auto, a number or a list of GPUs, not {devices!r}.")
+    return int(text)

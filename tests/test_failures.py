@@ -1,0 +1,96 @@
+"""A rank that fails ends its job, is named, and costs neither the rows so far nor a stray process."""
+
+import time
+from pathlib import Path
+
+import pytest
+from helpers import artifact, stored_rows, stored_runs
+from launching import BATCHES, RECBENCH, TORCHRUN, config, mishap, rows_by_rank, run_alone, strategy, write
+from mishaps import STEP
+
+from recbench.tracking.location import spool_root, tracking_uri
+from recbench.tracking.ranks.failures import Failure, State, find_hang, first_failure
+
+TIMEOUT = 6
+IMPATIENT = strategy(timeout=f"0:00:{TIMEOUT:02}")
+BENCHMARK = {"model": {"class_path": "mishaps.AllReduce", "init_args": {}}} | strategy(
+    "recbench.parallel.launch.RankStrategy", timeout=f"0:00:{TIMEOUT:02}"
+)
+SECONDS_TO_END = 10  # As docs/nodes.md states.
+
+
+def check_failed(run, rank, words, steps=STEP):
+    assert (run.info.status, run.data.tags["recbench.failed_rank"]) == ("FAILED", str(rank))
+    assert words in artifact(run, "failure.txt").read_text()
+    assert rows_by_rank(stored_rows(run)) == ([steps] * 2 if steps else [])
+
+
+def seconds_to_end(run, how):
+    return run.info.end_time / 1000 - float(Path(f"{how}.time").read_text())
+
+
+def test_a_cause_is_blamed_before_an_earlier_echo_or_signal():
+    echo, signal, late, early = (
+        Failure(rank, kind, "", when)
+        for rank, (kind, when) in enumerate([("echo", 0), ("signal", 1), ("fault", 3), ("fault", 2)])
+    )
+    assert first_failure([echo, signal, late, early]) is early
+    assert first_failure([echo, signal]) is signal
+
+
+def test_ranks_that_are_all_busy_do_not_hang():
+    assert find_hang({0: State(collectives=5), 1: State(collectives=5)}, 60, 0) is None
+    assert find_hang({0: State(collectives=5), 1: State(finished=True, collectives=9)}, 60, 0) is None
+    timed_out = State(failure=Failure(0, "echo", "", 0, collectives=6))
+    assert find_hang({0: timed_out, 1: State(collectives=6), 2: State(collectives=5)}, 60, 0).rank == 2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("empty_store")
+def test_run_names_each_kind_of_failure_and_goes_on():
+    variants = {
+        "raises": mishap("raises"),
+        "dies": mishap("dies", deaf_peers=True) | {"data.workers": 1},
+        "hangs": mishap("hangs") | BENCHMARK,
+        "freezes": mishap("freezes", rank=0) | IMPATIENT,
+        "unequal": {"data.class_path": "mishaps.UnequalClicks"},
+        "dawdles": mishap("dawdles") | IMPATIENT,
+    }
+    file = write("bad.yaml", {"base": config(**{"trainer.devices": 2}), "variants": variants})
+    code, output = run_alone(*RECBENCH, "run", file)
+    assert code == 1, output
+    runs = {run.info.run_name: run for run in stored_runs("bad")}
+    check_failed(runs["raises"], 1, "failed first: it raised RuntimeError: a planted fault")
+    check_failed(runs["dies"], 1, "failed first: it was killed by SIGKILL")
+    check_failed(runs["hangs"], 1, "time.sleep(3600)")
+    check_failed(runs["freezes"], 0, "hangs, and does not answer")
+    check_failed(runs["unequal"], 1, f"Rank 1 has {BATCHES - 1} training batches, and rank 0 has {BATCHES}", steps=0)
+    assert (runs["dawdles"].info.status, rows_by_rank(stored_rows(runs["dawdles"]))) == ("FINISHED", [BATCHES] * 2)
+    assert (output.count("failed first"), "closed by peer" in output) == (5, False)
+    seconds = {how: seconds_to_end(runs[how], how) for how in ("raises", "dies", "hangs", "freezes")}
+    print(seconds)
+    assert max(seconds["raises"], seconds["dies"]) < SECONDS_TO_END
+    assert all(TIMEOUT < seconds[how] < 1.25 * TIMEOUT + SECONDS_TO_END for how in ("hangs", "freezes"))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("empty_store")
+@pytest.mark.parametrize(
+    ("launcher", "how", "settings", "words"),
+    [
+        ("lightning", "dies", {"deaf_peers": True}, "died without a Python error"),
+        ("torchrun", "hangs", {}, "time.sleep(3600)"),
+    ],
+)
+def test_fit_ends_and_names_the_rank(launcher, how, settings, words):
+    overrides = mishap(how, **settings) | IMPATIENT | {"trainer.devices": 2, "data.workers": 1}
+    start = RECBENCH if launcher == "lightning" else [*TORCHRUN, "--standalone", "--nproc-per-node=2", *RECBENCH[1:]]
+    code, output = run_alone(*start, "fit", "--config", write("config.yaml", config(**overrides)))
+    ended = time.time()
+    assert code == 1, output
+    (run,) = stored_runs("recbench")
+    check_failed(run, 1, words)
+    assert f"recbench: {run.data.tags['recbench.failure']}" in output
+    print(seconds_to_end(run, how), ended - float(Path(f"{how}.time").read_text()))
+    assert seconds_to_end(run, how) < SECONDS_TO_END + (1.25 * TIMEOUT if how == "hangs" else 0)
+    assert not list(spool_root(tracking_uri()).iterdir())
