@@ -133,7 +133,7 @@ class Study:
         finally:
             failure = watch.failure and _with_log(watch.failure, spool)
             summary, run_id = self._upload(spool, failure, variant, repeat, store)
-        return Outcome(summary, failure and str(failure), run_id)
+        return Outcome(summary, str(failure) if failure else None, run_id)
 
     def follow(self, variant: str) -> Failure | None:
         """This agent's part in the leader's `run`."""

@@ -1,0 +1,279 @@
+"""Under torchrun and srun, on nodes that share no files."""
+
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from helpers import recbench
+from jsonargparse import Namespace
+from launching import (
+    BATCHES,
+    RECBENCH,
+    TORCHRUN,
+    config,
+    free_port,
+    job,
+    mishap,
+    rows_by_rank,
+    srun_variables,
+    write,
+)
+from mishaps import STEP
+from network import two_nodes
+
+from recbench.errors import UsageError
+from recbench.parallel.cluster import Cluster
+from recbench.tracking.ranks import link
+from recbench.tracking.ranks.shipping import FILE, Shipper, store_part
+from recbench.tracking.spool import Spool
+from recbench.tracking.store import Store
+from recbench.tracking.trace import Trace
+from recbench.training.devices import check_gpus, settle_devices
+
+SERVER = "http://127.0.0.1:5000"  # In the first node's namespace, so the second cannot reach it.
+OWN_PROJECT = """
+from lightning.pytorch import Trainer
+from lightning.pytorch.demos import BoringModel
+from recbench import PerfCallback
+
+settings = {"max_steps": 5, "logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+Trainer(num_nodes=2, devices=1, strategy="ddp", callbacks=[PerfCallback("own")], **settings).fit(BoringModel())
+"""
+
+
+def cluster(ranks_per_node=4):
+    return Cluster("torchrun", 0, 2 * ranks_per_node, 0, ranks_per_node, "first", 1)
+
+
+def trainer(ranks_per_gpu=1, **settings):
+    strategy = Namespace(init_args=Namespace(ranks_per_gpu=ranks_per_gpu))
+    return Namespace({"accelerator": "cpu", "devices": "auto", "num_nodes": 2, "strategy": strategy} | settings)
+
+
+def test_srun_is_read_only_within_a_step_of_several_tasks():
+    variables = srun_variables(11, 3, 8, "gpu[007-009,012]", 99)
+    assert Cluster.detect(variables) == Cluster("srun", 11, 24, 3, 8, "gpu007", 99)
+    assert Cluster.detect(variables | {"SLURM_STEP_NUM_TASKS": "1"}) is None
+    assert Cluster.detect({name: value for name, value in variables.items() if "STEP" not in name}) is None
+    within = {"TORCHELASTIC_RUN_ID": "a", "RANK": "5", "WORLD_SIZE": "6", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+    assert Cluster.detect(variables | within | {"MASTER_ADDR": "b"}) == Cluster("torchrun", 5, 6, 1, 2, "b", 99)
+    assert "--ntasks-per-node" in str(Cluster.detect(variables | {"SLURM_LOCALID": "0"}).layout_problem())
+
+
+@pytest.mark.parametrize(("settings", "devices"), [({}, 4), ({"devices": -1}, 4), ({"ranks_per_gpu": 2}, 2)])
+def test_the_launcher_gives_the_devices(settings, devices):
+    settle_devices(settled := trainer(**settings), cluster())
+    assert settled.devices == devices
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"devices": [0, 1]}, "Set it to auto or 4, or start 2 rank"),
+        ({"num_nodes": 1}, "Leave it out, or set it to 2"),
+        ({"ranks_per_gpu": 3}, "Choose from: 1, 2, 4"),
+    ],
+)
+def test_a_config_that_contradicts_the_launcher_is_refused(settings, message):
+    with pytest.raises(UsageError, match=message):
+        settle_devices(trainer(**settings), cluster())
+
+
+def test_more_ranks_than_gpus_are_refused_with_the_choices():
+    check_gpus(devices=4, sharing=2, gpus=4, cluster=None)
+    with pytest.raises(UsageError, match=r"from 1 to 4.*devices=3 and trainer.strategy.ranks_per_gpu=2"):
+        check_gpus(devices=6, sharing=1, gpus=4, cluster=None)
+
+
+@pytest.mark.gpu
+def test_fit_refuses_more_ranks_than_gpus():
+    file = write("config.yaml", config(**{"trainer.accelerator": "cuda", "trainer.devices": 64}))
+    assert "ranks_per_gpu" in recbench("fit", "--config", file, status=2)[1]
+
+
+def test_files_arrive_in_parts_and_only_where_rank_0_puts_them(tmp_path):
+    theirs, ours = Spool(tmp_path / "theirs"), Spool(tmp_path / "ours")
+    for spool in (theirs, ours):
+        spool.create()
+    listener = link.listen(nodes=1)
+    address = listener.getsockname()
+    with socket.create_connection(address) as stray, ThreadPoolExecutor() as pool:
+        stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        accepted = pool.submit(link.accept, listener, "token", 2)
+        other_job, sender = link.connect(*address, "other", 1), link.connect(*address, "token", 1)
+        assert other_job.receive(10).kind == link.LOST
+    shipper, content = Shipper(theirs, 1, sender), b""
+    for part in (b"first", bytes(link.MOST_BYTES + 1)):
+        theirs.steps_file(1).write_bytes(content := content + part)
+        shipper.ship()
+    sender.send(FILE, ["../elsewhere", 0], b"x")
+    sender.close()
+    while (message := accepted.result()[1].receive(10)).kind == FILE:
+        store_part(ours, 1, message)
+    assert ours.steps_file(1).read_bytes() == content
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == {ours.steps_file(1), theirs.steps_file(1)}
+
+
+def test_bisect_refuses_a_launcher(monkeypatch):
+    for name, value in srun_variables(0, 1, 2, "127.0.0.1", 1).items():
+        monkeypatch.setenv(name, value)
+    assert "without srun" in recbench("bisect", "smoke", "--good=a", "--bad=b", status=2)[1]
+
+
+@pytest.mark.slow
+def test_a_dry_run_prints_what_would_start_and_leaves_nothing():
+    with job() as launched:
+        options = ["--size=small", "--variant=base", "--dry-run", "--set=env.MY_TOKEN=hunter2"]
+        launched.start([*TORCHRUN, "--standalone", "--nproc-per-node=1", *RECBENCH[1:], "run", "dlrm", *options])
+        (code,), (output,) = launched.wait()
+    assert code == 0, output
+    row = next(line.split() for line in output.splitlines() if line.startswith("base "))
+    assert row == ["base", "3", "1", "1", "cpu", "gloo", sys.executable, "MY_TOKEN=(hidden)"]
+    assert all(words in output for words in ("small size", "by torchrun", "mlruns/mlflow.db"))
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["run", "fit"])
+def test_a_check_that_fails_on_one_node_ends_all_with_2(command, tmp_path):
+    port = free_port()
+    with job() as launched:
+        for rank, settings in enumerate([config(), config(**{"trainer.devices": 3})]):
+            (folder := tmp_path / str(rank)).mkdir()
+            file = write(folder / "job.yaml", {"base": settings} if command == "run" else settings)
+            arguments = [file] if command == "run" else ["--config", file]
+            launched.start([*RECBENCH, command, *arguments], folder, **srun_variables(rank, 2, 1, "127.0.0.1", port))
+        codes, outputs = launched.wait()
+    assert codes == [2, 2], outputs
+    assert all("trainer.devices is 3, but srun started 1 rank(s) on each of 2" in output for output in outputs)
+    assert f"Rank 1 on {socket.gethostname()}" in outputs[0]
+    assert not list(tmp_path.glob("*/mlruns"))
+
+
+class Site:
+    """Two nodes, and an MLflow server whose files the tests read."""
+
+    def __init__(self, nodes, folder):
+        self.nodes, self._folder = nodes, folder
+
+    def torchrun(self, launched, *command, **variables):
+        for number, node in enumerate(self.nodes):
+            place = ["--nnodes=2", f"--node-rank={number}", f"--master-addr={self.nodes[0].address}"]
+            node.start(launched, [*TORCHRUN, *place, *command], MLFLOW_TRACKING_URI=SERVER, **variables)
+
+    def srun(self, launched, *command, **variables):
+        for rank, node in enumerate(self.nodes):
+            place = srun_variables(rank, 2, 1, self.nodes[0].address, 15000)
+            node.start(launched, command, MLFLOW_TRACKING_URI=SERVER, **place, **variables)
+
+    def write(self, name, content):
+        return [write(node.folder / name, content) for node in self.nodes][0]  # noqa: RUF015
+
+    def runs(self, experiment):
+        client = Store(f"sqlite:///{self._folder}/mlflow.db").client
+        return client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+
+    def artifact(self, run, name):
+        return self._folder / "artifacts" / run.info.artifact_uri.removeprefix("mlflow-artifacts:/") / name
+
+    def rows(self, run):
+        return pd.read_parquet(self.artifact(run, "steps.parquet"))
+
+    def spools(self):
+        return [len(list(node.folder.glob("mlruns/spool/*"))) for node in self.nodes]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, store_file):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "mlflow.db").write_bytes(store_file.read_bytes())
+    with two_nodes(folder) as nodes, job() as server:
+        store = [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--artifacts-destination={folder}/artifacts"]
+        command = [sys.executable, "-m", "mlflow", "server", "--workers=1", *store]
+        nodes[0].start(server, command, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+        probe = nodes[0].inside([sys.executable, "-c", "import socket; socket.create_connection(('127.0.0.1', 5000))"])
+        deadline = time.monotonic() + 120
+        while subprocess.run(probe, capture_output=True).returncode:
+            assert time.monotonic() < deadline, server.outputs()
+            time.sleep(1)
+        yield Site(nodes, folder)
+
+
+@pytest.mark.slow
+def test_run_on_two_nodes_gives_each_repeat_one_run_with_every_ranks_files(site):
+    variants = {"traced": {"perf.profile_steps": 2}, "raises": mishap("raises", deaf_peers=True)}
+    file = site.write("pair.yaml", {"repeats": 2, "base": config(), "variants": variants})
+    with job() as launched:
+        site.torchrun(launched, *RECBENCH[1:], "run", file)
+        codes, outputs = launched.wait()
+    assert codes == [1, 1], outputs
+    assert ["In MLflow" in output for output in outputs] == [True, False], outputs
+    assert all("failed first: it raised RuntimeError: a planted fault" in output for output in outputs)
+    runs = site.runs("pair")
+    ends = sorted((run.info.run_name, run.info.status, rows_by_rank(site.rows(run))) for run in runs)
+    assert ends == [("raises", "FAILED", [STEP] * 2)] * 2 + [("traced", "FINISHED", [BATCHES] * 2)] * 2
+    for run in runs:
+        assert (run.data.params["trainer.num_nodes"], run.data.params["trainer.devices"]) == ("2", "1")
+        assert "GLOBAL_RANK: 1" in site.artifact(run, "rank1.log").read_text()
+        if run.info.run_name == "traced":
+            Trace.read(site.artifact(run, "profile/rank1.trace.json.gz"))
+    assert site.spools() == [0, 0]
+
+
+@pytest.mark.slow
+def test_the_callback_alone_gathers_the_rows_of_two_nodes(site):
+    for node in site.nodes:
+        (node.folder / "own.py").write_text(OWN_PROJECT)
+    with job() as launched:
+        site.torchrun(launched, "own.py")
+        codes, outputs = launched.wait()
+    assert codes == [0, 0], outputs
+    (run,) = site.runs("own")
+    assert (run.info.status, rows_by_rank(site.rows(run)), site.spools()) == ("FINISHED", [5, 5], [0, 0])
+
+
+@pytest.mark.slow
+def test_fit_on_two_nodes_gives_one_run(site):
+    file = site.write("fit.yaml", config(**{"perf": {"experiment": "fit", "profile_steps": 2}}))
+    with job() as launched:
+        site.srun(launched, *RECBENCH, "fit", "--config", file)
+        codes, outputs = launched.wait()
+    assert codes == [0, 0], outputs
+    (run,) = site.runs("fit")
+    assert (run.info.status, rows_by_rank(site.rows(run)), site.spools()) == ("FINISHED", [BATCHES] * 2, [0, 0])
+    assert run.data.metrics["samples.mean"] == 16
+    Trace.read(site.artifact(run, "profile/rank1.trace.json.gz"))
+
+
+@pytest.mark.slow
+def test_a_node_that_vanishes_ends_the_job_and_its_rows_so_far_are_kept(site):
+    file = site.write("cut.yaml", config(**mishap("hangs"), **{"perf.experiment": "cut"}))
+    first, second = site.nodes
+    with job() as launched:
+        site.srun(launched, *RECBENCH, "fit", "--config", file, RECBENCH_NODE_TIMEOUT="5")
+        deadline = time.monotonic() + 180
+        while not (second.folder / "hangs.time").exists():
+            assert time.monotonic() < deadline, launched.outputs()
+            time.sleep(0.2)
+        time.sleep(1.5)
+        second.unplug()  # No socket is closed, so gloo would wait for half an hour.
+        cut = time.time()
+        try:
+            codes, outputs = launched.wait()
+        finally:
+            second.plug_in()
+    assert codes == [1, 1], outputs
+    (run,) = site.runs("cut")
+    assert (run.info.status, rows_by_rank(site.rows(run))) == ("FAILED", [STEP] * 2)
+    assert run.data.tags["recbench.failure"].endswith("vanished: nothing was heard from it for 5 s.")
+    assert run.data.tags["recbench.failed_rank"] == "1"
+    print(run.info.end_time / 1000 - cut, time.time() - cut)
+    assert run.info.end_time / 1000 - cut < 5 + 10
+    (kept,) = second.folder.glob("mlruns/spool/*")
+    assert str(kept) in outputs[1]
+    assert not list(first.folder.glob("mlruns/spool/*"))
