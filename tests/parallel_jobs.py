@@ -3,7 +3,9 @@
 import itertools
 import os
 import sys
+import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import rank_jobs
@@ -76,8 +78,6 @@ def train(ranks=1, parallelism=None, settings=None, device="cpu", odd=False, rul
     sharing = {"ranks_per_gpu": ranks} if device == "cuda" else {}
     module.tables["action"] = Table(16, sharding="data_parallel")
     module.tables["user"] = Table(8, placement="host") if sharing else Table(8, sharding="table_wise")
-    if odd:
-        trainer["limit_val_batches"] = 0
 
     first, perf = FirstGradients(), spooling_callback()
     strategy = rank_jobs.SameStart(**sharing, **parallelism or {})
@@ -127,8 +127,40 @@ def on_four_ranks():
     return found
 
 
+class Syncs(Callback):
+    """Where this thread waits for the GPU in the steps after the first, and whether their batches were pinned."""
+
+    def __init__(self):
+        self.places, self.pinned = [], []
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 1:
+            module._pipeline._next_batch = partial(self.watch, module._pipeline._next_batch)
+        self.catching = warnings.catch_warnings(record=True)
+        self.caught = self.catching.__enter__()
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn" if index else "default")
+
+    def on_train_batch_end(self, *_):
+        torch.cuda.set_sync_debug_mode("default")
+        self.catching.__exit__()
+        files = [each.filename for each in self.caught if "called a synchronizing" in str(each.message)]
+        self.places += [file for file in files if not file.endswith("helpers.py")]  # Which reads the loss.
+
+    def watch(self, next_batch, batches):
+        if batch := next_batch(batches):
+            tensors = batch.ids.values(), batch.ids.lengths(), batch.item_counts, batch.timestamps, batch.labels
+            self.pinned += [each.is_pinned() for each in tensors if len(each)]
+        return batch
+
+
 def sharing_a_gpu():
     found = {case: train(2, *settings, device="cuda") for case, settings in ON_TWO.items()}
+    plain = {"plain": ({}, {"pipeline": "prefetch"})}
+    for case in ("plain", "balance-prefetch", "tensor-balance", "context-2x1-balance"):
+        syncs = Syncs()
+        train(2, *(ON_TWO | plain)[case], device="cuda", callbacks=[syncs], max_epochs=1, limit_val_batches=0)
+        found[case, "syncs"] = syncs.places, syncs.pinned
     for case in ("sequence-balance", "tensor", "context-1x2"):
         found[case, "bf16"] = train(2, *ON_TWO[case], device="cuda", precision="bf16-mixed")
     mask = make_mask([1, 0, 1500, 2, 5, 0, 777, 1], "cuda")

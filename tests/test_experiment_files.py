@@ -107,6 +107,14 @@ def test_shipped_experiments_can_be_built(name):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
+        ({"trainer.strategy.tensor_parallel.size": 3, "trainer.devices": 6}, "divide the 2 heads. Choose from: 1, 2 "),
+        ({"trainer.strategy.context_parallel.size": 4, "trainer.devices": 2}, "the 2 rank.*product from: 1, 2"),
+        ({"trainer.strategy.context_parallel": {"size": 2, "backward": "2x2"}}, "backward is '2x2'.*from: 1x2, 2x1"),
+        ({"trainer.strategy.tensor_parallel.sequence": True}, "Raise tensor_parallel.size"),
+        ({"trainer.strategy.tensor_parallel.sise": 2}, "Did you mean 'tensor_parallel.size'"),
+        ({"trainer.strategy.context_parallel.size": 2, "model.attention": "ReferenceAttention"}, "no `blocks` method"),
+        ({"trainer.strategy.ranks_per_gpu": 2}, "no GPU to share"),
+        ({"model.tables.item.sharding": "table_row_wise"}, "table_wise.*row_wise.*column_wise.*data_parallel"),
         ({"model.pipline": "base"}, "'pipline' under model. Did you mean 'pipeline'"),
         ({"model.network.layrs": 1}, "Did you mean 'network.layers'"),
         ({"model.tables.item.dynamc": True}, "Did you mean 'dynamic'"),

@@ -111,3 +111,14 @@ def test_two_ranks_that_share_a_gpu_train_like_one_cpu(sharing):
         assert mean_losses(sharing, (case, "bf16")) == pytest.approx(alone()["losses"], rel=2e-2)
     for rank, key in itertools.product(sharing, itertools.product(("TritonHSTU", "FlashSoftmax"), ("1x2", "2x1"))):
         assert rank[f"{key[0]}Blocks", key[1]] < 8e-3, key
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["balance-prefetch", "tensor-balance", "context-2x1-balance"])
+def test_no_sync_is_added_to_torchrecs_own_and_batches_stay_pinned(sharing, case):
+    for rank in sharing:
+        (places, pinned), (plain_places, _) = rank[case, "syncs"], rank["plain", "syncs"]
+        assert places == plain_places
+        assert places
+        assert pinned
+        assert all(pinned)

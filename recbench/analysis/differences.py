@@ -63,6 +63,8 @@ def workload_difference(baseline: Group, candidate: Group) -> str | None:
     if not baseline.ranked or not candidate.ranked:
         return None
     runs = baseline.ranked[0], candidate.ranked[0]
+    if runs[0].json("benchmark").get("workload") != runs[1].json("benchmark").get("workload"):
+        return "their workload differs (in what is benchmarked)"
     common = min(len(run.steps) for run in runs)
     for column in ("samples", "tokens"):
         if all(column in run.steps for run in runs):

@@ -14,7 +14,9 @@ STEPS_FOR_A_TAIL = 20
 
 _STEPS_TO_DIVERGE = 3
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
-_MORE_IS_BETTER = re.compile(r"_per_s$|^tflops$|^mfu$|hit_rate|cache_hits|auc|hr_at|ndcg|^val.*acc|accuracy|recall")
+_MORE_IS_BETTER = re.compile(
+    r"_per_s$|^tflops$|^mfu$|hidden_share|hit_rate|cache_hits|auc|hr_at|ndcg|^val.*acc|accuracy|recall"
+)
 
 
 @dataclass(frozen=True)

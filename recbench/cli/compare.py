@@ -8,7 +8,7 @@ from recbench.analysis.comparison import Verdicts, compare_all
 from recbench.analysis.output import data, markdown, tables
 from recbench.analysis.selection import pair_with_baselines, select, select_experiment, tell_apart
 from recbench.cli.terminal import log, results, text
-from recbench.cli.verdicts import log_to_mlflow, print_section, print_verdicts, warn
+from recbench.cli.verdicts import log_to_mlflow, print_benchmarks, print_section, print_verdicts, warn
 from recbench.errors import UsageError, require_threshold
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
@@ -28,6 +28,7 @@ def main(args: Namespace) -> int:
     elif args.csv:
         print(data.verdicts_csv(verdicts), end="")
     else:
+        print_benchmarks(verdicts.groups)
         print_verdicts(verdicts)
         print_section(results(), "What differs", tables.difference_table(verdicts))
     warn(verdicts.warnings)

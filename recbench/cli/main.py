@@ -41,6 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_compare(commands)
     _add_explain(commands)
     _add_bisect(commands)
+    _add_plan(commands)
     commands.add_parser("list", help="list the experiments")
     ui = commands.add_parser("ui", help="start the MLflow UI on this machine", allow_abbrev=False)
     ui.add_argument("--port", type=int, default=_DEFAULT_PORT, help="default: %(default)s")
@@ -50,11 +51,15 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_experiment_arguments(command: argparse.ArgumentParser) -> None:
+    _add_config_arguments(command, "full with a GPU, small without")
+    command.add_argument("--profile", action="store_true", help="trace the last steps of every run, for `explain`")
+
+
+def _add_config_arguments(command: argparse.ArgumentParser, default_size: str) -> None:
     command.add_argument("experiment", metavar="NAME|FILE", help="a name from `recbench list`, or an experiment file")
-    command.add_argument("--size", choices=["small", "full"], help="default: full with a GPU, small without")
+    command.add_argument("--size", choices=["small", "full"], help=f"default: {default_size}")
     command.add_argument("--data", metavar="PATH", help="the data file; short for --set data.path=PATH")
     command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a config key")
-    command.add_argument("--profile", action="store_true", help="trace the last steps of every run, for `explain`")
 
 
 def _add_threshold(command: argparse.ArgumentParser) -> None:
@@ -100,6 +105,18 @@ def _add_bisect(commands: "argparse._SubParsersAction") -> None:
     bisect.add_argument("--repeats", metavar="N", type=int, help=meaning)
     _add_threshold(bisect)
     _add_experiment_arguments(bisect)
+
+
+def _add_plan(commands: "argparse._SubParsersAction") -> None:
+    plan = commands.add_parser("plan", help="estimate what an experiment needs on N GPUs", allow_abbrev=False)
+    plan.add_argument("--gpus", metavar="N", type=int, required=True, help="one for each rank")
+    plan.add_argument("--variant", metavar="A", help="the variant to plan (default: the first)")
+    plan.add_argument("--gpus-per-node", metavar="N", type=int, default=8, help="default: %(default)s")
+    plan.add_argument("--gpu-memory", metavar="GIB", type=float, default=79.2, help="default: an H100's %(default)s")
+    plan.add_argument("--host-memory", metavar="GIB", type=float, default=1024, help="of a node (default: %(default)s)")
+    plan.add_argument("--json", action="store_true", help="print JSON")
+    _add_config_arguments(plan, "full")
+    plan.set_defaults(profile=False)
 
 
 def main() -> int:

@@ -29,6 +29,8 @@ _COLUMNS = (
     _Column("forward\nms", ("lookup_forward_ms.mean",), ",.2f", optional=True),
     _Column("backward\nms", ("lookup_backward_ms.mean",), ",.2f", optional=True),
     _Column("Cache\nhits", ("cache_hit_rate.mean",), ".1%", optional=True),
+    _Column("Imbalance\nbefore", ("imbalance_before.mean",), ".3f", optional=True),
+    _Column("after", ("imbalance_after.mean",), ".3f", optional=True),
     _Column("GPU P90\nms", ("gpu_ms.p90",), ",.2f"),
     _Column("CPU P90\nms", ("cpu_ms.p90",), ",.2f"),
     _Column("Samples\na second", ("samples_per_s",), ",.0f"),

@@ -26,7 +26,7 @@ class TensorParallel:
     size: int = 1
     sequence: bool = False
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         require_at_least(1, **{"tensor_parallel.size": self.size})
         if self.sequence and self.size == 1:
             raise UsageError("tensor_parallel.sequence needs a group to split tokens over. Raise tensor_parallel.size.")
@@ -51,7 +51,7 @@ class ContextParallel:
     output_dtype: TransitDtype | None = None
     gradient_dtype: TransitDtype = "fp32"
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         require_at_least(1, **{"context_parallel.size": self.size})
         self.splits()
 

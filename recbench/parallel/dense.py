@@ -24,6 +24,10 @@ class Parallelism:
     tensor: TensorParallel = TensorParallel()
     context: ContextParallel = ContextParallel()
 
+    def __post_init__(self) -> None:
+        self.tensor.check()
+        self.context.check()
+
     @property
     def group_size(self) -> int:
         """The ranks that work on each other's batches."""

@@ -29,6 +29,9 @@ class PlannedShard(NamedTuple):
     hbm: float
     host: float
     ms: float
+    state: float = 0
+    buffers: float = 0
+    """The parts of `hbm` that are the optimizer's, and that grow with the batch."""
 
 
 class PlannedTable(NamedTuple):
@@ -57,20 +60,37 @@ class Estimator(NamedTuple):
         mapped = rows * table.dynamic + share.of(spec.waiting_rows) + share.of(spec.cache_rows)
         staged = ids * layout.without_state().row_bytes * (table.placement == "host")
 
-        near = near_rows * layout.row_bytes + mapped * MAP_BYTES_PER_ROW + ids * _WORKING_BYTES_PER_ID
+        near = near_rows * layout.row_bytes + mapped * MAP_BYTES_PER_ROW
+        buffers = ids * _WORKING_BYTES_PER_ID + staged + 2 * results
         far = 0 if table.placement == "device" else rows * layout.row_bytes
         crossing = 2 * ids * layout.row_bytes * (1 - near_rows / rows)
-        cost = self._cost(near + staged + 2 * results, far, ids * (8 * spec.dim + 2 * layout.row_bytes), crossing)
+        cost = self._cost(near + buffers, far, ids * (8 * spec.dim + 2 * layout.row_bytes), crossing)
         offset = [0, spec.columns.start] if len(owners) == 1 else None
         kernel = ("dynamic_" if table.dynamic else "static_") + table.placement
-        shards = [PlannedShard(rank, offset, [rows, spec.dim], *cost) for rank in owners]
+        parts = self._on_gpu(near_rows * _state_bytes(layout), buffers)
+        shards = [PlannedShard(rank, offset, [rows, spec.dim], *cost, *parts) for rank in owners]
         return PlannedTable(spec.name, collection, table.sharding or "row_wise", kernel, shards)
 
     def replicated(self, collection: str, spec: TableSpec) -> PlannedTable:
-        size = spec.rows * (Layout(spec.dim, torch.float32, self.optimizer).row_bytes + 4 * spec.dim)  # With gradients.
+        layout = Layout(spec.dim, torch.float32, self.optimizer)
+        size = spec.rows * (layout.row_bytes + 4 * spec.dim)  # With gradients.
         cost = self._cost(size, 0, 2 * size + self._ids(spec) * 8 * spec.dim, 0)
-        shards = [PlannedShard(rank, [0, 0], [spec.rows, spec.dim], *cost) for rank in range(self.ranks)]
+        parts = self._on_gpu(spec.rows * _state_bytes(layout), 0)
+        shards = [PlannedShard(rank, [0, 0], [spec.rows, spec.dim], *cost, *parts) for rank in range(self.ranks)]
         return PlannedTable(spec.name, collection, "data_parallel", "dense", shards)
+
+    def itemized(self, table: PlannedTable, spec: TableSpec) -> PlannedTable:
+        """One of TorchRec's, whose planner gives only each shard's total."""
+        shards = []
+        for shard in table.shards:
+            rows, layout = shard.shape[0], Layout(shard.shape[1], spec.table.torch_dtype, self.optimizer)
+            beyond_rows = max(0, shard.hbm - rows * layout.without_state().row_bytes)
+            state = min(beyond_rows, rows * 4 * layout.state_words)
+            shards.append(shard._replace(state=state, buffers=beyond_rows - state))
+        return table._replace(shards=shards)
+
+    def _on_gpu(self, state: float, buffers: float) -> tuple[float, float]:
+        return (state, buffers) if self.device.type == "cuda" else (0, 0)
 
     def _ids(self, spec: TableSpec) -> float:
         return self.workload.batch_size * self.workload.ids_per_sample.get(spec.name, 1.0)
@@ -94,6 +114,10 @@ def describe_plan(tables: list[PlannedTable], ranks: int) -> dict[str, Any]:
         "ranks": [{"rank": rank, **totals} for rank, totals in enumerate(by_rank)],
         "imbalance": {name: round(max(values) / fmean(values), 3) for name, values in figures.items() if any(values)},
     }
+
+
+def _state_bytes(layout: Layout) -> int:
+    return layout.row_bytes - layout.without_state().row_bytes
 
 
 def _describe_table(table: PlannedTable) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from recbench.embeddings.specs import TableSpec
 from recbench.errors import UsageError
 from recbench.parallel.estimates import Estimator, PlannedShard, PlannedTable, Workload, describe_plan
 
-_SHARE_KEPT_FOR_THE_MODEL = 0.15
+SHARE_KEPT_FOR_THE_MODEL = 0.15
 _MAX_ROWS_IN_A_STORE = 2**31 - 1
 _GIB = 2**30
 
@@ -33,6 +33,13 @@ class Plan(NamedTuple):
     owners: dict[str, range]
     """The ranks of each stored collection."""
     description: dict[str, Any]
+    tables: list[PlannedTable]
+
+
+class Memory(NamedTuple):
+    gpu: int | None
+    host: int
+    """Of a machine."""
 
 
 class _Machine(NamedTuple):
@@ -44,11 +51,20 @@ class _Machine(NamedTuple):
     """For each rank."""
 
 
-def plan_sharding(module: nn.Module, device: torch.device, ranks: int, local_ranks: int, workload: Workload) -> Plan:
-    """For a module that holds `Tables`. Nothing is allocated."""
+def plan_sharding(
+    module: nn.Module,
+    device: torch.device,
+    ranks: int,
+    local_ranks: int,
+    workload: Workload,
+    memory: Memory | None = None,
+) -> Plan:
+    """For a module that holds `Tables`, and by default for machines like this one. Nothing is allocated."""
     (tables,) = (part for part in module.modules() if isinstance(part, Tables))
-    hbm = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-    machine = _Machine(device, ranks, local_ranks, hbm, usable_host_bytes() // local_ranks)
+    if memory is None:
+        hbm = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        memory = Memory(hbm, usable_host_bytes())
+    machine = _Machine(device, ranks, local_ranks, memory.gpu, memory.host // local_ranks)
     owners = _choose_owners(tables, ranks)
     estimator = Estimator(workload, tables.optimizer.name, tables.pooled, device, ranks)
     ours = [
@@ -59,7 +75,8 @@ def plan_sharding(module: nn.Module, device: torch.device, ranks: int, local_ran
     ]
     left = _room_left(machine, ours, tables)
     fused, theirs = _plan_fused(module, tables, left, workload)
-    return Plan(fused, owners, describe_plan([*theirs, *ours], ranks))
+    planned = [*(estimator.itemized(table, tables.specs[table.name]) for table in theirs), *ours]
+    return Plan(fused, owners, describe_plan(planned, ranks), planned)
 
 
 def check_shared_gpu(tables: Tables) -> None:
@@ -92,13 +109,13 @@ def _room_left(machine: _Machine, planned: list[PlannedTable], tables: Tables) -
     by_machine = max(
         sum(host[first : first + machine.local_ranks]) for first in range(0, len(host), machine.local_ranks)
     )
-    if by_machine > (room := machine.host * machine.local_ranks * (1 - _SHARE_KEPT_FOR_THE_MODEL)):
+    if by_machine > (room := machine.host * machine.local_ranks * (1 - SHARE_KEPT_FOR_THE_MODEL)):
         spec = tables.specs[max(shards, key=lambda pair: pair[1].host)[0].name]
         raise UsageError(
             f"The tables do not fit in host memory: they take {by_machine / _GIB:,.1f} GiB of the {room / _GIB:,.1f} "
             f"that a machine can spare. Lower {spec.setting}.rows or its dim, set its dtype to fp16, or add machines."
         )
-    if machine.hbm and max(hbm) > (room := machine.hbm * (1 - _SHARE_KEPT_FOR_THE_MODEL)):
+    if machine.hbm and max(hbm) > (room := machine.hbm * (1 - SHARE_KEPT_FOR_THE_MODEL)):
         spec = tables.specs[max(shards, key=lambda pair: pair[1].hbm)[0].name]
         raise UsageError(
             f"The tables do not fit on the GPU: they take {max(hbm) / _GIB:,.1f} GiB of the {room / _GIB:,.1f} that "
@@ -109,7 +126,7 @@ def _room_left(machine: _Machine, planned: list[PlannedTable], tables: Tables) -
         if len(specs) * max(shard.shape[0], specs[0].waiting_rows // len(table.shards)) > _MAX_ROWS_IN_A_STORE:
             raise UsageError(f"{specs[0].setting} has over 2^31 rows on one rank. Lower its rows, or add ranks.")
     # The planner keeps its share of whatever it is given, so what is taken here is scaled to match.
-    scale = 1 / (1 - _SHARE_KEPT_FOR_THE_MODEL)
+    scale = 1 / (1 - SHARE_KEPT_FOR_THE_MODEL)
     return machine._replace(
         hbm=machine.hbm and max(1, machine.hbm - math.ceil(max(hbm) * scale)),
         host=max(1, machine.host - by_machine // machine.local_ranks),
@@ -127,7 +144,7 @@ def _plan_fused(
     planner = EmbeddingShardingPlanner(
         Topology(ranks, device.type, hbm_cap=hbm, ddr_cap=host, local_world_size=local_ranks),
         workload.batch_size,
-        storage_reservation=FixedPercentageStorageReservation(_SHARE_KEPT_FOR_THE_MODEL),
+        storage_reservation=FixedPercentageStorageReservation(SHARE_KEPT_FOR_THE_MODEL),
         constraints={spec.name: _constraints(spec, ranks, workload.ids_per_sample) for spec in specs},
         stats=[chosen],
         debug=False,

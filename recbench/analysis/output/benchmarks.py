@@ -10,7 +10,7 @@ from recbench.analysis.metrics import value_of
 from recbench.analysis.output.tables import ABSENT, Cell, Table, number
 from recbench.analysis.splits import TRANSFERS, Split, best_split, transfer_ms
 
-_COLLECTIVE_COLUMNS = {"latency_ms": "Latency ms", "algbw_gb_per_s": "algbw GB/s", "busbw_gb_per_s": "busbw GB/s"}
+_COLLECTIVE_COLUMNS = ("latency_ms", "bytes", "algbw_gb_per_s", "busbw_gb_per_s")
 _OVERLAP_COLUMNS = {"comm_alone_ms": "Exchange alone ms", "compute_alone_ms": "Compute alone ms"}
 _OVERLAP_COLUMNS |= {"together_ms": "Together ms"}
 _HOP_HEADERS = {"q": "Q", "kv": "KV", "out": "Output", "dqol": "dO/Q/O/LSE", "dq": "dQ", "dkv": "dKV"}
@@ -35,13 +35,17 @@ def best_splits(group: Group) -> dict[str, Split]:
 
 
 def _collectives(groups: list[Group]) -> Section:
-    rows = [
-        [Cell(group.name), Cell(size), *(Cell(number(_mean(group, f"{size}/{name}"))) for name in _COLLECTIVE_COLUMNS)]
-        for group in groups
-        for size in _points(group, r"(\d+[KMG]?i?B)/busbw_gb_per_s")
-    ]
-    table = Table(["Variant", "Size", *_COLLECTIVE_COLUMNS.values()], rows, frozenset(range(1, 5)))
-    return Section("Collectives", table, "Means over the steps and runs, of the slowest rank. A GB is 10⁹ bytes.")
+    rows = []
+    for group in groups:
+        for size in _points(group, r"(\d+[KMG]?i?B)/busbw_gb_per_s"):
+            latency, sent, algorithm, bus = (_mean(group, f"{size}/{column}") for column in _COLLECTIVE_COLUMNS)
+            if latency and sent and algorithm and bus is not None:
+                # From the mean time, as nccl-tests has it. The mean of the steps' rates would be higher.
+                rate = sent / len(group.ranked[0].ranks) / latency / 1e6
+                figures = latency, rate, rate * bus / algorithm
+                rows.append([Cell(group.name), Cell(size), *(Cell(number(figure)) for figure in figures)])
+    table = Table(["Variant", "Size", "Latency ms", "algbw GB/s", "busbw GB/s"], rows, frozenset(range(1, 5)))
+    return Section("Collectives", table, "The latency is the slowest rank's mean. A GB is 10⁹ bytes.")
 
 
 def _overlaps(groups: list[Group]) -> Section:

@@ -10,6 +10,7 @@ from recbench.analysis.comparison import Comparison, Judgement, Verdicts, warnin
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.groups import Group
 from recbench.analysis.metrics import Metric
+from recbench.analysis.output.benchmarks import best_splits
 from recbench.analysis.output.tables import run_count
 
 _FIGURES = ("baseline_value", "candidate_value", "ratio", "difference")
@@ -23,6 +24,7 @@ def verdicts_json(verdicts: Verdicts) -> dict[str, Any]:
     return {
         "comparisons": list(map(_comparison, verdicts.comparisons)),
         "variants": [_group(group, verdicts.metric) for group in verdicts.groups],
+        "best_splits": {group.name: best for group in verdicts.groups if (best := best_splits(group))},
     }
 
 

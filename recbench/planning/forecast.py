@@ -1,0 +1,161 @@
+"""Puts the sharding plan, the traced step and the expected loads together."""
+
+import bisect
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+
+from recbench.data import SequenceBatch, SequenceSchema
+from recbench.data.samples import take_apart
+from recbench.embeddings import Tables
+from recbench.errors import UsageError
+from recbench.parallel.estimates import Workload
+from recbench.parallel.plan import SHARE_KEPT_FOR_THE_MODEL, Memory, Plan, plan_sharding
+from recbench.planning.loads import batch_count, batch_of, estimate_loads
+from recbench.planning.tracing import Activations, DenseModel
+from recbench.planning.traffic import table_traffic
+from recbench.training import RecModule, ShardedStrategy
+from recbench.training.checks import check_balancing
+
+USABLE_SHARE = 0.9
+"""The rest is left for the CUDA context, NCCL's buffers and the allocator's gaps."""
+
+_GIB, _MIB = 2**30, 2**20
+_MOMENTS = {"adam": 2, "adamw": 2, "adagrad": 1, "sgd": 0}
+_LARGEST_BATCH = 2**31
+_CUDA = torch.device("cuda")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpus: int
+    gpus_per_node: int
+    gpu_gib: float
+    host_gib: float
+    """Of a node."""
+
+
+class Forecast:
+    def __init__(self, module: RecModule, trainer: Trainer, cluster: Cluster) -> None:
+        self._module, self._cluster, data, ranks = module, cluster, module.data, cluster.gpus
+        self._parallelism = parallelism = cast(ShardedStrategy, trainer.strategy).parallelism
+        self._batch_size = data.batch_size
+        self._tables = tables = module.build_tables(0, _CUDA, ranks)
+        self._dense = dense = DenseModel(module, tables, parallelism, ranks, trainer.precision == "bf16-mixed")
+        if module.balance:
+            check_balancing(dense.model, data.schema, ranks)
+        self._plan, self._refusal = _plan_tables(tables, cluster, Workload(data.batch_size, data.ids_per_sample))
+
+        steps = _planned_steps(trainer, batch_count(data, ranks))
+        self._loads = estimate_loads(dense.model, data, ranks, parallelism.group_size, steps, module.balance)
+        other = copy(data)
+        other.batch_size = data.batch_size // 4 if data.batch_size >= 16 else data.batch_size * 8
+        self._activations = Activations(dense.trace(batch_of(other, 0, 1, 0)), dense.trace(self._loads.heaviest_batch))
+
+        shards = [shard for table in self._plan.tables for shard in table.shards]
+        self._table_bytes = {
+            part: np.bincount([shard.rank for shard in shards], [getattr(shard, part) for shard in shards], ranks)
+            for part in ("hbm", "host", "state", "buffers")
+        }
+
+    def describe(self) -> dict[str, Any]:
+        parts = self._parts(self._batch_size)
+        memory = {"hbm": sum(parts.values()), "host": self._table_bytes["host"], **parts}
+        problem, loads, parallelism = self._problem(), self._loads, self._parallelism
+        return {
+            "estimates": True,
+            "cluster": vars(self._cluster),
+            "mesh": {
+                "data": self._cluster.gpus // parallelism.group_size,
+                "context": parallelism.context.size,
+                "tensor": parallelism.tensor.size,
+            },
+            "batch_size": self._batch_size,
+            "fits": problem is None,
+            "problem": problem,
+            "largest_batch": self._largest_batch(),
+            "ranks": [
+                {"rank": rank} | {f"{name}_gib": _rounded(sizes[rank] / _GIB) for name, sizes in memory.items()}
+                for rank in range(self._cluster.gpus)
+            ],
+            "tables": self._plan.description["tables"],
+            "sent_mib": {name: _rounded(size / _MIB) for name, size in self._traffic().items()},
+            "imbalance": {
+                "expected": _rounded(loads.imbalance_after if self._module.balance else loads.imbalance_before),
+                "unbalanced": _rounded(loads.imbalance_before),
+                "balanced": _rounded(loads.imbalance_after),
+            },
+            "loads_from": loads.method,
+        }
+
+    def _parts(self, batch_size: int) -> dict[str, np.ndarray]:
+        """Each rank's GPU memory at its peak. At another batch size, the tables stay where they are."""
+        tables, weights = self._table_bytes, np.full(self._cluster.gpus, self._dense.weight_bytes)
+        peaks = self._loads.peaks
+        if batch_size != self._batch_size:
+            peaks = np.full(len(peaks), self._loads.peak_for(batch_size, self._batch_size))
+        activations = {peak: self._activations.peak_bytes(peak) for peak in set(peaks)}
+        return {
+            "tables": tables["hbm"] - tables["state"] - tables["buffers"],
+            "optimizer": tables["state"] + _MOMENTS[self._module.dense_optimizer.name] * weights,
+            "dense": 2 * weights,  # With their gradients.
+            "lookups": tables["buffers"] * batch_size / self._batch_size,
+            "activations": np.array([activations[peak] for peak in peaks]),
+        }
+
+    def _problem(self) -> str | None:
+        peak, usable = np.max(sum(self._parts(self._batch_size).values())) / _GIB, USABLE_SHARE * self._cluster.gpu_gib
+        if self._refusal or peak <= usable:
+            return self._refusal
+        return f"A rank needs {peak:,.1f} GiB, and a GPU can spare {usable:,.1f} of its {self._cluster.gpu_gib:g}."
+
+    def _largest_batch(self) -> int:
+        def too_large(batch_size: int) -> bool:
+            parts, capacity = self._parts(batch_size), self._cluster.gpu_gib * _GIB
+            tables = parts["tables"] + self._table_bytes["state"] + parts["lookups"]
+            refused = tables.max() > (1 - SHARE_KEPT_FOR_THE_MODEL) * capacity
+            return refused or np.max(sum(parts.values())) > USABLE_SHARE * capacity
+
+        largest = bisect.bisect_left(range(1, _LARGEST_BATCH), True, key=too_large)
+        # A refusal that the batch does not explain, as for lack of host memory, holds for any.
+        return 0 if self._refusal and largest >= self._batch_size else largest
+
+    def _traffic(self) -> dict[str, float]:
+        ranks, loads, schema = self._cluster.gpus, self._loads, self._module.data.schema
+        sent = table_traffic(self._plan.tables, self._tables, ranks, self._batch_size, loads.ids_per_sample)
+        sent["gradients"] += 2 * (ranks - 1) / ranks * self._dense.replicated_bytes
+        if self._parallelism.group_size > 1:
+            sent["layers"] = self._activations.bytes_sent(loads.mean)
+        if self._module.balance:
+            batch = take_apart(cast(SequenceBatch, loads.heaviest_batch), cast(SequenceSchema, schema))
+            share = loads.mean / max(1, self._activations.heavy.load)
+            sent["balancer"] = batch.values.nbytes * share * (ranks - 1) / ranks
+        return sent
+
+
+def _plan_tables(tables: Tables, cluster: Cluster, workload: Workload) -> tuple[Plan, str | None]:
+    """If the tables do not fit: the plan for machines on which they would, and the refusal."""
+    refusals: list[UsageError] = []
+    for times in (1, 2, 16, 2**20):
+        memory = Memory(int(times * cluster.gpu_gib * _GIB), int(times * cluster.host_gib * _GIB))
+        try:
+            plan = plan_sharding(tables, _CUDA, cluster.gpus, cluster.gpus_per_node, workload, memory)
+            return plan, str(refusals[0]) if refusals else None
+        except UsageError as error:
+            refusals.append(error)
+    raise refusals[-1]
+
+
+def _planned_steps(trainer: Trainer, batches: int) -> int:
+    epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else 1000
+    limit = trainer.limit_train_batches
+    steps = epochs * max(1, min(batches, limit) if isinstance(limit, int) else int(batches * limit))
+    return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")

@@ -1,0 +1,99 @@
+"""Stand-ins for other ranks and for the GPU's kernels. They allocate what the real ones do, and compute nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from recbench.kernels import Attention, JaggedMask
+from recbench.kernels.blocks import Block, BlockKernel
+from recbench.parallel.group import Arrival, Group
+from recbench.parallel.mesh import Mesh
+
+
+class PretendMesh(Mesh):
+    """This is rank 0, and every other rank has the same batch."""
+
+    bytes_sent = 0.0
+
+    def new_group(self, rows: np.ndarray, on_host: bool) -> Group:
+        return _PretendGroup(self, rows.shape[1])
+
+
+class _PretendGroup(Group):
+    """Counts the bytes of ring algorithms, which send the least."""
+
+    def __init__(self, mesh: PretendMesh, size: int) -> None:
+        super().__init__(None, size, 0)
+        self._counter = mesh
+
+    def start_all_reduce(self, x: Tensor) -> Arrival:
+        self._count(x, 2 * (self.size - 1) / self.size)
+        return lambda: x
+
+    def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Arrival:
+        self._count(x, sum(sent[1:]) / max(1, len(x)))
+        out = x.new_empty(sum(received), *x.shape[1:])
+        return lambda: (out, x)[0]  # What is sent stays in memory until then.
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        self._count(x, self.size - 1)
+        return x.new_empty(self.size * len(x), *x.shape[1:])
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        self._count(x, (self.size - 1) / self.size)
+        return x.new_empty(len(x) // self.size, *x.shape[1:])
+
+    def gather_arrays(self, own: np.ndarray) -> list[np.ndarray]:
+        return [own] * self.size
+
+    def shard(self, whole: Tensor, dim: int) -> Tensor:
+        return whole.chunk(self.size, dim)[0]
+
+    def _count(self, x: Tensor, times: float) -> None:
+        self._counter.bytes_sent += x.numel() * x.itemsize * times
+
+
+class FusedAttention(Attention):
+    """Keeps Q, K and V for the backward pass, and no attention matrix."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        return _Fused.apply(q, k, v)
+
+    def blocks(self) -> BlockKernel:
+        return _FusedBlocks()
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        return q.new_empty(q.shape)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.new_empty(x.shape) for x in ctx.saved_tensors)
+
+
+class _FusedBlocks(BlockKernel):
+    """They add to their totals in place."""
+
+    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
+        pass
+
+    def backward(self, block: Block, queries: Sequence[Tensor], k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
+        pass
+
+
+class FusedDropout(TorchFunctionMode):
+    """A GPU's dropout keeps a byte for each value, and a CPU's a float."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.dropout and kwargs.get("training") and kwargs.get("p"):
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        return func(*args, **kwargs)
