@@ -10,6 +10,9 @@ from test_attention import KERNEL_DEVICE, MASKS, make_mask, results
 from recbench.kernels import ReferenceAttention
 from recbench.kernels.blocks import Block, PlainHSTUBlocks, TritonHSTUBlocks, buckets, zero_total
 from recbench.kernels.softmax_blocks import FlashSoftmaxBlocks, PlainSoftmaxBlocks
+from recbench.parallel.config import ContextParallel
+from recbench.parallel.ring import Meter, RingAttention
+from recbench.planning.pretend import PretendMesh
 
 RAGGED = [1, 0, 131, 2, 5, 0, 64, 1]  # 204 tokens: a multiple of 2, 3 and 4.
 LONG = [1, 0, 1500, 2, 5, 0, 777, 1, 1, 1, 256, 1024]  # A multiple of 4 and 8.
@@ -84,3 +87,28 @@ def test_stripes_balance_a_causal_mask():
     ]
     assert sum(by_rank) == sum(length * (length + 1) // 2 for length in mask.lengths)
     assert max(by_rank) / (sum(by_rank) / 12) < 1.02
+
+
+@pytest.mark.parametrize("split", ["1x8", "2x4", "4x2", "8x1"])
+def test_every_hop_of_a_pass_but_the_last_has_a_block_to_hide_behind(split):
+    class Order(Meter):
+        def __init__(self):
+            self.blocks, self.blocks_in_hops = 0, []
+
+        def block(self, name):
+            self.blocks += 1
+            return super().block(name)
+
+        def hop(self, name, ring, message):
+            started = self.blocks
+            return lambda: self.blocks_in_hops.append(self.blocks - started) or message
+
+    ring = RingAttention(PlainHSTUBlocks(), PretendMesh(8, 8), ContextParallel(8, split), forward := Order())
+    x, mask = torch.randn(2, 1, 4), make_mask([16])
+    ring.forward(x, x, x, mask, 1)
+    ring.meter = backward = Order()
+    ring.backward([x, x], x, x, mask, 1)
+    a, b = map(int, split.split("x"))
+    for order, hops in ((forward, 2 * (a - 1) + b - 1), (backward, 2 * (a + b - 2))):
+        assert (order.blocks, len(order.blocks_in_hops)) == (8, hops)
+        assert min(order.blocks_in_hops[:-1]) >= 1

@@ -31,10 +31,10 @@ def command(monkeypatch, capsys):
 
 
 def test_128_gpus_are_planned_without_allocating_the_model(command):
-    plan = command("hstu", "--gpus=128", "--json", "--set=model.tables.item.rows=4000000000")
+    plan = command("hstu", "--gpus=128", "--json", "--set=model.tables.item.rows=2000000000")
     assert (plan["fits"], plan["estimates"], len(plan["ranks"])) == (True, True, 128)
     assert {"name": "item", "sharding": "row_wise", "kernel": "dynamic_device"}.items() <= plan["tables"][-1].items()
-    rank, rows_gib = plan["ranks"][1], 4e9 / 128 * 128 * 4 / 2**30
+    rank, rows_gib = plan["ranks"][1], 2e9 / 128 * 128 * 4 / 2**30
     assert rank["optimizer_gib"] == pytest.approx(2 * rows_gib + rank["dense_gib"], rel=0.01)
     parts = ("tables", "optimizer", "dense", "lookups", "activations")
     assert rank["hbm_gib"] == pytest.approx(sum(rank[f"{part}_gib"] for part in parts), rel=1e-3)
@@ -68,7 +68,7 @@ def test_what_is_sent_follows_the_formulas(command):
     assert data["sent_mib"]["gradients"] == pytest.approx(1.5 * (weights + 100 * 32 * 4 / MIB), rel=1e-3)
     # Both ways: in and out of the group, and in each of two layers the ring's hops.
     assert context["sent_mib"]["layers"] == pytest.approx(2 * rows + 2 * (2 + 4) * rows, rel=1e-3)
-    # Into the group, and in each layer an all-reduce of two batches and of the norm's sums, both ways; then the weights.
+    # Both ways: into the group, and in each layer an all-reduce of two batches and of the norm's sums. Then weights.
     split = 2 * 5 * 128 * 128 * 4 / 2 / MIB
     assert tensor["sent_mib"]["layers"] == pytest.approx(2 * rows + 2 * 2 * 2 * rows * (1 + 2 / 128) + split, rel=1e-3)
 

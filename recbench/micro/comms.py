@@ -47,7 +47,7 @@ class CollectiveBenchmark(RankBenchmark):
         return {}
 
     def measure(self, prepared: Figures) -> Figures:
-        figures = {}
+        figures: Figures = {}
         for label, call in self.calls.items():
             latency = self.mean_ms(call.run, self.iterations)
             bandwidth = call.size / latency / 1e6

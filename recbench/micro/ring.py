@@ -83,7 +83,8 @@ class RingBenchmark(RankBenchmark):
         }
 
     def prepare(self, step: int) -> Figures:
-        figures, first = {}, None
+        figures: Figures = {}
+        first = None
         for split, ring in self.rings.items():
             ring.meter = meter = _OneAtATime(self)
             totals = self._forward(ring)

@@ -58,7 +58,7 @@ class Parallelism:
 
     def apply(self, model: nn.Module, mesh: Mesh) -> "SplitWeights":
         """In place. Every rank must come with the same weights."""
-        cuts = {}
+        cuts: dict[str, Cut] = {}
         for path, encoder in _encoders(model).items() if self.group_size > 1 else ():
             for number, layer in enumerate(encoder.layers):
                 if self.context.size > 1:

@@ -64,7 +64,7 @@ class Forecast:
 
     def describe(self) -> dict[str, Any]:
         parts = self._parts(self._batch_size)
-        memory = {"hbm": sum(parts.values()), "host": self._table_bytes["host"], **parts}
+        memory: dict[str, Any] = {"hbm": sum(parts.values()), "host": self._table_bytes["host"], **parts}
         problem, loads, parallelism = self._problem(), self._loads, self._parallelism
         return {
             "estimates": True,
