@@ -39,7 +39,7 @@ def test_a_cause_is_blamed_before_an_earlier_echo_or_signal():
 
 
 def test_ranks_that_are_all_busy_do_not_hang():
-    assert find_hang({0: State(collectives=5), 1: State(collectives=5)}, 60, 0) is None
+    assert find_hang({0: State(collectives=5), 1: State(collectives=5, silence=10)}, 60, 0) is None
     assert find_hang({0: State(collectives=5), 1: State(finished=True, collectives=9)}, 60, 0) is None
     timed_out = State(failure=Failure(0, "echo", "", 0, collectives=6))
     assert find_hang({0: timed_out, 1: State(collectives=6), 2: State(collectives=5)}, 60, 0).rank == 2
@@ -68,7 +68,7 @@ def test_run_names_each_kind_of_failure_and_goes_on():
     assert (runs["dawdles"].info.status, rows_by_rank(stored_rows(runs["dawdles"]))) == ("FINISHED", [BATCHES] * 2)
     assert (output.count("failed first"), "closed by peer" in output) == (5, False)
     seconds = {how: seconds_to_end(runs[how], how) for how in ("raises", "dies", "hangs", "freezes")}
-    print(seconds)
+    print(f"Seconds to the run's end: {seconds}")
     assert max(seconds["raises"], seconds["dies"]) < SECONDS_TO_END
     assert all(TIMEOUT < seconds[how] < 1.25 * TIMEOUT + SECONDS_TO_END for how in ("hangs", "freezes"))
 
@@ -91,6 +91,7 @@ def test_fit_ends_and_names_the_rank(launcher, how, settings, words):
     (run,) = stored_runs("recbench")
     check_failed(run, 1, words)
     assert f"recbench: {run.data.tags['recbench.failure']}" in output
-    print(seconds_to_end(run, how), ended - float(Path(f"{how}.time").read_text()))
+    exited = ended - float(Path(f"{how}.time").read_text())
+    print(f"Seconds to the run's end: {seconds_to_end(run, how):.1f}, and to the job's: {exited:.1f}")
     assert seconds_to_end(run, how) < SECONDS_TO_END + (1.25 * TIMEOUT if how == "hangs" else 0)
     assert not list(spool_root(tracking_uri()).iterdir())

@@ -172,7 +172,9 @@ class Site:
             node.start(launched, command, MLFLOW_TRACKING_URI=SERVER, **place, **variables)
 
     def write(self, name, content):
-        return [write(node.folder / name, content) for node in self.nodes][0]  # noqa: RUF015
+        for node in self.nodes:
+            write(node.folder / name, content)
+        return name
 
     def runs(self, experiment):
         client = Store(f"sqlite:///{self._folder}/mlflow.db").client
@@ -272,8 +274,9 @@ def test_a_node_that_vanishes_ends_the_job_and_its_rows_so_far_are_kept(site):
     assert (run.info.status, rows_by_rank(site.rows(run))) == ("FAILED", [STEP] * 2)
     assert run.data.tags["recbench.failure"].endswith("vanished: nothing was heard from it for 5 s.")
     assert run.data.tags["recbench.failed_rank"] == "1"
-    print(run.info.end_time / 1000 - cut, time.time() - cut)
-    assert run.info.end_time / 1000 - cut < 5 + 10
+    seconds = run.info.end_time / 1000 - cut
+    print(f"Seconds to the run's end: {seconds:.1f}, and to the job's: {time.time() - cut:.1f}")
+    assert seconds < 5 + 10
     (kept,) = second.folder.glob("mlruns/spool/*")
     assert str(kept) in outputs[1]
     assert not list(first.folder.glob("mlruns/spool/*"))

@@ -102,7 +102,9 @@ class Server:
         self._exit_codes = [None] * len(ranks)
 
     def exit_codes(self) -> list[int | None]:
-        while self._connection.poll():
+        """At most one more failure at each call, since their order is all that an older build's ranks tell."""
+        failed = sum(map(bool, self._exit_codes))
+        while sum(map(bool, self._exit_codes)) == failed and self._connection.poll():
             self._exit_codes = self._answer()
         return self._exit_codes
 

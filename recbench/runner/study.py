@@ -1,6 +1,7 @@
 """One invocation of an experiment: check every variant, then run their repeats one at a time."""
 
 import random
+import sys
 import tempfile
 import time
 import uuid
@@ -130,6 +131,10 @@ class Study:
         watch = LeadingWatch(spool, local, self._crew.links, checked.ranks, checked.layout.hang_timeout)
         try:
             watch.run()
+        except BaseException:
+            if watch.failure and watch.failure.kind != "signal":  # torchrun's answer to another agent's death.
+                print(f"recbench: {watch.failure}", file=sys.stderr)
+            raise
         finally:
             failure = watch.failure and _with_log(watch.failure, spool)
             summary, run_id = self._upload(spool, failure, variant, repeat, store)

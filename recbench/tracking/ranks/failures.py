@@ -10,6 +10,7 @@ Kind = Literal["fault", "signal", "hang", "echo"]
 """A fault is a rank's own error or death. An echo is an error of a collective, as a peer's failure gives."""
 
 _BLAME_ORDER = ("fault", "signal", "hang", "echo")  # Launchers answer a fault by signalling the other ranks.
+_LEAST_SILENCE = 3  # A healthy rank may hold the GIL for a while.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class State:
     collectives: int | None = None
     """As of the last time that it wrote no row for a while."""
     stack: str = ""
-    answers: bool = True
+    silence: float = 0.0
+    """Seconds for which it has not answered."""
 
     @property
     def running(self) -> bool:
@@ -68,7 +70,7 @@ def find_hang(states: dict[int, State], seconds: float, time: float) -> Failure 
     """Of ranks that have all stood still for `seconds`, one that the others wait for. All may just be busy."""
     running = {rank: state for rank, state in sorted(states.items()) if state.running}
     for rank, state in running.items():
-        if not state.answers:
+        if state.silence > max(seconds / 2, _LEAST_SILENCE):
             return Failure(rank, "hang", f"hangs, and does not answer. No rank has moved for {seconds:.0f} s.", time)
     counts = {rank: (state.failure or state).collectives for rank, state in states.items() if not state.finished}
     started = {rank: count for rank, count in counts.items() if count is not None}

@@ -11,7 +11,6 @@ from recbench.tracking.ranks.failures import Failure, State
 from recbench.tracking.spool import Spool
 
 _MOST_SECONDS_BETWEEN_QUESTIONS = 10
-SECONDS_TO_ANSWER = 3
 
 
 def failure_file(spool: Spool, rank: int) -> Path:
@@ -61,7 +60,7 @@ class RankProbe:
             row_bytes,
             answer.get("collectives"),
             answer.get("stack", ""),
-            answers=now - (self._unanswered_since or now) < SECONDS_TO_ANSWER,
+            silence=now - (self._unanswered_since or now),
         )
 
     def _ask(self) -> None:

@@ -5,6 +5,7 @@ Another rank sends its files and its state until it is told to stop. It then sen
 
 import shutil
 import signal
+import socket
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -13,7 +14,6 @@ from typing import Protocol
 
 from recbench.tracking.ranks.failures import Failure, State, find_hang, first_failure, stopped_by
 from recbench.tracking.ranks.link import LOST, Link, Message
-from recbench.tracking.ranks.probe import SECONDS_TO_ANSWER
 from recbench.tracking.ranks.shipping import FILE, Shipper, store_part
 from recbench.tracking.spool import Spool
 
@@ -45,7 +45,7 @@ class Watch(ABC):
 
     def _local_states(self) -> dict[int, State]:
         if self._interruption:
-            return {self._rank: State(failure=self._interruption)}
+            return {self._rank: State(socket.gethostname(), failure=self._interruption)}
         return self._local.states()
 
     def _as_failure(self, error: BaseException) -> Failure:
@@ -116,8 +116,8 @@ class LeadingWatch(Watch):
                 self._awaited.remove(rank)
                 if self._states[rank].running:
                     self._fail(rank, f"vanished: {message.body}.", link.last_heard)
-        if time.time() - link.last_heard > SECONDS_TO_ANSWER:
-            self._states[rank] = replace(self._states[rank], answers=False)
+        state = self._states[rank]
+        self._states[rank] = replace(state, silence=max(state.silence, time.time() - link.last_heard))
 
     def _fail(self, rank: int, what: str, when: float) -> None:
         self._states[rank] = replace(self._states[rank], failure=Failure(rank, "fault", what, when))
