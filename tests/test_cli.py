@@ -135,7 +135,7 @@ def test_a_failed_variant_is_kept_and_the_rest_go_on():
     file = write("pair.yaml", {"repeats": 2, "base": dlrm_config(**{"trainer.devices": 2}), "variants": variants})
     stdout, stderr = recbench("run", file, status=1)
     assert "2 of 2 failed" in stdout
-    assert stderr.count("RuntimeError: a planted fault") == 2
+    assert stderr.count("failed first: it raised RuntimeError: a planted fault") == 2
     runs = sorted(stored_runs("pair"), key=lambda run: (run.data.tags["recbench.repeat"], run.info.run_name))
     assert [(run.info.run_name, run.info.status) for run in runs] == [
         ("broken", "FAILED"),
