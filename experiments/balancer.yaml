@@ -26,7 +26,6 @@ base:
       context: {user: *unbounded}
       tasks: 8
 
-# Two ranks of 8 samples are about as uneven as four of 32.
 small:
   trainer: {accelerator: cpu, devices: 2, precision: 32-true}
   perf: {warmup_steps: 5}

@@ -18,6 +18,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from test_attention import MASKS, make_mask, results
 from test_blocks import softmax_attention
 
+from recbench.data import Distribution
 from recbench.embeddings import Table, TableOptimizer
 from recbench.kernels import ReferenceAttention
 from recbench.kernels.blocks import PlainHSTUBlocks, TritonHSTUBlocks
@@ -26,7 +27,7 @@ from recbench.parallel.config import ContextParallel, TensorParallel, splits_of
 from recbench.parallel.mesh import Mesh
 from recbench.parallel.ring import RingAttention
 from recbench.parallel.tensor import Cut
-from recbench.training import DenseOptimizer
+from recbench.training import DenseOptimizer, ShardedStrategy
 
 TENSOR, SEQUENCE = ({"tensor_parallel": TensorParallel(2, sequence)} for sequence in (False, True))
 BALANCE = {"balance": True}
@@ -105,8 +106,24 @@ def ring_error(kernel, config, mask, dtype, head_dim=5):
     return max(((mine - wanted).norm() / wanted.norm()).item() for mine, wanted in pairs)
 
 
+class KeptByDropout(Callback):
+    def on_train_start(self, trainer, module):
+        dropout = module.recommender.model.encoder.layers[0].dropout
+        dropout.register_forward_hook(lambda _, __, out: setattr(self, "mask", out != 0))
+
+
+def retrieval(parallelism, dropout):
+    """Its losses, and the last dropout mask. All ranks' batches have one shape."""
+    kept, data = KeptByDropout(), tiny.data("retrieval", batches=3, eval_batches=0)
+    data.lengths = Distribution(min=9, max=9)
+    module = tiny.module("retrieval", dropout=dropout, optimizer=DenseOptimizer("sgd", 0.01))
+    return fit(module, data, callbacks=[kept], strategy=ShardedStrategy(**parallelism), devices=2)[1], kept.mask
+
+
 def on_two_ranks():
     found = {case: train(2, *settings) for case, settings in ON_TWO.items()}
+    for name, parallelism in {"data": {}, "tensor": SEQUENCE, "context": context(2)}.items():
+        found["retrieval", name], found["dropout", name] = retrieval(parallelism, 0)[0], retrieval(parallelism, 0.5)[1]
     found |= {(case, "uneven"): train(2, *ON_TWO[case], odd=True) for case in UNEVEN}
     saver = ModelCheckpoint("split", "{step}", every_n_train_steps=3, save_top_k=-1)
     found["adam"] = train(2, SEQUENCE, rule="adam", callbacks=[saver], enable_checkpointing=True)
@@ -136,16 +153,17 @@ class Syncs(Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         if index == 1:
             module._pipeline._next_batch = partial(self.watch, module._pipeline._next_batch)
-        self.catching = warnings.catch_warnings(record=True)
-        self.caught = self.catching.__enter__()
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn" if index else "default")
+            self.catching = warnings.catch_warnings(record=True)
+            self.caught = self.catching.__enter__()
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
 
-    def on_train_batch_end(self, *_):
-        torch.cuda.set_sync_debug_mode("default")
-        self.catching.__exit__()
-        files = [each.filename for each in self.caught if "called a synchronizing" in str(each.message)]
-        self.places += [file for file in files if not file.endswith("helpers.py")]  # Which reads the loss.
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.is_last_batch:
+            torch.cuda.set_sync_debug_mode("default")
+            self.catching.__exit__()
+            files = [each.filename for each in self.caught if "called a synchronizing" in str(each.message)]
+            self.places = [file for file in files if not file.endswith("helpers.py")]  # Which reads the loss.
 
     def watch(self, next_batch, batches):
         if batch := next_batch(batches):

@@ -59,7 +59,9 @@ def test_each_benchmark_runs_on_one_rank(device):
         assert measure(RingBenchmark(attention, 100, 3, 2, 32), device)["1x1/fwd_bytes"].tolist() == [0, 0]
     on_device, on_host = (Mesh(1).new_group(torch.zeros(1, 1).long().numpy(), host) for host in (False, True))
     x = torch.arange(16, dtype=torch.uint8, device=device)
-    assert on_device.reduce_scatter(on_device.all_gather(on_device.pass_on(x)())).tolist() == x.tolist()
+    assert on_device.reduce_scatter(on_device.all_gather(x)).tolist() == x.tolist()
+    if device == "cuda":  # Gloo cannot send to itself.
+        assert on_device.pass_on(x)().tolist() == x.tolist()
     assert on_host.unshard(on_host.shard(x, 0), 0).tolist() == x.tolist()
 
 

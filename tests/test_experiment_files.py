@@ -113,6 +113,7 @@ def test_shipped_experiments_can_be_built(name):
         ({"trainer.strategy.tensor_parallel.sequence": True}, "Raise tensor_parallel.size"),
         ({"trainer.strategy.tensor_parallel.sise": 2}, "Did you mean 'tensor_parallel.size'"),
         ({"trainer.strategy.context_parallel.size": 2, "model.attention": "ReferenceAttention"}, "no `blocks` method"),
+        ({"trainer.strategy.tensor_parallel": 2}, "as in tensor_parallel.size=2"),
         ({"trainer.strategy.ranks_per_gpu": 2}, "no GPU to share"),
         ({"model.tables.item.sharding": "table_row_wise"}, "table_wise.*row_wise.*column_wise.*data_parallel"),
         ({"model.pipline": "base"}, "'pipline' under model. Did you mean 'pipeline'"),

@@ -80,6 +80,8 @@ def test_what_is_sent_follows_the_formulas(command):
         (["hstu", "--gpus=12"], "Choose --gpus-per-node from: 1, 2, 3, 4, 6, 12"),
         (["hstu", "--gpus=2", "--gpu-memory=nan"], "--gpu-memory is in GiB"),
         ([*SMALL_HSTU, "--gpus=3", "--variant=context-1x2"], "Choose their product from: 1, 3"),
+        ([*SMALL_HSTU, "--gpus=2", "--set=model.network.head_dim=300"], "head_dim up to 256"),
+        ([*SMALL_HSTU, "--gpus=2", "--set=trainer.accumulate_grad_batches=2"], "cannot accumulate"),
         (["comms", "--gpus=2"], "Only a RecModule"),
     ],
 )

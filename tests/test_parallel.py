@@ -88,6 +88,14 @@ def test_the_logged_imbalances_are_those_of_the_batches_trained(four, case, grou
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["tensor", "context"])
+def test_retrieval_keeps_its_negatives_and_each_rank_has_its_own_dropout(two, name):
+    for rank in two:
+        assert rank["retrieval", name] == pytest.approx(rank["retrieval", "data"], rel=1e-4)
+    assert (two[0]["dropout", name] == two[1]["dropout", name]).float().mean() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.slow
 def test_a_checkpoint_of_split_weights_continues_with_them_split_or_whole(two, folder):
     expected = mean_losses(two, "adam")[3:]
     assert mean_losses(two, "resumed") == pytest.approx(expected, rel=1e-4)
@@ -120,5 +128,6 @@ def test_no_sync_is_added_to_torchrecs_own_and_batches_stay_pinned(sharing, case
         (places, pinned), (plain_places, _) = rank[case, "syncs"], rank["plain", "syncs"]
         assert places == plain_places
         assert places
+        assert all("/torchrec/" in file for file in places), set(places)
         assert pinned
         assert all(pinned)

@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from helpers import fit
+from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
 
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.specs import resolve_tables
@@ -57,3 +58,12 @@ def test_stores_and_fbgemms_tables_share_the_gpu(plan_for_gpus):
         plan_for_gpus(1, weighted=dynamic, plain_0=static)
     with pytest.raises(UsageError, match=r"do not fit on the GPU.*model.tables.plain.rows"):
         plan_for_gpus(1, plain=dynamic)
+
+
+@pytest.mark.parametrize("ranks", [2, 5, 16])
+def test_the_quick_partitioner_gives_torchrecs_own_plan(plan_for_gpus, monkeypatch, ranks):
+    entries = {"plain_0": Table(128, 4 * ROWS_IN_A_GIB), "plain_1": Table(64, ROWS_IN_A_GIB)}
+    quick = plan_for_gpus(ranks, **entries)
+    monkeypatch.setattr("recbench.parallel.plan.QuickPartitioner", GreedyPerfPartitioner)
+    assert quick == plan_for_gpus(ranks, **entries)
+    assert {table["sharding"] for table in quick["tables"]} == {"row_wise", "table_wise"}

@@ -98,7 +98,7 @@ class InteractionLog(RecData):
         if self.path is None:
             raise UsageError(
                 "This run trains on a file of (user, item, time) rows, and none was given. "
-                "Pass DATA=PATH to make, or --data PATH to `recbench run`, or set data.path."
+                "Pass DATA=PATH to make, or --data PATH to recbench, or set data.path."
             )
         log = read_interactions(Path(self.path).expanduser())
         order = np.lexsort((log.seconds, log.users))  # Stable: rows of one time keep the file's order.

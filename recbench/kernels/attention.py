@@ -77,6 +77,7 @@ class TritonAttention(Attention):
     """The fused jagged kernel, which never stores the attention matrix."""
 
     MAX_HEAD_DIM = 256
+    _FIX = "Set model.attention to BucketedAttention"
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
         from recbench.kernels.triton_attention import jagged_attention
@@ -87,15 +88,18 @@ class TritonAttention(Attention):
         return TritonHSTUBlocks()
 
     def check(self, device: torch.device, head_dim: int) -> None:
-        fix = "Set model.attention to BucketedAttention"
+        fix = self._FIX
         if device.type != "cuda":
             raise UsageError(f"TritonAttention needs a CUDA device, and this run is on {device.type}. {fix}.")
         if find_spec("triton") is None:
             raise UsageError(f"TritonAttention needs Triton, which is not installed. {fix}, or install it.")
         if torch.cuda.get_device_capability(device) < (8, 0):
             raise UsageError(f"TritonAttention needs an Ampere GPU or newer. {fix}.")
+        self.check_head_dim(head_dim)
+
+    def check_head_dim(self, head_dim: int) -> None:
         if head_dim > self.MAX_HEAD_DIM:
-            raise UsageError(f"TritonAttention takes head_dim up to {self.MAX_HEAD_DIM}, not {head_dim}. {fix}.")
+            raise UsageError(f"TritonAttention takes head_dim up to {self.MAX_HEAD_DIM}, not {head_dim}. {self._FIX}.")
 
 
 def default_attention(device: torch.device) -> Attention:

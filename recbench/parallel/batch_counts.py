@@ -3,6 +3,7 @@
 from collections import Counter
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from recbench.errors import UsageError
@@ -26,7 +27,9 @@ class EqualBatchCounts(Callback):
 
 def _require_equal(trainer: Trainer, stage: str, count: float) -> None:
     own = torch.tensor(count, dtype=torch.float64, device=trainer.strategy.root_device)  # It may be infinite.
-    counts = trainer.strategy.all_gather(own).tolist()
+    gathered = [torch.empty_like(own) for _ in range(trainer.world_size)]
+    dist.all_gather(gathered, own)
+    counts = torch.stack(gathered).tolist()
     tally = Counter(counts)
     if len(tally) > 1:
         usual = max(tally, key=lambda each: (tally[each], each))

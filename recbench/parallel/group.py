@@ -30,19 +30,19 @@ class Group:
 
     def start_all_reduce(self, x: Tensor) -> Arrival:
         """Sums in place."""
-        return _arrival(dist.all_reduce(x, group=self._group, async_op=True), x)
+        return _arrival(x, dist.all_reduce(x, group=self._group, async_op=True))
 
     def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Arrival:
         out = x.new_empty(sum(received), *x.shape[1:])
-        return _arrival(dist.all_to_all_single(out, x.contiguous(), received, sent, self._group, async_op=True), out)
+        return _arrival(out, dist.all_to_all_single(out, x.contiguous(), received, sent, self._group, async_op=True))
 
     def all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size * len(x), *x.shape[1:])
-        return _arrival(ALL_GATHER(out, x.contiguous(), self._group, async_op=True), out)()
+        return _arrival(out, ALL_GATHER(out, x.contiguous(), self._group, async_op=True))()
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        return _arrival(REDUCE_SCATTER(out, x.contiguous(), group=self._group, async_op=True), out)()
+        return _arrival(out, REDUCE_SCATTER(out, x.contiguous(), group=self._group, async_op=True))()
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self.start_all_reduce(x.clone(memory_format=torch.contiguous_format))()
@@ -51,11 +51,15 @@ class Group:
         return self.start_all_to_all(x, sent, received)()
 
     def pass_on(self, x: Tensor) -> Arrival:
-        """To the next rank of the ring. As an all-to-all, since gloo's send and receive take no CUDA tensors."""
-        sent, received = (
-            [len(x) * (rank == (self.rank + step) % self.size) for rank in range(self.size)] for step in (1, -1)
-        )
-        return self.start_all_to_all(x, sent, received)
+        """To the next rank of the ring, and from the one before. Call what it returns only once."""
+        after, before = ((self.rank + step) % self.size for step in (1, -1))
+        if x.is_cuda and dist.get_backend(self._group) == "gloo":  # Whose send and receive take no CUDA tensors.
+            sent, received = ([len(x) * (rank == peer) for rank in range(self.size)] for peer in (after, before))
+            return self.start_all_to_all(x, sent, received)
+        out = torch.empty_like(x)
+        sides = (dist.isend, x, after), (dist.irecv, out, before)
+        transfers = [dist.P2POp(op, tensor, group=self._group, group_peer=peer) for op, tensor, peer in sides]
+        return _arrival(out, *dist.batch_isend_irecv(transfers))
 
     def gather_arrays(self, own: np.ndarray) -> list[np.ndarray]:
         """Every rank's array, whatever their lengths. For a group on the host."""
@@ -98,9 +102,10 @@ class _Exchanged(torch.autograd.Function):
         return ctx.exchange(gradient), None, None
 
 
-def _arrival(work: Any, result: Tensor) -> Arrival:
+def _arrival(result: Tensor, *works: Any) -> Arrival:
     def wait() -> Tensor:
-        work.wait()
+        for work in works:
+            work.wait()
         return result
 
     return wait

@@ -65,6 +65,8 @@ class RankStrategy(DDPStrategy):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self.world_size > 1 and not any(isinstance(each, EqualBatchCounts) for each in callbacks):
             callbacks.insert(0, EqualBatchCounts())
+        # Lightning would tell the ranks of a SIGTERM before every step, and wait for the GPU to read the answer.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _nothing  # type: ignore[method-assign]
         self.model_to_device()
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
@@ -77,3 +79,7 @@ class RankStrategy(DDPStrategy):
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()
+
+
+def _nothing() -> None:
+    pass

@@ -19,6 +19,7 @@ from recbench.embeddings.sharders import make_sharders
 from recbench.embeddings.specs import TableSpec
 from recbench.errors import UsageError
 from recbench.parallel.estimates import Estimator, PlannedShard, PlannedTable, Workload, describe_plan
+from recbench.parallel.partitioner import QuickPartitioner
 
 SHARE_KEPT_FOR_THE_MODEL = 0.15
 _MAX_ROWS_IN_A_STORE = 2**31 - 1
@@ -146,6 +147,7 @@ def _plan_fused(
         workload.batch_size,
         storage_reservation=FixedPercentageStorageReservation(SHARE_KEPT_FOR_THE_MODEL),
         constraints={spec.name: _constraints(spec, ranks, workload.ids_per_sample) for spec in specs},
+        partitioner=QuickPartitioner(),
         stats=[chosen],
         debug=False,
     )

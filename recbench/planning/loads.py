@@ -13,7 +13,7 @@ from recbench.data.workload import mean_lengths
 from recbench.models import Model
 from recbench.parallel.partition import assign_ranks, imbalance
 
-_BATCHES_DRAWN = 256
+_BATCHES_DRAWN, _SAMPLES_DRAWN = 256, 2**15
 _MOST_STEPS = 1000
 _MOST_SAMPLES = 2**22
 
@@ -61,7 +61,7 @@ def estimate_loads(model: Model, data: RecData, ranks: int, group_size: int, ste
 
     steps = min(steps, data.pool or steps, _MOST_STEPS, max(1, _MOST_SAMPLES // (ranks * data.batch_size)))
     drawn, lengths_seen, most = [], defaultdict(list), 0
-    for number in range(min(steps * ranks, _BATCHES_DRAWN)):
+    for number in range(min(steps * ranks, _BATCHES_DRAWN, max(1, _SAMPLES_DRAWN // data.batch_size))):
         batch = batch_of(data, number % ranks, ranks, number // ranks)
         drawn.append(samples := np.array(model.sample_work(batch)))  # [flops and tokens, samples]
         if samples[1].sum() > most:

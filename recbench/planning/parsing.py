@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 
 from recbench.errors import UsageError
 from recbench.training import RecModule, ShardedStrategy
+from recbench.training.checks import check_optimization
 from recbench.training.cli import DryRun
 
 
@@ -26,4 +27,5 @@ def build_unchecked(config_file: Path) -> tuple[RecModule, Trainer]:
         raise UsageError(
             f"Only a RecModule under ShardedStrategy can be planned, and this is {type(cli.model).__name__}."
         )
+    check_optimization(cli.trainer)
     return cli.model, cli.trainer

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 
 from recbench.kernels import Attention, JaggedMask
 from recbench.kernels.blocks import Block, BlockKernel
 from recbench.parallel.group import Arrival, Group
 from recbench.parallel.mesh import Mesh
+from recbench.parallel.ring import RingAttention
 
 
 class PretendMesh(Mesh):
@@ -39,6 +41,9 @@ class _PretendGroup(Group):
         self._count(x, sum(sent[1:]) / max(1, len(x)))
         out = x.new_empty(sum(received), *x.shape[1:])
         return lambda: (out, x)[0]  # What is sent stays in memory until then.
+
+    def pass_on(self, x: Tensor) -> Arrival:
+        return self.start_all_to_all(x, [0, len(x)], [len(x)])
 
     def all_gather(self, x: Tensor) -> Tensor:
         self._count(x, self.size - 1)
@@ -87,6 +92,29 @@ class _FusedBlocks(BlockKernel):
 
     def backward(self, block: Block, queries: Sequence[Tensor], k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
         pass
+
+
+class MetaRing(RingAttention):
+    """A large ring's many hops are far quicker to follow on meta tensors than on fake ones."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Sequence[Tensor]:
+        with unset_fake_temporarily():
+            like = _shape_of(q)
+            super().forward(like, like, like, mask, scale)
+        return [q.new_empty(q.shape)]
+
+    def backward(
+        self, own_queries: Sequence[Tensor], k: Tensor, v: Tensor, mask: JaggedMask, scale: float
+    ) -> Sequence[Tensor]:
+        with unset_fake_temporarily():
+            like = _shape_of(k)
+            super().backward([like, like], like, like, mask, scale)
+        return [k.new_empty(k.shape) for _ in "qkv"]
+
+
+def _shape_of(x: Tensor) -> Tensor:
+    """It takes no memory."""
+    return torch.empty((), dtype=x.dtype, device="meta").expand(x.shape)
 
 
 class FusedDropout(TorchFunctionMode):

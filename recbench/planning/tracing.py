@@ -14,8 +14,11 @@ from torch.utils._pytree import tree_leaves
 from recbench.data import Batch
 from recbench.embeddings import Tables
 from recbench.errors import UsageError
+from recbench.kernels import TritonAttention
+from recbench.models.hstu import HSTULayer
 from recbench.parallel.dense import Parallelism
-from recbench.planning.pretend import FusedAttention, FusedDropout, PretendMesh
+from recbench.parallel.ring import RingAttention
+from recbench.planning.pretend import FusedAttention, FusedDropout, MetaRing, PretendMesh
 from recbench.training import RecModule
 from recbench.training.hstu import HSTUModule
 
@@ -57,6 +60,7 @@ class DenseModel:
         self._tables, self._mixed = tables, mixed
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         if isinstance(module, HSTUModule):
+            _check_attention(module, parallelism)
             module.attention = FusedAttention()
         dims = {name: spec.dim for name, spec in tables.specs.items()}
         with self._fake:
@@ -64,6 +68,9 @@ class DenseModel:
             parallelism.check(self.model, ranks)
             self._mesh = PretendMesh(ranks, parallelism.context.size, parallelism.tensor.size)
             self._split = parallelism.apply(self.model, self._mesh)
+            for layer in self.model.modules():
+                if isinstance(layer, HSTULayer) and isinstance(ring := layer.attention, RingAttention):
+                    layer.attention = MetaRing(ring.kernel, self._mesh, ring.config)
             for weight in self.model.parameters():
                 weight.grad = torch.zeros_like(weight)  # So that they do not count as activations.
         sizes = {name: weight.numel() * weight.itemsize for name, weight in self.model.named_parameters()}
@@ -101,6 +108,15 @@ class DenseModel:
             if ids is not None
             for name, count in zip(ids.keys(), ids.length_per_key(), strict=True)
         }
+
+
+def _check_attention(module: HSTUModule, parallelism: Parallelism) -> None:
+    """What a run would refuse on any GPU."""
+    attention = module.attention or TritonAttention()
+    if isinstance(attention, TritonAttention):
+        attention.check_head_dim(module.network.head_dim)
+    if parallelism.context.size > 1:
+        attention.blocks()
 
 
 class _LiveBytes(TorchDispatchMode):

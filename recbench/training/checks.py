@@ -17,7 +17,7 @@ def check_trainer(trainer: Trainer, data: RecData, stage: str) -> None:
     _check_hardware(trainer)
     check_precision(trainer.precision)
     if stage == "fit":
-        _check_optimization(trainer)
+        check_optimization(trainer)
         _check_schedule(trainer, data)
     elif not data.batch_count("val" if stage == "validate" else "test"):
         raise UsageError(f"The data has no batches to {stage} on. For synthetic data, set data.eval_batches.")
@@ -56,7 +56,7 @@ def _check_hardware(trainer: Trainer) -> None:
     strategy.check()
 
 
-def _check_optimization(trainer: Trainer) -> None:
+def check_optimization(trainer: Trainer) -> None:
     if trainer.accumulate_grad_batches != 1:
         raise UsageError(f"{_FUSED}, so gradients cannot accumulate. Remove trainer.accumulate_grad_batches.")
     if trainer.gradient_clip_val:

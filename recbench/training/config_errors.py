@@ -40,8 +40,19 @@ def explain_config_error(error: BaseException, parser: ArgumentParser) -> str:
     if unknown := _UNKNOWN_CLASS.search(cause):
         names = [name for base in (RecModule, RecData, Attention, Eviction) for name in _concrete_subclasses(base)]
         cause = f"There is no class {unknown[1]!r}. {suggest(unknown[1], names)} Give your own by its import path."
+    if "Union subtypes" in cause:
+        cause = _telling_branch(cause)
+    if "argument after ** must be a mapping" in cause:
+        cause = "A group of settings was given one value. Name the setting within it, as in tensor_parallel.size=2."
     cause = re.sub(r"<class '([\w.]+)'>", r"\1", cause).replace("typing.Literal", "choice of ")
     return f"{'.'.join(path)}: {cause}" if path else cause
+
+
+def _telling_branch(union_error: str) -> str:
+    """Of the reasons why each type of a union refused a value, the last that is more than a mismatch of types."""
+    reasons = re.findall(r"^\s*- (.*)", union_error, re.MULTILINE) or [union_error]
+    telling = [each for each in reasons if not re.match(r"Expected a <class '(NoneType|str)'>|Does not validate", each)]
+    return (telling or reasons)[-1]
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

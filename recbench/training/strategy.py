@@ -49,7 +49,7 @@ class ShardedStrategy(RankStrategy):
 
         Args:
             process_group_backend: Leave it out for NCCL on GPUs, and gloo on CPUs.
-            timeout: How long a collective may take.
+            timeout: How long ranks wait for one that hangs.
             bucket_cap_mb: The size of DDP's gradient buckets.
             find_unused_parameters: Needed if some dense weights get no gradient in some steps.
             ranks_per_gpu: Ranks that share each of `trainer.devices`. It is for trying a config out, not for timing it.
@@ -147,8 +147,8 @@ class ShardedStrategy(RankStrategy):
         if self.parallelism.tensor.size > 1:
             for weight in model.parameters():  # DDP does this too, but not for the weights that are split.
                 dist.broadcast(weight.detach(), 0)
-            # Or every rank's heads would get the same dropout.
-            torch.manual_seed((torch.initial_seed() + self.global_rank % self.parallelism.tensor.size) % 2**64)
+        if self.global_rank:  # Or ranks with tensors of one shape, such as a group's, would draw the same dropout.
+            torch.manual_seed((torch.initial_seed() + self.global_rank) % 2**64)
         return self.parallelism.apply(model, self.mesh)
 
     def _agreed_plan(self) -> Plan:

@@ -20,7 +20,7 @@ ADVICE: dict[Cause, str] = {
     "constexpr arguments. TORCH_LOGS=recompiles names the guard that failed.",
     "exposed_comms": "Start collectives earlier and wait for them later (async_op=True, a sparse_dist pipeline), or "
     "send less.",
-    "straggler": "Even out that rank's share of the samples and tables, or look for a fault in its device or host.",
+    "straggler": "Even out the ranks' samples (model.balance) and tables, or look for a fault in that device or host.",
     "kernel": "Open both traces in Perfetto, and see what launches it and with which shapes.",
     "memory_growth": "Look for tensors that outlive their step, such as outputs kept in a list without .detach().",
 }
