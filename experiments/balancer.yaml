@@ -1,5 +1,5 @@
 description: HSTU on Zipf lengths, with and without the workload balancer.
-repeats: 5
+repeats: 8
 
 base:
   trainer: {precision: bf16-mixed, max_epochs: 1, enable_checkpointing: false}

@@ -41,6 +41,7 @@ def test_128_gpus_are_planned_without_allocating_the_model(command):
     assert plan["imbalance"]["balanced"] < 1.03 < 1.8 < plan["imbalance"]["expected"]
 
 
+@pytest.mark.slow
 def test_the_largest_batch_is_where_it_stops_fitting(command):
     def plan(batch_size):
         settings = ["--size=small", "--gpu-memory=0.2", f"--set=data.batch_size={batch_size}"]
@@ -59,6 +60,7 @@ def test_tables_that_do_not_fit_still_get_their_figures(command):
     assert "dynamic_device" in printed
 
 
+@pytest.mark.slow
 def test_what_is_sent_follows_the_formulas(command):
     fixed = [*SMALL_HSTU, "--gpus=4", "--json", "--set=data.lengths={min: 100, max: 100}"]
     data, tensor, context = (command(*fixed, f"--variant={name}") for name in ("data", "tensor", "context-1x2"))
