@@ -1,5 +1,5 @@
 description: HSTU on Zipf lengths, with and without the workload balancer.
-repeats: 8
+repeats: 6
 
 base:
   trainer: {precision: bf16-mixed, max_epochs: 1, enable_checkpointing: false}
@@ -30,11 +30,11 @@ small:
   trainer: {accelerator: cpu, devices: 2, precision: 32-true}
   perf: {warmup_steps: 5}
   model:
-    network: {layers: 4, width: 128, heads: 2, head_dim: 64}
+    network: {layers: 2, width: 128, heads: 2, head_dim: 64}
     head: [64]
     tables: {item: {dim: 32, rows: 100000}, user: {dim: 32, rows: 100000}, action.dim: 32}
     table_optimizer: {name: rowwise_adagrad, lr: 0.01}
-  data: {batch_size: 8, batches: 45, lengths.max: 256}
+  data: {batch_size: 8, batches: 45, lengths.max: 512}
 
 variants:
   unbalanced: {}
