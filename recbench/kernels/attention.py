@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from recbench.errors import UsageError
+from recbench.errors import UsageError, require_at_least
 from recbench.kernels.blocks import BlockKernel, PlainHSTUBlocks, TritonHSTUBlocks
 from recbench.kernels.mask import JaggedMask, length_buckets
 
@@ -21,6 +23,10 @@ class Attention(ABC):
 
     def check(self, device: torch.device, head_dim: int) -> None:  # noqa: B027
         """Raise UsageError if this implementation cannot run so. Called before training."""
+
+    def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        """What really runs, for the run's record."""
+        return {"attention": type(self).__name__}
 
     def blocks(self) -> BlockKernel:
         """The same attention between two stripes of a batch, which context parallelism needs."""
@@ -73,6 +79,33 @@ class BucketedAttention(Attention):
         return PlainHSTUBlocks()
 
 
+class ChunkedAttention(Attention):
+    def __init__(self, chunk: int = 2048) -> None:
+        """Plain PyTorch that fits at any length: it takes some queries at a time, and recomputes their scores.
+
+        Args:
+            chunk: The most queries of a sequence whose scores are in memory at once.
+        """
+        require_at_least(1, chunk=chunk)
+        self.chunk = chunk
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        if not len(q):
+            return q + k + v
+        indices = torch.arange(len(mask.lengths), device=q.device).split(1)
+        outputs = []
+        for index, queries, keys, values in zip(indices, *(x.split(mask.lengths) for x in (q, k, v)), strict=True):
+            for number, chunk in enumerate(queries.split(self.chunk) if len(queries) else ()):
+                first = number * self.chunk
+                seen = len(keys) if first < mask.context else first + len(chunk)
+                inputs = (chunk, keys[:seen], values[:seen], mask, index, first, scale)
+                outputs.append(checkpoint(_chunk_attention, *inputs, use_reentrant=False, preserve_rng_state=False))
+        return torch.cat(outputs)
+
+    def blocks(self) -> BlockKernel:
+        return PlainHSTUBlocks()
+
+
 class TritonAttention(Attention):
     """The fused jagged kernel, which never stores the attention matrix."""
 
@@ -104,6 +137,13 @@ class TritonAttention(Attention):
 
 def default_attention(device: torch.device) -> Attention:
     return TritonAttention() if device.type == "cuda" else BucketedAttention()
+
+
+def _chunk_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, sequence: Tensor, first: int, scale: float
+) -> Tensor:
+    i, j = torch.arange(first, first + len(q), device=q.device), torch.arange(len(k), device=q.device)
+    return _dense_attention(q[None], k[None], v[None], mask.sees(sequence, i[:, None], j[None, :]), scale)[0]
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, sees: Tensor, scale: float) -> Tensor:
