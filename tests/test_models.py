@@ -9,7 +9,7 @@ from scipy import stats
 from torch.utils.flop_counter import FlopCounterMode
 
 from recbench.data import Feature, Holdout, SequenceBatch, SequenceSchema, keyed_ids
-from recbench.kernels import BucketedAttention, JaggedMask, ReferenceAttention
+from recbench.kernels import BucketedAttention, JaggedMask, PlainOps, ReferenceAttention
 from recbench.models.dlrm import DLRMConfig, DLRMModel
 from recbench.models.hstu import HSTU, HSTUConfig, hstu_flops
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel, sample_distinct
@@ -21,7 +21,7 @@ DIMS = {"user": 4, "item": 8, "action": 8}
 def encoder(schema, **settings):
     torch.manual_seed(0)
     config = HSTUConfig(layers=2, width=12, heads=3, head_dim=5, dropout=0, **settings)
-    return HSTU(config, schema, DIMS, BucketedAttention()).double()
+    return HSTU(config, schema, DIMS, BucketedAttention(), PlainOps()).double()
 
 
 def look_up(batch):

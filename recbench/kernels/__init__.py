@@ -3,17 +3,24 @@
 from recbench.kernels.attention import (
     Attention,
     BucketedAttention,
+    ChunkedAttention,
     ReferenceAttention,
     TritonAttention,
     default_attention,
 )
+from recbench.kernels.layer import FusedOps, LayerOps, PlainOps, default_ops
 from recbench.kernels.mask import JaggedMask
 
 __all__ = [
     "Attention",
     "BucketedAttention",
+    "ChunkedAttention",
+    "FusedOps",
     "JaggedMask",
+    "LayerOps",
+    "PlainOps",
     "ReferenceAttention",
     "TritonAttention",
     "default_attention",
+    "default_ops",
 ]

@@ -6,14 +6,14 @@ from typing import Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recbench.data import SequenceBatch, SequenceSchema
 from recbench.data.schema import ACTION, ITEM
 from recbench.errors import UsageError, require_at_least
-from recbench.kernels import Attention, JaggedMask
+from recbench.kernels import Attention, LayerOps
 from recbench.models.base import SampleWork, Work, common_dim
+from recbench.models.hstu_layer import HSTULayer, HSTULayers, Recompute
 from recbench.models.hstu_tokens import PositionEncoding, TokenLayout, lay_out_tokens
 
 
@@ -51,42 +51,15 @@ class HSTUConfig:
             raise UsageError(f"dropout must be at least 0 and under 1, not {self.dropout}.")
 
 
-class LayerNorm(nn.LayerNorm):
-    """Keeps its input's dtype. Autocast would widen it to float32, and double the activations' memory."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
-
-
-class HSTULayer(nn.Module):
-    def __init__(self, config: HSTUConfig, attention: Attention, scale: float) -> None:
-        super().__init__()
-        inner = config.heads * config.head_dim
-        self.heads, self.attention, self.scale = config.heads, attention, scale
-        self.input_norm = LayerNorm(config.width)
-        self.uvqk = nn.Linear(config.width, 4 * inner)
-        self.attention_norm = LayerNorm(inner)
-        self.dropout = nn.Dropout(config.dropout)
-        self.output = nn.Linear(inner, config.width, bias=False)
-
-    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
-        """[tokens, width] to the same."""
-        u, v, q, k = F.silu(self.uvqk(self.input_norm(x))).unflatten(1, (4, self.heads, -1)).unbind(1)
-        attended = self.attention(q, k, v, mask, self.scale)
-        return x + self.output(self.dropout(u.flatten(1) * self.attention_norm(attended.flatten(1))))
-
-
-class HSTULayers(nn.ModuleList):
-    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
-        for layer in self:
-            x = layer(x, mask)
-        return x
-
-
 class HSTU(nn.Module):
     def __init__(
-        self, config: HSTUConfig, schema: SequenceSchema, dims: Mapping[str, int], attention: Attention
+        self,
+        config: HSTUConfig,
+        schema: SequenceSchema,
+        dims: Mapping[str, int],
+        attention: Attention,
+        ops: LayerOps,
+        recompute: Recompute = "none",
     ) -> None:
         super().__init__()
         if config.encoding == "time" and not schema.timestamps:
@@ -103,7 +76,7 @@ class HSTU(nn.Module):
         if config.encoding != "none":
             self.encoding = PositionEncoding(config.width, max_tokens, timed=config.encoding == "time")
         self.dropout = nn.Dropout(config.dropout)
-        self.layers = HSTULayers(HSTULayer(config, attention, scale) for _ in range(config.layers))
+        self.layers = HSTULayers(HSTULayer(config, attention, scale, ops, recompute) for _ in range(config.layers))
 
     def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
         """The output at each candidate's item token, or without candidates at every item's: [items, width]."""

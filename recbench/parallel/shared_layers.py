@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recbench.kernels import JaggedMask
-from recbench.models.hstu import HSTULayers
+from recbench.models.hstu_layer import HSTULayers
 from recbench.parallel.group import exchanged, to_device
 from recbench.parallel.mesh import Mesh
 

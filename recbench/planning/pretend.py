@@ -10,8 +10,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 
-from recbench.kernels import Attention, JaggedMask
+from recbench.kernels import Attention, FusedOps, JaggedMask
 from recbench.kernels.blocks import Block, BlockKernel
+from recbench.kernels.layer.launching import Launcher
 from recbench.parallel.group import Arrival, Group
 from recbench.parallel.mesh import Mesh
 from recbench.parallel.ring import RingAttention
@@ -92,6 +93,20 @@ class _FusedBlocks(BlockKernel):
 
     def backward(self, block: Block, queries: Sequence[Tensor], k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
         pass
+
+
+class _NoLaunch(Launcher):
+    def __call__(self, name: str, like: Tensor, *tensors: Tensor | None, programs: int = 0, **constants: Any) -> None:
+        pass
+
+
+class UnlaunchedOps(FusedOps):
+    """Its kernels only fill tensors that torch has allocated."""
+
+    launch = _NoLaunch()
+
+    def check(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:
+        self.check_widths(width, inner)
 
 
 class MetaRing(RingAttention):

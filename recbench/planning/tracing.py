@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves
 from recbench.data import Batch
 from recbench.embeddings import Tables
 from recbench.errors import UsageError
-from recbench.kernels import TritonAttention
-from recbench.models.hstu import HSTULayer
+from recbench.kernels import FusedOps, TritonAttention
+from recbench.models.hstu_layer import HSTULayer
 from recbench.parallel.dense import Parallelism
 from recbench.parallel.ring import RingAttention
-from recbench.planning.pretend import FusedAttention, FusedDropout, MetaRing, PretendMesh
+from recbench.planning.pretend import FusedAttention, FusedDropout, MetaRing, PretendMesh, UnlaunchedOps
 from recbench.training import RecModule
 from recbench.training.hstu import HSTUModule
 
@@ -62,6 +62,8 @@ class DenseModel:
         if isinstance(module, HSTUModule):
             _check_attention(module, parallelism)
             module.attention = FusedAttention()
+            if module.ops is None or isinstance(module.ops, FusedOps):
+                module.ops = UnlaunchedOps()
         dims = {name: spec.dim for name, spec in tables.specs.items()}
         with self._fake:
             self.model = module.build_model(module.data.schema, dims, torch.device("cpu"))

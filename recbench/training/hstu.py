@@ -10,8 +10,9 @@ from torch import Tensor
 from recbench.data import Batch, SequenceBatch, SequenceSchema, keyed_ids
 from recbench.data.schema import ITEM
 from recbench.errors import UsageError, require_at_least
-from recbench.kernels import Attention, default_attention
+from recbench.kernels import Attention, LayerOps, default_attention, default_ops
 from recbench.models.hstu import HSTU, HSTUConfig
+from recbench.models.hstu_layer import Recompute
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel
 from recbench.training import quality
 from recbench.training.module import RecModule
@@ -22,24 +23,43 @@ _MAX_SCORES_IN_A_BATCH = 2**31
 class HSTUModule(RecModule):
     schema_type = SequenceSchema
 
-    def __init__(self, network: HSTUConfig = HSTUConfig(), attention: Attention | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        network: HSTUConfig = HSTUConfig(),
+        attention: Attention | None = None,
+        ops: LayerOps | None = None,
+        recompute: Recompute = "none",
+        **kwargs: Any,
+    ) -> None:
         """What the two tasks share.
 
         Args:
             network: The encoder.
             attention: Leave it out for TritonAttention on a GPU, and BucketedAttention on a CPU.
+            ops: The rest of each layer. Leave it out for FusedOps on a GPU, and PlainOps on a CPU.
+            recompute: What the backward pass computes again, to save memory. `selective` is the norms, SiLUs and
+                gate, and no matrix product. `layer` is everything.
         """
         super().__init__(**kwargs)
         self.network = network
         self.attention = attention
+        self.ops = ops
+        self.recompute = recompute
 
     def build_encoder(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> HSTU:
+        network = self.network
         self._attention_used = self.attention or default_attention(device)
-        self._attention_used.check(device, self.network.head_dim)
-        return HSTU(self.network, schema, dims, self._attention_used)
+        self._attention_used.check(device, network.head_dim)
+        self._ops_used = self.ops or default_ops(device)
+        self._ops_used.check(device, network.width, network.heads * network.head_dim, self._compute_dtype())
+        return HSTU(network, schema, dims, self._attention_used, self._ops_used, self.recompute)
 
     def kernels(self) -> dict[str, Any]:
-        return super().kernels() | {"attention": type(self._attention_used).__name__}
+        attention = self._attention_used.describe(self.trainer.strategy.root_device, self._compute_dtype())
+        return super().kernels() | attention | {"ops": type(self._ops_used).__name__, "recompute": self.recompute}
+
+    def _compute_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
 
 
 class HSTURanking(HSTUModule):

@@ -1,0 +1,93 @@
+"""The two ops on either side of the attention.
+
+project   [U, V, Q, K] = SiLU(LN(X)·W1 + b1)
+output    Y = X + Dropout(U ⊙ LN(A))·W2
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Exchange:
+    """What ranks that split a layer's heads send each other. This one is for a single rank, and sends nothing.
+
+    Autograd can follow `gather` and `reduce`. A backward pass written by hand calls their adjoints.
+    """
+
+    ranks = 1
+
+    def gather(self, normed: Tensor) -> Tensor:
+        """From this rank's rows, all those that W1 multiplies."""
+        return normed
+
+    def gather_adjoint(self, gradient: Tensor) -> Tensor:
+        return gradient
+
+    def reduce(self, product: Tensor) -> Tensor:
+        """This rank's rows of the sum of all ranks' products with W2."""
+        return product
+
+    def reduce_adjoint(self, gradient: Tensor) -> Tensor:
+        return gradient
+
+    def average(self, means: Tensor) -> Tensor:
+        """Turns means over this rank's columns into means over all, in place."""
+        return means
+
+
+class LayerWeights(NamedTuple):
+    input_norm_weight: Tensor
+    input_norm_bias: Tensor
+    uvqk_weight: Tensor
+    """W1, as [4 × heads × head_dim, width]."""
+    uvqk_bias: Tensor
+    attention_norm_weight: Tensor
+    attention_norm_bias: Tensor
+    output_weight: Tensor
+    """W2, as [width, heads × head_dim]."""
+
+
+class LayerSettings(NamedTuple):
+    heads: int
+    """On this rank."""
+    eps: float
+    dropout: float
+    """0 in evaluation."""
+    selective: bool
+    """Whether to rebuild in the backward pass what takes no matrix product, and not keep it."""
+    exchange: Exchange
+
+
+@dataclass
+class Projection:
+    """The attention takes V, Q and K, each [tokens, heads, head_dim]. The rest is for the same ops' `output`."""
+
+    residual: Tensor
+    u: Tensor
+    v: Tensor
+    q: Tensor
+    k: Tensor
+    saving: AbstractContextManager[Any] = nullcontext()  # noqa: RUF009
+    """The attention runs inside it. Selective recompute uses it to drop the V, Q and K that the attention saves."""
+
+
+class LayerOps(ABC):
+    """An implementation of the ops. Subclass it, and name it in `model.ops`, to try your own."""
+
+    @abstractmethod
+    def project(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
+        """`x` is [tokens, width]."""
+
+    @abstractmethod
+    def output(
+        self, attended: Tensor, projection: Projection, weights: LayerWeights, settings: LayerSettings
+    ) -> Tensor:
+        """`attended` is [tokens, heads × head_dim], and the result [tokens, width]. It may use up the projection."""
+
+    def check(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:  # noqa: B027
+        """Raise UsageError if this cannot run so. `inner` is heads × head_dim. Called before training."""

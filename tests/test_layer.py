@@ -1,0 +1,256 @@
+"""The layer's ops and recompute. Without a GPU, the kernels run in Triton's interpreter."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from layers import errors, make_inputs, make_layer, one_pass
+from test_attention import KERNEL_DEVICE, make_mask, poisoned_memory  # noqa: F401
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from recbench.errors import UsageError
+from recbench.kernels import Attention, BucketedAttention, FusedOps, PlainOps, ReferenceAttention, TritonAttention
+from recbench.planning.pretend import UnlaunchedOps
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
+# The interpreter truncates to bfloat16, where a GPU rounds.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2 if KERNEL_DEVICE == "cuda" else 6e-2}
+both_ops = pytest.mark.parametrize("ops", [PlainOps, FusedOps])
+
+
+def assert_matches_float64(tokens, width, heads, head_dim, dtype, attentions=(None, None), mask=None, **settings):
+    autocast = settings.pop("autocast", None)
+    x, d_out = make_inputs(tokens, width, dtype)
+    reference = make_layer(PlainOps(), width, heads, head_dim, attention=attentions[1]).double()
+    layer = make_layer(FusedOps(), width, heads, head_dim, attention=attentions[0], **settings)
+    found = one_pass(layer, x, d_out, mask, autocast)
+    assert found["out"].dtype == found["x"].dtype == dtype
+    worst = errors(found, one_pass(reference, x.double(), d_out.double(), mask))
+    assert max(worst.values()) < TOLERANCES[autocast or dtype], worst
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "heads", "head_dim", "dtype"),
+    [
+        (1, 24, 2, 8, torch.float32),
+        (300, 13, 3, 5, torch.float32),
+        (5, 1100, 1, 40, torch.float32),
+        (6, 40, 4, 256, torch.float16),
+        (37, 128, 2, 48, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_the_fused_layer_matches_float64(tokens, width, heads, head_dim, dtype):
+    assert_matches_float64(tokens, width, heads, head_dim, dtype)
+
+
+def test_a_float32_stream_stays_so_under_autocast():
+    assert_matches_float64(9, 24, 2, 8, torch.float32, autocast=torch.float16, recompute="selective")
+
+
+def test_it_matches_with_real_attention_on_a_ragged_batch():
+    mask = make_mask([1, 0, 19, 2, 7], KERNEL_DEVICE, targets=2, context=1)
+    assert_matches_float64(29, 24, 2, 8, torch.float32, (BucketedAttention(), ReferenceAttention()), mask)
+
+
+class Scattered(Attention):
+    """K gets no gradient. Q's has gaps between its rows, and V's is by columns."""
+
+    def __call__(self, q, k, v, mask, scale):
+        q, v = q.view_as(q), v.view_as(v)
+        q.register_hook(lambda gradient: torch.stack([gradient + 1, gradient], dim=1)[:, 1])
+        v.register_hook(lambda gradient: gradient.permute(1, 2, 0).contiguous().permute(2, 0, 1))
+        return (q + v * v).transpose(0, 2).contiguous().transpose(0, 2)
+
+
+def test_an_attention_may_return_any_layout():
+    assert_matches_float64(9, 24, 2, 8, torch.float32, (Scattered(), Scattered()))
+
+
+@both_ops
+@pytest.mark.parametrize("recompute", ["none", "selective", "layer"])
+def test_no_tokens_give_zero_gradients(ops, recompute):
+    found = one_pass(make_layer(ops(), dropout=0.2, recompute=recompute), *make_inputs(0, 24))
+    assert found["out"].shape == found["x"].shape == (0, 24)
+    assert not any(each.any() for each in found.values())
+
+
+def dropout_factors(tokens, width, dropout, seed=2):
+    """What a fused layer multiplies each gated value by. W2 is the identity, so the result shows them."""
+    layer = make_layer(FusedOps(), width, 2, width // 2, dropout)
+    with torch.no_grad():
+        layer.output.weight.copy_(torch.eye(width))
+        layer.uvqk.bias.add_(5)  # With the next, it keeps the gated values away from 0.
+        layer.attention_norm.bias.add_(20)
+        x = make_inputs(tokens, width)[0]
+        torch.manual_seed(seed)
+        return (layer.train()(x, None) - x) / (layer.eval()(x, None) - x)
+
+
+def test_dropout_has_its_rate_and_scale_and_follows_the_seed():
+    factors = dropout_factors(96, 128, 0.2)
+    kept = (factors != 0).float()
+    torch.testing.assert_close(factors, kept * 65536 / (65536 - 13107), rtol=2e-6, atol=0)
+    for lane in range(8):  # Each takes its own 16 bits of a draw.
+        assert kept[:, lane::8].mean().item() == pytest.approx(0.8, abs=0.04)
+    others = [kept.roll(shift, 1) for shift in (1, 2, 4, 8, 64)] + [kept.roll(shift, 0) for shift in (1, 8, 32)]
+    for other in [*others, dropout_factors(96, 128, 0.2, seed=3) != 0]:
+        assert (kept * other).mean().item() == pytest.approx(0.64, abs=0.025)
+
+
+def test_the_backward_pass_drops_what_the_forward_pass_did():
+    factors = (dropout_factors(20, 24, 0.5) != 0) * 2.0
+
+    class KnownDropout(PlainOps):
+        def output(self, attended, projection, weights, settings):
+            projection.u = projection.u * factors
+            return super().output(attended, projection, weights, settings)
+
+    x, d_out = make_inputs(20, 24)
+    expected = one_pass(make_layer(KnownDropout(), 24, 2, 12).double(), x.double(), d_out.double())
+    worst = errors(one_pass(make_layer(FusedOps(), 24, 2, 12, 0.5), x, d_out), expected)
+    assert max(worst.values()) < TOLERANCES[torch.float32], worst
+
+
+@both_ops
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_recompute_changes_no_bit_with_dropout(ops, dtype):
+    inputs = make_inputs(11, 24, dtype)
+    none, *others = (
+        one_pass(make_layer(ops(), 24, 3, 5, 0.3, recompute), *inputs) for recompute in ("none", "selective", "layer")
+    )
+    for other in others:
+        torch.testing.assert_close(other, none, rtol=0, atol=0)
+
+
+class Watch(TorchDispatchMode):
+    """Counts matrix products, and follows the memory of every tensor that is made."""
+
+    def __init__(self):
+        super().__init__()
+        self.products, self.storages = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.products += func.overloadpacket.__name__ in ("mm", "addmm", "addmm_")
+        self.storages.update(each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor))
+        return result
+
+    def units(self, like):
+        """How many tensors such as `like` the live ones come to. Weights and statistics are too small to count."""
+        return sum(storage.nbytes() // like.nbytes for storage in self.storages)
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("ops", "recompute", "units", "products"),
+    [
+        (PlainOps, "none", 13, 6),
+        (PlainOps, "selective", 6, 6),
+        (PlainOps, "layer", 1, 7),
+        (UnlaunchedOps, "none", 11, 6),
+        (UnlaunchedOps, "selective", 6, 6),
+        (UnlaunchedOps, "layer", 1, 8),
+    ],
+)
+@pytest.mark.usefixtures("no_collector")
+def test_what_is_kept_and_what_is_repeated(ops, recompute, units, products):
+    """Without the kernels, since the interpreter's own garbage would hold on to tensors."""
+    layer = make_layer(ops(), 16, 2, 8, 0.2, recompute, device="cpu")
+    x, d_out = make_inputs(500, 16, device="cpu")
+    with Watch() as watch:
+        out = layer(x.requires_grad_(), None)
+        watch.storages.discard(x.untyped_storage())
+        assert watch.units(x) == units  # The result stands in for x, which the layer before made.
+        out.backward(d_out)
+        for outside in x, d_out:
+            watch.storages.discard(outside.untyped_storage())
+        assert watch.units(x) == 2  # The result, and x's gradient.
+        assert watch.products == products
+        del out
+        layer(x, None)  # With no backward pass.
+        watch.storages.discard(x.untyped_storage())
+        assert watch.units(x) == 1
+
+
+def test_what_cannot_run_is_refused():
+    with pytest.raises(UsageError, match=r"needs a CUDA device.*PlainOps"):
+        FusedOps().check(torch.device("cpu"), 64, 64, torch.bfloat16)
+    with pytest.raises(UsageError, match="head_dim of up to 8192, not 8200"):
+        FusedOps().check_widths(8192, 8200)
+    with pytest.raises(UsageError, match=r"not torch\.float64"):
+        one_pass(make_layer(FusedOps()).double(), *make_inputs(3, 24, torch.float64))
+    with pytest.raises(UsageError, match="none, selective, layer, not 'all'"):
+        make_layer(PlainOps(), recompute="all")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "width", "heads", "head_dim", "dtype"),
+    [
+        (20011, 1024, 4, 256, torch.bfloat16),
+        (20011, 200, 3, 40, torch.float16),
+        (1201, 8192, 8, 256, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_it_matches_where_each_program_takes_many_tiles(tokens, width, heads, head_dim, dtype):
+    assert_matches_float64(tokens, width, heads, head_dim, dtype)
+
+
+@pytest.mark.gpu
+def test_recompute_changes_no_bit_at_full_width():
+    inputs = make_inputs(20011, 1024, torch.bfloat16)
+    none, *others = (
+        one_pass(make_layer(FusedOps(), 1024, 4, 256, 0.2, recompute), *inputs)
+        for recompute in ("none", "selective", "layer")
+    )
+    for other in others:
+        torch.testing.assert_close(other, none, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_it_matches_around_the_triton_attention():
+    mask = make_mask([1, 0, 1500, 2, 777], "cuda", targets=2, context=1)
+    attentions = TritonAttention(), ReferenceAttention()
+    assert_matches_float64(2280, 1024, 4, 256, torch.bfloat16, attentions, mask, recompute="selective")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recompute", ["none", "selective", "layer"])
+def test_a_new_token_count_neither_compiles_nor_syncs(recompute, monkeypatch):
+    import triton
+
+    layer, compiled = make_layer(FusedOps(), 1024, 4, 256, 0.2, recompute), []
+    first, *others = (make_inputs(tokens, 1024, torch.bfloat16) for tokens in (100, 1, 16, 4097))
+    one_pass(layer, *first)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for inputs in others:
+            one_pass(layer, *inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not compiled
+
+
+@pytest.mark.gpu
+def test_rows_past_two_to_the_31_elements_are_right():
+    """UVQK is the tensor that gets there. Only the last rows have a gradient, so a small layer can follow them."""
+    if torch.cuda.get_device_properties(0).total_memory < 30 * 2**30:
+        pytest.skip("needs a GPU of 32 GB")
+    x, d_out = make_inputs(300, 1024, torch.bfloat16)
+    expected = one_pass(make_layer(PlainOps(), 1024, 4, 256).double(), x.double(), d_out.double())
+    long_x, long_d_out = (torch.nn.functional.pad(each, (0, 0, 2**19, 0)) for each in (x, d_out))
+    found = one_pass(make_layer(FusedOps(), 1024, 4, 256, recompute="selective"), long_x, long_d_out)
+    worst = errors(found | {name: found[name][2**19 :] for name in ("out", "x")}, expected)
+    assert max(worst.values()) < TOLERANCES[torch.bfloat16], worst
