@@ -11,8 +11,8 @@ base:
       head: [512]
       pipeline: sparse_dist
       tables:
-        item: {dim: 128, dynamic: true, rows: 3125000}
-        user: {dim: 128, dynamic: true, rows: 3125000}
+        item: {dim: 128, dynamic: true, rows_per_rank: 3125000}
+        user: {dim: 128, dynamic: true, rows_per_rank: 3125000}
         action: {dim: 128, sharding: data_parallel}
       table_optimizer: {name: adam, lr: 0.001}
   data:
@@ -32,7 +32,7 @@ small:
   model:
     network: {layers: 2, width: 128, heads: 2, head_dim: 64}
     head: [64]
-    tables: {item: {dim: 32, rows: 100000}, user: {dim: 32, rows: 100000}, action.dim: 32}
+    tables: {item: {dim: 32, rows_per_rank: 50000}, user: {dim: 32, rows_per_rank: 50000}, action.dim: 32}
     table_optimizer: {name: rowwise_adagrad, lr: 0.01}
   data: {batch_size: 8, batches: 45, lengths.max: 512}
 

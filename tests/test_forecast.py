@@ -31,7 +31,7 @@ def command(monkeypatch, capsys):
 
 
 def test_128_gpus_are_planned_without_allocating_the_model(command):
-    plan = command("hstu", "--gpus=128", "--json", "--set=model.tables.item.rows=2000000000")
+    plan = command("hstu", "--gpus=128", "--json", "--set=model.tables.item.rows_per_rank=15625000")
     assert (plan["fits"], plan["estimates"], len(plan["ranks"])) == (True, True, 128)
     assert {"name": "item", "sharding": "row_wise", "kernel": "dynamic_device"}.items() <= plan["tables"][-1].items()
     rank, rows_gib = plan["ranks"][1], 2e9 / 128 * 128 * 4 / 2**30

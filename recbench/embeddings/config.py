@@ -1,6 +1,6 @@
 """The settings of tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -24,6 +24,7 @@ class Table:
     Args:
         dim: Values in a row; a multiple of 4.
         rows: Rows, over all ranks. Leave it out for one row for each id that the data can hold.
+        rows_per_rank: In place of `rows`, for a dynamic table that grows with the number of ranks.
         dynamic: Give ids rows as they are first seen, and evict when full, instead of using the id as the row.
         init_range: New rows are uniform within this distance of zero.
         dtype: How the rows are stored. Their optimizer state is always fp32.
@@ -52,13 +53,20 @@ class Table:
     admit_after: int = 1
     waiting_rows: int | None = None
     prefill: int = 0
+    rows_per_rank: int | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, rows=self.rows, cache_rows=self.cache_rows, slices=self.slices)
-        require_at_least(1, admit_after=self.admit_after, waiting_rows=self.waiting_rows)
+        require_at_least(
+            1, admit_after=self.admit_after, waiting_rows=self.waiting_rows, rows_per_rank=self.rows_per_rank
+        )
         require_at_least(0, init_range=self.init_range, prefill=self.prefill)
         if self.dim < 4 or self.dim % 4:
             raise UsageError(f"A table's dim must be a positive multiple of 4, not {self.dim}.")
+        if self.rows and self.rows_per_rank:
+            raise UsageError("A table has both rows and rows_per_rank. Remove one, or set it to null.")
+        if self.rows_per_rank and not self.dynamic:
+            raise UsageError("rows_per_rank is for dynamic tables. Set dynamic, or set rows_per_rank to null.")
         self._check_cache()
         self._check_policies()
         self._check_sharding()
@@ -66,6 +74,10 @@ class Table:
     @property
     def torch_dtype(self) -> torch.dtype:
         return torch.float16 if self.dtype == "fp16" else torch.float32
+
+    def on(self, ranks: int) -> "Table":
+        """With `rows` settled for that many ranks."""
+        return replace(self, rows=self.rows_per_rank * ranks, rows_per_rank=None) if self.rows_per_rank else self
 
     def _check_cache(self) -> None:
         sizes = (self.cache_rows is not None) + (self.cache_share is not None)

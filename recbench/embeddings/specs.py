@@ -49,7 +49,7 @@ class TableSpec:
         return [replace(self, columns=range(start, start + width)) for start in range(0, self.dim, width)]
 
 
-def resolve_tables(tables: dict[str, Table], schema: Schema) -> list[TableSpec]:
+def resolve_tables(tables: dict[str, Table], schema: Schema, ranks: int = 1) -> list[TableSpec]:
     """One table for each feature. An entry under the feature's own name wins over its group's."""
     names = Counter(feature.name for feature in schema.features)
     for name, count in names.items():
@@ -59,6 +59,7 @@ def resolve_tables(tables: dict[str, Table], schema: Schema) -> list[TableSpec]:
     for name in tables:
         if name not in known:
             raise UsageError(f"model.tables.{name} matches no feature of the data. {suggest(name, known)}")
+    tables = {name: table.on(ranks) for name, table in tables.items()}
     return [_resolve(tables, feature) for feature in schema.features]
 
 
@@ -68,7 +69,7 @@ def _resolve(tables: dict[str, Table], feature: Feature) -> TableSpec:
         raise UsageError(f"The data's feature {feature.name!r} has no table. Add model.tables.{key}.dim.")
     table, setting = tables[key], f"model.tables.{key}"
     if table.dynamic and table.rows is None:
-        raise UsageError(f"A dynamic table needs a capacity. Set {setting}.rows.")
+        raise UsageError(f"A dynamic table needs a capacity. Set {setting}.rows, or its rows_per_rank.")
     ids = feature.id_count or 2**64
     rows = table.rows or ids
     if rows > _MAX_ROWS:

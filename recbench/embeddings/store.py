@@ -93,7 +93,7 @@ class RowStore:
         self._check()
         self._side.mark()
         self.step = lookup.step
-        self._report(lookup.counts)
+        self._report(lookup.counts, len(request.ids))
         return _Trained.apply(self._trainable, self, lookup, request.bags)
 
     def evaluate(self, request: Request) -> Tensor:
@@ -156,7 +156,8 @@ class RowStore:
         self.directory.check()
         self.placement.check()
 
-    def _report(self, counts: list[Counts]) -> None:
+    def _report(self, counts: list[Counts], ids: int) -> None:
+        report(**{self._prefix + "bytes_looked_up": ids * self.spec.dim * self.spec.table.torch_dtype.itemsize})
         for names, values in counts:
             report_each([self._prefix + name for name in names], values)
         if self.spec.table.dynamic and self.share.rank in self.share.owners:

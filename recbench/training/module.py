@@ -120,7 +120,8 @@ class RecModule(LightningModule, ABC):
                 f"{type(self).__name__} needs data with a {self.schema_type.__name__}, and "
                 f"{type(self.data).__name__} has a {type(schema).__name__}. Change the model or the data."
             )
-        tables = Tables(resolve_tables(self.tables, schema), schema.pooled, self.table_optimizer, seed, device, ranks)
+        specs = resolve_tables(self.tables, schema, ranks)
+        tables = Tables(specs, schema.pooled, self.table_optimizer, seed, device, ranks)
         PIPELINES[self.pipeline_name].check(tables)
         return tables
 
