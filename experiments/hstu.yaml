@@ -1,4 +1,4 @@
-description: NVIDIA's reference HSTU ranking model on Zipf lengths, under the base and sparse-dist pipelines.
+description: NVIDIA's reference HSTU ranking model on Zipf lengths under two pipelines, and at a fixed length.
 repeats: 3
 
 base:
@@ -9,10 +9,10 @@ base:
     init_args:
       network: {layers: 8, width: 1024, heads: 4, head_dim: 256}
       head: [512]
-      # The reference has 50M rows in each dynamic table, over 16 GPUs. These are one GPU's share.
+      # The reference has 50M rows in each dynamic table, over 16 GPUs.
       tables:
-        item: {dim: 128, dynamic: true, rows: 3125000}
-        user: {dim: 128, dynamic: true, rows: 3125000}
+        item: {dim: 128, dynamic: true, rows_per_rank: 3125000}
+        user: {dim: 128, dynamic: true, rows_per_rank: 3125000}
         action: {dim: 128}
         age: {dim: 128}
         region: {dim: 128}
@@ -37,8 +37,8 @@ small:
     network: {layers: 2, width: 64, heads: 2, head_dim: 32}
     head: [64]
     tables:
-      item: {dim: 32, rows: 100000}
-      user: {dim: 32, rows: 100000}
+      item: {dim: 32, rows_per_rank: 50000}
+      user: {dim: 32, rows_per_rank: 50000}
       action: {dim: 32}
       age: {dim: 32}
       region: {dim: 32}
@@ -48,3 +48,11 @@ small:
 variants:
   base: {}
   sparse-dist: {model.pipeline: sparse_dist}
+
+  # 3 contextual tokens, then 2,048 items and their actions: 4,099 tokens, and 63.89 TFLOP a step.
+  fixed-length:
+    model.pipeline: prefetch
+    data.lengths: {min: 2048, max: 2048}
+    small:
+      data.lengths: {min: 64, max: 64}
+  fixed-length-recompute: {extends: fixed-length, model.recompute: selective}

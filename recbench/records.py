@@ -39,6 +39,18 @@ class StudyTag(StrEnum):
     THRESHOLD = "recbench.threshold"
 
 
+@dataclass(frozen=True)
+class Skip:
+    """A variant that `recbench run` left out. Each of the invocation's runs lists them in its `skipped.json`."""
+
+    name: str
+    reason: str
+    """Follows the name in a sentence."""
+    extends: str | None
+    position: int
+    """How many of the variants that ran come before it."""
+
+
 def may_be_secret(variable: str, value: str) -> bool:
     """Whether an environment variable has to stay out of a run."""
     return bool(

@@ -174,11 +174,11 @@ def test_kvzch_logs_its_tables_metrics_and_its_plan_beside_the_measured_memory()
 @pytest.mark.slow
 def test_the_embedding_benchmark_skips_what_a_cpu_lacks():
     assert (
-        "does not have fbgemm-host."
+        "fbgemm-host has no small size."
         in recbench("run", "embedding", "--size=small", "--variant=fbgemm-host", status=2)[1]
     )
     _, stderr = recbench("run", "embedding", "--size=small", "--set=data.batch_size=256", "--set=data.passes=3")
-    assert "does not have fbgemm-host, " in stderr
+    assert "fbgemm-host: skipped. It has no small size." in stderr
     runs = {run.info.run_name: run.data.metrics for run in stored_runs("embedding")}
     for metrics in runs.values():
         assert 0 < 20 * metrics["lookup_ms.mean"] / metrics["step_ms.mean"] <= 1

@@ -99,9 +99,10 @@ def test_a_broken_experiment_file_is_refused(text, message):
 @pytest.mark.parametrize("name", ["hstu", "dlrm", "movielens"])
 def test_shipped_experiments_can_be_built(name):
     Path("log.csv").write_text("user,item,time\n1,1,1\n1,2,2\n")
+    pipelines = {"sparse-dist": "sparse_dist", "fixed-length": "prefetch", "fixed-length-recompute": "prefetch"}
     for variant in experiment.load(experiment.find(name)).variants:
         cli = dry_run(name, variant, {"data.path": "log.csv"} if name == "movielens" else {})
-        assert cli.model.pipeline_name == ("sparse_dist" if variant == "sparse-dist" else "base")
+        assert cli.model.pipeline_name == pipelines.get(variant, "base")
 
 
 @pytest.mark.parametrize(
@@ -178,7 +179,7 @@ def test_an_eviction_policy_is_plugged_in_by_class_path():
 def test_a_variant_has_its_own_small_overrides_and_sizes():
     loaded = load("variants: {a: {x: 1, small: {x: 2, y: 2}, sizes: [full]}, b: {extends: a, y: 3}}")
     assert [loaded.config("b", size, []) for size in ("full", "small")] == [{"x": 1, "y": 3}, {"x": 2, "y": 3}]
-    assert [variant.sizes for variant in loaded.variants.values()] == [("full",), ("small", "full")]
+    assert [variant.needs.sizes for variant in loaded.variants.values()] == [("full",), ("small", "full")]
 
 
 def test_flags_reach_into_tables_and_distributions():

@@ -1,6 +1,7 @@
 """Sets candidates against their baselines."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from recbench.analysis.differences import Difference, differences, incomparable, mixed_repeats
@@ -9,7 +10,7 @@ from recbench.analysis.metrics import CHECKS, LOSS, Metric, main_metric
 from recbench.analysis.selection import Pair
 from recbench.analysis.statistics import Estimate, estimate
 from recbench.errors import UsageError
-from recbench.records import StudyTag
+from recbench.records import Skip, StudyTag
 from recbench.tracking.run import Run
 
 INCONCLUSIVE = "inconclusive"
@@ -66,6 +67,7 @@ class Verdicts:
     metric: Metric
     groups: list[Group]
     comparisons: list[Comparison]
+    skipped: Sequence[Skip] = ()
 
     @property
     def warnings(self) -> list[str]:
@@ -94,11 +96,12 @@ def compare_all(
     metric: str = "step_ms",
     threshold: float | None = None,
     more_is_better: bool | None = None,
+    skipped: Sequence[Skip] = (),
 ) -> Verdicts:
     main = main_metric(metric, [run for group in groups for run in group.ranked])
     main = main if more_is_better is None else replace(main, more_is_better=more_is_better)
     judged = max(1, sum(bool(baseline.ranked and candidate.ranked) for baseline, candidate in pairs))
-    return Verdicts(title, main, groups, [compare(*pair, main, threshold, judged) for pair in pairs])
+    return Verdicts(title, main, groups, [compare(*pair, main, threshold, judged) for pair in pairs], skipped)
 
 
 def compare(baseline: Group, candidate: Group, metric: Metric, threshold: float | None, comparisons: int) -> Comparison:

@@ -28,6 +28,11 @@ class Group:
         return [(run, flaw) for run in self.runs if (flaw := _flaw(run))]
 
     @property
+    def out_of_memory(self) -> bool:
+        """Whether that is why it has no figures."""
+        return not self.ranked and any(run.out_of_memory for run in self.runs)
+
+    @property
     def examined(self) -> list[Run]:
         """A run that ran out of memory is never ranked, but is worth explaining if there is no other."""
         return self.ranked or self.runs
@@ -44,6 +49,11 @@ class Group:
 
     def mean(self, metric: Metric) -> float | None:
         values = self.values(metric).values()
+        return sum(values) / len(values) if values else None
+
+    def figure(self, name: str) -> float | None:
+        """The mean over the ranked runs of a column or a logged metric."""
+        values = [value for run in self.ranked if (value := value_of(name, run)) is not None]
         return sum(values) / len(values) if values else None
 
     def tag(self, key: str) -> str | None:
@@ -73,6 +83,8 @@ class Group:
 
 
 def _flaw(run: Run) -> str | None:
+    if run.out_of_memory:
+        return "ran out of memory"
     if run.status != "FINISHED":
         return {"FAILED": "failed", "KILLED": "was killed"}.get(run.status, "has not finished")
     if value_of("step_ms", run) is not None:

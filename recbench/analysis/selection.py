@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from recbench.analysis.differences import workload_difference
 from recbench.analysis.groups import Group
 from recbench.errors import UsageError
-from recbench.records import StudyTag
+from recbench.records import Skip, StudyTag
 from recbench.tracking.run import Run
 
 if TYPE_CHECKING:
@@ -51,11 +51,17 @@ def select_experiment(catalog: "Catalog", typed: str, invocation: str | None = N
     return groups
 
 
+def skipped_beside(groups: list[Group]) -> list[Skip]:
+    """The variants that the invocation of `groups` left out."""
+    listed = groups[0].runs[0].json("skipped").get("variants", []) if groups and groups[0].runs[0].invocation else []
+    return [Skip(**fields) for fields in listed]
+
+
 def pair_with_baselines(groups: list[Group]) -> list[Pair]:
-    """Each variant with the one that it extends, else with the first, among those that have its workload."""
+    """Each variant with the nearest that it extends, else with the first, among those that have its workload."""
     pairs = []
     for position, group in enumerate(groups):
-        extended = [other for other in groups if other.name == group.tag(StudyTag.EXTENDS)]
+        extended = _extended(group, groups)
         # A variant that extends this one cannot also be its baseline.
         earlier = [other for other in groups[:position] if other.tag(StudyTag.EXTENDS) != group.name]
         # One that failed would match any workload, and leave this one without a verdict.
@@ -74,6 +80,16 @@ def tell_apart(groups: list[Group], typed: list[str]) -> None:
     for group, spelling in zip(groups, typed, strict=True):
         if names.count(group.name) > 1:
             group.name = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", spelling)
+
+
+def _extended(group: Group, groups: list[Group]) -> list[Group]:
+    """The nearest with figures among the variants that it extends, else the nearest, else none."""
+    by_name, lineage = {other.name: other for other in groups}, [group]
+    while (parent := by_name.get(lineage[-1].tag(StudyTag.EXTENDS) or "")) and parent not in lineage:
+        if parent.ranked:
+            return [parent]
+        lineage.append(parent)
+    return lineage[1:2]
 
 
 def _by_path(catalog: "Catalog", typed: str) -> Iterator[tuple[str, Group]]:

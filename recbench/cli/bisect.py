@@ -11,8 +11,9 @@ from recbench.cli.terminal import log, results, text
 from recbench.errors import UsageError, require_at_least, require_threshold
 from recbench.parallel.cluster import Cluster
 from recbench.runner.bisection import Bisection, Job, Trial, short
-from recbench.runner.experiment import Experiment, Size, find, load
+from recbench.runner.experiment import Experiment, find, load
 from recbench.runner.git_scratch import Scratch, Span
+from recbench.runner.needs import Size
 from recbench.runner.processes import Server
 from recbench.runner.study import Study, study_tags
 from recbench.tracking.catalog import Catalog
@@ -58,12 +59,10 @@ def main(args: Namespace) -> int:
 
 def _job(experiment: Experiment, args: Namespace) -> Job:
     variant, layers = experiment.select(args.variant and [args.variant])[0], overrides(args)
-    size: Size | None = args.size
-    if size is None:
-        with closing(Server(prepare(experiment, variant, "full", layers)[0], [])) as server:
-            size = "full" if server.has_gpu() else "small"
-    if size not in experiment.variants[variant].sizes:
-        raise UsageError(f"The {size} size of {experiment.name} does not have {variant}. Choose another --variant.")
+    with closing(Server(prepare(experiment, variant, args.size or "full", layers)[0], [])) as server:
+        size: Size = args.size or ("full" if server.has_gpu() else "small")
+        experiment = experiment.fitted([variant], size, layers, server.resources)
+    experiment.require(variant)
     build, config = prepare(experiment, variant, size, layers)
     data = config.get("data")
     settings = data.get("init_args", {}) if isinstance(data, dict) else {}

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from recbench.analysis.comparison import Verdicts, compare_all
 from recbench.analysis.output import data, markdown, tables
-from recbench.analysis.selection import pair_with_baselines, select, select_experiment, tell_apart
+from recbench.analysis.selection import pair_with_baselines, select, select_experiment, skipped_beside, tell_apart
 from recbench.cli.terminal import log, results, text
-from recbench.cli.verdicts import log_to_mlflow, print_benchmarks, print_section, print_verdicts, warn
+from recbench.cli.verdicts import log_to_mlflow, print_section, print_sections, print_verdicts, warn
 from recbench.errors import UsageError, require_threshold
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
@@ -28,7 +28,7 @@ def main(args: Namespace) -> int:
     elif args.csv:
         print(data.verdicts_csv(verdicts), end="")
     else:
-        print_benchmarks(verdicts.groups)
+        print_sections(verdicts)
         print_verdicts(verdicts)
         print_section(results(), "What differs", tables.difference_table(verdicts))
     warn(verdicts.warnings)
@@ -51,7 +51,7 @@ def main(args: Namespace) -> int:
 def _compare(catalog: Catalog, args: Namespace) -> Verdicts:
     judging = args.metric, args.threshold, args.better and args.better == "more"
     if not args.candidates and (groups := select_experiment(catalog, args.baseline)):
-        return compare_all(args.baseline, groups, pair_with_baselines(groups), *judging)
+        return compare_all(args.baseline, groups, pair_with_baselines(groups), *judging, skipped_beside(groups))
     typed = [args.baseline, *dict.fromkeys(args.candidates)]
     groups = [select(catalog, each) for each in typed]
     tell_apart(groups, typed)

@@ -20,6 +20,8 @@ def print_dry_run(title: str, study: Study, repeats: int, cluster: Cluster | Non
     console = results()
     console.print(text(title, "bold"))
     console.print(table, "")
+    for skip in study.skipped:
+        console.print(text(f"Skipped: {skip.name} {skip.reason}."), soft_wrap=True)
     started = f"by {cluster.launcher}, with rank 0 at {cluster.address}" if cluster else "by recbench, on this machine"
     console.print(text(f"Ranks: started {started}"), soft_wrap=True)
     console.print(text(f"Store: {without_credentials(tracking_uri())}"), soft_wrap=True)

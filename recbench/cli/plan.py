@@ -15,6 +15,7 @@ from recbench.cli.terminal import log, plain_table, results, text
 from recbench.errors import UsageError, require_at_least
 from recbench.runner.builds import check_builds
 from recbench.runner.experiment import find, load
+from recbench.runner.needs import Resources, Size
 from recbench.runner.overrides import Config
 from recbench.runner.processes import Build
 
@@ -34,7 +35,13 @@ def main(args: Namespace) -> int:
     per_node = _gpus_per_node(args)
     experiment = load(find(args.experiment))
     variant = experiment.select(args.variant and [args.variant])[0]
-    build, config = prepare(experiment, variant, args.size or "full", [*overrides(args), _ON_THIS_MACHINE])
+    size: Size = args.size or "full"
+    layers = [*overrides(args), _ON_THIS_MACHINE]
+    experiment = experiment.fitted([variant], size, layers, lambda _: Resources(args.gpus, on_gpu=True))
+    experiment.require(variant)
+    for name, reason in experiment.skipped.items():
+        log.print(text(f"{name}, which {variant} extends, would be skipped. It {reason}."))
+    build, config = prepare(experiment, variant, size, layers)
     if build != Build():
         log.print("The variant's python and env are not used: it is planned with this build.")
     check_builds()

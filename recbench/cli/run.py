@@ -9,13 +9,15 @@ from pathlib import Path
 from recbench.cli.dry_run import print_dry_run
 from recbench.cli.running import overrides, prepare, with_progress
 from recbench.cli.table import print_table
-from recbench.cli.terminal import log
-from recbench.errors import UsageError, require_at_least
+from recbench.cli.terminal import log, text
+from recbench.errors import require_at_least
 from recbench.parallel.cluster import Cluster
 from recbench.records import StudyTag
 from recbench.runner.crew import AgentLost, Crew
-from recbench.runner.experiment import Experiment, Size, find, load
+from recbench.runner.experiment import Experiment, find, load
+from recbench.runner.needs import Size
 from recbench.runner.overrides import Config, merge, parse_settings
+from recbench.runner.processes import Build
 from recbench.runner.study import Outcome, Study, in_random_blocks, study_tags
 from recbench.tracking.location import is_server, tracking_uri
 
@@ -45,7 +47,11 @@ def _run(args: Namespace, crew: Crew) -> int:
             import recbench.tracking.store  # noqa: F401  Only now, while the server imports torch.
 
         size: Size = crew.share(args.size or ("full" if first.has_gpu() else "small"))
-        variants = _of_size(experiment, variants, size, asked_for=bool(args.variant), quiet=not crew.leads)
+        experiment = experiment.fitted(
+            variants, size, layers, lambda config: study.server(Build.take_from(config)).resources(config)
+        )
+        if set(variants) <= experiment.skipped.keys():
+            experiment.require(variants[0])
         warnings = _check(study, experiment, variants, size, layers)
         crew.require_same(_settings(args, study, experiment, size))
         if not crew.leads:
@@ -53,7 +59,7 @@ def _run(args: Namespace, crew: Crew) -> int:
 
         for warning in dict.fromkeys(warnings):
             log.print(f"Warning: {warning}")
-        title = f"{experiment.name}, {size} size: {len(variants)} variant(s), {repeats} run(s) of each"
+        title = f"{experiment.name}, {size} size: {len(study.checked)} variant(s), {repeats} run(s) of each"
         if args.dry_run:
             print_dry_run(title, study, repeats, crew.cluster)
             return crew.share(0)
@@ -67,6 +73,8 @@ def _lead(study: Study, crew: Crew, title: str, size: Size, repeats: int, ui_por
     store = Store(tracking_uri())
     experiment_id = store.experiment_id(study.experiment)
     log.print(title)
+    for skip in study.skipped:
+        log.print(text(f"{skip.name}: skipped. It {skip.reason}."))
     outcomes: dict[str, list[Outcome]] = {variant: [] for variant in study.checked}
     for repeat, variant in crew.share(list(in_random_blocks(list(study.checked), range(repeats)))):
         label = f"{variant}, run {repeat + 1} of {repeats}"
@@ -103,42 +111,40 @@ def _conclude(experiment: str, invocation: str) -> None:
     """From the store, so that it is what `recbench compare` will say."""
     from recbench.analysis.comparison import compare_all
     from recbench.analysis.output import report
-    from recbench.analysis.selection import pair_with_baselines, select_experiment
-    from recbench.cli.verdicts import log_to_mlflow, print_benchmarks, print_verdicts, warn
+    from recbench.analysis.selection import pair_with_baselines, select_experiment, skipped_beside
+    from recbench.analysis.sparse_ratio import sparse_ratio_of
+    from recbench.cli.verdicts import log_to_mlflow, print_sections, print_verdicts, warn
     from recbench.tracking.catalog import Catalog
 
     catalog = Catalog(tracking_uri())
     groups = select_experiment(catalog, experiment, invocation) or []
-    verdicts = compare_all(experiment, groups, pair_with_baselines(groups))
+    verdicts = compare_all(experiment, groups, pair_with_baselines(groups), skipped=skipped_beside(groups))
     explanations = report.explain_all(verdicts)
-    print_benchmarks(groups)
+    print_sections(verdicts)
     if verdicts.comparisons:
         print_verdicts(verdicts, explanations)
-    elif len(groups) > 1:
+    elif len(groups) > 1 and not sparse_ratio_of(groups):
         log.print("There are no verdicts, as no two variants have the same workload.")
     warn(verdicts.warnings)
     log_to_mlflow(catalog.store, verdicts, explanations, report.render(verdicts, explanations))
 
 
-def _of_size(experiment: Experiment, variants: list[str], size: Size, asked_for: bool, quiet: bool) -> list[str]:
-    if unfit := [variant for variant in variants if size not in experiment.variants[variant].sizes]:
-        notice = f"The {size} size of {experiment.name} does not have {', '.join(unfit)}."
-        if asked_for or unfit == variants:
-            raise UsageError(f"{notice} Choose other variants, or the other --size.")
-        if not quiet:
-            log.print(notice)
-    return [variant for variant in variants if variant not in unfit]
-
-
 def _check(study: Study, experiment: Experiment, variants: list[str], size: Size, layers: list[Config]) -> list[str]:
     """Returns the warnings."""
-    prepared = {variant: prepare(experiment, variant, size, layers) for variant in variants}
+    running = [variant for variant in variants if variant not in experiment.skipped]
+    prepared = {variant: prepare(experiment, variant, size, layers) for variant in running}
     for build, _ in prepared.values():
         study.server(build)  # So that all import at once.
     warnings = []
-    for variant, (build, config) in prepared.items():
+    for variant in variants:
+        nearest = (name for name in experiment.ancestors(variant) if name in running)
+        extends = next(nearest, experiment.variants[variant].extends)
+        if variant in experiment.skipped:
+            study.skip(variant, experiment.skipped[variant], extends)
+            continue
+        build, config = prepared[variant]
         tags = study_tags(build, size, experiment.threshold)
-        if extends := experiment.variants[variant].extends:
+        if extends:
             tags[StudyTag.EXTENDS] = extends
         warnings += study.check(variant, build, config, tags)
     return warnings

@@ -8,7 +8,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from recbench.cli.terminal import log
 from recbench.errors import UsageError
-from recbench.runner.experiment import Experiment, Size
+from recbench.runner.experiment import Experiment
+from recbench.runner.needs import Size
 from recbench.runner.overrides import Config, parse_settings
 from recbench.runner.processes import Build
 from recbench.runner.study import OnProgress, Outcome
@@ -46,7 +47,9 @@ def with_progress(label: str, run: Callable[[OnProgress], Outcome]) -> Outcome:
     with Progress(*columns, console=log, auto_refresh=False, transient=True, disable=not log.is_terminal) as bar:
         task = bar.add_task(label, total=None)
         outcome = run(lambda done, total: bar.update(task, completed=done, total=total, refresh=True))
-    if outcome.failure:
+    if outcome.out_of_memory:  # Its traceback, which is in the run's failure.txt, would tell no more.
+        log.print(f"{label}: out of memory. {str(outcome.failure).splitlines()[0]}")
+    elif outcome.failure:
         log.print(f"{label}: failed. {outcome.failure}")
     elif "step_ms.mean" in outcome.summary:
         log.print(f"{label}: {outcome.summary['step_ms.mean']:,.1f} ms a step")

@@ -53,11 +53,7 @@ def print_table(title: str, outcomes: "dict[str, list[Outcome]]") -> None:
     """A row for each variant, from its finished runs. A narrow terminal gets the columns in several parts."""
     finished = [[run.summary for run in runs if not run.failure] for runs in outcomes.values()]
     figures = [combine(summaries) for summaries in finished]
-    counts = [
-        str(len(good)) if len(good) == len(runs) else f"{len(runs) - len(good)} of {len(runs)} failed"
-        for good, runs in zip(finished, outcomes.values(), strict=True)
-    ]
-    columns = [["Runs", *counts]]
+    columns = [["Runs", *map(_count, outcomes.values())]]
     for column in _COLUMNS:
         cells = [_cell(column, variant) for variant in figures]
         if not column.optional or set(cells) != {_ABSENT}:
@@ -75,6 +71,12 @@ def print_table(title: str, outcomes: "dict[str, list[Outcome]]") -> None:
         for row in list(zip(names, *part, strict=True))[1:]:
             table.add_row(*map(text, row))
         console.print(table, "")
+
+
+def _count(runs: "list[Outcome]") -> str:
+    if not (failed := [run for run in runs if run.failure]):
+        return str(len(runs))
+    return f"{len(failed)} of {len(runs)} {'out of memory' if all(run.out_of_memory for run in failed) else 'failed'}"
 
 
 def _cell(column: _Column, figures: dict[str, float]) -> str:

@@ -5,7 +5,7 @@ from rich.console import Console
 from recbench.analysis.comparison import Verdicts
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.groups import Group
-from recbench.analysis.output import benchmarks, markdown, tables
+from recbench.analysis.output import markdown, studies, tables
 from recbench.cli.terminal import log, plain_table, results, text
 from recbench.tracking.publish import publish
 from recbench.tracking.store import Store
@@ -22,9 +22,9 @@ def print_verdicts(verdicts: Verdicts, explanations: dict[Group, Explanation] | 
     print_section(console, "Other checks (? is inconclusive)", tables.check_table(verdicts))
 
 
-def print_benchmarks(groups: list[Group]) -> None:
+def print_sections(verdicts: Verdicts) -> None:
     console = results()
-    for section in benchmarks.sections(groups):
+    for section in studies.sections(verdicts):
         print_section(console, section.title, section.table)
         console.print(text(section.note), "")
 

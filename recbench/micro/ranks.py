@@ -1,4 +1,4 @@
-"""What the benchmarks of several ranks share."""
+"""What the benchmarks that sweep within a run share, on one rank or several."""
 
 import time
 import warnings
@@ -38,8 +38,8 @@ class Steps(RecData):
         return Batch(ids=None)
 
 
-class RankBenchmark(LightningModule, ABC):
-    """A step is `measure` alone. The clocks start after `prepare`, on all ranks together."""
+class Benchmark(LightningModule, ABC):
+    """A step is `measure` alone. The clocks start after `prepare`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,15 +57,8 @@ class RankBenchmark(LightningModule, ABC):
         """Variants are set against each other only if this is the same."""
 
     def setup(self, stage: str) -> None:
-        if not isinstance(self.trainer.strategy, RankStrategy):
-            raise UsageError(
-                f"{type(self).__name__} needs a process group. "
-                "Set trainer.strategy to recbench.parallel.launch.RankStrategy."
-            )
         if stage != "fit" or not isinstance(getattr(self.trainer, "datamodule", None), Steps):
             raise UsageError(f"{type(self).__name__} only fits, with the data recbench.micro.ranks.Steps.")
-        if self.trainer.world_size == 1:
-            warnings.warn("One rank has no other to send to. Use more GPUs, or --size small.", stacklevel=1)
 
     def configure_optimizers(self) -> None:
         pass
@@ -88,6 +81,20 @@ class RankBenchmark(LightningModule, ABC):
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return time.perf_counter() * 1000
+
+
+class RankBenchmark(Benchmark):
+    """Its clocks start on all ranks together."""
+
+    def setup(self, stage: str) -> None:
+        if not isinstance(self.trainer.strategy, RankStrategy):
+            raise UsageError(
+                f"{type(self).__name__} needs a process group. "
+                "Set trainer.strategy to recbench.parallel.launch.RankStrategy."
+            )
+        super().setup(stage)
+        if self.trainer.world_size == 1:
+            warnings.warn("One rank has no other to send to. Use more GPUs, or --size small.", stacklevel=1)
 
     def mean_ms(self, action: Callable[[], object], iterations: int) -> float:
         self.line_up()

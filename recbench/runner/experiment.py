@@ -1,18 +1,20 @@
 """Experiment files: finding them, checking them, and expanding them to one `fit` config a variant."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Self
 
 from recbench.errors import UsageError, require_threshold, suggest
 from recbench.records import DEFAULT_THRESHOLD
+from recbench.runner.needs import Needs, Resources, Size
 from recbench.runner.overrides import Config, merge
 from recbench.runner.yaml_file import read_yaml
 
-Size = Literal["small", "full"]
-
 _SUFFIXES = (".yaml", ".yml")
+_NOT_OVERRIDES = ("extends", "sizes", "needs")
 _KEY_TYPES = {"description": str, "repeats": int, "threshold": float}
 _KEY_TYPES |= {"base": dict, "small": dict, "variants": dict, "grid": dict}
 _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number such as 0.05", dict: "a mapping of keys to values"}
@@ -21,9 +23,11 @@ _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number such as 0.05
 @dataclass(frozen=True)
 class Variant:
     extends: str | None
-    layers: list[Config]
-    """Its overrides, after those of the variants that it extends. A layer's own `small` follows it at that size."""
-    sizes: tuple[Size, ...] = get_args(Size)
+    overrides: Config
+    """Its own. Their `small` follows them at that size."""
+    needs: Needs = field(default_factory=Needs)
+    point: Config = field(default_factory=dict)
+    """Of the grid."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Experiment:
     small: Config
     variants: dict[str, Variant]
     threshold: float = DEFAULT_THRESHOLD
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The variants that `fitted` has found unable to run, and why."""
 
     def select(self, names: list[str] | None) -> list[str]:
         for name in names or []:
@@ -45,10 +51,38 @@ class Experiment:
     def config(self, variant: str, size: Size, overrides: list[Config]) -> Config:
         """What `recbench fit --config` takes, and any `python` and `env`."""
         sized = [self.base, self.small] if size == "small" else [self.base]
-        for layer in self.variants[variant].layers:
+        lineage = [self.variants[name].overrides for name in (variant, *self.ancestors(variant))]
+        for layer in [*reversed(lineage), self.variants[variant].point]:
             sized.append({key: value for key, value in layer.items() if key != "small"})
             sized += [layer["small"]] if size == "small" and layer.get("small") else []
         return merge(*sized, *overrides)
+
+    def ancestors(self, variant: str) -> Iterator[str]:
+        """Nearest first."""
+        while parent := self.variants[variant].extends:
+            yield (variant := parent)
+
+    def fitted(
+        self, variants: list[str], size: Size, overrides: list[Config], resources: Callable[[Config], Resources]
+    ) -> Self:
+        """With those skipped, of `variants` and their ancestors, that cannot run here.
+
+        One that the machine cannot run loses its overrides, which its heirs could not run either. One that only
+        lacks the size keeps them.
+        """
+        fitted = replace(self, variants=dict(self.variants), skipped={})
+        oldest_first = (name for variant in variants for name in reversed([variant, *self.ancestors(variant)]))
+        for name in dict.fromkeys(oldest_first):
+            needs = self.variants[name].needs
+            if reason := needs.unmet(size, partial(resources, fitted.config(name, size, overrides))):
+                fitted.skipped[name] = reason
+                if size in needs.sizes:
+                    fitted.variants[name] = replace(self.variants[name], overrides={})
+        return fitted
+
+    def require(self, variant: str) -> None:
+        if variant in self.skipped:
+            raise UsageError(f"{self.name}, variant {variant} {self.skipped[variant]}. Choose another --variant.")
 
 
 def available() -> dict[str, Path]:
@@ -100,7 +134,7 @@ def _build(name: str, content: Any) -> Experiment:
         content.get("repeats", 1),
         content.get("base", {}),
         content.get("small", {}),
-        variants or {"base": Variant(None, [])},
+        variants or {"base": Variant(None, {})},
         content.get("threshold", DEFAULT_THRESHOLD),
     )
 
@@ -111,20 +145,19 @@ def _variant(written: Config, lineage: list[str]) -> Variant:
         raise UsageError(f"Rename the variant {name!r}: --variant takes names separated by commas.")
     overrides = {} if written[name] is None else written[name]
     _require_type(f"variants.{name}", overrides, dict)
-    own = {key: value for key, value in overrides.items() if key not in ("extends", "sizes")}
+    own = {key: value for key, value in overrides.items() if key not in _NOT_OVERRIDES and not key.startswith("needs.")}
     if own.get("small") is not None:
         _require_type(f"variants.{name}.small", own["small"], dict)
-    sizes = overrides.get("sizes", list(get_args(Size)))
-    if not isinstance(sizes, list) or not sizes or any(size not in get_args(Size) for size in sizes):
-        raise UsageError(f"variants.{name}.sizes must be a list of small, full or both, not {sizes!r}.")
+    needs = Needs.of(overrides, f"variants.{name}")
     if overrides.get("extends") is None:
-        return Variant(None, [own], tuple(sizes))
+        return Variant(None, own, needs)
     parent = str(overrides["extends"])
     if parent not in written:
         raise UsageError(f"Variant {name!r} extends {parent!r}, which does not exist. {suggest(parent, written)}")
     if parent in lineage:
         raise UsageError(f"Variants extend each other in a circle: {' > '.join([*lineage, parent])}.")
-    return Variant(parent, [*_variant(written, [*lineage, parent]).layers, own], tuple(sizes))
+    _variant(written, [*lineage, parent])  # Finds a circle further up.
+    return Variant(parent, own, needs)
 
 
 def _cross(variants: dict[str, Variant], grid: Config) -> dict[str, Variant]:
@@ -137,12 +170,12 @@ def _cross(variants: dict[str, Variant], grid: Config) -> dict[str, Variant]:
         labels = list(grid)
 
     crossed = {}
-    for name, variant in (variants or {"": Variant(None, [])}).items():
+    for name, variant in (variants or {"": Variant(None, {})}).items():
         for point in itertools.product(*grid.values()):
             parts = [f"{label}={value}".replace(",", "") for label, value in zip(labels, point, strict=True)]
             parent = "+".join([variant.extends, *parts]) if variant.extends else None
-            layers = [*variant.layers, dict(zip(grid, point, strict=True))]
-            crossed["+".join(filter(None, [name, *parts]))] = Variant(parent, layers, variant.sizes)
+            placed = replace(variant, extends=parent, point=dict(zip(grid, point, strict=True)))
+            crossed["+".join(filter(None, [name, *parts]))] = placed
     return crossed
 
 

@@ -4,14 +4,18 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+
 from recbench.errors import UsageError
 from recbench.runner import server
+from recbench.runner.needs import Resources
 from recbench.runner.overrides import Config
 from recbench.tracking.spool import Spool
 
@@ -90,6 +94,13 @@ class Server:
     def has_gpu(self) -> bool:
         self._send("has_gpu")
         return self._answer()
+
+    def resources(self, config: Config) -> Resources:
+        with tempfile.NamedTemporaryFile("w", prefix="recbench-", suffix=".yaml") as file:
+            yaml.safe_dump({"trainer": config.get("trainer") or {}}, file)
+            file.flush()
+            self._send("resources", file.name)
+            return Resources(*self._answer())
 
     def check(self, config_file: Path) -> tuple[int, list[str]]:
         """See `worker.check`."""

@@ -1,26 +1,27 @@
 """One invocation of an experiment: check every variant, then run their repeats one at a time."""
 
+import json
 import random
 import sys
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import yaml
 
 from recbench.errors import UsageError
-from recbench.records import RunRecord, StudyTag, may_be_secret
+from recbench.records import RunRecord, Skip, StudyTag, may_be_secret
 from recbench.runner.crew import Crew
 from recbench.runner.forked import ForkedRanks
 from recbench.runner.overrides import Config, merge
 from recbench.runner.processes import Build, Server
 from recbench.runner.worker import Layout
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.ranks.failures import Failure
+from recbench.tracking.ranks.failures import Failure, is_out_of_memory
 from recbench.tracking.ranks.watch import FollowingWatch, LeadingWatch, store_failure
 from recbench.tracking.spool import Spool
 from recbench.tracking.step_file import StepReader
@@ -40,6 +41,10 @@ class Outcome:
     summary: dict[str, float]
     failure: str | None
     run_id: str | None = None
+
+    @property
+    def out_of_memory(self) -> bool:
+        return is_out_of_memory((self.failure or "").partition("\n")[0])
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class Study:
         self._servers: dict[Build, Server] = {}
         self._crew = crew or Crew()
         self.checked: dict[str, Checked] = {}
+        self.skipped: list[Skip] = []
 
     def __enter__(self) -> Self:
         self._scratch = tempfile.TemporaryDirectory(prefix="recbench-")
@@ -113,6 +119,10 @@ class Study:
         own: dict[str, str] = {StudyTag.INVOCATION: self.invocation, StudyTag.POSITION: str(len(self.checked))}
         self.checked[variant] = Checked(build, config_file, ranks, Layout.read(config_file), {**own, **tags})
         return warnings
+
+    def skip(self, variant: str, reason: str, extends: str | None) -> None:
+        """Notes it in the runs of the others, in its place among those that are checked."""
+        self.skipped.append(Skip(variant, reason, extends, len(self.checked)))
 
     def run(self, variant: str, repeat: int, store: "Store", on_progress: OnProgress) -> Outcome:
         """Whatever ends the run, its steps are uploaded. That waits until it is over, so as not to disturb it."""
@@ -168,6 +178,8 @@ class Study:
         record.experiment, record.name = self.experiment, variant
         record.tags |= self.checked[variant].tags | {StudyTag.REPEAT: str(repeat)}
         spool.write_record(record)
+        if self.skipped:
+            (spool.artifacts / "skipped.json").write_text(json.dumps({"variants": list(map(asdict, self.skipped))}))
         if failure:
             store_failure(spool, failure)
         spool.end(failure.status if failure else "FINISHED")

@@ -10,6 +10,8 @@ from typing import Self
 
 from recbench.errors import UsageError
 from recbench.parallel.cluster import Cluster
+from recbench.runner.overrides import merge
+from recbench.runner.yaml_file import read_yaml
 from recbench.tracking.spool import Spool
 
 _PACKAGE = Path(__file__).parents[1]
@@ -37,6 +39,19 @@ def has_gpu() -> bool:
     import torch
 
     return torch.cuda.is_available()
+
+
+def resources(config_file: Path) -> tuple[int, bool]:
+    """The ranks that the config would get, and whether on GPUs. Unlike `check`, it takes one that cannot train here."""
+    from recbench.training.devices import available_ranks
+
+    defaults = {"trainer": {"accelerator": "auto", "devices": "auto"}}
+    trainer = merge(defaults, read_yaml(config_file))["trainer"]
+    strategy = trainer["strategy"] if isinstance(trainer.get("strategy"), dict) else {}
+    sharing = strategy.get("init_args", strategy).get("ranks_per_gpu", 1)
+    if type(sharing) is not int:
+        raise UsageError(f"trainer.strategy.ranks_per_gpu must be a whole number, not {sharing!r}.")
+    return available_ranks(trainer["accelerator"], trainer["devices"], sharing, Cluster.detect())
 
 
 def check(config_file: Path) -> tuple[int, list[str]]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recbench.records import FORMAT_VERSION, StudyTag
+from recbench.tracking.ranks.failures import is_out_of_memory
 from recbench.tracking.spool import trace_name
 from recbench.tracking.summary import across_ranks, timed, with_index_types
 from recbench.tracking.trace import Trace, UnreadableTrace
@@ -50,6 +51,10 @@ class Run:
     @property
     def invocation(self) -> str | None:
         return self.tags.get(StudyTag.INVOCATION)
+
+    @property
+    def out_of_memory(self) -> bool:
+        return self.status == "FAILED" and is_out_of_memory(self.tags.get("recbench.failure", ""))
 
     @cached_property
     def rows(self) -> pd.DataFrame | None:

@@ -9,6 +9,7 @@ from recbench.errors import UsageError
 from recbench.parallel.cluster import Cluster
 
 _ALL = ("auto", "-1")
+_ON_GPUS = ("auto", "gpu", "cuda")
 
 
 def settle_devices(trainer: Namespace, cluster: Cluster | None) -> None:
@@ -17,9 +18,18 @@ def settle_devices(trainer: Namespace, cluster: Cluster | None) -> None:
     sharing = max(1, strategy.get("init_args.ranks_per_gpu", 1)) if isinstance(strategy, Namespace) else 1
     if cluster:
         _follow_launcher(trainer, cluster, sharing)
-    gpus = CUDAAccelerator.auto_device_count() if trainer.accelerator in ("auto", "gpu", "cuda") else 0
+    gpus = CUDAAccelerator.auto_device_count() if trainer.accelerator in _ON_GPUS else 0
     if gpus:  # With none, `auto` is the CPU, and Lightning refuses the others.
         check_gpus(_count(trainer.devices) or gpus, sharing, gpus, cluster)
+
+
+def available_ranks(accelerator: Any, devices: Any, sharing: int, cluster: Cluster | None) -> tuple[int, bool]:
+    """How many of the ranks that these settings ask for there can be, and whether they are on GPUs."""
+    gpus = CUDAAccelerator.auto_device_count() if accelerator in _ON_GPUS else 0
+    if cluster:
+        return cluster.ranks, bool(gpus)
+    asked = _count(devices)
+    return (min(asked or gpus, gpus) * sharing if gpus else asked or 1), bool(gpus)
 
 
 def check_gpus(devices: int, sharing: int, gpus: int, cluster: Cluster | None) -> None:

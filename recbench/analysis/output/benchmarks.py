@@ -2,12 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from statistics import fmean
-from typing import NamedTuple
 
 from recbench.analysis.groups import Group
-from recbench.analysis.metrics import value_of
-from recbench.analysis.output.tables import ABSENT, Cell, Table, number
+from recbench.analysis.output.tables import ABSENT, Cell, Section, Table, number
 from recbench.analysis.splits import TRANSFERS, Split, best_split, transfer_ms
 
 _COLLECTIVE_COLUMNS = ("latency_ms", "bytes", "algbw_gb_per_s", "busbw_gb_per_s")
@@ -16,16 +13,9 @@ _OVERLAP_COLUMNS |= {"together_ms": "Together ms"}
 _HOP_HEADERS = {"q": "Q", "kv": "KV", "out": "Output", "dqol": "dO/Q/O/LSE", "dq": "dQ", "dkv": "dKV"}
 
 
-class Section(NamedTuple):
-    title: str
-    table: Table
-    note: str
-
-
 def sections(groups: list[Group]) -> list[Section]:
     ranked = [group for group in groups if group.ranked]
-    found = [_collectives(ranked), _overlaps(ranked), *(part for group in ranked for part in _splits(group))]
-    return [section for section in found if section.table.rows]
+    return [_collectives(ranked), _overlaps(ranked), *(part for group in ranked for part in _splits(group))]
 
 
 def best_splits(group: Group) -> dict[str, Split]:
@@ -38,7 +28,7 @@ def _collectives(groups: list[Group]) -> Section:
     rows = []
     for group in groups:
         for size in _points(group, r"(\d+[KMG]?i?B)/busbw_gb_per_s"):
-            latency, sent, algorithm, bus = (_mean(group, f"{size}/{column}") for column in _COLLECTIVE_COLUMNS)
+            latency, sent, algorithm, bus = (group.figure(f"{size}/{column}") for column in _COLLECTIVE_COLUMNS)
             if latency and sent and algorithm and bus is not None:
                 # From the mean time, as nccl-tests has it. The mean of the steps' rates would be higher.
                 rate = sent / len(group.ranked[0].ranks) / latency / 1e6
@@ -51,7 +41,7 @@ def _collectives(groups: list[Group]) -> Section:
 def _overlaps(groups: list[Group]) -> Section:
     rows = []
     for group in groups:
-        exchange, compute, together = times = [_mean(group, column) for column in _OVERLAP_COLUMNS]
+        exchange, compute, together = times = [group.figure(column) for column in _OVERLAP_COLUMNS]
         if exchange and compute and together:
             hidden = (exchange + compute - together) / exchange
             rows.append([Cell(group.name), *(Cell(number(ms)) for ms in times), Cell(f"{hidden:z.0%}")])
@@ -71,7 +61,7 @@ def _splits(group: Group) -> Iterator[Section]:
         for split, times in profile.items():
             figures = [times.get(column) for column in (f"{short}_comp_ms", *hops)]
             figures += [transfer_ms(direction, split, times), times.get(f"{direction}_ms")]
-            sent = _mean(group, f"{split[0]}x{split[1]}/{short}_bytes")
+            sent = group.figure(f"{split[0]}x{split[1]}/{short}_bytes")
             mib = ABSENT if sent is None else number(sent / len(group.ranked[0].ranks) / 2**20)
             name = Cell("{}×{}".format(*split), "good" * (split == best))
             rows.append([name, *(Cell(number(ms)) for ms in figures), Cell(mib)])
@@ -88,15 +78,10 @@ def _ring_profile(group: Group) -> dict[Split, dict[str, float]]:
     profile = {}
     for point in _points(group, r"(\d+x\d+)/fwd_comp_ms"):
         a, b = map(int, point.split("x"))
-        times = {column: _mean(group, f"{point}/{column}") for column in _points(group, rf"{point}/(\w+_ms)")}
+        times = {column: group.figure(f"{point}/{column}") for column in _points(group, rf"{point}/(\w+_ms)")}
         profile[a, b] = {column: ms for column, ms in times.items() if ms is not None}
     return profile
 
 
 def _points(group: Group, pattern: str) -> list[str]:
     return [found[1] for column in group.ranked[0].steps if (found := re.fullmatch(pattern, column))]
-
-
-def _mean(group: Group, column: str) -> float | None:
-    values = [value for run in group.ranked if (value := value_of(column, run)) is not None]
-    return fmean(values) if values else None

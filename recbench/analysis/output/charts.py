@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from recbench.analysis.causes.grid import Grid
 from recbench.analysis.groups import Group
+from recbench.analysis.sparse_ratio import sparse_ratio_of
 from recbench.tracking.run import Run
 
 _PALETTE = (
@@ -87,6 +88,7 @@ class Charts:
                 "distributions": self._distributions(),
                 "memory": self._memory(),
                 "heat_map": self._heat_map(),
+                "sparse_ratio": self._sparse_ratio(),
             }
             return {name: _data_uri(figure) for name, figure in figures.items() if figure}
 
@@ -95,7 +97,7 @@ class Charts:
         rows = math.ceil(len(self._runs) / columns)
         figure = _figure(1.75 * rows + 0.2, left=0.55, top=0.3, hspace=0.5, wspace=0.2)
         for at, (group, runs) in enumerate(self._runs.items(), start=1):
-            axes = figure.add_subplot(rows, columns, at, title=_label(group, 90 // columns))
+            axes = figure.add_subplot(rows, columns, at, title=_label(group.name, 90 // columns))
             for run in runs:
                 points = keep_extremes(run.timed_steps["step_ms"], self._points)
                 axes.plot(points, color=self.colours[group], linewidth=0.9, alpha=0.7, marker="." * (len(points) < 3))
@@ -112,7 +114,7 @@ class Charts:
             axes.hlines([at] * 3, [least, least, low], [most, tail, high], colour, linewidths=[0.5, 2, 10], alpha=0.55)
             axes.plot([middle, most], [at] * 2, "|", color=colour, markersize=11, markeredgewidth=1.6)
             axes.plot(means, [at] * len(means), "o", color=colour, markerfacecolor="white", markersize=4.5)
-        axes.set_yticks(range(len(self._runs)), [_label(group, 26) for group in self._runs])
+        axes.set_yticks(range(len(self._runs)), [_label(group.name, 26) for group in self._runs])
         axes.set_ylim(len(self._runs) - 0.5, -0.5)
         low, high = axes.get_xlim()
         if high < 3 * low:
@@ -154,11 +156,34 @@ class Charts:
         image = axes.imshow(np.vstack(blocks), _HEAT, scale, aspect="auto", interpolation="none", extent=extent)
         axes.set_xlim(min(times.index[0] for runs in own.values() for times in runs) // width * width)
         axes.hlines(edges[1:-1], *extent[:2], "white", linewidth=1.5)
-        axes.set_yticks((edges[1:] + edges[:-1]) / 2, [_label(group, 26) for group in own])
+        axes.set_yticks((edges[1:] + edges[:-1]) / 2, [_label(group.name, 26) for group in own])
         axes.spines[:].set_visible(False)
         bar = figure.colorbar(image, ticks=[0.75, 1, 1.5, 2, 2.8], format="{x:g}×", fraction=0.03, pad=0.015)
         bar.minorticks_off()
         bar.ax.spines[:].set_visible(False)
+        return figure
+
+    def _sparse_ratio(self) -> Figure | None:
+        if not (ratio := sparse_ratio_of(list(self._runs))):
+            return None
+        figure = _figure(3.2, left=0.7, top=0.2, bottom=0.5)
+        axes = figure.add_subplot(xscale="log", xlabel="Looked-up bytes a dense MFLOP", ylabel="Step, ms")
+        across, times = [load.bytes_per_mflop for load in ratio.loads], [load.step_ms for load in ratio.loads]
+        fine = np.geomspace(across[0], across[-1], 200)  # Straight between the loads on a linear axis, as the turn is.
+        axes.plot(fine, np.interp(fine, across, times), color=_PALETTE[1], linewidth=1.4)
+        axes.plot(across, times, "o", color=_PALETTE[1], markersize=4.5)
+        for load, point in zip(ratio.loads, zip(across, times, strict=True), strict=True):
+            axes.annotate(_label(load.name, 20), point, (0, 7), textcoords="offset points", ha="center")
+        axes.axhline(times[0], color="#94a3b8", linewidth=0.8, linestyle="--")
+        axes.set(xlim=(across[0] / 1.3, across[-1] * 1.3), ylim=(0, 1.2 * max(times)))
+        axes.text(0.01, 0.97, "Dense-bound", transform=axes.transAxes, va="top", weight="bold")
+        if turn := ratio.turn_bytes_per_mflop:
+            axes.axvspan(turn, across[-1] * 1.3, color="#ffedd5", zorder=0)
+            axes.text(0.99, 0.03, "Embedding-bound", transform=axes.transAxes, ha="right", weight="bold")
+        axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+        axes.xaxis.set_major_formatter("{x:,g}")
+        axes.grid(axis="y")
         return figure
 
     def _times(self, group: Group) -> np.ndarray:
@@ -193,8 +218,8 @@ def _finish(axes: Axes) -> None:
     axes.grid(axis="y")
 
 
-def _label(group: Group, most: int) -> str:
-    name = "".join(character if character.isprintable() else " " for character in group.name)
+def _label(name: str, most: int) -> str:
+    name = "".join(character if character.isprintable() else " " for character in name)
     return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
 
 

@@ -3,15 +3,19 @@
 import csv
 import io
 import math
+from dataclasses import asdict
 from typing import Any
 
 from recbench.analysis.causes.cost import ADVICE, Cost
 from recbench.analysis.comparison import Comparison, Judgement, Verdicts, warnings_of
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.groups import Group
+from recbench.analysis.ladder import Rung, ladder_of
 from recbench.analysis.metrics import Metric
 from recbench.analysis.output.benchmarks import best_splits
 from recbench.analysis.output.tables import run_count
+from recbench.analysis.sparse_ratio import sparse_ratio_of
+from recbench.analysis.sweeps import sweep_of
 
 _FIGURES = ("baseline_value", "candidate_value", "ratio", "difference")
 _CSV_COLUMNS = (
@@ -25,6 +29,10 @@ def verdicts_json(verdicts: Verdicts) -> dict[str, Any]:
         "comparisons": list(map(_comparison, verdicts.comparisons)),
         "variants": [_group(group, verdicts.metric) for group in verdicts.groups],
         "best_splits": {group.name: best for group in verdicts.groups if (best := best_splits(group))},
+        "skipped": [{"name": skip.name, "reason": skip.reason} for skip in verdicts.skipped],
+        "ladder": list(map(_rung, ladder_of(verdicts))),
+        "sweeps": {group.name: asdict(sweep) for group in verdicts.groups if (sweep := sweep_of(group))},
+        "sparse_ratio": (ratio := sparse_ratio_of(verdicts.groups)) and asdict(ratio),
     }
 
 
@@ -51,7 +59,7 @@ def explanation_json(explanation: Explanation) -> dict[str, Any]:
 
 
 def verdicts_csv(verdicts: Verdicts) -> str:
-    """A row for each comparison and metric, and one for each variant that is in none."""
+    """A row for each comparison and metric, and one for each variant that is in none or was skipped."""
     rows = []
     for comparison in verdicts.comparisons:
         whole = _comparison(comparison)
@@ -62,6 +70,8 @@ def verdicts_csv(verdicts: Verdicts) -> str:
         if not any(group in (each.baseline, each.candidate) for each in verdicts.comparisons):
             own = {"candidate": group.name, "metric": verdicts.metric.name, "candidate_runs": run_count(group)}
             rows.append(own | {"candidate_value": group.mean(verdicts.metric), "warnings": warnings_of(group)})
+    for skip in verdicts.skipped:
+        rows.append({"candidate": skip.name, "verdict": "skipped", "warnings": f"It {skip.reason}."})
     writer = csv.writer(out := io.StringIO(), lineterminator="\n")
     writer.writerows([_CSV_COLUMNS, *([_csv_cell(row.get(column)) for column in _CSV_COLUMNS] for row in rows)])
     return out.getvalue()
@@ -113,7 +123,13 @@ def _group(group: Group, metric: Metric) -> dict[str, Any]:
         {"id": run.id, "status": run.status, "ranked": run in values, "value": _finite(values.get(run))}
         for run in group.runs
     ]
-    return {"name": group.name, "value": _finite(group.mean(metric)), "runs": runs, "warnings": warnings_of(group)}
+    named = {"name": group.name, "value": _finite(group.mean(metric)), "out_of_memory": group.out_of_memory}
+    return named | {"runs": runs, "warnings": warnings_of(group)}
+
+
+def _rung(rung: Rung) -> dict[str, Any]:
+    judged = rung.comparison and {"baseline": rung.comparison.baseline.name, **_judgement(rung.comparison.main)}
+    return {"name": rung.name, "state": rung.state, "reason": rung.reason, **(rung.figures or {}), **(judged or {})}
 
 
 def _finding(cost: Cost) -> dict[str, Any]:

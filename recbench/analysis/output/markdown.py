@@ -6,7 +6,7 @@ import re
 from recbench.analysis.comparison import Verdicts
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.groups import Group
-from recbench.analysis.output import benchmarks, tables
+from recbench.analysis.output import studies, tables
 from recbench.analysis.output.tables import Table
 
 # An underscore within a word is no emphasis.
@@ -21,7 +21,7 @@ def document(verdicts: Verdicts) -> str:
     parts = [f"### {escape(verdicts.title)}: {tables.headline(verdicts)}", summary(verdicts)]
     if (checks := tables.check_table(verdicts)).rows:
         parts += ["Other checks, where ? is inconclusive:", _table(checks)]
-    for section in benchmarks.sections(verdicts.groups):
+    for section in studies.sections(verdicts):
         parts += [f"{escape(section.title)}:", _table(section.table), escape(section.note)]
     if verdicts.warnings:
         parts.append("\n".join(f"- **Warning:** {escape(warning)}" for warning in verdicts.warnings))

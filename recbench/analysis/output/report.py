@@ -11,7 +11,7 @@ from recbench.analysis.causes.cost import ADVICE
 from recbench.analysis.comparison import Comparison, Verdicts
 from recbench.analysis.explanation import Explanation, breakdown, explain
 from recbench.analysis.groups import Group
-from recbench.analysis.output import benchmarks, tables
+from recbench.analysis.output import studies, sweeps, tables
 from recbench.analysis.output.charts import Charts
 from recbench.records import StudyTag
 
@@ -52,7 +52,8 @@ def render(verdicts: Verdicts, explanations: dict[Group, Explanation]) -> str:
         explanations=explanations,
         tables=tables,
         advice=ADVICE,
-        benchmarks=benchmarks.sections(verdicts.groups),
+        sections=studies.sections(verdicts),
+        heat_maps=sweeps.heat_maps(verdicts.groups),
         facts=_facts(verdicts),
         warnings=verdicts.warnings + about_traces,
         whiskers=_whiskers(verdicts.comparisons),

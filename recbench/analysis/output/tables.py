@@ -13,6 +13,7 @@ from recbench.analysis.statistics import CONFIDENCE, MOST_REPEATS
 
 ABSENT = "-"
 _HOST_BOUND_BELOW = 0.8
+_UNRANKED = {"FAILED": "failed", "KILLED": "killed", "FINISHED": "unusable"}
 _TONES = {"slower": "bad", "worse": "bad", "faster": "good", "better": "good", INCONCLUSIVE: "unsure"}
 
 
@@ -20,6 +21,8 @@ class Cell(NamedTuple):
     text: str
     tone: str = ""
     """`bad`, `good`, `unsure` or nothing."""
+    bar: float | None = None
+    """A share of the column's width, which the report draws."""
 
 
 class Table(NamedTuple):
@@ -27,6 +30,16 @@ class Table(NamedTuple):
     rows: list[list[Cell]]
     numeric: frozenset[int] = frozenset()
     """The columns that are set to the right."""
+
+
+class Section(NamedTuple):
+    title: str
+    table: Table
+    note: str
+    kind: str = "benchmark"
+    """Tells the report what to draw with it."""
+    group: Group | None = None
+    """If it is about one variant."""
 
 
 def verdict_table(verdicts: Verdicts, explanations: dict[Group, Explanation] | None = None) -> Table:
@@ -41,6 +54,8 @@ def verdict_table(verdicts: Verdicts, explanations: dict[Group, Explanation] | N
         else:
             is_baseline = any(each.baseline is group for each in verdicts.comparisons)
             row += [Cell(ABSENT), Cell(ABSENT), Cell("baseline" if is_baseline else "no baseline")]
+        if group.out_of_memory:
+            row[-1] = Cell("out of memory", "bad")
         rows.append(row + ([Cell(largest_cause(explanations[group]))] if explanations else []))
     return Table(headers + (["Largest cause"] if explanations else []), rows, frozenset({2, 3, 4, 5}))
 
@@ -83,11 +98,12 @@ def method(verdicts: Verdicts) -> str:
 
 
 def headline(verdicts: Verdicts) -> str:
-    counts = Counter(each.main.verdict for each in verdicts.comparisons)
+    counts = Counter(each.main.verdict for each in verdicts.comparisons if not each.candidate.out_of_memory)
     parts = [f"{counts[word]} {word}" for word in ("slower", "faster", "same", INCONCLUSIVE) if counts[word]]
     if others := sum(each.regressed and not each.main.regressed for each in verdicts.comparisons):
         parts.append(f"{others} of the {'rest' if counts['slower'] else 'variants'} worse in another check")
-    return ", ".join(parts) or "no comparison"
+    lacking = {"out of memory": sum(group.out_of_memory for group in verdicts.groups), "skipped": len(verdicts.skipped)}
+    return ", ".join([*(parts or ["no comparison"]), *(f"{count} {why}" for why, count in lacking.items() if count)])
 
 
 def accounting(explanation: Explanation) -> str:
@@ -141,8 +157,7 @@ def largest_cause(explanation: Explanation) -> str:
 
 def run_count(group: Group) -> str:
     states = Counter(
-        {"FAILED": "failed", "KILLED": "killed", "FINISHED": "unusable"}.get(run.status, "unfinished")
-        for run, _ in group.unranked
+        "out of memory" if run.out_of_memory else _UNRANKED.get(run.status, "unfinished") for run, _ in group.unranked
     )
     others = ", ".join(f"{count} {state}" for state, count in states.items())
     return f"{len(group.ranked)} (and {others})" if others else str(len(group.ranked))

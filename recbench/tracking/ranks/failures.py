@@ -1,5 +1,6 @@
 """How a rank failed, and which of several failures is the cause of the others."""
 
+import re
 import signal
 from dataclasses import dataclass
 from typing import Literal
@@ -11,6 +12,7 @@ Kind = Literal["fault", "signal", "hang", "echo"]
 
 _BLAME_ORDER = ("fault", "signal", "hang", "echo")  # Launchers answer a fault by signalling the other ranks.
 _LEAST_SILENCE = 3  # A healthy rank may hold the GIL for a while.
+_OUT_OF_MEMORY = re.compile(r"(OutOf)?MemoryError|out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,11 @@ class State:
     @property
     def running(self) -> bool:
         return not (self.finished or self.failure)
+
+
+def is_out_of_memory(message: str) -> bool:
+    """By the words of torch's allocators, CUDA, its libraries and Python."""
+    return bool(_OUT_OF_MEMORY.search(message))
 
 
 def stopped_by(number: int, rank: int, time: float) -> Failure:

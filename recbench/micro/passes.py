@@ -1,0 +1,101 @@
+"""Times the forward and backward passes of one operation."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_MOST_ITERATIONS = 50
+_LONGEST_HEAD_START_MS = 50
+_CYCLES_PER_MS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Passes:
+    forward: Callable[[], Tensor]
+    inputs: Sequence[Tensor]
+    """What the backward pass gives gradients to."""
+    d_out: Tensor
+
+    def backward(self, out: Tensor) -> None:
+        with torch.autograd.set_multithreading_enabled(False):  # As in training.
+            torch.autograd.grad(out, self.inputs, self.d_out)
+
+    def run(self) -> None:
+        self.backward(self.forward())
+
+    def time(self, iterations: int, least_ms: float) -> dict[str, float]:
+        """The means of iterations in a row, after one of warm-up. There are more if they would not last `least_ms`."""
+        on_gpu = self.d_out.is_cuda
+        wait = torch.cuda.synchronize if on_gpu else lambda: None
+        wait()
+        started = _host_ms()
+        self.run()
+        launch_ms = _host_ms() - started
+        wait()
+        iterations = max(iterations, min(math.ceil(least_ms / (_host_ms() - started)), _MOST_ITERATIONS))
+
+        if on_gpu:  # It spins while the host queues the work, or short kernels would be timed by their launches.
+            torch.cuda._sleep(int(min(1.5 * iterations * launch_ms, _LONGEST_HEAD_START_MS) * _CYCLES_PER_MS))
+        mark: Callable[[], Any] = _event if on_gpu else _host_ms
+        marks = [mark()]
+        for _ in range(iterations):
+            out = self.forward()
+            marks.append(mark())
+            self.backward(out)
+            del out
+            marks.append(mark())
+        wait()
+        spans = [start.elapsed_time(end) if on_gpu else end - start for start, end in pairwise(marks)]
+        forward, backward = sum(spans[::2]) / iterations, sum(spans[1::2]) / iterations
+        return {"forward_ms": forward, "backward_ms": backward, "both_ms": forward + backward}
+
+    def kept_bytes(self) -> int:
+        """What the forward pass allocates and still holds at its end, with its output."""
+        if self.d_out.is_cuda:
+            before = torch.cuda.memory_allocated()
+            out = self.forward()
+            kept = torch.cuda.memory_allocated() - before
+        else:
+            with _Allocations() as allocations:
+                out = self.forward()
+            kept = sum(size for storage, size in allocations.sizes.items() if not storage.expired())
+        del out
+        return kept
+
+
+class _Allocations(TorchDispatchMode):
+    """The storages that operators make. The CPU's allocator counts nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: dict[StorageWeakRef, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = _storages((args, kwargs))
+        self.sizes |= {storage: size for storage, size in _storages(result).items() if storage not in given}
+        return result
+
+
+def _storages(nested: Any) -> dict[StorageWeakRef, int]:
+    storages = (leaf.untyped_storage() for leaf in tree_leaves(nested) if isinstance(leaf, Tensor))
+    return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
+
+
+def _host_ms() -> float:
+    return time.perf_counter() * 1000
+
+
+def _event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event

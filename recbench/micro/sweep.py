@@ -1,0 +1,145 @@
+"""Times an operation over many shapes, in turns with a yardstick: the same, with torch's softmax attention."""
+
+import warnings
+from abc import abstractmethod
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from recbench.errors import UsageError, require_at_least
+from recbench.kernels import Attention, JaggedMask, default_attention
+from recbench.micro.passes import Passes
+from recbench.micro.ranks import Benchmark, Figures
+from recbench.micro.shapes import Grid, Shape
+from recbench.tracking.ranks.failures import is_out_of_memory
+
+DTYPE = torch.bfloat16
+
+
+class Yardstick(Attention):
+    """Causal softmax attention over sequences of one length: cuDNN's on a GPU, and no other."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        q, k, v = (x.unflatten(0, (len(mask.lengths), -1)).transpose(1, 2) for x in (q, k, v))
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if q.is_cuda else nullcontext():
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(0, 1)
+
+
+class Sweep(Benchmark):
+    def __init__(
+        self, grids: dict[str, Grid], attention: Attention | None = None, iterations: int = 3, least_ms: float = 30
+    ) -> None:
+        """Each shape's columns start with its name, as in `b32-t4096-h4-d256/both_ms`.
+
+        The step itself is one forward and backward pass at each shape, without the yardstick.
+
+        Args:
+            grids: The shapes, by the title of their heat map. One that two grids share is timed once.
+            attention: Leave it out for TritonAttention on a GPU, and BucketedAttention on a CPU.
+            iterations: The fewest passes in a row that a time is the mean of.
+            least_ms: Short passes are repeated for about this long.
+        """
+        super().__init__()
+        require_at_least(1, iterations=iterations)
+        require_at_least(0, least_ms=least_ms)
+        if not grids:
+            raise UsageError("model.grids is empty. Give at least one, such as {mine: {length: [1024, 4096]}}.")
+        self.grids, self.wanted_attention, self.iterations, self.least_ms = grids, attention, iterations, least_ms
+        self.shapes = list(dict.fromkeys(shape for grid in grids.values() for shape in grid.shapes()))
+        self._masks: dict[Shape, JaggedMask] = {}  # Kept, as a mask holds the kernel's schedule.
+        self._random = torch.empty(0)
+        self._lost: Figures = {}
+
+    @abstractmethod
+    def passes(self, shape: Shape, attention: Attention) -> Passes: ...
+
+    @abstractmethod
+    def flops(self, shape: Shape) -> tuple[float, float]:
+        """Of the forward pass, and of both."""
+
+    def figures(self, passes: Passes) -> Figures:
+        """For ours."""
+        return passes.time(self.iterations, self.least_ms)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.trainer.world_size > 1:
+            raise UsageError(f"{type(self).__name__} times one device. Set trainer.devices to 1.")
+        device = self.trainer.strategy.root_device
+        self.attention, self.yardstick = self.wanted_attention or default_attention(device), Yardstick()
+        for shape in self.shapes:
+            self.attention.check(device, shape.head_dim)
+
+    def workload(self) -> dict[str, Any]:
+        return {"operation": type(self).__name__, "shapes": [shape.name for shape in self.shapes]}
+
+    def kernels(self) -> dict[str, Any]:
+        return self.attention.describe(self.trainer.strategy.root_device, DTYPE)
+
+    def run_artifacts(self) -> dict[str, Any]:
+        sweep = {
+            "yardstick": "cuDNN" if self.trainer.strategy.root_device.type == "cuda" else "torch SDPA",
+            "grids": {title: [shape.name for shape in grid.shapes()] for title, grid in self.grids.items()},
+            "shapes": {shape.name: asdict(shape) | {"flops": self.flops(shape)} for shape in self.shapes},
+        }
+        return {"benchmark": {"workload": self.workload(), "sweep": sweep}, "kernels": self.kernels()}
+
+    def prepare(self, step: int) -> Figures:
+        figures: Figures = {}
+        for shape in self.shapes:
+            turns = [("", self.attention)] + [("yardstick_", self.yardstick)] * (shape.zipf is None)
+            for prefix, attention in turns[:: -1 if step % 2 else 1]:  # The second finds the GPU warmer.
+                figures |= self._try(shape, attention, f"{shape.name}/{prefix}")
+        for shape in self._fitting():  # So that `measure` draws no numbers.
+            self.passes(shape, self.attention)
+        return figures | self._lost
+
+    def measure(self, prepared: Figures) -> Figures:
+        shapes = self._fitting()
+        for shape in shapes:
+            self.passes(shape, self.attention).run()
+        tokens = sum(sum(self.mask(shape).lengths) for shape in shapes)
+        return {"tokens": tokens, "flops": sum(self.flops(shape)[1] for shape in shapes)}
+
+    def mask(self, shape: Shape) -> JaggedMask:
+        if shape not in self._masks:
+            self._masks[shape] = shape.mask(self.device)
+        return self._masks[shape]
+
+    def random(self, count: int, shape: Shape) -> list[Tensor]:
+        """Different [tokens, width] tensors. All shapes share their memory."""
+        size = count * sum(self.mask(shape).lengths) * shape.width
+        if len(self._random) < size:
+            self._random = torch.empty(0)
+            self._random = torch.randn(size, dtype=DTYPE, device=self.device)
+        return [each.detach() for each in self._random[:size].view(count, -1, shape.width)]
+
+    def _fitting(self) -> list[Shape]:
+        return [shape for shape in self.shapes if f"{shape.name}/out_of_memory" not in self._lost]
+
+    def _try(self, shape: Shape, attention: Attention, prefix: str) -> Figures:
+        """What has failed once is not tried again."""
+        if {f"{prefix}out_of_memory", f"{prefix}refused"} & self._lost.keys():
+            return {}
+        try:
+            if attention is self.yardstick:
+                figures = self.passes(shape, attention).time(self.iterations, self.least_ms)
+            else:
+                figures = self.figures(self.passes(shape, attention))
+            return {prefix + name: value for name, value in figures.items()}
+        except RuntimeError as error:
+            if is_out_of_memory(str(error)):
+                self._lost[f"{prefix}out_of_memory"] = 1
+            elif attention is self.yardstick:  # cuDNN's shapes depend on its version and the GPU.
+                self._lost[f"{prefix}refused"] = 1
+                warnings.warn(f"The yardstick refused {shape.name}: {error}", stacklevel=1)
+            else:
+                raise
+        self._random = torch.empty(0)  # It may be what fills the memory.
+        torch.cuda.empty_cache()
+        return {}
