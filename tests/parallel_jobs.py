@@ -13,6 +13,7 @@ import tiny
 import torch
 import torch.distributed as dist
 from helpers import fit, spooled_rows, spooling_callback
+from layers import errors, make_inputs, make_layer, one_pass
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from test_attention import MASKS, make_mask, results
@@ -20,13 +21,13 @@ from test_blocks import softmax_attention
 
 from recbench.data import Distribution
 from recbench.embeddings import Table, TableOptimizer
-from recbench.kernels import ReferenceAttention
+from recbench.kernels import BucketedAttention, FusedOps, PlainOps, ReferenceAttention
 from recbench.kernels.blocks import PlainHSTUBlocks, TritonHSTUBlocks
 from recbench.kernels.softmax_blocks import FlashSoftmaxBlocks, PlainSoftmaxBlocks
 from recbench.parallel.config import ContextParallel, TensorParallel, splits_of
 from recbench.parallel.mesh import Mesh
 from recbench.parallel.ring import RingAttention
-from recbench.parallel.tensor import Cut
+from recbench.parallel.tensor import CUTS, Cut, split_heads
 from recbench.training import DenseOptimizer, ShardedStrategy
 
 TENSOR, SEQUENCE = ({"tensor_parallel": TensorParallel(2, sequence)} for sequence in (False, True))
@@ -45,6 +46,10 @@ ON_TWO = {
     "tensor-balance": (TENSOR, BALANCE | {"pipeline": "prefetch"}),
     "sequence-balance": (SEQUENCE, BALANCE | {"pipeline": "sparse_dist"}),
     "context-1x2": (context(2), {}),
+    "sequence-selective": (SEQUENCE, {"recompute": "selective"}),
+    "tensor-layer": (TENSOR, {"recompute": "layer"}),
+    "context-selective": (context(2), {"recompute": "selective"}),
+    "context-layer": (context(2), {"recompute": "layer"}),
     "context-2x1-balance": (context(2, "2x1"), BALANCE | {"pipeline": "prefetch"}),
 }
 ON_FOUR = {
@@ -106,18 +111,49 @@ def ring_error(kernel, config, mask, dtype, head_dim=5):
     return max(((mine - wanted).norm() / wanted.norm()).item() for mine, wanted in pairs)
 
 
-class KeptByDropout(Callback):
-    def on_train_start(self, trainer, module):
-        dropout = module.recommender.model.encoder.layers[0].dropout
-        dropout.register_forward_hook(lambda _, __, out: setattr(self, "mask", out != 0))
+class KeptByDropout(PlainOps):
+    def output(self, attended, projection, weights, settings):
+        if projection.u.requires_grad:
+            projection.u.register_hook(lambda gradient: setattr(self, "mask", gradient != 0))
+        return super().output(attended, projection, weights, settings)
 
 
 def retrieval(parallelism, dropout):
-    """Its losses, and the last dropout mask. All ranks' batches have one shape."""
+    """Its losses, and the first layer's last dropout mask. All ranks' batches have one shape."""
     kept, data = KeptByDropout(), tiny.data("retrieval", batches=3, eval_batches=0)
     data.lengths = Distribution(min=9, max=9)
-    module = tiny.module("retrieval", dropout=dropout, optimizer=DenseOptimizer("sgd", 0.01))
-    return fit(module, data, callbacks=[kept], strategy=ShardedStrategy(**parallelism), devices=2)[1], kept.mask
+    module = tiny.module("retrieval", dropout=dropout, optimizer=DenseOptimizer("sgd", 0.01), ops=kept)
+    return fit(module, data, strategy=ShardedStrategy(**parallelism), devices=2)[1], kept.mask
+
+
+def split_layers():
+    """A layer's errors against float64 on one rank, and how far recompute moves its results under dropout."""
+    dist.init_process_group("gloo")
+    mesh, found = Mesh(2, 1, 2), {}
+    group, host_group = mesh.along("tensor"), mesh.along("tensor", on_host=True)
+    x, d_out = make_inputs(22, 24)
+    mask, shape = make_mask([1, 0, 14, 7], x.device), (24, 4, 6)
+    reference = make_layer(PlainOps(), *shape, attention=ReferenceAttention()).double()
+    whole = one_pass(reference, x.double(), d_out.double(), mask)
+
+    def run(ops, sequence, recompute, dropout):
+        layer = make_layer(ops(), *shape, dropout, recompute, BucketedAttention())
+        split_heads(layer, group, host_group, sequence)
+        # Ranks that hold the same rows each have a part of their gradient.
+        share = (0.25, 0.75)[group.rank]
+        inputs = (each.chunk(2)[group.rank] for each in (x, d_out)) if sequence else (x, share * d_out)
+        own = one_pass(layer, *inputs, mask, seed=group.rank)
+        joined = {name: cut.unshard(own.pop(name), host_group).to(x.device) for name, cut in CUTS.items()}
+        out, dx = own.pop("out"), own.pop("x")
+        joined["out"] = group.all_gather(out) if sequence else out
+        joined["x"] = group.all_gather(dx) if sequence else group.all_reduce(dx)
+        return joined | {name: group.all_reduce(gradient) for name, gradient in own.items()}
+
+    for ops, sequence in itertools.product((PlainOps, FusedOps), (False, True)):
+        none, *others = (run(ops, sequence, recompute, 0.3) for recompute in ("none", "selective", "layer"))
+        found[ops.__name__, sequence] = errors(run(ops, sequence, "none", 0), whole), [errors(x, none) for x in others]
+    dist.destroy_process_group()
+    return found
 
 
 def on_two_ranks():

@@ -75,6 +75,23 @@ def test_what_is_sent_follows_the_formulas(command):
     assert tensor["sent_mib"]["layers"] == pytest.approx(2 * rows + 2 * 2 * 2 * rows * (1 + 2 / 128) + split, rel=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["data", "context-1x2"])
+def test_activations_follow_the_ops_and_recompute(command, variant):
+    def units(*settings):
+        """What a layer adds, in tensors of [tokens, width]."""
+        fixed = [*SMALL_HSTU, "--gpus=2", "--json", f"--variant={variant}", "--set=data.lengths={min: 500, max: 500}"]
+        plans = (command(*fixed, *settings, f"--set=model.network.layers={layers}") for layers in (2, 4))
+        shallow, deep = (plan["ranks"][0]["activations_gib"] for plan in plans)
+        return (deep - shallow) / 2 / (8 * 1001 * 128 * 4 / 2**30)
+
+    assert units() == pytest.approx(11, abs=0.2)
+    assert units("--set=model.recompute=selective") == pytest.approx(6, abs=0.2)
+    assert units("--set=model.recompute=layer") == pytest.approx(1, abs=0.2)
+    assert units("--set=model.ops=PlainOps") == pytest.approx(13.25, abs=0.2)
+    assert units("--set=model.ops=PlainOps", "--set=model.recompute=selective") == pytest.approx(6, abs=0.2)
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -83,6 +100,7 @@ def test_what_is_sent_follows_the_formulas(command):
         (["hstu", "--gpus=2", "--gpu-memory=nan"], "--gpu-memory is in GiB"),
         ([*SMALL_HSTU, "--gpus=3", "--variant=context-1x2"], "Choose their product from: 1, 3"),
         ([*SMALL_HSTU, "--gpus=2", "--set=model.network.head_dim=300"], "head_dim up to 256"),
+        ([*SMALL_HSTU, "--gpus=2", "--set=model.network.width=9000"], "a width of up to 8192"),
         ([*SMALL_HSTU, "--gpus=2", "--set=trainer.accumulate_grad_batches=2"], "cannot accumulate"),
         (["comms", "--gpus=2"], "Only a RecModule"),
     ],

@@ -4,7 +4,9 @@ import gc
 import weakref
 
 import pytest
+import tiny
 import torch
+from helpers import fit
 from layers import errors, make_inputs, make_layer, one_pass
 from test_attention import KERNEL_DEVICE, make_mask, poisoned_memory  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -180,6 +182,15 @@ def test_what_is_kept_and_what_is_repeated(ops, recompute, units, products):
         layer(x, None)  # With no backward pass.
         watch.storages.discard(x.untyped_storage())
         assert watch.units(x) == 1
+
+
+def test_a_run_uses_and_records_its_ops_and_recompute(device):
+    module = tiny.module("ranking", recompute="selective")
+    fit(module, tiny.data("ranking", batches=2, eval_batches=1), device)
+    ops = "FusedOps" if device == "cuda" else "PlainOps"
+    assert {"ops": ops, "recompute": "selective"}.items() <= module.kernels().items()
+    layers = module.recommender.model.encoder.layers
+    assert {(type(layer.ops).__name__, layer.recompute) for layer in layers} == {(ops, "selective")}
 
 
 def test_what_cannot_run_is_refused():

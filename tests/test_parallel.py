@@ -92,7 +92,9 @@ def test_the_logged_imbalances_are_those_of_the_batches_trained(four, case, grou
 def test_retrieval_keeps_its_negatives_and_each_rank_has_its_own_dropout(two, name):
     for rank in two:
         assert rank["retrieval", name] == pytest.approx(rank["retrieval", "data"], rel=1e-4)
-    assert (two[0]["dropout", name] == two[1]["dropout", name]).float().mean() == pytest.approx(0.5, abs=0.05)
+    first, second = (rank["dropout", name] for rank in two)
+    trained = first.any(dim=1) & second.any(dim=1)  # The masks are read from gradients, which some tokens lack.
+    assert (first == second)[trained].float().mean() == pytest.approx(0.5, abs=0.05)
 
 
 @pytest.mark.slow
@@ -100,6 +102,15 @@ def test_a_checkpoint_of_split_weights_continues_with_them_split_or_whole(two, f
     expected = mean_losses(two, "adam")[3:]
     assert mean_losses(two, "resumed") == pytest.approx(expected, rel=1e-4)
     assert train(rule="adam", ckpt_path=folder / "split/step=3.ckpt")["losses"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_both_ops_split_by_heads_match_one_rank_under_every_recompute(folder):
+    for rank in launch("split_layers", 2, folder, gpu=torch.cuda.is_available(), script=parallel_jobs.__file__):
+        assert len(rank) == 4
+        for case, (errors, recomputed) in rank.items():
+            assert max(errors.values()) < 5e-5, (case, errors)
+            assert [max(each.values()) for each in recomputed] == [0, 0], case
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from recbench.errors import UsageError
 from recbench.kernels.layer.launching import MAX_WIDTH, Launcher
@@ -97,6 +98,7 @@ class _Project(torch.autograd.Function):
         return residual, uvqk, *_activate(uvqk, call).unbind()
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, d_residual: Tensor, _: None, *d_vqk: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight, bias, statistics, w1, uvqk, normed = ctx.saved_tensors
         call, exchange = ctx.call, ctx.call.settings.exchange
@@ -141,6 +143,7 @@ class _Output(torch.autograd.Function):
         return residual.add_(exchange.reduce(gated.mm(w2.t())))
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         attended, uvqk, weight, bias, seed, statistics, w2, gated = ctx.saved_tensors
         call, d_out = ctx.call, d_out.contiguous()

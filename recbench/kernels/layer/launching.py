@@ -10,11 +10,11 @@ from torch import Tensor
 
 class Tuning(NamedTuple):
     programs_per_sm: int
-    """For a tile of 1,024 elements, and fewer for a wider one. Each program takes every so many tiles."""
+    """For a tile of 1,024 elements, and in inverse proportion for others. Each takes every so many tiles."""
     stages: int
     """Above 1, a program copies tiles to shared memory ahead of their use."""
-    tile: int = 1024
-    """Elements, unless one row is wider."""
+    tile: int = 256
+    """Elements, unless one row is wider. With several rows in a tile, the compiler moves values between threads."""
     elements_per_thread: int = 8
 
 
@@ -62,7 +62,12 @@ def _shape_for(name: str, like: Tensor) -> _Shape:
 @cache
 def _shape(tuning: Tuning, width: int, itemsize: int, device: torch.device) -> _Shape:
     block = max(8, 1 << (width - 1).bit_length())
-    tile = max(block, tuning.tile)
+    if device.type == "cuda":
+        tile = max(block, tuning.tile)
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        programs = multiprocessors * max(1, tuning.programs_per_sm * 1024 // tile)
+    else:  # Triton's interpreter takes as long for any tile.
+        tile, programs = max(block, 1024), 3
     options = {
         "WIDTH": width,
         "BLOCK": block,
@@ -72,8 +77,7 @@ def _shape(tuning: Tuning, width: int, itemsize: int, device: torch.device) -> _
         # Left to the compiler, a value rebuilt in the backward pass could be rounded unlike the original.
         "enable_fp_fusion": False,
     }
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-    return _Shape(multiprocessors * max(1, tuning.programs_per_sm * 1024 // tile), tile // block, options)
+    return _Shape(programs, tile // block, options)
 
 
 @cache
