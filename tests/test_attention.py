@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recbench.errors import UsageError
-from recbench.kernels import BucketedAttention, JaggedMask, ReferenceAttention, TritonAttention
+from recbench.kernels import BucketedAttention, ChunkedAttention, JaggedMask, ReferenceAttention, TritonAttention
 from recbench.kernels.attention import length_buckets
 
 # Without a GPU, the kernel runs in Triton's interpreter.
@@ -21,6 +21,8 @@ MASKS = {
     "long-context": {"context": 40, "window": 9},
     "everything": {"context": 3, "targets": 9, "target_group": 2, "window": 70},
 }
+RAGGED = [0, 1, 1500, 128, 0, 129, 127, 2, 700, 64, 65, 256, 257]
+TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
 
 
 def make_mask(lengths, device="cpu", targets=0, **rules):
@@ -89,6 +91,20 @@ def test_bucketed_matches_reference(rules, device):
     assert_matches_reference(BucketedAttention(), mask, 2, 5, torch.float64, 1e-12)
 
 
+@pytest.mark.parametrize("rules", MASKS.values(), ids=MASKS)
+def test_chunked_matches_reference(rules, device):
+    mask = make_mask([0, 1, 130, 33, 0, 64], device, **rules)
+    assert_matches_reference(ChunkedAttention(chunk=32), mask, 2, 5, torch.float64, 1e-12)
+
+
+def test_chunked_keeps_no_scores():
+    q = torch.randn(500, 1, 4, requires_grad=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), lambda _: None):
+        ChunkedAttention(chunk=100)(q, q, q, make_mask([500]), 1.0)
+    assert max(saved) == q.numel()
+
+
 @given(st.lists(st.integers(0, 5000), max_size=40))
 def test_buckets_hold_each_sequence_once_and_pad_little(lengths):
     buckets = length_buckets(lengths)
@@ -126,7 +142,9 @@ def test_kernel_pads_an_odd_head_dim_exactly():
     assert_matches_reference(TritonAttention(), make_mask([40, 3], KERNEL_DEVICE), 3, 25, torch.float32, 1e-5)
 
 
-@pytest.mark.parametrize("attention", [ReferenceAttention(), BucketedAttention(), TritonAttention()])
+@pytest.mark.parametrize(
+    "attention", [ReferenceAttention(), BucketedAttention(), ChunkedAttention(), TritonAttention()]
+)
 def test_a_batch_without_tokens(attention):
     qkv = torch.zeros(0, 3, 2, 16, device=KERNEL_DEVICE)
     for result in results(attention, qkv, qkv[:, 0], make_mask([0, 0], KERNEL_DEVICE)):
@@ -137,14 +155,20 @@ def test_a_batch_without_tokens(attention):
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(
     ("name", "head_dim", "dtype"),
-    [(name, 256, torch.bfloat16) for name in MASKS]
-    + [("everything", head_dim, torch.bfloat16) for head_dim in (16, 32, 50, 128)]
-    + [("everything", 64, torch.float16), ("everything", 256, torch.float32)],
+    [(name, 256, torch.bfloat16) for name in ("causal", "long-context", "everything")]
+    + [("everything", head_dim, torch.bfloat16) for head_dim in (16, 50, 128)]
+    + [("everything", 32, torch.float16), ("everything", 256, torch.float32)],
 )
-def test_kernel_matches_reference_at_full_size(name, head_dim, dtype):
-    mask = make_mask([0, 1, 1500, 128, 0, 129, 127, 2, 700], "cuda", **MASKS[name])
-    tolerance = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}[dtype]
-    assert_matches_reference(TritonAttention(), mask, 4, head_dim, dtype, tolerance)
+def test_portable_kernel_matches_reference_at_full_size(name, head_dim, dtype):
+    mask = make_mask(RAGGED, "cuda", **MASKS[name])
+    assert_matches_reference(TritonAttention(portable=True), mask, 4, head_dim, dtype, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(("head_dim", "dtype", "named"), [(16, torch.float64, "float64"), (320, torch.float32, "320")])
+def test_kernel_refuses_what_it_cannot_take(head_dim, dtype, named):
+    q = torch.zeros(1, 1, head_dim, dtype=dtype)
+    with pytest.raises(UsageError, match=f"not (torch.)?{named}"):
+        TritonAttention()(q, q, q, make_mask([1]), 1.0)
 
 
 def test_kernel_is_refused_on_cpu():

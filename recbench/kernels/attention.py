@@ -1,6 +1,7 @@
 """HSTU attention: out_i = scale · Σ_j mask_ij · SiLU(q_i·k_j / √head_dim) · v_j, with no softmax."""
 
 from abc import ABC, abstractmethod
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels.blocks import BlockKernel, PlainHSTUBlocks, TritonHSTUBlocks
+from recbench.kernels.jagged import is_hopper, jagged_attention
 from recbench.kernels.mask import JaggedMask, length_buckets
 
 
@@ -107,18 +109,30 @@ class ChunkedAttention(Attention):
 
 
 class TritonAttention(Attention):
-    """The fused jagged kernel, which never stores the attention matrix."""
-
     MAX_HEAD_DIM = 256
     _FIX = "Set model.attention to BucketedAttention"
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
-        from recbench.kernels.triton_attention import jagged_attention
+    def __init__(self, portable: bool = False) -> None:
+        """The fused jagged kernels: for 16-bit floats on Hopper its own, and otherwise the portable one.
 
-        return jagged_attention(q, k, v, mask, scale)
+        Args:
+            portable: Use the portable kernel on Hopper too. It is slower, but needs no workspace.
+        """
+        self.portable = portable
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            raise UsageError(f"TritonAttention takes bfloat16, float16 or float32, not {q.dtype}. {self._FIX}.")
+        self.check_head_dim(q.shape[-1])
+        module = "hopper.launch" if self._uses_hopper(q.device, q.dtype) else "triton_attention"
+        return jagged_attention(import_module(f"recbench.kernels.{module}"), q, k, v, mask, scale)
 
     def blocks(self) -> BlockKernel:
         return TritonHSTUBlocks()
+
+    def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        path = "hopper" if self._uses_hopper(device, dtype) else "portable"
+        return super().describe(device, dtype) | {"attention_path": path}
 
     def check(self, device: torch.device, head_dim: int) -> None:
         fix = self._FIX
@@ -133,6 +147,9 @@ class TritonAttention(Attention):
     def check_head_dim(self, head_dim: int) -> None:
         if head_dim > self.MAX_HEAD_DIM:
             raise UsageError(f"TritonAttention takes head_dim up to {self.MAX_HEAD_DIM}, not {head_dim}. {self._FIX}.")
+
+    def _uses_hopper(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return not self.portable and dtype.itemsize == 2 and is_hopper(device)
 
 
 def default_attention(device: torch.device) -> Attention:

@@ -1,6 +1,7 @@
 """Which tokens of a jagged batch may attend to which."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ class JaggedMask:
     """Targets see each other only within consecutive groups of this size."""
     host_targets: list[int] | None = None
     """`targets` again, on the host. Only a mask that is to be joined with other ranks' needs it."""
+    schedules: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """What kernels have worked out from it, for the other layers to use again."""
 
     def dense(self, sequences: Tensor, size: int) -> Tensor:
         """[len(sequences), size, size]: whether query i sees key j. Padding sees nothing and is not seen."""

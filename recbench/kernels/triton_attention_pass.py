@@ -1,4 +1,4 @@
-"""One Triton kernel that computes HSTU attention and each of its three gradients.
+"""The portable Triton kernel, which computes HSTU attention and each of its three gradients.
 
 A program owns a tile of rows of A (and B), and streams the rows of X and Y past it. With S = α·A·Xᵀ:
 
@@ -17,6 +17,9 @@ go by a token's place in its whole sequence, and loads by its row in the stripe.
 
 import triton
 import triton.language as tl
+
+from recbench.kernels.triton_activation import tanh
+from recbench.kernels.triton_mask import sees
 
 
 @triton.jit(do_not_specialize=["tiles", "owned_stripe", "streamed_stripe"])
@@ -92,10 +95,10 @@ def attention_pass(
         x, y = x_desc.load([streamed_row + edge, column]), y_desc.load([streamed_row + edge, column])
         streamed = (streamed_place + (edge + tl.arange(0, STREAMED)) * STRIPES)[None, :]
         if OWNS_KEYS:
-            sees = _sees(streamed, owned[:, None], history_end, CONTEXT, WINDOW, GROUP) & (streamed < length)
+            seen = sees(streamed, owned[:, None], history_end, CONTEXT, WINDOW, GROUP) & (streamed < length)
         else:
-            sees = _sees(owned[:, None], streamed, history_end, CONTEXT, WINDOW, GROUP)
-        total = _accumulate(total, a, b, x, y, sees, alpha, APPROXIMATE)
+            seen = sees(owned[:, None], streamed, history_end, CONTEXT, WINDOW, GROUP)
+        total = _accumulate(total, a, b, x, y, seen, alpha, APPROXIMATE)
 
     rows = (owned_row + tl.arange(0, OWNED)).to(tl.int64) * (HEADS * HEAD_DIM)
     pointers = out + rows[:, None] + column + tl.arange(0, HEAD_DIM)[None, :]
@@ -154,54 +157,26 @@ def _queries_of(
 
 
 @triton.jit
-def _sees(
-    i: tl.tensor,
-    j: tl.tensor,
-    history_end: tl.tensor,
-    CONTEXT: tl.constexpr,
-    WINDOW: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> tl.tensor:
-    """Whether query i sees key j, as in `JaggedMask.dense`."""
-    group_start = i - tl.maximum(i - history_end, 0) % GROUP
-    sees = (j <= i) & ((j < history_end) | (j >= group_start))
-    if WINDOW is not None:
-        sees &= i - tl.maximum(j, CONTEXT - 1) <= WINDOW
-    if CONTEXT > 0:
-        sees |= (i < CONTEXT) & (j < history_end)
-    return sees
-
-
-@triton.jit
 def _accumulate(
     total: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     x: tl.tensor,
     y: tl.tensor,
-    sees: tl.tensor,
+    seen: tl.tensor,
     alpha: tl.tensor,
     APPROXIMATE: tl.constexpr,
 ) -> tl.tensor:
     # With h = s/2 and t = tanh(h): SiLU(s) = h + h·t, and SiLU'(s) = (1 + t)(1 + h − h·t)/2.
     h = tl.dot(a, x.T, input_precision="ieee") * (0.5 * alpha)
     if b is None:
-        weights = h + h * _tanh(h, APPROXIMATE)
+        weights = h + h * tanh(h, APPROXIMATE)
         values = y
     else:
         d_weights = tl.dot(b, y.T, input_precision="ieee")
-        t = _tanh(h, APPROXIMATE)
+        t = tanh(h, APPROXIMATE)
         weights = d_weights * (0.5 + 0.5 * t) * (1.0 + h - h * t)
         values = x
-    if sees is not None:
-        weights = tl.where(sees, weights, 0.0)
+    if seen is not None:
+        weights = tl.where(seen, weights, 0.0)
     return tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
-
-
-@triton.jit
-def _tanh(h: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
-    if APPROXIMATE:  # One instruction, and as exact as a 16-bit float.
-        t = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [h], tl.float32, True, 1)
-    else:
-        t = 2.0 * tl.sigmoid(2.0 * h) - 1.0
-    return t

@@ -1,0 +1,1 @@
+"""HSTU attention for Hopper, in Gluon: warps that load through the copy engine, and warps that multiply."""

@@ -1,0 +1,173 @@
+"""dK and dV. Two groups of four warps share a program's work, so that one activates while the other multiplies.
+
+They take half of the keys each. At head dim 256, where dK or dV alone fills a group's registers, they take half of
+the products each: one computes Sᵀ and dV, and hands SiLU' to the other, which computes dSᵀ and dK.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+
+from recbench.kernels.hopper.key_tiles import Inputs, activate, block_at, key_tile, load_blocks, read_visits, send
+from recbench.kernels.hopper.queues import Queue, new_queue, put, queue_for, release, take
+from recbench.kernels.hopper.tiles import Rules, as_operand, end_of_history, read_place, store_rows, zero_product
+
+
+@gluon.jit(do_not_specialize=["first_tile", "context", "window", "group"])
+def key_gradients(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    d_out: tma.tensor_descriptor,
+    d_scores: tma.tensor_descriptor,
+    dk: gl.tensor,
+    dv: gl.tensor,
+    schedule: gl.tensor,
+    first_tile: gl.tensor,
+    slots: gl.tensor,
+    alpha: gl.tensor,
+    scale: gl.tensor,
+    targets: gl.tensor,
+    context: gl.tensor,
+    window: gl.tensor,
+    group: gl.tensor,
+    HEADS: gl.constexpr,
+    SLOTS: gl.constexpr,
+    BY_PRODUCT: gl.constexpr,
+) -> None:
+    PARTS: gl.constexpr = 1 if BY_PRODUCT else 2
+    row, rules = key_tile(schedule, first_tile), Rules(targets, context, window, group)
+    queues = Inputs(queue_for(k, PARTS, 1), queue_for(v, PARTS, 1), queue_for(q, SLOTS, 2), queue_for(d_out, SLOTS, 2))
+    if BY_PRODUCT:
+        slopes = new_queue(d_scores, gl.float16, 2, 1)
+        fence_async_shared()
+        gl.warp_specialize(
+            [
+                (_value_products, (row, queues, slopes, rules, dv, alpha, scale, HEADS)),
+                (_key_products, (row, queues, slopes, d_scores, slots, dk, alpha * scale, HEADS)),
+                (load_blocks, (row, queues, q, k, v, d_out)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+    else:
+        fence_async_shared()
+        gl.warp_specialize(
+            [
+                (_all_products, (0, row, queues, rules, d_scores, slots, dk, dv, alpha, scale, HEADS)),
+                (_all_products, (1, row, queues, rules, d_scores, slots, dk, dv, alpha, scale, HEADS)),
+                (load_blocks, (row, queues, q, k, v, d_out)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+
+
+@gluon.jit
+def _all_products(
+    HALF: gl.constexpr,
+    row: gl.tensor,
+    queues: Inputs,
+    rules: Rules,
+    d_scores: tma.tensor_descriptor,
+    slots: gl.tensor,
+    dk: gl.tensor,
+    dv: gl.tensor,
+    alpha: gl.tensor,
+    scale: gl.tensor,
+    HEADS: gl.constexpr,
+) -> None:
+    keys, values, queries, d_outs = queues
+    KEYS: gl.constexpr = keys.tiles.shape[1]
+    QUERIES: gl.constexpr = queries.tiles.shape[1]
+    HEAD_DIM: gl.constexpr = queries.tiles.shape[2]
+    outgoing = gl.allocate_shared_memory(d_scores.dtype, [2, KEYS, QUERIES], d_scores.layout)
+    place, visits = read_place(row), read_visits(row)
+    history_end, first = end_of_history(place, rules), place.first + HALF * KEYS
+    k, v = take(keys, HALF), take(values, HALF)
+    key_total, value_total = zero_product(KEYS, HEAD_DIM), zero_product(KEYS, HEAD_DIM)
+    for step in range(visits.steps):
+        block = block_at(visits, step)
+        slot = gl.load(slots + visits.slots + block)
+        q = take(queries, step)
+        scoring = warpgroup_mma(k, q.permute((1, 0)), zero_product(KEYS, QUERIES), use_acc=False, is_async=True)
+        d_out = take(d_outs, step)
+        weighing = warpgroup_mma(v, d_out.permute((1, 0)), zero_product(KEYS, QUERIES), use_acc=False, is_async=True)
+        scores = warpgroup_mma_wait(1, deps=[scoring])
+        weights, slope = activate(scores, alpha, first, block * QUERIES, place, history_end, rules)
+        weights = as_operand(weights, k.dtype, HEAD_DIM)
+        d_weights = warpgroup_mma_wait(0, deps=[weighing])
+        adding_values = warpgroup_mma(weights, d_out, value_total, is_async=True)
+        doubled = as_operand(d_weights + d_weights * slope, k.dtype, HEAD_DIM)
+        adding_keys = warpgroup_mma(doubled, q, key_total, is_async=True)
+        send(d_scores, slot * (2 * KEYS) + first, doubled, outgoing, step)
+        value_total, key_total, _p, _ds = warpgroup_mma_wait(0, deps=[adding_values, adding_keys, weights, doubled])
+        release(queries, step)
+        release(d_outs, step)
+    store_rows(dk, key_total * (0.5 * alpha * scale), k, place, first, HEADS)
+    store_rows(dv, value_total * scale, v, place, first, HEADS)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _value_products(
+    row: gl.tensor,
+    queues: Inputs,
+    slopes: Queue,
+    rules: Rules,
+    dv: gl.tensor,
+    alpha: gl.tensor,
+    scale: gl.tensor,
+    HEADS: gl.constexpr,
+) -> None:
+    keys, _, queries, d_outs = queues
+    KEYS: gl.constexpr = keys.tiles.shape[1]
+    QUERIES: gl.constexpr = queries.tiles.shape[1]
+    HEAD_DIM: gl.constexpr = queries.tiles.shape[2]
+    place, visits = read_place(row), read_visits(row)
+    history_end = end_of_history(place, rules)
+    k = take(keys, 0)
+    total = zero_product(KEYS, HEAD_DIM)
+    for step in range(visits.steps):
+        scores = warpgroup_mma(k, take(queries, step).permute((1, 0)), zero_product(KEYS, QUERIES), use_acc=False)
+        release(queries, step)
+        first_query = block_at(visits, step) * QUERIES
+        weights, slope = activate(scores, alpha, place.first, first_query, place, history_end, rules)
+        put(slopes, step, slope.to(gl.float16))
+        total = warpgroup_mma(as_operand(weights, k.dtype, HEAD_DIM), take(d_outs, step), total)
+        release(d_outs, step)
+    store_rows(dv, total * scale, k, place, place.first, HEADS)
+
+
+@gluon.jit
+def _key_products(
+    row: gl.tensor,
+    queues: Inputs,
+    slopes: Queue,
+    d_scores: tma.tensor_descriptor,
+    slots: gl.tensor,
+    dk: gl.tensor,
+    scale: gl.tensor,
+    HEADS: gl.constexpr,
+) -> None:
+    _, values, queries, d_outs = queues
+    KEYS: gl.constexpr = values.tiles.shape[1]
+    QUERIES: gl.constexpr = queries.tiles.shape[1]
+    HEAD_DIM: gl.constexpr = queries.tiles.shape[2]
+    outgoing = gl.allocate_shared_memory(d_scores.dtype, [2, KEYS, QUERIES], d_scores.layout)
+    place, visits = read_place(row), read_visits(row)
+    v = take(values, 0)
+    total = zero_product(KEYS, HEAD_DIM)
+    for step in range(visits.steps):
+        slot = gl.load(slots + visits.slots + block_at(visits, step))
+        d_weights = warpgroup_mma(v, take(d_outs, step).permute((1, 0)), zero_product(KEYS, QUERIES), use_acc=False)
+        release(d_outs, step)
+        slope = take(slopes, step).load(d_weights.type.layout)
+        doubled = as_operand(d_weights + d_weights * slope.to(gl.float32), v.dtype, HEAD_DIM)
+        adding = warpgroup_mma(doubled, take(queries, step), total, is_async=True)
+        release(slopes, step)
+        send(d_scores, slot * KEYS + place.first, doubled, outgoing, step)
+        total, _in_use = warpgroup_mma_wait(0, deps=[adding, doubled])
+        release(queries, step)
+    store_rows(dk, total * (0.5 * scale), v, place, place.first, HEADS)
+    tma.store_wait(0)

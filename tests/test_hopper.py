@@ -1,0 +1,153 @@
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, child_environment
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_attention import MASKS, RAGGED, TOLERANCES, assert_matches_reference, make_mask, results
+from test_attention import poisoned_memory as poisoned_memory
+
+from recbench.kernels import TritonAttention
+from recbench.kernels.hopper.schedule import BlockSizes, Strands
+
+HEADS = 2
+
+
+def on_hopper(test):
+    other = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9
+    return pytest.mark.gpu(pytest.mark.skipif(other, reason="needs a Hopper GPU")(test))
+
+
+def pairs_by_queries(tiles, sizes):
+    """(sequence, head, block of queries, block of keys), each with its slot."""
+    return [
+        ((sequence, head, first // sizes.queries + half, block), slots + block)
+        for _, _, sequence, head, first, *halves in tiles.tolist()
+        for half, (low, high, slots) in enumerate([halves[:3], halves[3:]])
+        for block in range(low, high)
+    ]
+
+
+def pairs_by_keys(tiles, slots, sizes):
+    return [
+        ((sequence, head, block, first // sizes.keys), slots[start + block] + first // sizes.keys)
+        for _, _, sequence, head, first, lead, low, high, start in tiles.tolist()
+        for block in [*range(lead), *range(low, high)]
+    ]
+
+
+@settings(max_examples=200)
+@given(
+    lengths=st.lists(st.integers(0, 50), min_size=1, max_size=5).filter(any),
+    context=st.integers(0, 12),
+    window=st.none() | st.integers(0, 30),
+    sizes=st.sampled_from([BlockSizes(4, 4), BlockSizes(4, 8), BlockSizes(8, 4)]),
+    slot_limit=st.integers(1, 200),
+)
+def test_schedules_visit_just_the_blocks_that_are_seen(lengths, context, window, sizes, slot_limit):
+    mask = make_mask(lengths, context=context, window=window)
+    seen = mask.dense(torch.arange(len(lengths)), max(lengths)).nonzero().tolist()
+    needed = sorted({(s, head, i // sizes.queries, j // sizes.keys) for s, i, j in seen for head in range(HEADS)})
+    strands = Strands(mask, HEADS, sizes, processors=3)
+    assert sorted(pair for pair, _ in pairs_by_queries(strands.forward(), sizes)) == needed
+
+    plan, visited = strands.backward(slot_limit), []
+    for by_keys, by_queries in plan.rounds:
+        written = sorted(pairs_by_keys(plan.key_tiles[by_keys], plan.slots, sizes))
+        assert written == sorted(pairs_by_queries(plan.query_tiles[by_queries], sizes))
+        assert sorted(slot for _, slot in written) == list(range(len(written)))
+        assert len(written) <= plan.slot_count
+        assert len(written) <= slot_limit or len({pair[:2] for pair, _ in written}) == 1
+        visited += [pair for pair, _ in written]
+    assert sorted(visited) == needed
+
+
+def test_tiles_of_a_zipf_batch_end_together():
+    lengths = (2 * np.random.default_rng(0).zipf(1.2, 32).clip(max=4096) + 3).tolist()
+    tiles = Strands(make_mask(lengths, context=3), 4, BlockSizes(64, 64), processors=132).forward()
+    ends = np.zeros(132)
+    for work in tiles[:, [6, 9]].max(axis=1) - tiles[:, 5]:
+        ends[ends.argmin()] += work
+    assert ends.max() < 1.01 * ends.mean()
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_for_an_h100(tmp_path):
+    environment = child_environment() | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, ROOT / "tests/compile_job.py", "attention"]
+    job = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr[-3000:]
+    assert set(job.stdout.split()) == {"attend", "key_gradients", "query_gradients"}
+
+
+@on_hopper
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("head_dim", [16, 32, 50, 128, 256])
+def test_kernels_match_reference(head_dim, dtype):
+    assert TritonAttention().describe(torch.device("cuda"), dtype)["attention_path"] == "hopper"
+    beyond_a_tile = [{"context": 300, "window": 200}, {"targets": 600, "target_group": 150}]
+    for rules in [*MASKS.values(), *beyond_a_tile]:
+        mask = make_mask(RAGGED, "cuda", **rules)
+        assert_matches_reference(TritonAttention(), mask, 4, head_dim, dtype, TOLERANCES[dtype])
+
+
+@on_hopper
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_results_are_the_same_whatever_the_workspace(head_dim, monkeypatch):
+    lengths = [3000, 5, 2049, 0, 700, *range(300)]
+    qkv = torch.randn(sum(lengths), 3, 4, head_dim, device="cuda", dtype=torch.bfloat16)
+    d_out = torch.randn_like(qkv[:, 0])
+    assert_matches_reference(TritonAttention(), make_mask(lengths, "cuda", context=3), 4, head_dim, qkv.dtype, 1e-2)
+    expected = results(TritonAttention(), qkv, d_out, make_mask(lengths, "cuda", context=3))
+    monkeypatch.setattr("recbench.kernels.hopper.launch.WORKSPACE_BYTES", 2**23)
+    actual = results(TritonAttention(), qkv, d_out, make_mask(lengths, "cuda", context=3))
+    assert all(map(torch.equal, actual, expected))
+
+
+@on_hopper
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_nothing_leaks_through_the_mask(head_dim):
+    qkv = torch.randn(300, 3, 4, head_dim, device="cuda", dtype=torch.bfloat16)
+    d_out = torch.randn_like(qkv[:, 0])
+    d_out[100:] = 0
+    _, *gradients = results(TritonAttention(), qkv, d_out, make_mask([200, 100], "cuda"))
+    assert all(gradient[:100].any() and not gradient[100:].any() for gradient in gradients)
+
+
+@on_hopper
+def test_no_batch_or_mask_compiles_anew(monkeypatch):
+    from triton import knobs
+
+    def train(lengths, **rules):
+        qkv = torch.randn(sum(lengths), 3, 4, 256, device="cuda", dtype=torch.bfloat16)
+        results(TritonAttention(), qkv, qkv[:, 0], make_mask(lengths, "cuda", **rules))
+
+    train([100])
+    compiled = []
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **what: compiled.append(what["repr"]))
+    for lengths, rules in itertools.product([[1], [16] * 16, [17, 5000]], MASKS.values()):
+        train(lengths, **rules)
+    assert compiled == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_batch_past_2_to_the_31_elements(portable):
+    lengths = [512] * 4100 + [300]
+    x = torch.randn(sum(lengths), 4, 256, device="cuda", dtype=torch.bfloat16)
+    assert x[:-300].numel() > 2**31
+
+    def last_rows(x, lengths):
+        q, k, v = (x.detach().requires_grad_() for _ in "qkv")
+        out = TritonAttention(portable)(q, k, v, make_mask(lengths, "cuda"), 0.1)
+        return [each[-300:].clone() for each in (out, *torch.autograd.grad(out, (q, k, v), x))]
+
+    assert all(map(torch.equal, last_rows(x, lengths), last_rows(x[-300:], [300])))
+    del x
+    torch.cuda.empty_cache()
