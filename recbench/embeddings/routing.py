@@ -1,4 +1,4 @@
-"""Sends each id of a dynamic or offloaded table to the rank that owns it."""
+"""Sends each id to the rank that owns it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.dist_data import KJTAllToAll
+from torchrec.distributed.types import NoWait
 
 
 class Routing(nn.Module):
@@ -37,6 +38,22 @@ class Routing(nn.Module):
         )
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
         return self._dist(routed), places
+
+
+def keep_ids_local(collection: Any) -> None:
+    """For one of TorchRec's collections on one rank, whose exchange with itself would wait for the device."""
+    create = collection._create_input_dist  # Called with the first batch.
+
+    def create_local(*args: Any, **kwargs: Any) -> None:
+        create(*args, **kwargs)
+        collection._input_dists[:] = [_Staying() for _ in collection._input_dists]
+
+    collection._create_input_dist = create_local
+
+
+class _Staying(nn.Module):
+    def forward(self, features: KeyedJaggedTensor) -> NoWait:
+        return NoWait(NoWait(features))
 
 
 def select_features(features: KeyedJaggedTensor, names: list[str]) -> KeyedJaggedTensor:

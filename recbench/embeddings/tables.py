@@ -89,7 +89,7 @@ class Tables(nn.Module):
 
     def initialize(self, device: torch.device, owners: Mapping[str, range]) -> None:
         """Once TorchRec has sharded its collections. `owners` has the ranks of each stored one."""
-        for collection in self._fused():
+        for collection in self.fused():
             for shard in local_shards(collection, self.specs, self.seed):
                 shard.fill()
         for replicated in self._replicated():
@@ -116,7 +116,7 @@ class Tables(nn.Module):
     def sharded_state(self) -> dict[str, Any]:
         """The live rows and optimizer state of the tables in no store, as tensors that know their place."""
         state: dict[str, Any] = {}
-        for collection in self._fused():
+        for collection in self.fused():
             optimizer = collection.fused_optimizer.state_dict()["state"]
             for key, weights in collection.state_dict().items():
                 table = key.split(".")[1]
@@ -128,13 +128,13 @@ class Tables(nn.Module):
 
     def set_optimizer_step(self, step: int) -> None:
         """Adam corrects its bias by the step, which is counted outside the optimizer's state."""
-        for collection in self._fused():
+        for collection in self.fused():
             for _, kernel in fused_kernels(collection):
                 kernel.set_optimizer_step(step)
                 kernel.iter_cpu.fill_(step)
         self._steps = step
 
-    def _fused(self) -> list[Any]:
+    def fused(self) -> list[Any]:
         ours = StoredCollection | ReplicatedCollection
         return [each for each in self.collections.values() if not isinstance(each, ours)]
 

@@ -12,6 +12,7 @@ from torchrec.distributed.types import ShardedModule
 
 from recbench.data import Batch
 from recbench.embeddings import Tables
+from recbench.embeddings.routing import keep_ids_local
 from recbench.embeddings.sharders import make_sharders
 from recbench.models import Model, Output
 from recbench.parallel.dense import SplitWeights
@@ -66,6 +67,9 @@ class ShardedRecommender(DistributedModelParallel):
         for collection in recommender.tables.collections.values():
             if isinstance(collection, ShardedModule):
                 collection.input_dist = _within_span("input distribution", collection.input_dist)
+        if dist.get_world_size() == 1:
+            for collection in recommender.tables.fused():
+                keep_ids_local(collection)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Trained]:
         with phase("forward_ms"):
