@@ -37,7 +37,6 @@ base:
 
 small:
   trainer: {accelerator: cpu, devices: 2, precision: 32-true}
-  perf: {warmup_steps: 5}
   model:
     network: {layers: 2, width: 64, heads: 2, head_dim: 32}
     head: [64]
@@ -48,7 +47,7 @@ small:
       age: {dim: 32}
       region: {dim: 32}
     table_optimizer: {name: rowwise_adagrad, lr: 0.01}
-  data: {batch_size: 16, batches: 25, workers: 1, lengths.max: 128}
+  data: {batch_size: 16, batches: 30, workers: 1, lengths.max: 128}
 
 variants:
   baseline: {}

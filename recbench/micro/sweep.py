@@ -32,14 +32,18 @@ class Yardstick(Attention):
 
 class Sweep(Benchmark):
     def __init__(
-        self, grids: dict[str, Grid], attention: Attention | None = None, iterations: int = 3, least_ms: float = 30
+        self,
+        grids: dict[str, Grid | None],
+        attention: Attention | None = None,
+        iterations: int = 3,
+        least_ms: float = 30,
     ) -> None:
         """Each shape's columns start with its name, as in `b32-t4096-h4-d256/both_ms`.
 
         The step itself is one forward and backward pass at each shape, without the yardstick.
 
         Args:
-            grids: The shapes, by the title of their heat map. One that two grids share is timed once.
+            grids: The shapes, by the title of their heat map. One that two share is timed once. Null leaves one out.
             attention: Leave it out for TritonAttention on a GPU, and BucketedAttention on a CPU.
             iterations: The fewest passes in a row that a time is the mean of.
             least_ms: Short passes are repeated for about this long.
@@ -47,10 +51,11 @@ class Sweep(Benchmark):
         super().__init__()
         require_at_least(1, iterations=iterations)
         require_at_least(0, least_ms=least_ms)
-        if not grids:
+        self.grids = {title: grid for title, grid in grids.items() if grid}
+        if not self.grids:
             raise UsageError("model.grids is empty. Give at least one, such as {mine: {length: [1024, 4096]}}.")
-        self.grids, self.wanted_attention, self.iterations, self.least_ms = grids, attention, iterations, least_ms
-        self.shapes = list(dict.fromkeys(shape for grid in grids.values() for shape in grid.shapes()))
+        self.wanted_attention, self.iterations, self.least_ms = attention, iterations, least_ms
+        self.shapes = list(dict.fromkeys(shape for grid in self.grids.values() for shape in grid.shapes()))
         self._masks: dict[Shape, JaggedMask] = {}  # Kept, as a mask holds the kernel's schedule.
         self._random = torch.empty(0)
         self._lost: Figures = {}
