@@ -1,5 +1,6 @@
 """Times the forward and backward passes of one operation."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -61,6 +62,7 @@ class Passes:
     def kept_bytes(self) -> int:
         """What the forward pass allocates and still holds at its end, with its output."""
         if self.d_out.is_cuda:
+            gc.collect(1)  # Or the passes before might be freed during this one.
             before = torch.cuda.memory_allocated()
             out = self.forward()
             kept = torch.cuda.memory_allocated() - before
