@@ -1,12 +1,14 @@
-"""Compiles every table kernel for an H100, which needs no GPU, and prints their names. The interpreter hides what
-the compiler would refuse."""
+"""Compiles the kernels of `tables` or `attention` for an H100, which needs no GPU, and prints their names. The
+interpreter hides what the compiler would refuse."""
 
+import sys
 from types import SimpleNamespace
 
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, jit
 
+from recbench.kernels import JaggedMask
 from recbench.kernels.tables import triton_kernels
 from recbench.kernels.tables.ids import Clock, Lanes, MapState
 from recbench.kernels.tables.rows import Bags, FirstValues, Gradient, Layout, Rows, UpdateRule
@@ -22,7 +24,20 @@ def main():
         SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: hopper)
     )
     jit.KernelInterface.__getitem__ = compile_only
+    {"tables": tables, "attention": attention}[sys.argv[1]]()
 
+
+def attention():
+    from recbench.kernels.hopper import launch
+
+    mask = JaggedMask(torch.tensor([0, 1]), torch.tensor([0]), [1])
+    for head_dim in (64, 128, 256):
+        x = torch.zeros(1, 4, head_dim, dtype=torch.bfloat16)
+        launch.output(x, x, x, mask, 1.0, 1.0)
+        launch.gradients(x, x, x, x, mask, 1.0, 1.0)
+
+
+def tables():
     kernels, cpu = triton_kernels(), torch.device("cpu")
     ids, lanes = torch.arange(64), Lanes([64], torch.tensor([0, 64], dtype=torch.int32))
     distinct, state = kernels.deduplicate(ids, lanes), MapState.empty(1, 100, cpu)

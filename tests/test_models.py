@@ -13,6 +13,7 @@ from recbench.kernels import BucketedAttention, JaggedMask, PlainOps, ReferenceA
 from recbench.models.dlrm import DLRMConfig, DLRMModel
 from recbench.models.hstu import HSTU, HSTUConfig, hstu_flops
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel, sample_distinct
+from recbench.models.rows import distinct_rows, unit_rows
 from recbench.training.quality import click_quality, holdout_ranks, retrieval_quality
 
 DIMS = {"user": 4, "item": 8, "action": 8}
@@ -155,3 +156,13 @@ def test_auc_and_normalised_entropy():
     assert click_quality(torch.arange(5.0)[:, None], labels)["auc"] == pytest.approx(5 / 6)
     assert click_quality(torch.full((5, 1), math.log(2 / 3)), labels)["ne"] == pytest.approx(1)
     assert set(click_quality(torch.zeros(5, 1), torch.ones(5, 1))) == {"loss"}
+
+
+def test_the_quick_row_operations_match_the_plain_ones(device):
+    torch.manual_seed(0)
+    x = torch.randn(40, 24, device=device).mul(torch.logspace(-3, 3, 40, device=device)[:, None]).requires_grad_()
+    indices, gradient = torch.randperm(40, device=device)[:30], torch.randn(30, 24, device=device)
+    quick, plain = unit_rows(distinct_rows(x, indices)), F.normalize(x[indices], dim=1)
+    torch.testing.assert_close(quick, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, gradient) for y in (quick, plain)), rtol=1e-3, atol=1e-5)
+    assert unit_rows(torch.zeros(2, 24, device=device)).eq(0).all()

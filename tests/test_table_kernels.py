@@ -123,7 +123,7 @@ def test_a_batch_fits_if_and_only_if_its_ids_do(triton_device):
 def test_the_kernels_compile_for_an_h100(tmp_path):
     environment = child_environment() | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     job = subprocess.run(
-        [sys.executable, ROOT / "tests/compile_job.py"], env=environment, capture_output=True, text=True
+        [sys.executable, ROOT / "tests/compile_job.py", "tables"], env=environment, capture_output=True, text=True
     )
     assert job.returncode == 0, job.stderr[-3000:]
     sources = "".join(path.read_text() for path in ROOT.glob("recbench/kernels/tables/triton_*.py"))

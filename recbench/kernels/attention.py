@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels.blocks import BlockKernel, PlainHSTUBlocks, TritonHSTUBlocks
-from recbench.kernels.jagged import is_hopper, jagged_attention
+from recbench.kernels.devices import is_hopper
+from recbench.kernels.jagged import jagged_attention
 from recbench.kernels.mask import JaggedMask, length_buckets
 
 

@@ -1,6 +1,5 @@
 """Ties a pair of attention kernels into autograd, and gives them inputs that they can read."""
 
-from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -9,11 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from recbench.kernels.mask import JaggedMask
-
-
-@cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def jagged_attention(kernels: ModuleType, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:

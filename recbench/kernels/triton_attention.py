@@ -9,7 +9,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from recbench.kernels.blocks import Block
-from recbench.kernels.jagged import aligned, is_hopper, pad_heads
+from recbench.kernels.devices import is_hopper
+from recbench.kernels.jagged import aligned, pad_heads
 from recbench.kernels.mask import JaggedMask
 from recbench.kernels.triton_attention_pass import attention_pass
 

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from recbench.kernels.triton_activation import tanh
-from recbench.kernels.triton_mask import sees
+from recbench.kernels.triton_mask import is_seen, sees
 
 
 @triton.jit(do_not_specialize=["tiles", "owned_stripe", "streamed_stripe"])
@@ -95,7 +95,7 @@ def attention_pass(
         x, y = x_desc.load([streamed_row + edge, column]), y_desc.load([streamed_row + edge, column])
         streamed = (streamed_place + (edge + tl.arange(0, STREAMED)) * STRIPES)[None, :]
         if OWNS_KEYS:
-            seen = sees(streamed, owned[:, None], history_end, CONTEXT, WINDOW, GROUP) & (streamed < length)
+            seen = is_seen(owned[:, None], streamed, length, history_end, CONTEXT, WINDOW, GROUP)
         else:
             seen = sees(owned[:, None], streamed, history_end, CONTEXT, WINDOW, GROUP)
         total = _accumulate(total, a, b, x, y, seen, alpha, APPROXIMATE)

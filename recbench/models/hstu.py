@@ -15,6 +15,7 @@ from recbench.kernels import Attention, LayerOps
 from recbench.models.base import SampleWork, Work, common_dim
 from recbench.models.hstu_layer import HSTULayer, HSTULayers, Recompute
 from recbench.models.hstu_tokens import PositionEncoding, TokenLayout, lay_out_tokens
+from recbench.models.rows import distinct_rows
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class HSTU(nn.Module):
         x = self._tokens(layout, embeddings)
         if self.encoding is not None:
             x = self.encoding(x, layout, batch.timestamps)
-        return self.layers(self.dropout(x), layout.mask).index_select(0, layout.outputs)
+        return distinct_rows(self.layers(self.dropout(x), layout.mask), layout.outputs)
 
     def work(self, batch: SequenceBatch) -> Work:
         flops, tokens = self.sample_work(batch)
@@ -99,7 +100,7 @@ class HSTU(nn.Module):
     def _tokens(self, layout: TokenLayout, embeddings: Mapping[str, Tensor]) -> Tensor:
         lifted = [self.item_lift(torch.cat([embeddings[name] for name in self.per_item]))]
         lifted += [lift(embeddings[name]) for name, lift in zip(self.schema.context, self.context_lifts, strict=True)]
-        return torch.cat(lifted).index_select(0, layout.sources)
+        return distinct_rows(torch.cat(lifted), layout.sources)
 
 
 def hstu_flops(config: HSTUConfig, context: int, history: np.ndarray, targets: np.ndarray) -> np.ndarray:

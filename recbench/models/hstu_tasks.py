@@ -12,6 +12,7 @@ from recbench.data.schema import ITEM
 from recbench.errors import UsageError
 from recbench.models.base import Model, Output, SampleWork, Work
 from recbench.models.hstu import HSTU
+from recbench.models.rows import unit_rows
 
 _NEVER_CHOSEN = -5e4
 
@@ -29,7 +30,7 @@ class RankingModel(Model):
 
     def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Output:
         assert batch.labels is not None
-        logits = self.head(_unit(self.encoder(batch, embeddings))).float()  # [predictions, tasks]
+        logits = self.head(unit_rows(self.encoder(batch, embeddings))).float()  # [predictions, tasks]
         labels = (batch.labels[:, None] >> torch.arange(logits.shape[1], device=logits.device) & 1).float()
         loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
         return Output(loss, labels.numel(), logits, labels)
@@ -96,4 +97,4 @@ def sample_distinct(ids: Tensor, count: int) -> Tensor:
 
 
 def _unit(x: Tensor) -> Tensor:
-    return F.normalize(x.float(), dim=1, eps=1e-6)
+    return unit_rows(x.float())

@@ -85,12 +85,6 @@ def exchanged(x: Tensor, forward: Exchange, backward: Exchange) -> Tensor:
     return _Exchanged.apply(x, forward, backward)
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, as a copy from any other waits for the device."""
-    on_host = torch.tensor(array)
-    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host
-
-
 class _Exchanged(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: Exchange, backward: Exchange) -> Tensor:

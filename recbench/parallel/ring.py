@@ -43,6 +43,9 @@ class RingAttention(Attention):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
         return _RingAttention.apply(q, k, v, self, mask, scale)
 
+    def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        return super().describe(device, dtype) | {"attention_blocks": type(self.kernel).__name__}
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensors:
         """The output, and the log-sum-exp if the kernel has one."""
         kernel, (query_ring, key_ring) = self.kernel, self._forward_rings

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recbench.kernels import JaggedMask
+from recbench.kernels.devices import to_device
 from recbench.models.hstu_layer import HSTULayers
-from recbench.parallel.group import exchanged, to_device
+from recbench.parallel.group import exchanged
 from recbench.parallel.mesh import Mesh
 
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from recbench.kernels import Attention, FusedOps, JaggedMask
 from recbench.kernels.blocks import Block, BlockKernel
+from recbench.kernels.hopper.schedule import WORKSPACE_BYTES
 from recbench.kernels.layer.launching import Launcher
 from recbench.parallel.group import Arrival, Group
 from recbench.parallel.mesh import Mesh
@@ -65,10 +66,15 @@ class _PretendGroup(Group):
 
 
 class FusedAttention(Attention):
-    """Keeps Q, K and V for the backward pass, and no attention matrix."""
+    """Keeps Q, K and V for the backward pass, and no attention matrix. Hopper's has a workspace as well."""
+
+    def __init__(self, workspace: bool) -> None:
+        self._workspace = workspace
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
-        return _Fused.apply(q, k, v)
+        strands = np.square(mask.lengths)  # Two bytes for each pair under the causal mask.
+        size = min(strands.sum() * q.shape[1], max(WORKSPACE_BYTES, strands.max(initial=0)))
+        return _Fused.apply(q, k, v, int(size) if self._workspace else 0)
 
     def blocks(self) -> BlockKernel:
         return _FusedBlocks()
@@ -76,13 +82,16 @@ class FusedAttention(Attention):
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, workspace_bytes: int) -> Tensor:
         ctx.save_for_backward(q, k, v)
+        ctx.workspace_bytes = workspace_bytes
         return q.new_empty(q.shape)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
-        return tuple(x.new_empty(x.shape) for x in ctx.saved_tensors)
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [x.new_empty(x.shape) for x in ctx.saved_tensors]
+        d_out.new_empty(ctx.workspace_bytes, dtype=torch.uint8)
+        return *gradients, None
 
 
 class _FusedBlocks(BlockKernel):

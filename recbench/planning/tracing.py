@@ -61,7 +61,7 @@ class DenseModel:
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         if isinstance(module, HSTUModule):
             _check_attention(module, parallelism)
-            module.attention = FusedAttention()
+            module.attention = FusedAttention(workspace=mixed and not getattr(module.attention, "portable", False))
             if module.ops is None or isinstance(module.ops, FusedOps):
                 module.ops = UnlaunchedOps()
         dims = {name: spec.dim for name, spec in tables.specs.items()}

@@ -12,7 +12,7 @@ from recbench.data.schema import ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
 from recbench.models.hstu import HSTU, HSTUConfig
-from recbench.models.hstu_layer import Recompute
+from recbench.models.hstu_layer import HSTULayer, Recompute
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel
 from recbench.training import quality
 from recbench.training.module import RecModule
@@ -48,15 +48,15 @@ class HSTUModule(RecModule):
 
     def build_encoder(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> HSTU:
         network = self.network
-        self._attention_used = self.attention or default_attention(device)
-        self._attention_used.check(device, network.head_dim)
-        self._ops_used = self.ops or default_ops(device)
-        self._ops_used.check(device, network.width, network.heads * network.head_dim, self._compute_dtype())
-        return HSTU(network, schema, dims, self._attention_used, self._ops_used, self.recompute)
+        attention, ops = self.attention or default_attention(device), self.ops or default_ops(device)
+        attention.check(device, network.head_dim)
+        ops.check(device, network.width, network.heads * network.head_dim, self._compute_dtype())
+        return HSTU(network, schema, dims, attention, ops, self.recompute)
 
     def kernels(self) -> dict[str, Any]:
-        attention = self._attention_used.describe(self.trainer.strategy.root_device, self._compute_dtype())
-        return super().kernels() | attention | {"ops": type(self._ops_used).__name__, "recompute": self.recompute}
+        layer = next(part for part in self.recommender.model.modules() if isinstance(part, HSTULayer))
+        attention = layer.attention.describe(self.trainer.strategy.root_device, self._compute_dtype())
+        return super().kernels() | attention | {"ops": type(layer.ops).__name__, "recompute": self.recompute}
 
     def _compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32

@@ -13,10 +13,10 @@ from recbench.kernels.hopper.tiles import (
     places_in,
     read_place,
     store_rows,
-    visible,
     zero_product,
 )
 from recbench.kernels.triton_activation import tanh
+from recbench.kernels.triton_mask import sees
 
 
 @gluon.jit(do_not_specialize=["context", "window", "group"])
@@ -149,5 +149,5 @@ def _weigh(
     weights = h + h * tanh(h, True)
     if needs_mask(first_query, first_key, history_end, scores.shape[0], scores.shape[1], rules):
         i, j = places_in(scores, first_query, first_key)
-        weights = gl.where(visible(i, j, history_end, rules), weights, 0.0)
+        weights = gl.where(sees(i, j, history_end, rules.context, rules.window, rules.group), weights, 0.0)
     return weights

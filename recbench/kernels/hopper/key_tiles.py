@@ -11,8 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from recbench.kernels.hopper.queues import Queue, fetch
-from recbench.kernels.hopper.tiles import Place, Rules, barrier, needs_mask, places_in, read_place, visible
+from recbench.kernels.hopper.tiles import Place, Rules, barrier, needs_mask, places_in, read_place
 from recbench.kernels.triton_activation import tanh
+from recbench.kernels.triton_mask import is_seen
 
 
 class Inputs(NamedTuple):
@@ -86,8 +87,8 @@ def activate(
     overruns = first_query + h.shape[1] > place.length
     if overruns | needs_mask(first_query, first_key, history_end, h.shape[1], h.shape[0], rules):
         j, i = places_in(h, first_key, first_query)
-        # So far below zero that SiLU and its slope are exactly 0.
-        h = gl.where(visible(i, j, history_end, rules) & (i < place.length), h, -64.0)
+        seen = is_seen(j, i, place.length, history_end, rules.context, rules.window, rules.group)
+        h = gl.where(seen, h, -64.0)  # So far below zero that SiLU and its slope are exactly 0.
     t = tanh(h, True)
     weights = h + h * t
     return weights, weights - weights * t + t

@@ -9,13 +9,13 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from recbench.kernels.devices import multiprocessors, to_device
 from recbench.kernels.hopper.forward import attend
 from recbench.kernels.hopper.key_gradients import key_gradients
 from recbench.kernels.hopper.query_gradients import query_gradients
-from recbench.kernels.hopper.schedule import BlockSizes, Strands
+from recbench.kernels.hopper.schedule import WORKSPACE_BYTES, BlockSizes, Strands
 from recbench.kernels.mask import JaggedMask
 
-WORKSPACE_BYTES = 2**30
 _GROUP_KEYS = 64  # The rows of one product of four warps.
 _BEYOND_ANY_LENGTH = 2**30
 
@@ -46,7 +46,7 @@ def output(q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, alpha: float, scal
     sizes, slots = TUNINGS[head_dim].forward
     key = ("forward", heads, sizes)
     if key not in mask.schedules:
-        mask.schedules[key] = _upload(_strands(mask, heads, sizes, q.device).forward(), q.device)
+        mask.schedules[key] = _upload(_strands(mask, q, sizes).forward(), q.device)
     tiles = mask.schedules[key]
     out = q.new_empty(q.shape)
     inputs = _rows(q, sizes.queries), _rows(k, sizes.keys), _rows(v, sizes.keys)
@@ -62,7 +62,7 @@ def gradients(
     key = ("backward", heads, sizes)
     if key not in mask.schedules:
         limit = WORKSPACE_BYTES // (sizes.queries * sizes.keys * q.itemsize)
-        plan = _strands(mask, heads, sizes, q.device).backward(limit)
+        plan = _strands(mask, q, sizes).backward(limit)
         mask.schedules[key] = plan, *(_upload(each, q.device) for each in plan[:3])
     plan, key_tiles, query_tiles, pair_slots = mask.schedules[key]
     dq, dk, dv = (q.new_empty(q.shape) for _ in range(3))
@@ -84,14 +84,12 @@ def _rules(mask: JaggedMask) -> tuple[Tensor, int, int, int]:
     return mask.targets, mask.context, window, min(mask.target_group, _BEYOND_ANY_LENGTH)
 
 
-def _strands(mask: JaggedMask, heads: int, sizes: BlockSizes, device: torch.device) -> Strands:
-    return Strands(mask, heads, sizes, torch.cuda.get_device_properties(device).multi_processor_count)
+def _strands(mask: JaggedMask, q: Tensor, sizes: BlockSizes) -> Strands:
+    return Strands(mask, q.shape[1], sizes, multiprocessors(q.device))
 
 
 def _upload(table: np.ndarray, device: torch.device) -> Tensor:
-    pinned = torch.empty(table.shape, dtype=torch.int32, pin_memory=True)
-    pinned.numpy()[...] = table
-    return pinned.to(device, non_blocking=True)
+    return to_device(np.ascontiguousarray(table, np.int32), device)
 
 
 def _rows(x: Tensor, rows: int) -> TensorDescriptor:

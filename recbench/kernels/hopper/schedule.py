@@ -11,6 +11,8 @@ import numpy as np
 
 from recbench.kernels.mask import JaggedMask
 
+WORKSPACE_BYTES = 2**30
+"""For the score gradients of one round. Four times as much is no faster."""
 _TAIL_WAVES = 1.5
 
 

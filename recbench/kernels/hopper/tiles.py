@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from recbench.kernels.triton_mask import sees
-
 # Gluon has renamed it.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
@@ -86,11 +84,6 @@ def places_in(tile: gl.tensor, first_row: gl.tensor, first_column: gl.tensor) ->
     rows = first_row + gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))
     columns = first_column + gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))
     return rows[:, None], columns[None, :]
-
-
-@gluon.jit
-def visible(i: gl.tensor, j: gl.tensor, history_end: gl.tensor, rules: Rules) -> gl.tensor:
-    return sees(i, j, history_end, rules.context, rules.window, rules.group)
 
 
 @gluon.jit

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from recbench.kernels.devices import multiprocessors
+
 
 class Tuning(NamedTuple):
     programs_per_sm: int
@@ -64,8 +66,7 @@ def _shape(tuning: Tuning, width: int, itemsize: int, device: torch.device) -> _
     block = max(8, 1 << (width - 1).bit_length())
     if device.type == "cuda":
         tile = max(block, tuning.tile)
-        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        programs = multiprocessors * max(1, tuning.programs_per_sm * 1024 // tile)
+        programs = multiprocessors(device) * max(1, tuning.programs_per_sm * 1024 // tile)
     else:  # Triton's interpreter takes as long for any tile.
         tile, programs = max(block, 1024), 3
     options = {

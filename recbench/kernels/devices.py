@@ -1,0 +1,23 @@
+"""What kernels ask about a device, and how they send it a table."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory, as a copy from any other waits for the device."""
+    on_host = torch.tensor(array)
+    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host

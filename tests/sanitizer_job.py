@@ -1,0 +1,32 @@
+"""Launches every attention and layer kernel on ragged shapes, for compute-sanitizer to watch."""
+
+import torch
+
+from recbench.kernels import FusedOps, JaggedMask, TritonAttention
+from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights
+
+LENGTHS, HEADS, WIDTH = [0, 1, 300, 64, 129], 2, 72
+
+
+def train(attention, head_dim, selective):
+    inner, ops = HEADS * head_dim, FusedOps()
+    offsets = torch.tensor([0, *LENGTHS]).cumsum(0).cuda()
+    mask = JaggedMask(offsets, torch.tensor([0, 0, 9, 9, 9]).cuda(), LENGTHS, context=3, window=200, target_group=2)
+    shapes = [WIDTH], [WIDTH], [4 * inner, WIDTH], [4 * inner], [inner], [inner], [WIDTH, inner]
+    weights = LayerWeights(*(torch.randn(shape).div(8).cuda().requires_grad_() for shape in shapes))
+    settings = LayerSettings(HEADS, 1e-5, 0.2, selective, Exchange())
+    x = torch.randn(sum(LENGTHS), WIDTH).bfloat16().cuda().requires_grad_()
+    projection = ops.project(x, weights, settings)
+    with projection.saving:
+        attended = attention(projection.q, projection.k, projection.v, mask, 0.1)
+    out = ops.output(attended.flatten(1), projection, weights, settings)
+    out.backward(out.detach())
+    assert x.grad.cpu().isfinite().all()
+
+
+if __name__ == "__main__":
+    train(TritonAttention(), 64, selective=False)
+    train(TritonAttention(portable=True), 64, selective=True)
+    train(TritonAttention(), 128, selective=True)
+    train(TritonAttention(), 256, selective=True)
+    print("trained")
