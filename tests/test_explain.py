@@ -181,6 +181,14 @@ def test_a_recompile_that_the_gpu_hides_and_an_idle_gpu_are_mentioned(capsys):
     assert "The GPU works for only 8.00 ms" in printed
 
 
+def test_light_batches_in_the_trace_are_not_taken_for_an_idle_gpu(capsys):
+    traced = np.arange(105) >= 100
+    step_ms = np.where(traced, 8.0, 24.0)
+    columns = {"tokens": step_ms, "traced": traced, "gpu_busy_ms": np.where(traced, 8.0, np.nan)}
+    Shelf().add("run", rows(step_ms=step_ms, gpu_ms=step_ms, **columns))
+    assert "The GPU works for only" not in call(capsys, "explain", "run").out
+
+
 def test_causes_are_ranked_and_larger_batches_are_not_blamed_on_the_allocator(capsys):
     tokens = np.random.default_rng(0).uniform(1, 10, 105)
     step, zero = np.arange(105), {"malloc_retries": 0.0, "compiles": 0.0}
@@ -208,6 +216,29 @@ def test_a_straggler_is_reported_once_and_not_as_the_others_communication(capsys
     assert (finding["cause"], round(finding["ms_per_step"])) == ("exposed_comms", 20)
 
 
+def test_loading_a_kernel_is_a_sync(capsys):
+    """Written after a real trace: aten::mm returns once the GPU has finished, and it then idles for 20 ms."""
+    events = []
+    for step in range(5, 9):
+        at = step * 100_000
+        events.append({"cat": "user_annotation", "name": f"ProfilerStep#{step}", "ts": at, "dur": 100_000})
+        events.append({"cat": "cpu_op", "name": "aten::mm", "ts": at + 1_000, "dur": 50_000})
+        events.append({"cat": "overhead", "name": "Lazy Function Loading", "ts": at + 50_500, "dur": 100})
+        for number, (start, length) in enumerate([(0, 50_000), (70_000, 30_000)]):
+            link = {"args": {"correlation": 2 * step + number}}
+            events.append({"cat": "cuda_runtime", "name": "cudaLaunchKernel", "ts": at + start, "dur": 1} | link)
+            events.append({"cat": "kernel", "name": "gemm", "ts": at + start, "dur": length} | link)
+    Shelf().add("run", rows(100), files=written_traces(events, ranks=1))
+    (finding,) = as_json(capsys, "explain", "run")["findings"]
+    assert (finding["cause"], finding["ms_per_step"]) == ("host_sync", pytest.approx(20))
+    assert "loading a kernel in aten::mm" in finding["where"]
+
+
+def written_traces(events, ranks):
+    trace = {"traceEvents": [{"ph": "X", "tid": 1} | each for each in events], "recbench": {"allocator": "native"}}
+    return {f"profile/rank{rank}.trace.json.gz": gzip.compress(json.dumps(trace).encode()) for rank in range(ranks)}
+
+
 def test_nccl_kernels_beside_compute_count_as_overlap(capsys):
     """A written trace, since NCCL needs a GPU for each rank. Of a 40 ms all-reduce, 10 ms run beside a kernel."""
     events = []
@@ -218,8 +249,7 @@ def test_nccl_kernels_beside_compute_count_as_overlap(capsys):
             link = {"args": {"correlation": 2 * step + number}}
             events.append({"cat": "cuda_runtime", "name": "cudaLaunchKernel", "ts": at + 10 + number, "dur": 1} | link)
             events.append({"cat": "kernel", "name": name, "ts": at + start, "dur": length} | link)
-    trace = {"traceEvents": [{"ph": "X", "tid": 1} | each for each in events], "recbench": {"allocator": "native"}}
-    files = {f"profile/rank{rank}.trace.json.gz": gzip.compress(json.dumps(trace).encode()) for rank in range(2)}
+    files = written_traces(events, ranks=2)
     Shelf().add("run", pd.concat([rows(100, rank=rank) for rank in range(2)]), files=files)
     (finding,) = as_json(capsys, "explain", "run")["findings"]
     assert (finding["cause"], finding["where"]) == ("exposed_comms", "ncclAllReduce")

@@ -6,7 +6,7 @@ from statistics import fmean
 from recbench.analysis.causes.changes import changes
 from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost
 from recbench.analysis.causes.grid import Grid
-from recbench.analysis.causes.survey import costs_of
+from recbench.analysis.causes.survey import costs_of, untraced_ms
 from recbench.analysis.comparison import Comparison, compare, warnings_of
 from recbench.analysis.groups import Group
 from recbench.analysis.metrics import main_metric, value_of
@@ -23,6 +23,8 @@ class Explanation:
     step_ms: float | None
     gpu_busy_ms: float | None
     """In the traced steps."""
+    like_traced_ms: float | None = None
+    """What an untraced step takes for as much work as those."""
     findings: list[Cost] = field(default_factory=list)
     """Largest first."""
     minor: list[Cost] = field(default_factory=list)
@@ -46,6 +48,7 @@ def explain(group: Group, baseline: Group | None = None, threshold: float | None
     runs = group.examined
     threshold = group.threshold if threshold is None else threshold
     result = Explanation(group, threshold, _mean(runs, "step_ms"), _mean(runs, "gpu_busy_ms"))
+    result.like_traced_ms = _like_traced_ms(runs)
     costs = costs_of(group)
     result.warnings = _warnings(group)
     yardstick = result.step_ms
@@ -90,6 +93,12 @@ def _worth_a_mention(cost: Cost, step_ms: float) -> bool:
 
 def _mean(runs: list[Run], metric: str) -> float | None:
     values = [value for run in runs if (value := value_of(metric, run)) is not None]
+    return fmean(values) if values else None
+
+
+def _like_traced_ms(runs: list[Run]) -> float | None:
+    traced = [(run, run.steps["gpu_busy_ms"].dropna().index) for run in runs if "gpu_busy_ms" in run.steps]
+    values = [ms for run, steps in traced if (ms := untraced_ms(run, steps)) is not None]
     return fmean(values) if values else None
 
 

@@ -11,6 +11,7 @@ from recbench.data import Batch, SequenceBatch, SequenceSchema, keyed_ids
 from recbench.data.schema import ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
+from recbench.kernels.product_loading import load_product_kernels
 from recbench.models.hstu import HSTU, HSTUConfig
 from recbench.models.hstu_layer import HSTULayer, Recompute
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel
@@ -18,6 +19,7 @@ from recbench.training import quality
 from recbench.training.module import RecModule
 
 _MAX_SCORES_IN_A_BATCH = 2**31
+_BATCHES_SIZED = 8
 
 
 class HSTUModule(RecModule):
@@ -52,6 +54,14 @@ class HSTUModule(RecModule):
         attention.check(device, network.head_dim)
         ops.check(device, network.width, network.heads * network.head_dim, self._compute_dtype())
         return HSTU(network, schema, dims, attention, ops, self.recompute)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.device.type == "cuda":
+            model, first = self.recommender.model, range(min(_BATCHES_SIZED, self.data.batch_count("train")))
+            tokens = {model.work(self.data.batch("train", 0, index)).tokens or 0 for index in first}
+            if len(tokens) > 1:  # Wide enough for other batches, and for the head, which sees fewer rows.
+                load_product_kernels(model, min(tokens) // 6, 3 * max(tokens) // 2, self._compute_dtype())
 
     def kernels(self) -> dict[str, Any]:
         layer = next(part for part in self.recommender.model.modules() if isinstance(part, HSTULayer))

@@ -1,4 +1,4 @@
-"""The causes that stop the host in a GPU's trace: syncs, and calls to the driver for memory.
+"""The causes that stop the host in a GPU's trace: syncs, the loading of kernels, and calls to the driver for memory.
 
 A wait costs nothing in itself, as the GPU works meanwhile. It costs the idle time that follows, when the queue is
 empty and the host must fill it again. Had the host not been stopped, it would have been that much further ahead. So
@@ -57,7 +57,16 @@ def _blocking_calls(trace: Trace) -> pd.DataFrame:
     marks = trace.of("allocator")["start"].to_numpy()
     marked = marks.searchsorted(calls["end"] + _CLOCK_SLACK_MS) > marks.searchsorted(calls["start"] - _CLOCK_SLACK_MS)
     torchs = marked | calls["name"].str.match(_TORCHS_MEMORY["native" if trace.allocator == "native" else "other"])
-    return calls.assign(reason=np.select([~for_memory[calls.index], torchs], ["sync", "torch"], "foreign"))
+    calls = calls.assign(reason=np.select([~for_memory[calls.index], torchs], ["sync", "torch"], "foreign"))
+    return pd.concat([calls, _kernel_loads(trace).assign(reason="sync")]).sort_values("start")
+
+
+def _kernel_loads(trace: Trace) -> pd.DataFrame:
+    """A library's first use of a kernel waits for the device. The trace has no call for that, so its op stands in."""
+    overheads, ops = trace.of("overhead"), trace.of("cpu_op")
+    loads = overheads.loc[overheads["name"] == "Lazy Function Loading", "start"]
+    innermost = {op for at in loads for op in ops.index[(ops["start"] <= at) & (ops["end"] >= at)][-1:]}
+    return ops.loc[sorted(innermost)].assign(name="loading a kernel")
 
 
 def _starved_gaps(trace: Trace) -> tuple[np.ndarray, np.ndarray]:

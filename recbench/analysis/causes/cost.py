@@ -15,7 +15,7 @@ ADVICE: dict[Cause, str] = {
     "allocator": "Keep buffers from step to step, and at one size. Have libraries take memory from torch's allocator. "
     "Against fragmentation, try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     "host_sync": "Keep the value on the device (recbench.report takes tensors), take sizes from the host, and copy "
-    "from pinned memory with non_blocking=True.",
+    "from pinned memory with non_blocking=True. If kernels are being loaded, warm up over the range of shapes.",
     "recompile": "Mark sizes that change as dynamic, or pad them to a few values, and keep them out of Triton's "
     "constexpr arguments. TORCH_LOGS=recompiles names the guard that failed.",
     "exposed_comms": "Start collectives earlier and wait for them later (async_op=True, a sparse_dist pipeline), or "

@@ -5,6 +5,7 @@ from functools import cache
 from statistics import fmean
 
 import numpy as np
+import pandas as pd
 
 from recbench.analysis.causes import ranks
 from recbench.analysis.causes.blocking import blocking_costs
@@ -13,7 +14,6 @@ from recbench.analysis.causes.grid import Grid
 from recbench.analysis.causes.rows import costs_from_rows
 from recbench.analysis.groups import Group
 from recbench.tracking.run import Run
-from recbench.tracking.trace import Trace
 
 
 @cache
@@ -45,7 +45,9 @@ def _survey(run: Run) -> dict[Cause, Cost]:
         stalls = sum(costs[cause].ms_per_step for cause in costs if cause in ("gc", "recompile"))
         stalled = run.steps.index[run.steps.filter(["gc_ms", "compile_ms"]).sum(axis=1) > run.steps["step_ms"] / 20]
         calm = {rank: trace.without(stalled) for rank, trace in traces.items()}
-        by_rank = [blocking_costs(trace, rank, _untraced_ms(run, trace, stalls)) for rank, trace in calm.items()]
+        by_rank = [
+            blocking_costs(trace, rank, untraced_ms(run, trace.steps.index, stalls)) for rank, trace in calm.items()
+        ]
         syncs, own, foreign = (_worst_rank(list(each), list(traces)) for each in zip(*by_rank, strict=True))
         costs["host_sync"] = syncs
         growing = "memory_growth" in costs and costs["memory_growth"].where == "gpu_alloc_gib"
@@ -59,12 +61,12 @@ def _survey(run: Run) -> dict[Cause, Cost]:
     return costs
 
 
-def _untraced_ms(run: Run, trace: Trace, stalls_ms: float) -> float | None:
+def untraced_ms(run: Run, traced_steps: pd.Index, stalls_ms: float = 0) -> float | None:
     """What the traced steps would have taken, for their amount of work, and without stalls of other causes."""
     if not len(timed := run.timed_steps):
         return None
     work = next((column for column in ("flops", "tokens") if column in timed and timed[column].mean() > 0), None)
-    traced = run.steps[work].reindex(trace.steps.index).mean() / timed[work].mean() if work else 1.0
+    traced = run.steps[work].reindex(traced_steps).mean() / timed[work].mean() if work else 1.0
     return float((timed["step_ms"].mean() - stalls_ms) * np.nan_to_num(traced, nan=1.0))
 
 
