@@ -1,11 +1,22 @@
 """Launches every attention and layer kernel on ragged shapes, for compute-sanitizer to watch."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from recbench.kernels import FusedOps, JaggedMask, TritonAttention
 from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights
 
 LENGTHS, HEADS, WIDTH = [0, 1, 300, 64, 129], 2, 72
+
+
+class ProductsOnTheHost(TorchDispatchMode):
+    """cuBLAS's kernels crash racecheck, and are not ours to check."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
+            return op(*args, **kwargs or {})
+        result = op(*(each.cpu() for each in args))
+        return args[0].copy_(result) if op.overloadpacket is torch.ops.aten.addmm_ else result.cuda()
 
 
 def train(attention, head_dim, selective):
@@ -25,8 +36,9 @@ def train(attention, head_dim, selective):
 
 
 if __name__ == "__main__":
-    train(TritonAttention(), 64, selective=False)
-    train(TritonAttention(portable=True), 64, selective=True)
-    train(TritonAttention(), 128, selective=True)
-    train(TritonAttention(), 256, selective=True)
+    with ProductsOnTheHost():
+        train(TritonAttention(), 64, selective=False)
+        train(TritonAttention(portable=True), 64, selective=True)
+        train(TritonAttention(), 128, selective=True)
+        train(TritonAttention(), 256, selective=True)
     print("trained")

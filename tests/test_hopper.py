@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from test_attention import MASKS, RAGGED, TOLERANCES, assert_matches_reference, 
 from test_attention import poisoned_memory as poisoned_memory
 
 from recbench.kernels import TritonAttention
-from recbench.kernels.hopper.schedule import BlockSizes, Strands
+from recbench.kernels.schedule import BlockSizes, backward_plan, query_tiles
 
 HEADS = 2
 
@@ -52,12 +53,12 @@ def test_schedules_visit_just_the_blocks_that_are_seen(lengths, context, window,
     mask = make_mask(lengths, context=context, window=window)
     seen = mask.dense(torch.arange(len(lengths)), max(lengths)).nonzero().tolist()
     needed = sorted({(s, head, i // sizes.queries, j // sizes.keys) for s, i, j in seen for head in range(HEADS)})
-    strands = Strands(mask, HEADS, sizes, processors=3)
-    assert sorted(pair for pair, _ in pairs_by_queries(strands.forward(), sizes)) == needed
+    assert sorted(pair for pair, _ in pairs_by_queries(query_tiles(mask, HEADS, sizes), sizes)) == needed
 
-    plan, visited = strands.backward(slot_limit), []
+    with patch("recbench.kernels.schedule.WORKSPACE_BYTES", slot_limit * 2 * sizes.queries * sizes.keys):
+        plan, visited = backward_plan(mask, HEADS, sizes), []
     for by_keys, by_queries in plan.rounds:
-        written = sorted(pairs_by_keys(plan.key_tiles[by_keys], plan.slots, sizes))
+        written = sorted(pairs_by_keys(plan.key_tiles[by_keys], plan.slots.tolist(), sizes))
         assert written == sorted(pairs_by_queries(plan.query_tiles[by_queries], sizes))
         assert sorted(slot for _, slot in written) == list(range(len(written)))
         assert len(written) <= plan.slot_count
@@ -66,9 +67,10 @@ def test_schedules_visit_just_the_blocks_that_are_seen(lengths, context, window,
     assert sorted(visited) == needed
 
 
-def test_tiles_of_a_zipf_batch_end_together():
+def test_tiles_of_a_zipf_batch_end_together(monkeypatch):
+    monkeypatch.setattr("recbench.kernels.schedule.multiprocessors", lambda _: 132)
     lengths = (2 * np.random.default_rng(0).zipf(1.2, 32).clip(max=4096) + 3).tolist()
-    tiles = Strands(make_mask(lengths, context=3), 4, BlockSizes(64, 64), processors=132).forward()
+    tiles = query_tiles(make_mask(lengths, context=3), 4, BlockSizes(64, 64)).numpy()
     ends = np.zeros(132)
     for work in tiles[:, [6, 9]].max(axis=1) - tiles[:, 5]:
         ends[ends.argmin()] += work
@@ -81,7 +83,7 @@ def test_the_kernels_compile_for_an_h100(tmp_path):
     command = [sys.executable, ROOT / "tests/compile_job.py", "attention"]
     job = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert job.returncode == 0, job.stderr[-3000:]
-    assert set(job.stdout.split()) == {"attend", "key_gradients", "query_gradients"}
+    assert set(job.stdout.split()) == {"attend", "key_gradients", "query_gradients", "attention_pass"}
 
 
 @on_hopper
@@ -105,13 +107,13 @@ def test_results_are_the_same_whatever_the_workspace(head_dim, monkeypatch):
     d_out = torch.randn_like(qkv[:, 0])
     assert_matches_reference(TritonAttention(), make_mask(lengths, "cuda", context=3), 4, head_dim, qkv.dtype, 1e-2)
     expected = results(TritonAttention(), qkv, d_out, make_mask(lengths, "cuda", context=3))
-    monkeypatch.setattr("recbench.kernels.hopper.launch.WORKSPACE_BYTES", 2**23)
+    monkeypatch.setattr("recbench.kernels.schedule.WORKSPACE_BYTES", 2**23)
     actual = results(TritonAttention(), qkv, d_out, make_mask(lengths, "cuda", context=3))
     assert all(map(torch.equal, actual, expected))
 
 
 @on_hopper
-@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_nothing_leaks_through_the_mask(head_dim):
     qkv = torch.randn(300, 3, 4, head_dim, device="cuda", dtype=torch.bfloat16)
     d_out = torch.randn_like(qkv[:, 0])

@@ -13,7 +13,7 @@ from helpers import ROOT, child_environment
 def test_the_kernels_are_clean(tool):
     # The caching allocator would hide accesses past a tensor's end.
     environment = child_environment() | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name-exclude", "kns=nvjet"]
+    options = ["--tool", tool, "--error-exitcode", "1"]
     command = ["compute-sanitizer", *options, sys.executable, ROOT / "tests/sanitizer_job.py"]
     job = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert job.returncode == 0, job.stdout[-3000:] + job.stderr[-3000:]

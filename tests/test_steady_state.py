@@ -6,6 +6,8 @@ from lightning.pytorch import Callback
 from torch.profiler import ProfilerActivity, profile
 from torchrec.distributed.dist_data import KJTAllToAll
 
+from recbench.errors import UsageError
+from recbench.micro.idle import IdleShare
 from recbench.training import ShardedStrategy
 
 WARMUP, STEPS = 4, 12
@@ -72,6 +74,19 @@ def test_a_planted_wait_is_found():
     waits = Waits()
     train("dlrm", [waits, Reader()])
     assert {"cudaStreamSynchronize", "Memcpy HtoD (Pageable -> Device)"} <= {name for name, _ in waits.found}
+
+
+@pytest.mark.gpu
+def test_a_tiny_model_leaves_the_gpu_mostly_idle():
+    perf = spooling_callback()
+    train("dlrm", [perf, IdleShare(start=WARMUP)])
+    (share,) = spooled_rows(perf)["gpu_idle_share"].dropna()
+    assert 0.3 < share < 1
+
+
+def test_idle_share_is_refused_on_a_cpu():
+    with pytest.raises(UsageError, match="one rank on a GPU"):
+        train("dlrm", [IdleShare()], "cpu")
 
 
 @pytest.mark.parametrize("kind", ["ranking", "dlrm"])

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -12,6 +11,7 @@ from recbench.kernels.blocks import Block
 from recbench.kernels.devices import is_hopper
 from recbench.kernels.jagged import aligned, pad_heads
 from recbench.kernels.mask import JaggedMask
+from recbench.kernels.schedule import BlockSizes, key_tiles
 from recbench.kernels.triton_attention_pass import attention_pass
 
 
@@ -100,16 +100,16 @@ def run_pass(
     if not tokens:
         return out
     tiling = choose_tiling(a.device, a.dtype, head_dim, b is not None)
-    tiles = triton.cdiv(max(mask.lengths), tiling.owned * stripes[0])
-    attention_pass[(tiles * heads * len(mask.lengths),)](
+    span = tiling.owned * stripes[0]
+    tiles = key_tiles(mask, heads, BlockSizes(span, span))
+    attention_pass[(len(tiles),)](
         _descriptor(a, tiling.owned),
         None if b is None else _descriptor(b, tiling.owned),
         _descriptor(streamed[0], tiling.streamed),
         _descriptor(streamed[1], tiling.streamed),
         out,
-        mask.offsets,
-        mask.targets,
         tiles,
+        mask.targets.contiguous(),
         alpha,
         scale,
         *stripes[1:],

@@ -22,16 +22,15 @@ from recbench.kernels.triton_activation import tanh
 from recbench.kernels.triton_mask import is_seen, sees
 
 
-@triton.jit(do_not_specialize=["tiles", "owned_stripe", "streamed_stripe"])
+@triton.jit(do_not_specialize=["owned_stripe", "streamed_stripe"])
 def attention_pass(
     a_desc: tl.tensor_descriptor,
     b_desc: tl.tensor_descriptor,
     x_desc: tl.tensor_descriptor,
     y_desc: tl.tensor_descriptor,
     out: tl.tensor,
-    offsets: tl.tensor,
+    schedule: tl.tensor,
     targets: tl.tensor,
-    tiles: tl.tensor,
     alpha: tl.tensor,
     scale: tl.tensor,
     owned_stripe: tl.tensor,
@@ -48,14 +47,11 @@ def attention_pass(
     STREAMED: tl.constexpr,
     APPROXIMATE: tl.constexpr,
 ) -> None:
-    # Neighbouring programs share a head, whose rows then stay in L2. Its longest tiles start first.
-    tile = tl.program_id(0) % tiles
-    if not OWNS_KEYS:
-        tile = tiles - 1 - tile
-    column = tl.program_id(0) // tiles % HEADS * HEAD_DIM
-    sequence = tl.program_id(0) // tiles // HEADS
-    start = tl.load(offsets + sequence).to(tl.int32)
-    length = tl.load(offsets + sequence + 1).to(tl.int32) - start
+    place = schedule + tl.program_id(0) * 9  # A row of `key_tiles`.
+    start, length, sequence = tl.load(place), tl.load(place + 1), tl.load(place + 2)
+    column, tile = tl.load(place + 3) * HEAD_DIM, tl.load(place + 4) // (OWNED * STRIPES)
+    if not OWNS_KEYS:  # The last queries have as much work as the first keys.
+        tile = tl.cdiv(length, OWNED * STRIPES) - 1 - tile
     owned_row, owned_place = _first_in_stripe(start, owned_stripe, STRIPES)
     streamed_row, streamed_place = _first_in_stripe(start, streamed_stripe, STRIPES)
     owned_row += tile * OWNED

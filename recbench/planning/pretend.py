@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from recbench.kernels import Attention, FusedOps, JaggedMask
 from recbench.kernels.blocks import Block, BlockKernel
-from recbench.kernels.hopper.schedule import WORKSPACE_BYTES
 from recbench.kernels.layer.launching import Launcher
+from recbench.kernels.schedule import WIDEST_WITHOUT_WORKSPACE, WORKSPACE_BYTES
 from recbench.parallel.group import Arrival, Group
 from recbench.parallel.mesh import Mesh
 from recbench.parallel.ring import RingAttention
@@ -74,7 +74,7 @@ class FusedAttention(Attention):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
         strands = np.square(mask.lengths)  # Two bytes for each pair under the causal mask.
         size = min(strands.sum() * q.shape[1], max(WORKSPACE_BYTES, strands.max(initial=0)))
-        return _Fused.apply(q, k, v, int(size) if self._workspace else 0)
+        return _Fused.apply(q, k, v, int(size) if self._workspace and q.shape[2] > WIDEST_WITHOUT_WORKSPACE else 0)
 
     def blocks(self) -> BlockKernel:
         return _FusedBlocks()

@@ -19,12 +19,12 @@ def key_gradients(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
-    d_scores: tma.tensor_descriptor,
     dk: gl.tensor,
     dv: gl.tensor,
+    d_scores: tma.tensor_descriptor,
+    slots: gl.tensor,
     schedule: gl.tensor,
     first_tile: gl.tensor,
-    slots: gl.tensor,
     alpha: gl.tensor,
     scale: gl.tensor,
     targets: gl.tensor,
@@ -35,6 +35,7 @@ def key_gradients(
     SLOTS: gl.constexpr,
     BY_PRODUCT: gl.constexpr,
 ) -> None:
+    """With None for `d_scores` and `slots`, the score gradients are not stored."""
     PARTS: gl.constexpr = 1 if BY_PRODUCT else 2
     row, rules = key_tile(schedule, first_tile), Rules(targets, context, window, group)
     queues = Inputs(queue_for(k, PARTS, 1), queue_for(v, PARTS, 1), queue_for(q, SLOTS, 2), queue_for(d_out, SLOTS, 2))
@@ -81,14 +82,16 @@ def _all_products(
     KEYS: gl.constexpr = keys.tiles.shape[1]
     QUERIES: gl.constexpr = queries.tiles.shape[1]
     HEAD_DIM: gl.constexpr = queries.tiles.shape[2]
-    outgoing = gl.allocate_shared_memory(d_scores.dtype, [2, KEYS, QUERIES], d_scores.layout)
+    if d_scores is not None:
+        outgoing = gl.allocate_shared_memory(d_scores.dtype, [2, KEYS, QUERIES], d_scores.layout)
     place, visits = read_place(row), read_visits(row)
     history_end, first = end_of_history(place, rules), place.first + HALF * KEYS
     k, v = take(keys, HALF), take(values, HALF)
     key_total, value_total = zero_product(KEYS, HEAD_DIM), zero_product(KEYS, HEAD_DIM)
     for step in range(visits.steps):
         block = block_at(visits, step)
-        slot = gl.load(slots + visits.slots + block)
+        if d_scores is not None:
+            slot = gl.load(slots + visits.slots + block)
         q = take(queries, step)
         scoring = warpgroup_mma(k, q.permute((1, 0)), zero_product(KEYS, QUERIES), use_acc=False, is_async=True)
         d_out = take(d_outs, step)
@@ -100,7 +103,8 @@ def _all_products(
         adding_values = warpgroup_mma(weights, d_out, value_total, is_async=True)
         doubled = as_operand(d_weights + d_weights * slope, k.dtype, HEAD_DIM)
         adding_keys = warpgroup_mma(doubled, q, key_total, is_async=True)
-        send(d_scores, slot * (2 * KEYS) + first, doubled, outgoing, step)
+        if d_scores is not None:
+            send(d_scores, slot * (2 * KEYS) + first, doubled, outgoing, step)
         value_total, key_total, _p, _ds = warpgroup_mma_wait(0, deps=[adding_values, adding_keys, weights, doubled])
         release(queries, step)
         release(d_outs, step)

@@ -1,7 +1,7 @@
-"""What the two kernels for dK and dV share. A program has a block of keys, and streams Q and dO past it.
+"""What the warps of `key_gradients` share. A program has a block of keys, and streams Q and dO past it.
 
-With Sᵀ = K·Qᵀ and dSᵀ = V·dOᵀ ⊙ SiLU'(Sᵀ), it adds up dV = SiLU(Sᵀ)·dO and dK = dSᵀ·Q. It leaves 2·dSᵀ in memory, for
-`query_gradients`. That makes five products in all, without atomics.
+With Sᵀ = K·Qᵀ and dSᵀ = V·dOᵀ ⊙ SiLU'(Sᵀ), it adds up dV = SiLU(Sᵀ)·dO and dK = dSᵀ·Q. It can leave 2·dSᵀ in memory,
+for `query_gradients`. That makes five products in all, without atomics.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""What the three kernels do to a tile in registers: lay it out, mask it and store it."""
+"""What the three kernels do to a tile: find its place, lay it out in registers, and store it."""
 
 from typing import Any, NamedTuple
 
