@@ -12,10 +12,11 @@ base:
       head: [512]
       attention: {class_path: recbench.kernels.ChunkedAttention}
       ops: {class_path: recbench.kernels.PlainOps}
-      # The reference has 50M rows in each dynamic table, over 16 GPUs.
+      # The reference has 50M rows in each dynamic table, over 16 GPUs, and starts with them 95% full.
+      # On fewer GPUs, the same `prefill` fills them.
       tables:
-        item: {dim: 128, dynamic: true, rows_per_rank: 3125000, placement: host}
-        user: {dim: 128, dynamic: true, rows_per_rank: 3125000, placement: host}
+        item: {dim: 128, dynamic: true, rows_per_rank: 3125000, prefill: 47500000, placement: host}
+        user: {dim: 128, dynamic: true, rows_per_rank: 3125000, prefill: 47500000, placement: host}
         action: {dim: 128, placement: host}
         age: {dim: 128, placement: host}
         region: {dim: 128, placement: host}
@@ -41,8 +42,8 @@ small:
     network: {layers: 2, width: 64, heads: 2, head_dim: 32}
     head: [64]
     tables:
-      item: {dim: 32, rows_per_rank: 50000}
-      user: {dim: 32, rows_per_rank: 50000}
+      item: {dim: 32, rows_per_rank: 50000, prefill: 95000}
+      user: {dim: 32, rows_per_rank: 50000, prefill: 95000}
       action: {dim: 32}
       age: {dim: 32}
       region: {dim: 32}

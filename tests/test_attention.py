@@ -138,6 +138,11 @@ def test_kernel_skips_only_blocks_that_are_masked_out(lengths, **rules):
         assert_matches_reference(TritonAttention(), make_mask(lengths, **rules), 1, 16, torch.float32, 1e-5)
 
 
+def test_kernel_takes_rules_beyond_32_bits():
+    mask = make_mask([150, 3], KERNEL_DEVICE, targets=9, window=2**31 - 1, target_group=2**40)
+    assert_matches_reference(TritonAttention(), mask, 1, 16, torch.float32, 1e-5)
+
+
 def test_kernel_pads_an_odd_head_dim_exactly():
     assert_matches_reference(TritonAttention(), make_mask([40, 3], KERNEL_DEVICE), 3, 25, torch.float32, 1e-5)
 

@@ -92,7 +92,7 @@ def test_the_kernels_compile_for_an_h100(tmp_path):
 @pytest.mark.parametrize("head_dim", [16, 32, 50, 128, 256])
 def test_kernels_match_reference(head_dim, dtype):
     assert TritonAttention().describe(torch.device("cuda"), dtype)["attention_path"] == "hopper"
-    beyond_a_tile = [{"context": 300, "window": 200}, {"targets": 600, "target_group": 150}]
+    beyond_a_tile = [{"context": 300, "window": 200}, {"targets": 600, "target_group": 150}, {"window": 2**62}]
     for rules in [*MASKS.values(), *beyond_a_tile]:
         mask = make_mask(RAGGED, "cuda", **rules)
         assert_matches_reference(TritonAttention(), mask, 4, head_dim, dtype, TOLERANCES[dtype])

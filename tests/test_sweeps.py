@@ -96,6 +96,12 @@ def test_a_shape_that_runs_out_of_memory_is_kept_and_the_sweep_goes_on(device, e
     assert "<img src=x" not in page
 
 
+def test_a_sweep_that_lost_a_shape_is_not_faster_for_it(empty_store, capsys):
+    Shelf().study({"whole": taking(10, {}), "short": taking(5, {"b1-t9-h1-d32/out_of_memory": 1.0})})
+    printed = call(capsys, "compare", "study/whole", "study/short")
+    assert "only one of them ran out of memory at b1-t9-h1-d32" in " ".join(printed.err.split())
+
+
 @pytest.mark.slow
 def test_recompute_keeps_less_of_a_layer(device):
     def kept(recompute):
@@ -116,7 +122,12 @@ def test_a_bad_grid_is_refused(settings):
 
 @pytest.mark.parametrize(
     ("times", "params", "turn"),
-    [((10, 12, 16, 32), "data.bag", 5000), ((10, 10, 11, 12), "data.bag", None), ((10, 12, 16, 32), "model.x", 0)],
+    [
+        ((10, 12, 16, 32), "data.bag", 5000),
+        ((10, 10, 11, 12), "data.bag", None),
+        ((10, 5, 16, 32), "data.bag", None),
+        ((10, 12, 16, 32), "model.x", 0),
+    ],
 )
 def test_the_step_turns_embedding_bound_where_it_has_doubled(empty_store, capsys, times, params, turn):
     def load(ms, ids):
@@ -131,7 +142,7 @@ def test_the_step_turns_embedding_bound_where_it_has_doubled(empty_store, capsys
     assert [each["bytes_per_mflop"] for each in ratio["loads"]] == [1000, 2000, 4000, 8000]
     assert ratio["turn_bytes_per_mflop"] == (turn and pytest.approx(turn, rel=0.03))
     printed = call(capsys, "compare", "study", "--html=report.html").out
-    assert ("turns embedding-bound" if turn else "stays dense-bound") in printed
+    assert ("turns embedding-bound" if turn else "too noisy" if 5 in times else "stays dense-bound") in printed
     assert 'alt="Sparse against dense work"' in Path("report.html").read_text()
 
 
@@ -146,13 +157,9 @@ def test_embedding_bound_counts_the_bytes_looked_up():
 
 
 def test_rows_per_rank_grow_with_the_ranks():
-    schema, table = (
-        Schema((Feature("item", 2**62),)),
-        Table(8, dynamic=True, rows_per_rank=3_125_000, prefill=4 * 10**6),
-    )
-    assert resolve_tables({"item": table}, schema, 16)[0].rows == 50_000_000
-    with pytest.raises(UsageError, match=r"prefill .* cannot be more than rows \(3,125,000\)"):
-        resolve_tables({"item": table}, schema, 1)
+    schema, table = Schema((Feature("item", 2**62),)), Table(8, dynamic=True, rows_per_rank=3_125_000)
+    (spec,) = resolve_tables({"item": table}, schema, 16)
+    assert (spec.rows, spec.rows_setting) == (50_000_000, "model.tables.item.rows_per_rank")
     with pytest.raises(UsageError, match="both rows and rows_per_rank"):
         Table(8, 10, dynamic=True, rows_per_rank=10)
     with pytest.raises(UsageError, match="rows_per_rank is for dynamic tables"):

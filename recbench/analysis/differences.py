@@ -65,6 +65,9 @@ def workload_difference(baseline: Group, candidate: Group) -> str | None:
     runs = baseline.ranked[0], candidate.ranked[0]
     if runs[0].json("benchmark").get("workload") != runs[1].json("benchmark").get("workload"):
         return "their workload differs (in what is benchmarked)"
+    lost = [{name for name in run.steps if name.endswith("/out_of_memory")} for run in runs]
+    if unshared := sorted(name.partition("/")[0] for name in lost[0] ^ lost[1]):
+        return f"their workload differs (only one of them ran out of memory at {', '.join(unshared)})"
     common = min(len(run.steps) for run in runs)
     for column in ("samples", "tokens"):
         if all(column in run.steps for run in runs):

@@ -74,7 +74,8 @@ class Group:
                 warnings.append(f"{run} had not settled when warm-up ended. Try warmup_steps={first_settled}.")
             if warning := run.tags.get("recbench.warning"):
                 warnings.append(f"{run}: {warning}")
-        if short := [len(run.timed_steps) for run in self.ranked if 0 < len(run.timed_steps) < STEPS_FOR_A_TAIL]:
+        training = (run for run in self.ranked if "sweep" not in run.json("benchmark"))
+        if short := [len(run.timed_steps) for run in training if 0 < len(run.timed_steps) < STEPS_FOR_A_TAIL]:
             warnings.append(
                 f"{self.name} has only {min(short)} timed step(s) in a run. That gives a mean, but it takes "
                 f"{STEPS_FOR_A_TAIL} to judge the tail, steadiness or memory growth."

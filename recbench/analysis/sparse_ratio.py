@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from recbench.analysis.differences import differences
 from recbench.analysis.groups import Group
 
 _LEAST_LOADS, _LEAST_SPAN = 3, 4
-_FLOPS_TOLERANCE = 0.02
+_FLOPS_TOLERANCE, _NOISE_TOLERANCE = 0.02, 0.15
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class SparseRatio:
     """Lightest first."""
     turn_bytes_per_mflop: float | None
     """From here on, the added lookups take over half the step. None if the heaviest load's do not."""
+    noisy: bool
+    """Whether a load was clearly faster than a lighter one, which only noise explains. There is then no turn."""
 
 
 def sparse_ratio_of(groups: list[Group]) -> SparseRatio | None:
@@ -45,7 +47,8 @@ def sparse_ratio_of(groups: list[Group]) -> SparseRatio | None:
         for group, (size, flops, ms) in zip(ranked, found, strict=True)
     ]
     loads.sort(key=lambda load: load.lookup_bytes)
-    return SparseRatio(loads, _turn(loads, 2 * floor))
+    noisy = any(heavy.step_ms < (1 - _NOISE_TOLERANCE) * light.step_ms for light, heavy in combinations(loads, 2))
+    return SparseRatio(loads, None if noisy else _turn(loads, 2 * floor), noisy)
 
 
 def _lookup_bytes(group: Group) -> float:

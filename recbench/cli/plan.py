@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from argparse import Namespace
 from collections import defaultdict
 from itertools import groupby
@@ -48,9 +49,12 @@ def main(args: Namespace) -> int:
     from recbench.planning.forecast import Cluster
 
     try:
-        plan = _forecast(config, Cluster(args.gpus, per_node, args.gpu_memory, args.host_memory))
+        with warnings.catch_warnings(record=True) as caught:
+            plan = _forecast(config, Cluster(args.gpus, per_node, args.gpu_memory, args.host_memory))
     except UsageError as error:
         raise UsageError(f"{experiment.name}, variant {variant}: {error}") from None
+    for message in dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning):
+        log.print(text(f"Warning: {message}"))
     if args.json:
         print(json.dumps({"experiment": experiment.name, "variant": variant} | plan, indent=2))
     else:

@@ -135,7 +135,12 @@ def _check(study: Study, experiment: Experiment, variants: list[str], size: Size
     prepared = {variant: prepare(experiment, variant, size, layers) for variant in running}
     for build, _ in prepared.values():
         study.server(build)  # So that all import at once.
-    warnings = []
+    unnamed = (name for name in experiment.skipped if name not in variants)
+    warnings = [
+        f"{name} {experiment.skipped[name]}, so the variants that extend it run without its overrides."
+        for name in unnamed
+        if size in experiment.variants[name].needs.sizes
+    ]
     for variant in variants:
         nearest = (name for name in experiment.ancestors(variant) if name in running)
         extends = next(nearest, experiment.variants[variant].extends)

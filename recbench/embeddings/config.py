@@ -1,6 +1,6 @@
 """The settings of tables."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -74,10 +74,6 @@ class Table:
     @property
     def torch_dtype(self) -> torch.dtype:
         return torch.float16 if self.dtype == "fp16" else torch.float32
-
-    def on(self, ranks: int) -> "Table":
-        """With `rows` settled for that many ranks."""
-        return replace(self, rows=self.rows_per_rank * ranks, rows_per_rank=None) if self.rows_per_rank else self
 
     def _check_cache(self) -> None:
         sizes = (self.cache_rows is not None) + (self.cache_share is not None)

@@ -86,7 +86,7 @@ class DynamicDirectory:
     def __init__(self, specs: list[TableSpec], share: Share, device: torch.device, kernels: TableKernels) -> None:
         spec, names = specs[0], [spec.name for spec in specs]
         eviction = spec.table.eviction or Recency()
-        self.id_map = IdMap(names, share.of(spec.rows), eviction, device, kernels, f"{spec.setting}.rows")
+        self.id_map = IdMap(names, share.of(spec.rows), eviction, device, kernels, spec.rows_setting)
         self.waiting: WaitingRoom | None = None
         if spec.waiting_rows:
             setting = f"{spec.setting}.waiting_rows"

@@ -134,7 +134,7 @@ def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
         if source.shrunk and len(entries.keys) > directory.capacity:
             raise UsageError(
                 f"Table {source.spec.name!r} has {len(entries.keys):,} ids for the {directory.capacity:,} rows of "
-                f"this rank. Raise {source.spec.setting}.rows."
+                f"this rank. Raise {source.spec.rows_setting}."
             )
     directory.id_map.restore(tables, [source.hand("map") for source in sources])
     directory.recount(sources[0].step)

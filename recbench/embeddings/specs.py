@@ -35,6 +35,10 @@ class TableSpec:
         return f"model.tables.{self.entry}"
 
     @property
+    def rows_setting(self) -> str:
+        return f"{self.setting}.{'rows_per_rank' if self.table.rows_per_rank else 'rows'}"
+
+    @property
     def cache_rows(self) -> int:
         return min(self.table.cache_rows or math.ceil((self.table.cache_share or 0) * self.rows), self.rows)
 
@@ -59,19 +63,19 @@ def resolve_tables(tables: dict[str, Table], schema: Schema, ranks: int = 1) -> 
     for name in tables:
         if name not in known:
             raise UsageError(f"model.tables.{name} matches no feature of the data. {suggest(name, known)}")
-    tables = {name: table.on(ranks) for name, table in tables.items()}
-    return [_resolve(tables, feature) for feature in schema.features]
+    return [_resolve(tables, feature, ranks) for feature in schema.features]
 
 
-def _resolve(tables: dict[str, Table], feature: Feature) -> TableSpec:
+def _resolve(tables: dict[str, Table], feature: Feature, ranks: int) -> TableSpec:
     key = feature.name if feature.name in tables else feature.group or feature.name
     if key not in tables:
         raise UsageError(f"The data's feature {feature.name!r} has no table. Add model.tables.{key}.dim.")
     table, setting = tables[key], f"model.tables.{key}"
-    if table.dynamic and table.rows is None:
+    wanted = table.rows_per_rank * ranks if table.rows_per_rank else table.rows
+    if table.dynamic and wanted is None:
         raise UsageError(f"A dynamic table needs a capacity. Set {setting}.rows, or its rows_per_rank.")
     ids = feature.id_count or 2**64
-    rows = table.rows or ids
+    rows = wanted or ids
     if rows > _MAX_ROWS:
         raise UsageError(f"{setting} would have {rows:,} rows. Set {setting}.dynamic, and fewer rows.")
     if not table.dynamic and rows < ids:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+BEYOND_ANY_LENGTH = 2**30
+
 
 @dataclass(frozen=True)
 class JaggedMask:
@@ -27,6 +29,12 @@ class JaggedMask:
     """`targets` again, on the host. Only a mask that is to be joined with other ranks' needs it."""
     schedules: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     """What kernels have worked out from it, for the other layers to use again."""
+
+    @property
+    def rules(self) -> tuple[int, int | None, int]:
+        """The context, window and group, within what a kernel's 32-bit sums can take."""
+        window = None if self.window is None or self.window >= BEYOND_ANY_LENGTH else self.window
+        return self.context, window, min(self.target_group, BEYOND_ANY_LENGTH)
 
     def dense(self, sequences: Tensor, size: int) -> Tensor:
         """[len(sequences), size, size]: whether query i sees key j. Padding sees nothing and is not seen."""

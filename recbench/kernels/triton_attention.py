@@ -102,6 +102,7 @@ def run_pass(
     tiling = choose_tiling(a.device, a.dtype, head_dim, b is not None)
     span = tiling.owned * stripes[0]
     tiles = key_tiles(mask, heads, BlockSizes(span, span))
+    context, window, group = mask.rules
     attention_pass[(len(tiles),)](
         _descriptor(a, tiling.owned),
         None if b is None else _descriptor(b, tiling.owned),
@@ -117,9 +118,9 @@ def run_pass(
         ADD=add_to is not None,
         HEADS=heads,
         HEAD_DIM=head_dim,
-        CONTEXT=mask.context,
-        WINDOW=mask.window,
-        GROUP=mask.target_group,
+        CONTEXT=context,
+        WINDOW=window,
+        GROUP=group,
         OWNS_KEYS=owns_keys,
         OWNED=tiling.owned,
         STREAMED=tiling.streamed,

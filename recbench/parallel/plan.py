@@ -114,13 +114,13 @@ def _room_left(machine: _Machine, planned: list[PlannedTable], tables: Tables) -
         spec = tables.specs[max(shards, key=lambda pair: pair[1].host)[0].name]
         raise UsageError(
             f"The tables do not fit in host memory: they take {by_machine / _GIB:,.1f} GiB of the {room / _GIB:,.1f} "
-            f"that a machine can spare. Lower {spec.setting}.rows or its dim, set its dtype to fp16, or add machines."
+            f"that a machine can spare. Lower {spec.rows_setting} or its dim, set its dtype to fp16, or add machines."
         )
     if machine.hbm and max(hbm) > (room := machine.hbm * (1 - SHARE_KEPT_FOR_THE_MODEL)):
         spec = tables.specs[max(shards, key=lambda pair: pair[1].hbm)[0].name]
         raise UsageError(
             f"The tables do not fit on the GPU: they take {max(hbm) / _GIB:,.1f} GiB of the {room / _GIB:,.1f} that "
-            f"it can spare. Lower {spec.setting}.rows or its cache, set its placement to cached, or add ranks."
+            f"it can spare. Lower {spec.rows_setting} or its cache, set its placement to cached, or add ranks."
         )
     for table, shard in shards:
         specs = tables.members[table.collection]

@@ -1,5 +1,6 @@
 """Runs a training step on tensors that have shapes but no memory, and follows how much they would take."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -117,6 +118,8 @@ def _check_attention(module: HSTUModule, parallelism: Parallelism) -> None:
     attention = module.attention or TritonAttention()
     if isinstance(attention, TritonAttention):
         attention.check_head_dim(module.network.head_dim)
+    else:
+        warnings.warn(f"{type(attention).__name__} is planned as a fused attention. It may need more.", stacklevel=1)
     if parallelism.context.size > 1:
         attention.blocks()
 

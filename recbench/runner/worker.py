@@ -47,8 +47,11 @@ def resources(config_file: Path) -> tuple[int, bool]:
 
     defaults = {"trainer": {"accelerator": "auto", "devices": "auto"}}
     trainer = merge(defaults, read_yaml(config_file))["trainer"]
-    strategy = trainer["strategy"] if isinstance(trainer.get("strategy"), dict) else {}
-    sharing = strategy.get("init_args", strategy).get("ranks_per_gpu", 1)
+    if not isinstance(trainer, dict):
+        raise UsageError(f"trainer must be a mapping of keys to values, not {trainer!r}.")
+    strategy = trainer.get("strategy")
+    strategy = strategy.get("init_args", strategy) if isinstance(strategy, dict) else None
+    sharing = strategy.get("ranks_per_gpu", 1) if isinstance(strategy, dict) else 1
     if type(sharing) is not int:
         raise UsageError(f"trainer.strategy.ranks_per_gpu must be a whole number, not {sharing!r}.")
     return available_ranks(trainer["accelerator"], trainer["devices"], sharing, Cluster.detect())

@@ -64,13 +64,16 @@ def _sparse_ratio(ratio: SparseRatio) -> Section:
             Cell(load.name),
             *(Cell(number(figure)) for figure in (load.lookup_bytes / 2**20, load.bytes_per_mflop, load.step_ms)),
             Cell(f"{load.lookup_share:z.0%}"),
-            Cell("embeddings" if turn is not None and load.bytes_per_mflop > turn else "dense"),
+            Cell(ABSENT if ratio.noisy else "embeddings" if turn and load.bytes_per_mflop > turn else "dense"),
         ]
         for load in ratio.loads
     ]
     headers = ["Variant", "Looked up MiB", "Bytes a dense MFLOP", "Step ms", "Added by lookups", "Bound by"]
     finding = "The step stays dense-bound: with the most lookups, it does not take"
     if turn is not None:
-        finding = f"The step turns embedding-bound at {number(turn)} looked-up bytes a dense MFLOP, where it takes"
+        rough = float(f"{turn:.2g}")
+        finding = f"The step turns embedding-bound at about {rough:,g} looked-up bytes a dense MFLOP, where it takes"
     note = f"{finding} twice as long as in {lightest}. All of that variant's step counts as dense work."
+    if ratio.noisy:
+        note = "The runs are too noisy to tell where the step turns: more lookups ran faster. Raise --repeats."
     return Section("Sparse against dense work", Table(headers, rows, frozenset(range(1, 5))), note, "sparse_ratio")

@@ -11,11 +11,10 @@ from recbench.kernels import triton_attention as portable
 from recbench.kernels.hopper.forward import attend
 from recbench.kernels.hopper.key_gradients import key_gradients
 from recbench.kernels.hopper.query_gradients import query_gradients
-from recbench.kernels.mask import JaggedMask
+from recbench.kernels.mask import BEYOND_ANY_LENGTH, JaggedMask
 from recbench.kernels.schedule import WIDEST_WITHOUT_WORKSPACE, BlockSizes, backward_plan, key_tiles, query_tiles
 
 _GROUP_KEYS = 64  # The rows of one product of four warps.
-_BEYOND_ANY_LENGTH = 2**30
 
 
 class Tiling(NamedTuple):
@@ -72,8 +71,8 @@ def gradients(
 
 
 def _rules(mask: JaggedMask) -> tuple[Tensor, int, int, int]:
-    window = _BEYOND_ANY_LENGTH if mask.window is None else min(mask.window, _BEYOND_ANY_LENGTH)
-    return mask.targets.contiguous(), mask.context, window, min(mask.target_group, _BEYOND_ANY_LENGTH)
+    context, window, group = mask.rules
+    return mask.targets.contiguous(), context, BEYOND_ANY_LENGTH if window is None else window, group
 
 
 def _rows(x: Tensor, rows: int) -> TensorDescriptor:
