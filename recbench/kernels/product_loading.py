@@ -1,26 +1,28 @@
 """Has cuBLAS load its kernels before training.
 
 It chooses among hundreds by the number of rows, and loads each at its first use. That waits for the device to
-finish all that is queued. With jagged batches, it would happen in one step of three, long after the warm-up.
+finish all that is queued. With jagged batches, it would happen in about one step of three, long after the warm-up.
 """
 
 import numpy as np
 import torch
 from torch import nn
 
-_MOST_TRIES = 512
-_ROWS_APART = 128
+_TRIES = 512, 2048
+"""The fewest and the most. Small weights get more, as theirs cost little."""
+_WEIGHTS_TRIED = 2**30
+_ROWS_APART = 64
 
 
 @torch.no_grad()
 def load_product_kernels(model: nn.Module, fewest_rows: int, most_rows: int, dtype: torch.dtype) -> None:
     """Runs the products of each kind of linear layer, forward and backward, at row counts across that range."""
     linears = [part for part in model.modules() if isinstance(part, nn.Linear)]
-    tries = min(_MOST_TRIES, (most_rows - fewest_rows) // _ROWS_APART)
     for linear in {(each.weight.shape, each.bias is None): each for each in linears}.values():
         weight = torch.zeros_like(linear.weight, dtype=dtype)
         inputs, outputs = weight.new_zeros(most_rows, weight.shape[1]), weight.new_zeros(most_rows, len(weight))
         bias = weight.new_zeros(len(weight))
+        tries = min(int(np.clip(_WEIGHTS_TRIED // weight.numel(), *_TRIES)), (most_rows - fewest_rows) // _ROWS_APART)
         for rows in np.geomspace(max(1, fewest_rows), most_rows, tries, dtype=int).tolist():
             x, y = inputs[:rows], outputs[:rows]
             if linear.bias is None:
