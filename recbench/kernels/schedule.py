@@ -18,7 +18,7 @@ from recbench.kernels.devices import multiprocessors, to_device
 from recbench.kernels.mask import JaggedMask
 
 WORKSPACE_BYTES = 2**30
-"""For the score gradients of one round. Four times as much is no faster."""
+"""For the score gradients of one round. Four times as much is hardly faster."""
 WIDEST_WITHOUT_WORKSPACE = 64
 """Up to this head dim, computing the score gradients again is quicker than a trip to memory."""
 _TAIL_WAVES = 1.5
