@@ -6,10 +6,6 @@ import sys
 import pytest
 from helpers import ROOT, child_environment
 
-# Triton starts a kernel's extra warps through a byte in shared memory, which they read in their first instructions.
-# A barrier of the whole block lies between that and each write, but racecheck reports it.
-TRITONS_DISPATCH = r"Race reported between Read access at (attend|key_gradients|query_gradients)\+0x1?[0-9a-f]{2} "
-
 
 @pytest.mark.gpu
 @pytest.mark.slow
@@ -23,4 +19,4 @@ def test_the_kernels_are_clean(tool):
     assert job.returncode == 0, job.stdout[-3000:] + job.stderr[-3000:]
     assert "trained" in job.stdout
     (reports,) = re.findall(r"SUMMARY: (\d+) (?:error|hazard)", job.stdout)
-    assert int(reports) == len(re.findall(TRITONS_DISPATCH, job.stdout)), job.stdout[-3000:]
+    assert int(reports) == 0, job.stdout[-3000:]
