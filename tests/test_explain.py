@@ -13,6 +13,7 @@ import pytest
 from helpers import ROOT, child_environment
 from made_up import Shelf, as_json, call, rows
 
+from recbench.analysis.causes.ranks import straggler_from_waits
 from recbench.training import faults
 
 pytestmark = pytest.mark.usefixtures("empty_store")
@@ -214,6 +215,17 @@ def test_a_straggler_is_reported_once_and_not_as_the_others_communication(capsys
     assert (finding["cause"], finding["rank"], round(finding["ms_per_step"])) == ("straggler", 2, 30)
     (finding,) = as_json(capsys, "explain", "chatty", "--against=even")["findings"]
     assert (finding["cause"], round(finding["ms_per_step"])) == ("exposed_comms", 20)
+
+
+@pytest.mark.parametrize(("steps", "ranks"), [(5, 2), (5, 16), (100, 2), (100, 16)])
+def test_chance_seldom_makes_a_straggler_and_does_not_hide_one(steps, ranks):
+    def blamed(waits):
+        return [straggler_from_waits(each, np.arange(steps), list(range(ranks))).rank for each in waits]
+
+    waits = np.random.default_rng(0).normal(50, 4, (1000, steps, ranks))
+    assert sum(rank is not None for rank in blamed(waits)) <= 20
+    waits[:, :, 1] -= 40
+    assert set(blamed(waits)) == {1}
 
 
 def test_loading_a_kernel_is_a_sync(capsys):

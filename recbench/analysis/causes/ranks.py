@@ -9,13 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 from recbench.analysis.causes.cost import ALWAYS_SOME, Cost
 from recbench.analysis.causes.grid import Grid
 from recbench.tracking import intervals
 from recbench.tracking.trace import WAIT_SPAN, Trace, spans_of
 
-_STANDARD_ERRORS = 2.5
+_FALSE_ALARM_RATE = 0.01
 _PHASES = ("data", "copy", "input distribution", "embedding", "dense forward", "forward", "backward", "optimizer")
 
 
@@ -27,7 +28,8 @@ def straggler_from_rows(grid: Grid) -> Cost | None:
         waits = [grid["backward_ms"], grid["step_ms"] - grid["optimizer_ms"] - grid["data_ms"]]
     else:
         return None
-    cost = max((_straggler(each, grid.steps, grid.ranks) for each in waits), key=lambda cost: cost.ms_per_step)
+    found = [straggler_from_waits(each, grid.steps, grid.ranks) for each in waits]
+    cost = max(found, key=lambda cost: cost.ms_per_step)
     own = {phase: grid[f"{phase}_ms"].mean(axis=0) for phase in ("data", "forward", "backward", "optimizer")}
     return replace(cost, where=_slow_part(pd.DataFrame(own, index=grid.ranks), cost))
 
@@ -50,7 +52,7 @@ def costs_from_traces(traces: dict[int, Trace]) -> list[Cost]:
     overlap = 1 - ms / communication if communication else None
     evidence = f"Collectives take {communication:,.2f} ms a step, and compute hides {overlap or 0:.0%} of that."
     where = _most_exposed(traces[ranks[exposed.mean(axis=0).argmin()]])
-    straggler = _straggler(exposed, steps, ranks)
+    straggler = straggler_from_waits(exposed, steps, ranks)
     places = [_slow_part(_own_time(traces, kind), straggler) for kind in ("user_annotation", "python_line")]
     return [
         Cost("exposed_comms", ms, evidence, None, steps.tolist(), where, ALWAYS_SOME, overlap),
@@ -58,15 +60,19 @@ def costs_from_traces(traces: dict[int, Trace]) -> list[Cost]:
     ]
 
 
-def _straggler(waits: np.ndarray, steps: np.ndarray, ranks: list[int]) -> Cost:
+def straggler_from_waits(waits: np.ndarray, steps: np.ndarray, ranks: list[int]) -> Cost:
     at = int(waits.mean(axis=0).argmin())
     late = np.median(np.delete(waits, at, axis=1), axis=1) - waits[:, at]
     ms = float(late.mean())
-    # Some rank always comes last. A straggler does so by more than chance.
-    if len(late) < 3 or ms <= _STANDARD_ERRORS * late.std(ddof=1) / math.sqrt(len(late)):
+    if len(late) < 3 or ms <= _late_by_chance(late, len(ranks)):
         return Cost("straggler", 0)
     evidence = f"The other ranks wait {ms:,.2f} ms a step longer than rank {ranks[at]}, which is to say for it."
     return Cost("straggler", ms, evidence, ranks[at], steps[late > ms / 2].tolist(), tolerance=ALWAYS_SOME)
+
+
+def _late_by_chance(late: np.ndarray, ranks: int) -> float:
+    """Some rank always comes last, and it could have been any. Student's t, since a trace has few steps."""
+    return float(stdtrit(len(late) - 1, 1 - _FALSE_ALARM_RATE / ranks) * late.std(ddof=1) / math.sqrt(len(late)))
 
 
 def _slow_part(ms_by_rank: pd.DataFrame, straggler: Cost) -> str | None:
