@@ -18,6 +18,9 @@ from recbench.tracking.location import tracking_uri
 from recbench.tracking.store import Store
 from recbench.tracking.upload import Upload
 
+# A busy machine holds one rank back by several milliseconds a step, which must stay far from a tenth of the step.
+RANK_STEP_SECONDS, LATE_SECONDS = 0.18, 0.12
+
 
 class Net(LightningModule):
     """On a CPU it mostly sleeps, which no other process can slow down."""
@@ -53,11 +56,11 @@ class Straggler(Callback):
 
     def on_before_backward(self, trainer, module, loss):
         if trainer.global_rank == 1 and self.in_backward:
-            loss.register_hook(lambda _: time.sleep(0.04))
+            loss.register_hook(lambda _: time.sleep(LATE_SECONDS))
 
     def on_train_start(self, trainer, module):
         if trainer.global_rank == 1 and not self.in_backward:
-            module.seconds += 0.04
+            module.seconds += LATE_SECONDS
 
 
 class LargeAllReduce(Callback):
@@ -99,7 +102,7 @@ def on_two_ranks(device):
             name,
             *callbacks,
             device=device,
-            **{"steps": 30, "seconds": 0.06} | settings,
+            **{"steps": 30, "seconds": RANK_STEP_SECONDS} | settings,
             strategy=strategy,
             devices="auto",
         )
@@ -108,10 +111,10 @@ def on_two_ranks(device):
     case("slow-forward", Straggler(in_backward=False))
     case("slow-backward", Straggler(in_backward=True))
     case("slow-backward-untraced", Straggler(in_backward=True), profile_steps=0)
-    case("slow-loader", loader_seconds=0.04 * dist.get_rank())
-    case("exposed", LargeAllReduce())
+    case("slow-loader", loader_seconds=LATE_SECONDS * dist.get_rank())
+    case("exposed", LargeAllReduce(), seconds=0.06)
     if device == "cpu":
-        case("hidden", LargeAllReduce(hidden_by=0.3), steps=14)
+        case("hidden", LargeAllReduce(hidden_by=0.3), steps=14, seconds=0.06)
 
 
 if __name__ == "__main__":

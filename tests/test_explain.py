@@ -94,7 +94,7 @@ def test_a_loader_that_the_gpu_hides_is_no_finding(capsys):
 def test_two_ranks(capsys, device):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     subprocess.run([sys.executable, *launcher, planted.__file__, device], env=child_environment(), check=True)
-    assert causes(as_json(capsys, "explain", "healthy")) == []
+    assert as_json(capsys, "explain", "healthy")["findings"] == []
     for name, cause, where in [
         ("slow-forward", "straggler", "forward, at planted.py"),
         ("slow-backward", "straggler", "backward"),
@@ -103,7 +103,7 @@ def test_two_ranks(capsys, device):
         for flags in ([], ["--against=healthy"]):
             (finding,) = as_json(capsys, "explain", name, *flags)["findings"]
             assert (finding["cause"], finding["rank"]) == (cause, 1)
-            assert finding["ms_per_step"] == pytest.approx(40, rel=0.3)
+            assert finding["ms_per_step"] == pytest.approx(1000 * planted.LATE_SECONDS, rel=0.3)
             assert (finding["where"] or "").startswith(where)
     assert "straggler (in backward needs a trace" in call(capsys, "explain", "slow-backward-untraced").out
 
