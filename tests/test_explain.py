@@ -10,15 +10,25 @@ import numpy as np
 import pandas as pd
 import planted
 import pytest
+import torch
 from helpers import ROOT, child_environment
 from made_up import Shelf, as_json, call, rows
 
 from recbench.analysis.causes.ranks import straggler_from_waits
 from recbench.training import faults
 
-pytestmark = pytest.mark.usefixtures("empty_store")
+pytestmark = pytest.mark.usefixtures("empty_store", "one_thread")
 
 RECORDED = ROOT / "tests" / "recorded"
+
+
+@pytest.fixture
+def one_thread():
+    """On a busy machine torch's threads wait for each other, for longer than a planted mistake takes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def causes(explained):
