@@ -267,6 +267,30 @@ def test_what_does_not_fit_raises_by_the_next_step_and_before_a_checkpoint(table
     assert not (tmp_path / "x").exists()
 
 
+@pytest.mark.gpu
+def test_under_prefetch_the_host_runs_two_steps_ahead_and_still_raises_by_the_next():
+    store = make_store("cuda", "a", rows=99, placement="cached", cache_rows=16)
+    fitting, too_many = request(store, [range(4)]), request(store, [range(32)])
+
+    def step(batch, next_batch):
+        store.train(batch)
+        with torch.cuda.stream(torch.cuda.Stream()):  # As the pipeline does.
+            store.prefetch(next_batch)
+
+    for _ in range(3):  # Loading a kernel would wait for the device.
+        step(fitting, fitting)
+    torch.cuda._sleep(4 * 10**9)
+    first_done = torch.cuda.current_stream().record_event()
+    step(fitting, fitting)
+    store.train(fitting)
+    assert not first_done.query()
+
+    store.prefetch(too_many)
+    with pytest.raises(UsageError, match="32 distinct rows"):  # noqa: PT012
+        step(too_many, fitting)
+        store.train(fitting)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (2, 3), (1, 4)])
 def test_a_full_table_loads_whole_on_other_ranks(before, after, dynamic, tmp_path):

@@ -29,6 +29,8 @@ class Lookup:
     """The batch reads `source` at these."""
     late: Tensor | None = None
     """Rows that cannot be brought in until the batch before has updated them."""
+    flagged: torch.Event | None = None
+    """By then, the device has flagged what did not fit."""
 
 
 class OnDevice:

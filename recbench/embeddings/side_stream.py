@@ -16,14 +16,15 @@ class SideStream:
 
     def mark(self) -> None:
         """On the compute stream: all that is queued so far has to be done before the side stream's next work."""
-        if self._stream:
-            self._reached = torch.Event(self._device)
-            self._reached.record()
+        self._reached = self.queued()
 
-    def wait_for_mark(self) -> None:
-        """Blocks the host until the device has got to the last mark. What was queued after that keeps it busy."""
-        if self._reached:
-            self._reached.synchronize()
+    def queued(self) -> torch.Event | None:
+        """Happens once all that is now queued on the current stream is done."""
+        if not self._stream:
+            return None
+        event = torch.Event(self._device)
+        event.record()
+        return event
 
     @contextmanager
     def running(self, inputs: Iterable[Tensor]) -> Iterator[None]:

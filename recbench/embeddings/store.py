@@ -66,6 +66,7 @@ class RowStore:
         self.restored_counts: list[Counts] | None = None
         """What prefetching the next batch counted, before the checkpoint. Doing it again will only find its rows."""
         self._optimizer, self._side = optimizer, SideStream(device)
+        self._flagged: torch.Event | None = None
         salts = torch.tensor([table_salt(seed, spec.name) for spec in specs], device=device)
         self._first = FirstValues(salts, spec.table.init_range, spec.columns.start)
         self._prefix = "table/" + re.sub(r"\W", lambda odd: f"-{ord(odd[0]):x}", spec.entry, flags=re.ASCII) + "/"
@@ -88,9 +89,11 @@ class RowStore:
         lookup, self.ahead = self.ahead or self._prepare(request, in_flight=1), None
         self._side.join(_made_for(lookup))
         self.placement.catch_up(lookup)
-        # The flags of the batch before are in by now, so an error is never more than a step late.
-        self._side.wait_for_mark()
+        # For the batch before, so an error is never more than a step late, and the device has that step to work on.
+        if self._flagged:
+            self._flagged.synchronize()
         self._check()
+        self._flagged = lookup.flagged
         self._side.mark()
         self.step = lookup.step
         self._report(lookup.counts, len(request.ids))
@@ -148,6 +151,7 @@ class RowStore:
             distinct = self.kernels.deduplicate(ids, lanes)
             lookup = Lookup(step, in_flight, lanes, distinct, *self.directory.admit(distinct, lanes, step, in_flight))
             self.placement.bring(lookup)
+            lookup.flagged = self._side.queued()
         if self.restored_counts is not None:
             lookup.counts, self.restored_counts = self.restored_counts, None
         return lookup
