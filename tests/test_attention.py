@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from recbench.errors import UsageError
 from recbench.kernels import BucketedAttention, ChunkedAttention, JaggedMask, ReferenceAttention, TritonAttention
-from recbench.kernels.attention import length_buckets
+from recbench.kernels.mask import length_buckets
 
 # Without a GPU, the kernel runs in Triton's interpreter.
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -93,15 +93,15 @@ def test_bucketed_matches_reference(rules, device):
 
 @pytest.mark.parametrize("rules", MASKS.values(), ids=MASKS)
 def test_chunked_matches_reference(rules, device):
-    mask = make_mask([0, 1, 130, 33, 0, 64], device, **rules)
+    mask = make_mask([0, 1, 130, 33, 0, 64, 260], device, **rules)
     assert_matches_reference(ChunkedAttention(chunk=32), mask, 2, 5, torch.float64, 1e-12)
 
 
 def test_chunked_keeps_no_scores():
-    q = torch.randn(500, 1, 4, requires_grad=True)
+    q = torch.randn(512, 1, 4, requires_grad=True)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), lambda _: None):
-        ChunkedAttention(chunk=100)(q, q, q, make_mask([500]), 1.0)
+        ChunkedAttention(chunk=100)(q, q, q, make_mask([512]), 1.0)
     assert max(saved) == q.numel()
 
 

@@ -14,7 +14,8 @@ from recbench.errors import UsageError, require_at_least
 from recbench.kernels.blocks import BlockKernel, PlainHSTUBlocks, TritonHSTUBlocks
 from recbench.kernels.devices import is_hopper
 from recbench.kernels.jagged import jagged_attention
-from recbench.kernels.mask import JaggedMask, length_buckets
+from recbench.kernels.mask import JaggedMask
+from recbench.kernels.padding import Padding, attend_padded
 
 
 class Attention(ABC):
@@ -56,33 +57,19 @@ class BucketedAttention(Attention):
     """Plain PyTorch that batches sequences of like length, padding none by more than a quarter."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
-        if not len(q):
-            return q + k + v
-        buckets = [
-            (torch.tensor(members, device=q.device), mask.lengths[members[0]])
-            for members in length_buckets(mask.lengths)
-        ]
-        tokens, is_real = [], []
-        for sequences, size in buckets:
-            token = mask.offsets[sequences, None] + torch.arange(size, device=q.device)
-            tokens.append(token.flatten())
-            is_real.append((token < mask.offsets[sequences + 1, None]).flatten())
+        def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Tensor) -> Tensor:
+            return _dense_attention(q, k, v, mask.dense(sequences, q.shape[1]), scale)
 
-        # One gather for all buckets: one each would cost a full-size gradient each.
-        source, real = torch.cat(tokens), torch.cat(is_real).nonzero()[:, 0]
-        sizes = [len(token) for token in tokens]
-        padded = [x.index_select(0, source.clamp(max=len(q) - 1)).split(sizes) for x in (q, k, v)]
-        outputs = []
-        for (sequences, size), *inputs in zip(buckets, *padded, strict=True):
-            q_b, k_b, v_b = (x.unflatten(0, (-1, size)) for x in inputs)
-            outputs.append(_dense_attention(q_b, k_b, v_b, mask.dense(sequences, size), scale).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, real[source[real].argsort()])
+        return attend_padded(attend, q, k, v, mask, Padding(multiple=1, spread=1.25))
 
     def blocks(self) -> BlockKernel:
         return PlainHSTUBlocks()
 
 
 class ChunkedAttention(Attention):
+    # Few buckets, or the host bounds the step, and sizes that cuBLAS has fast kernels for.
+    _PADDING = Padding(multiple=128, spread=2)
+
     def __init__(self, chunk: int = 2048) -> None:
         """Plain PyTorch that fits at any length: it takes some queries at a time, and recomputes their scores.
 
@@ -93,17 +80,16 @@ class ChunkedAttention(Attention):
         self.chunk = chunk
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
-        if not len(q):
-            return q + k + v
-        indices = torch.arange(len(mask.lengths), device=q.device).split(1)
-        outputs = []
-        for index, queries, keys, values in zip(indices, *(x.split(mask.lengths) for x in (q, k, v)), strict=True):
-            for number, chunk in enumerate(queries.split(self.chunk) if len(queries) else ()):
+        def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Tensor) -> Tensor:
+            outputs = []
+            for number, chunk in enumerate(q.split(self.chunk, dim=1)):
                 first = number * self.chunk
-                seen = len(keys) if first < mask.context else first + len(chunk)
-                inputs = (chunk, keys[:seen], values[:seen], mask, index, first, scale)
+                seen = k.shape[1] if first < mask.context else first + chunk.shape[1]
+                inputs = (chunk, k[:, :seen], v[:, :seen], mask, sequences, first, scale)
                 outputs.append(checkpoint(_chunk_attention, *inputs, use_reentrant=False, preserve_rng_state=False))
-        return torch.cat(outputs)
+            return torch.cat(outputs, dim=1)
+
+        return attend_padded(attend, q, k, v, mask, self._PADDING)
 
     def blocks(self) -> BlockKernel:
         return PlainHSTUBlocks()
@@ -158,10 +144,10 @@ def default_attention(device: torch.device) -> Attention:
 
 
 def _chunk_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, sequence: Tensor, first: int, scale: float
+    q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, sequences: Tensor, first: int, scale: float
 ) -> Tensor:
-    i, j = torch.arange(first, first + len(q), device=q.device), torch.arange(len(k), device=q.device)
-    return _dense_attention(q[None], k[None], v[None], mask.sees(sequence, i[:, None], j[None, :]), scale)[0]
+    i, j = torch.arange(first, first + q.shape[1], device=q.device), torch.arange(k.shape[1], device=q.device)
+    return _dense_attention(q, k, v, mask.sees(sequences, i[:, None], j[None, :]), scale)
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, sees: Tensor, scale: float) -> Tensor:

@@ -56,11 +56,11 @@ class JaggedMask:
         return sees & (i < length) & (j < length)
 
 
-def length_buckets(lengths: list[int]) -> list[list[int]]:
-    """Indices of the non-empty sequences, grouped. Each group starts with its longest."""
+def length_buckets(lengths: list[int], spread: float = 1.25) -> list[list[int]]:
+    """Groups of the non-empty sequences' indices. Each starts with its longest, up to `spread` times its shortest."""
     buckets: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if buckets and lengths[buckets[-1][0]] <= 1.25 * lengths[index]:
+        if buckets and lengths[buckets[-1][0]] <= spread * lengths[index]:
             buckets[-1].append(index)
         elif lengths[index]:
             buckets.append([index])
