@@ -19,5 +19,8 @@ def multiprocessors(device: torch.device) -> int:
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """From pinned memory, as a copy from any other waits for the device."""
-    on_host = torch.tensor(array)
-    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host
+    if device.type != "cuda":
+        return torch.tensor(array)
+    pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu", pin_memory=True)
+    pinned.numpy()[...] = array  # torch would wake all its threads for this, which can take a millisecond.
+    return pinned.to(device, non_blocking=True)
