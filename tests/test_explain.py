@@ -17,7 +17,7 @@ from made_up import Shelf, as_json, call, rows
 from recbench.analysis.causes.ranks import straggler_from_waits
 from recbench.training import faults
 
-pytestmark = pytest.mark.usefixtures("empty_store", "one_thread")
+pytestmark = pytest.mark.usefixtures("empty_store", "one_thread", "nothing_compiled")
 
 RECORDED = ROOT / "tests" / "recorded"
 
@@ -29,6 +29,11 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def nothing_compiled():
+    torch.compiler.reset()
 
 
 def causes(explained):
@@ -53,6 +58,14 @@ def test_a_healthy_run_has_no_findings_and_an_extra_kernel_is_found_against_it(c
     assert explained["unexplained_ms"] < total / 2
     reverse = as_json(capsys, "explain", "healthy", "--against=sorting")
     assert (causes(reverse), [saving["cause"] for saving in reverse["savings"]]) == ([], ["kernel"])
+
+
+def test_the_compilers_own_work_is_no_kernel(capsys):
+    planted.train("healthy")
+    # Slower by more than the compiling, so that there is time left to blame on kernels.
+    planted.train("compiling", faults.CompiledWindow(every=4), seconds=0.04)
+    explained = as_json(capsys, "explain", "compiling", "--against=healthy")
+    assert causes(explained) == ["recompile"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from recbench.analysis.causes.kernels import kernel_change
 from recbench.analysis.causes.ranks import exposed_from_rows
 from recbench.analysis.causes.survey import costs_of
 from recbench.analysis.groups import Group
+from recbench.tracking.trace import Trace
 
 _MOST_MS_TO_TOUCH_A_MIB = 3  # Its 256 page faults, in a slow virtual machine.
 
@@ -22,13 +23,22 @@ def changes(baseline: Group, candidate: Group, difference_ms: float) -> dict[Cau
     found = {cause: _change(before.get(cause), cost, baseline.name) for cause, cost in after.items()}
 
     if baseline.traces and candidate.traces and baseline.traces[0].on_gpu == candidate.traces[0].on_gpu:
-        kernels = kernel_change(baseline.traces, candidate.traces)
+        kernels = kernel_change(_without_compiling(baseline), _without_compiling(candidate))
         # A kernel that only fills time in which the GPU was idle costs nothing.
         left = difference_ms - sum(cost.ms_per_step for cost in found.values())
         found["kernel"] = replace(kernels, ms_per_step=median([0, kernels.ms_per_step, left]))
         if not candidate.traces[0].on_gpu and "memory_growth" in found:
             found |= _page_faults_as_growth(found["kernel"], found["memory_growth"])
     return found
+
+
+def _without_compiling(group: Group) -> list[Trace]:
+    """The compiler runs operators of its own, which count under `recompile`."""
+    return [
+        trace.without(run.steps.index[run.steps.filter(["compiles"]).sum(axis=1) > 0])
+        for run in group.examined
+        for trace in run.traces[0].values()
+    ]
 
 
 def _change(old: Cost | None, new: Cost, baseline: str) -> Cost:
