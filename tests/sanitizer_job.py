@@ -1,7 +1,11 @@
 """Launches every attention and layer kernel on ragged shapes, for compute-sanitizer to watch."""
 
+import re
+import sys
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.nvidia.compiler import CUDABackend
 
 from recbench.kernels import FusedOps, JaggedMask, TritonAttention
 from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights
@@ -35,10 +39,21 @@ def train(attention, head_dim, selective):
     assert x.grad.cpu().isfinite().all()
 
 
+def race():
+    """The forward kernel without the barriers within its first group of warps. One tile, or it could hang."""
+    make_ptx = CUDABackend.make_ptx
+    CUDABackend.make_ptx = lambda *args: re.sub(r"bar(rier)?\.sync\s+0, 128;", "", make_ptx(*args))
+    x = torch.randn(64, 1, 128).bfloat16().cuda()
+    TritonAttention()(x, x, x, JaggedMask(torch.tensor([0, 64]).cuda(), torch.tensor([0]).cuda(), [64]), 1.0).cpu()
+
+
 if __name__ == "__main__":
-    with ProductsOnTheHost():
-        train(TritonAttention(), 64, selective=False)
-        train(TritonAttention(portable=True), 64, selective=True)
-        train(TritonAttention(), 128, selective=True)
-        train(TritonAttention(), 256, selective=True)
-    print("trained")
+    if "racy" in sys.argv:
+        race()
+    else:
+        with ProductsOnTheHost():
+            train(TritonAttention(), 64, selective=False)
+            train(TritonAttention(portable=True), 64, selective=True)
+            train(TritonAttention(), 128, selective=True)
+            train(TritonAttention(), 256, selective=True)
+    print("finished")
