@@ -11,6 +11,9 @@ from recbench.kernels import FusedOps, JaggedMask, TritonAttention
 from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights
 
 LENGTHS, HEADS, WIDTH = [0, 1, 300, 64, 129], 2, 72
+# racecheck misses races through stmatrix. Plain accesses to the same bytes shuffle the values, but show them.
+PLAIN_ACCESSES = {r"\b(st|ld)matrix\S*\.x4\S*": r"\1.shared.v4.b32"}
+BUILDS = {"shipped": {}, "plain": PLAIN_ACCESSES, "racy": PLAIN_ACCESSES | {r"bar\.sync\s+0, 128;": ""}}
 
 
 class ProductsOnTheHost(TorchDispatchMode):
@@ -39,21 +42,34 @@ def train(attention, head_dim, selective):
     assert x.grad.cpu().isfinite().all()
 
 
-def race():
-    """The forward kernel without the barriers within its first group of warps. One tile, or it could hang."""
+def rewrite_hopper_kernels(replacements):
     make_ptx = CUDABackend.make_ptx
-    CUDABackend.make_ptx = lambda *args: re.sub(r"bar(rier)?\.sync\s+0, 128;", "", make_ptx(*args))
+
+    def rewritten(*args):
+        ptx = make_ptx(*args)
+        if re.search(r"\.entry (attend|key_gradients|query_gradients)\(", ptx):
+            for pattern, replacement in replacements.items():
+                ptx = re.sub(pattern, replacement, ptx)
+        return ptx
+
+    CUDABackend.make_ptx = rewritten
+
+
+def run_every_kernel():
+    with ProductsOnTheHost():
+        train(TritonAttention(), 64, selective=False)
+        train(TritonAttention(portable=True), 64, selective=True)
+        train(TritonAttention(), 128, selective=True)
+        train(TritonAttention(), 256, selective=True)
+
+
+def run_one_tile():
     x = torch.randn(64, 1, 128).bfloat16().cuda()
     TritonAttention()(x, x, x, JaggedMask(torch.tensor([0, 64]).cuda(), torch.tensor([0]).cuda(), [64]), 1.0).cpu()
 
 
 if __name__ == "__main__":
-    if "racy" in sys.argv:
-        race()
-    else:
-        with ProductsOnTheHost():
-            train(TritonAttention(), 64, selective=False)
-            train(TritonAttention(portable=True), 64, selective=True)
-            train(TritonAttention(), 128, selective=True)
-            train(TritonAttention(), 256, selective=True)
+    build = sys.argv[1]
+    rewrite_hopper_kernels(BUILDS[build])
+    (run_one_tile if build == "racy" else run_every_kernel)()  # Without barriers, a queue that wraps could hang.
     print("finished")
