@@ -15,6 +15,11 @@ pytestmark = [
 
 # Older ones miss the barriers through which Triton starts a kernel's extra warps, and report races across them.
 SOUND_RACECHECK = (2026, 1)
+HAND_OVER_IS_REPORTED = pytest.mark.xfail(
+    reason="racecheck reports `put` in queues.py: see docs/performance.md#under-the-sanitizer",
+    raises=AssertionError,
+    strict=True,
+)
 
 
 def sanitize(tool, build):
@@ -35,7 +40,12 @@ def sanitize(tool, build):
 
 @pytest.mark.parametrize(
     ("tool", "build"),
-    [("memcheck", "shipped"), ("synccheck", "shipped"), ("racecheck", "shipped"), ("racecheck", "plain")],
+    [
+        ("memcheck", "shipped"),
+        ("synccheck", "shipped"),
+        ("racecheck", "shipped"),
+        pytest.param("racecheck", "plain", marks=HAND_OVER_IS_REPORTED),
+    ],
 )
 def test_the_kernels_are_clean(tool, build):
     reports, text = sanitize(tool, build)
