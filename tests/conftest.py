@@ -9,6 +9,7 @@ from hypothesis import settings
 from recbench.tracking.store import Store
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["RECBENCH_OFFLINE"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
@@ -21,12 +22,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def session_cache(tmp_path_factory):
+    """For fixtures that outlive a test."""
+    os.environ["RECBENCH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
-def isolation(tmp_path, monkeypatch):
-    """Each test has its own working directory and MLflow store, and leaves no process group behind."""
+def isolation(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test has its own working directory, cache and MLflow store, and leaves no process group behind."""
     monkeypatch.chdir(tmp_path)
     with patch.dict(os.environ):  # Lightning's launcher writes to it.
         os.environ.pop("MLFLOW_TRACKING_URI", None)
+        os.environ["RECBENCH_CACHE_DIR"] = str(tmp_path_factory.getbasetemp() / "caches" / tmp_path.name)
         yield
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
