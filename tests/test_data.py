@@ -7,8 +7,8 @@ import torch
 from helpers import ROOT
 
 from recbench.data import InteractionLog
-from recbench.data.log_file import read_interactions
 from recbench.errors import UsageError
+from recbench.readers.log_file import read_interactions
 from recbench.training.quality import holdout_ranks, retrieval_quality
 
 MOVIELENS = ROOT.parent / "shared/data/ml-100k.inter"

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -11,11 +10,11 @@ import numpy as np
 import torch
 
 from recbench.data.batch import Holdout, SequenceBatch, keyed_ids
-from recbench.data.log_file import read_interactions
 from recbench.data.module import RecData, Split
 from recbench.data.samples import ranges
 from recbench.data.schema import ITEM, Feature, SequenceSchema
 from recbench.errors import UsageError, require_at_least
+from recbench.readers import Histories, InteractionColumns, read_interactions
 
 # How many of each user's last items a split's input lacks. The first of them is what it is judged on.
 _HELD_OUT = {
@@ -24,44 +23,38 @@ _HELD_OUT = {
 }
 
 
-@dataclass(frozen=True)
-class _Histories:
-    """Every interaction, by user and then by time. Those of usable user u are [starts[u], ends[u])."""
-
-    items: np.ndarray
-    seconds: np.ndarray
-    starts: np.ndarray
-    ends: np.ndarray
-
-
 class InteractionLog(RecData):
     def __init__(
         self,
         path: str | None = None,
         max_items: int = 200,
         holdout: Literal["leave_last_out", "leave_two_out"] = "leave_last_out",
+        columns: InteractionColumns | None = None,
         **kwargs: Any,
     ) -> None:
         """One sequence for each user, shuffled each epoch, and split across ranks without overlap.
 
         Args:
-            path: A delimited text file with a header and user, item and time columns.
+            path: A log of interactions, in one of the layouts of docs/data.md.
             max_items: The model sees this many of a user's latest items.
             holdout: `leave_last_out` validates and tests on each user's last item. `leave_two_out`
                 validates on the one before it, and trains on neither.
+            columns: The names of the user, item and time columns, where they are not common ones.
         """
         super().__init__(**kwargs)
         require_at_least(2, max_items=max_items)
         self.path = path
         self.max_items = max_items
+        self.holdout = holdout
+        self.columns = columns
         self.held_out = _HELD_OUT[holdout]
 
     def describe(self) -> SequenceSchema:
-        item_count = int(self._histories.items.max()) + 1
-        return SequenceSchema((Feature(ITEM, item_count),), self.max_items, timestamps=True)
+        items = Feature(ITEM, self._histories.item_count)
+        return SequenceSchema((items,), self.max_items, timestamps=self._histories.seconds is not None)
 
     def batch_count(self, split: Split) -> int:
-        users = len(self._histories.starts)
+        users = len(self._users)
         count = math.ceil(users / (self.batch_size * self.ranks))
         if users < count * self.ranks:
             raise UsageError(
@@ -72,43 +65,44 @@ class InteractionLog(RecData):
 
     def batch(self, split: Split, epoch: int, index: int) -> SequenceBatch:
         histories = self._histories
-        users = np.arange(len(histories.starts))
+        users = self._users.copy()
         if split == "train":
             np.random.default_rng([self.seed, epoch]).shuffle(users)
         # Batches differ in size by one user at most, so no user is dropped or repeated to fill the last.
         users = users[index * self.ranks + self.rank :: self.batch_count(split) * self.ranks]
 
-        starts, ends = histories.starts[users], histories.ends[users] - self.held_out[split]
+        starts, ends = histories.offsets[users], histories.offsets[users + 1] - self.held_out[split]
         counts = np.minimum(ends - starts, self.max_items)
         shown = ranges(ends - counts, counts)
         holdout = None
         if split != "train":
             sequences = np.repeat(np.arange(len(users)), ends - starts)
             seen = np.stack([sequences, histories.items[ranges(starts, ends - starts)]])
-            holdout = Holdout(torch.from_numpy(histories.items[ends]), torch.from_numpy(seen))
+            holdout = Holdout(torch.from_numpy(histories.items[ends]).long(), torch.from_numpy(seen))
         return SequenceBatch.of(
             keyed_ids({ITEM: (counts, histories.items[shown])}),
             counts,
-            timestamps=torch.from_numpy(histories.seconds[shown]),
+            timestamps=None if histories.seconds is None else torch.from_numpy(histories.seconds[shown]),
             holdout=holdout,
         )
 
     @cached_property
-    def _histories(self) -> _Histories:
+    def _histories(self) -> Histories:
         if self.path is None:
             raise UsageError(
                 "This run trains on a file of (user, item, time) rows, and none was given. "
                 "Pass DATA=PATH to make, or --data PATH to recbench, or set data.path."
             )
-        log = read_interactions(Path(self.path).expanduser())
-        order = np.lexsort((log.seconds, log.users))  # Stable: rows of one time keep the file's order.
-        counts = np.bincount(log.users)
-        ends = counts.cumsum()
+        return read_interactions(Path(self.path).expanduser(), self.columns)
+
+    @cached_property
+    def _users(self) -> np.ndarray:
+        """Those with an item to train on, besides the held-out ones."""
         needed = self.held_out["train"] + 1
-        usable = counts >= needed
+        usable = np.diff(self._histories.offsets) >= needed
         if not usable.any():
             raise UsageError(f"No user in {self.path} has the {needed} interactions that a holdout needs.")
         if not usable.all():
             message = f"{(~usable).sum()} users in {self.path} have under {needed} interactions and are left out."
             warnings.warn(message, stacklevel=1)
-        return _Histories(log.items[order], log.seconds[order].astype(np.int64), (ends - counts)[usable], ends[usable])
+        return np.flatnonzero(usable)
