@@ -1,11 +1,14 @@
 """`recbench fit`, `validate` and `test`."""
 
 import signal
+import sys
 
 from recbench.runner.builds import check_builds
+from recbench.runner.overrides import check_flags
 
 
 def main() -> int:
+    check_flags(sys.argv[2:])
     check_builds()
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 

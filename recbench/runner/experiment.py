@@ -1,6 +1,7 @@
 """Experiment files: finding them, checking them, and expanding them to one `fit` config a variant."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,9 +12,11 @@ from recbench.errors import UsageError, require_threshold, suggest
 from recbench.records import DEFAULT_THRESHOLD
 from recbench.runner.needs import Needs, Resources, Size
 from recbench.runner.overrides import Config, merge
-from recbench.runner.yaml_file import read_yaml
+from recbench.runner.yaml_file import SUFFIXES, read_yaml
 
-_SUFFIXES = (".yaml", ".yml")
+MAX_VARIANTS = 1000
+MAX_ANCESTORS = 64
+
 _NOT_OVERRIDES = ("extends", "sizes", "needs")
 _KEY_TYPES = {"description": str, "repeats": int, "threshold": float}
 _KEY_TYPES |= {"base": dict, "small": dict, "variants": dict, "grid": dict}
@@ -89,7 +92,7 @@ def available() -> dict[str, Path]:
     """The shipped experiments, and those under ./experiments, which win."""
     package = Path(__file__).parents[1]
     shipped = package / "experiments" if (package / "experiments").is_dir() else package.parent / "experiments"
-    files = [path for folder in (shipped, Path("experiments")) for path in folder.glob("*") if path.suffix in _SUFFIXES]
+    files = [path for folder in (shipped, Path("experiments")) for path in folder.glob("*") if path.suffix in SUFFIXES]
     return dict(sorted({path.stem: path for path in files}.items()))
 
 
@@ -97,7 +100,7 @@ def find(name_or_file: str) -> Path:
     known, path = available(), Path(name_or_file)
     if name_or_file in known:
         return known[name_or_file]
-    if path.is_file() or path.suffix in _SUFFIXES or len(path.parts) > 1:
+    if path.is_file() or path.suffix in SUFFIXES or len(path.parts) > 1:
         return path
     raise UsageError(f"There is no experiment {name_or_file!r}. {suggest(name_or_file, known)}")
 
@@ -125,7 +128,11 @@ def _build(name: str, content: Any) -> Experiment:
     require_threshold("threshold", content.get("threshold"))
 
     written = content.get("variants") or {}
-    variants = {name: _variant(written, [name]) for name in written}
+    if len(written) > MAX_VARIANTS:
+        raise UsageError(f"There are {len(written):,} variants, and the limit is {MAX_VARIANTS:,}. Split the file.")
+    variants = {name: _variant(written, name) for name in written}
+    for variant in variants:
+        _check_lineage(variants, variant)
     if grid := content.get("grid"):
         variants = _cross(variants, grid)
     return Experiment(
@@ -139,8 +146,7 @@ def _build(name: str, content: Any) -> Experiment:
     )
 
 
-def _variant(written: Config, lineage: list[str]) -> Variant:
-    name = lineage[-1]
+def _variant(written: Config, name: str) -> Variant:
     if not name.strip() or "," in name:
         raise UsageError(f"Rename the variant {name!r}: --variant takes names separated by commas.")
     overrides = {} if written[name] is None else written[name]
@@ -154,17 +160,28 @@ def _variant(written: Config, lineage: list[str]) -> Variant:
     parent = str(overrides["extends"])
     if parent not in written:
         raise UsageError(f"Variant {name!r} extends {parent!r}, which does not exist. {suggest(parent, written)}")
-    if parent in lineage:
-        raise UsageError(f"Variants extend each other in a circle: {' > '.join([*lineage, parent])}.")
-    _variant(written, [*lineage, parent])  # Finds a circle further up.
     return Variant(parent, own, needs)
+
+
+def _check_lineage(variants: dict[str, Variant], name: str) -> None:
+    lineage = [name]
+    while parent := variants[lineage[-1]].extends:
+        if parent in lineage:
+            raise UsageError(f"Variants extend each other in a circle: {' > '.join([*lineage, parent])}.")
+        if len(lineage) > MAX_ANCESTORS:
+            raise UsageError(f"Variant {name!r} extends a chain longer than the limit of {MAX_ANCESTORS} variants.")
+        lineage.append(parent)
 
 
 def _cross(variants: dict[str, Variant], grid: Config) -> dict[str, Variant]:
     """Each variant at each point of the grid, named like `variant+batch_size=64`."""
     for key, values in grid.items():
         if not isinstance(values, list) or not values or len(set(map(str, values))) < len(values):
-            raise UsageError(f"grid.{key} must be a list of different values, not {values!r}.")
+            raise UsageError(f"grid.{key} must be a list of different values, not {str(values)[:80]}.")
+    count = math.prod(map(len, grid.values()), start=len(variants) or 1)
+    if count > MAX_VARIANTS:
+        size = f"{count:,}" if count <= 10**12 else "over 10^12"
+        raise UsageError(f"The grid makes {size} variants, and the limit is {MAX_VARIANTS:,}. Give it fewer values.")
     labels = [key.rpartition(".")[2] for key in grid]
     if len(set(labels)) < len(labels):
         labels = list(grid)

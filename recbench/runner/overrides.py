@@ -3,10 +3,12 @@
 `init_args` may be left out of any key: `model.pipeline` is `model.init_args.pipeline`.
 """
 
+import os
+from pathlib import Path
 from typing import Any
 
 from recbench.errors import UsageError
-from recbench.runner.yaml_file import parse_yaml
+from recbench.runner.yaml_file import SUFFIXES, check_key, check_limits, parse_yaml, read_yaml
 
 Config = dict[str, Any]
 
@@ -32,8 +34,30 @@ def parse_settings(settings: list[str]) -> list[Config]:
         key, equals, value = setting.partition("=")
         if not key or not equals:
             raise UsageError(f"--set takes KEY=VALUE, such as trainer.max_steps=50, not {setting!r}.")
+        check_key(key, f"--set {key[:80]}")
         layers.append({key: parse_yaml(value, f"--set {key}")})
     return layers
+
+
+def check_flags(arguments: list[str]) -> None:
+    """Holds the flags of Lightning's command line, and the configs that they name, to the limits on YAML."""
+    flag = ""
+    for argument in arguments:
+        value = argument
+        if argument.startswith("-"):
+            flag, _, value = argument.partition("=")
+            check_key(flag, flag[:80])
+        check_limits(value, flag)
+        if flag in ("--config", "-c") or value.endswith(SUFFIXES):
+            content = _read_if_file(Path(value))
+            for part in content.values() if isinstance(content, dict) else []:
+                if isinstance(part, str) and part.endswith(SUFFIXES):  # As in `data: data.yaml`.
+                    _read_if_file(Path(value).parent / part)
+
+
+def _read_if_file(path: Path) -> Any:
+    """A pipe can be read only once, so it is left to Lightning, as is the message for a missing file."""
+    return read_yaml(path) if os.path.isfile(path) else None  # noqa: PTH113  Path's raises on a long inline config.
 
 
 def _update(config: Config, overrides: Config) -> None:

@@ -1,36 +1,98 @@
-"""Reads YAML that people wrote."""
+"""Reads YAML that people wrote, within limits that keep a small file from taking unbounded time or memory."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
 from recbench.errors import UsageError
 
+SUFFIXES = (".yaml", ".yml")
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_NODES = 100_000
+
+_TOO_DEEP = f"the nesting is deeper than the limit of {MAX_DEPTH} levels. Each dot in a key counts as one"
+
+
+class _Extent(NamedTuple):
+    """Of a node, with its aliases written out."""
+
+    nodes: int
+    characters: int
+    depth: int
+
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key. PyYAML would keep the last, and silently lose a variant."""
+    """Keeps to the limits, and refuses a repeated key. PyYAML would keep the last, and silently lose a variant."""
+
+    def __init__(self, text: str | bytes, source: str) -> None:
+        super().__init__(text)
+        self._source = source
+        self._extents: dict[yaml.Node, _Extent] = {}
+        self._depth = self._nodes = self._characters = self._deepest = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        """Counts as it reads, so that nothing beyond a limit is built. `index` is a value's key."""
+        event = self.peek_event()
+        levels = 1 + index.value.count(".") if isinstance(index, yaml.ScalarNode) else int(parent is not None)
+        self._depth += levels
+        if isinstance(event, yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            if node not in self._extents:
+                self._refuse(f"the alias *{event.anchor} is recursive, as it is in its own anchor", event.start_mark)
+            self._count(self._extents[node], event.start_mark)
+        else:
+            nodes, characters, deepest, self._deepest = self._nodes, self._characters, self._deepest, 0
+            self._count(_Extent(1, len(getattr(event, "value", "")), 0), event.start_mark)
+            node = super().compose_node(parent, index)
+            assert node is not None
+            self._extents[node] = _Extent(
+                self._nodes - nodes, self._characters - characters, self._deepest - self._depth
+            )
+            self._deepest = max(self._deepest, deepest)
+        self._depth -= levels
+        return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        return super().construct_object(node, deep=True)  # Which refuses an alias inside its own anchor.
+        try:
+            return super().construct_object(node, deep=True)
+        except UsageError:
+            raise
+        except (ValueError, LookupError, AttributeError):  # As from the date 2024-13-01.
+            kind = node.tag.rpartition(":")[2]
+            self._refuse(f"{str(node.value)[:40]!r} is no valid {kind}. If it is text, quote it", node.start_mark)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                    )
+                    self._refuse(f"the key {key.value!r} is repeated", key.start_mark)
                 seen.add(key.value)
                 if key.tag != "tag:yaml.org,2002:merge":
                     key.tag = "tag:yaml.org,2002:str"  # Variants named `on`, `off` or 1.10 keep their names.
         return super().construct_mapping(node, deep)
 
+    def _count(self, extent: _Extent, mark: Any) -> None:
+        self._nodes += extent.nodes
+        self._characters += extent.characters
+        self._deepest = max(self._deepest, self._depth + extent.depth)
+        if self._deepest > MAX_DEPTH:
+            self._refuse(_TOO_DEEP, mark)
+        if self._nodes > MAX_NODES:
+            self._refuse(f"with any aliases expanded, this passes the limit of {MAX_NODES:,} keys and values", mark)
+        if self._characters > MAX_BYTES:
+            self._refuse(f"with any aliases expanded, this passes the limit of {MAX_BYTES:,} characters", mark)
+
+    def _refuse(self, problem: str, mark: Any) -> NoReturn:
+        raise UsageError(f"{self._source}, line {mark.line + 1}: {problem}.")
+
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return _Loader(text, source).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{source}{line}: {error.problem}.") from None
@@ -40,6 +102,21 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 def read_yaml(path: Path) -> Any:
     try:
-        return parse_yaml(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(text) > MAX_BYTES:
+        raise UsageError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB for a config. Is it a data file?")
+    return parse_yaml(text, str(path))
+
+
+def check_key(key: str, source: str) -> None:
+    if key.count(".") >= MAX_DEPTH:
+        raise UsageError(f"{source}: {_TOO_DEEP}.")
+
+
+def check_limits(text: str, source: str) -> None:
+    """For a value that is YAML if it parses as such, and plain text otherwise."""
+    with suppress(yaml.YAMLError):
+        _Loader(text, source).get_single_node()
