@@ -1,17 +1,29 @@
-"""A run on local disk. Training writes it; another process uploads it, and only then removes it."""
+"""A run on local disk. Training writes it; another process uploads it, and only then removes it.
+
+docs/runs.md describes its files.
+"""
 
 import json
+import os
+import shutil
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from recbench.errors import UsageError
 from recbench.records import FORMAT_VERSION, RunRecord, Status
-from recbench.tracking.location import spool_root
+from recbench.tracking.disk import explaining_full_disk, write_whole
+from recbench.tracking.location import spool_root, sqlite_file, without_credentials
+from recbench.tracking.locks import Lock, is_held
 
 PROFILE_FOLDER = "profile"
+REMOVED = ".removed"
+"""The suffix of a spool that is being deleted."""
+
+_RESERVE_BYTES = 2**17
 
 
 def trace_name(rank: int) -> str:
@@ -30,15 +42,29 @@ class Spool:
     def new(cls, tracking_uri: str) -> Self:
         return cls(spool_root(tracking_uri) / uuid.uuid4().hex)
 
+    def part(self, rank: int) -> "Spool":
+        """Where a rank writes whose files are sent on to this spool."""
+        return Spool(self.path.with_suffix(f".rank{rank}"))
+
+    @property
+    def whole(self) -> "Spool":
+        """The spool that this one is a part of, or itself."""
+        return Spool(self.path.with_suffix(""))
+
     @property
     def artifacts(self) -> Path:
         return self.path / "artifacts"
 
-    def create(self) -> None:
-        self.artifacts.mkdir(parents=True, exist_ok=True)
+    @property
+    def record_file(self) -> Path:
+        return self.path / "run.json"
 
     def steps_file(self, rank: int) -> Path:
         return self.path / f"rank{rank}.steps"
+
+    def held_steps_file(self, rank: int) -> Path:
+        """Rows that reach the steps file only once their trace is stored."""
+        return self.path / f"rank{rank}.held.steps"
 
     def log_file(self, rank: int) -> Path:
         return self.artifacts / f"rank{rank}.log"
@@ -49,28 +75,123 @@ class Spool:
     def memory_file(self, rank: int) -> Path:
         return self.artifacts / memory_name(rank)
 
+    def create(self) -> Lock:
+        """Each process that writes to it calls this. The run is alive until all have closed their locks, or died."""
+        with explaining_full_disk(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = Lock.shared(self.path / "writing.lock")
+            self.artifacts.mkdir(exist_ok=True)  # Only now does it count as a spool.
+        with suppress(OSError), (self.path / "reserve").open("xb") as reserve:
+            reserve.write(os.urandom(_RESERVE_BYTES))  # Zeros would take no room on a disk that compresses.
+        return lock
+
+    def exists(self) -> bool:
+        return self.artifacts.is_dir()
+
+    def is_written(self) -> bool:
+        return is_held(self.path / "writing.lock")
+
+    def is_alive(self) -> bool:
+        return self.is_written() or is_held(self.path / "uploading.lock")
+
+    def claim(self) -> Lock | None:
+        """The sole right to upload it. None if another process has that, or has already done it."""
+        return Lock.if_free(self.path / "uploading.lock")
+
+    def free_reserve(self) -> None:
+        """Makes room to say how the run ended, should the disk be full."""
+        (self.path / "reserve").unlink(missing_ok=True)
+
+    def flush(self) -> None:
+        """Has the rows so far survive a power cut. That takes time, so it is not for a rank to call."""
+        for path in self.path.glob("*.steps"):
+            with suppress(OSError), path.open("rb") as file:
+                os.fsync(file.fileno())
+
+    def remove(self) -> None:
+        """Renamed first, as half a spool must never be uploaded over the whole."""
+        shutil.rmtree(self.path.rename(f"{self.path}{REMOVED}"), ignore_errors=True)
+
+    def address_to(self, tracking_uri: str, tags: dict[str, str] | None = None) -> None:
+        """Names its store, and tags for its run. Not in the record, which a rank of any version may write anew."""
+        store = _store_name(tracking_uri)
+        if (database := sqlite_file(tracking_uri)) and spool_root(tracking_uri) == self.path.parent:
+            store = database.name  # The two move together.
+        write_whole(self.path / "address.json", json.dumps({"store": store, "tags": tags or {}}))
+
+    def store(self) -> str | None:
+        """The URI that it is meant for, without credentials."""
+        store = self._address().get("store")
+        if store and "/" not in store:
+            return _store_name(f"sqlite:///{self.path.parents[1] / store}")
+        return store
+
+    def is_meant_for(self, tracking_uri: str) -> bool:
+        return self.store() == _store_name(tracking_uri)
+
+    def tags(self) -> dict[str, str]:
+        return self._address().get("tags", {})
+
     def write_record(self, record: RunRecord) -> None:
-        draft = self.path / "run.json.draft"
-        draft.write_text(json.dumps(asdict(record)))
-        draft.replace(self.path / "run.json")  # A reader never sees half of it.
+        write_whole(self.record_file, json.dumps(asdict(record)))
 
     def read_record(self) -> RunRecord:
-        fields = json.loads((self.path / "run.json").read_text())
-        if fields["format_version"] > FORMAT_VERSION:
-            raise UsageError(f"{self.path} was written by a newer recbench. Upgrade to read it.")
-        return RunRecord(**fields)
+        try:
+            fields = json.loads(self.record_file.read_bytes())
+            if fields["format_version"] <= FORMAT_VERSION:
+                return RunRecord(**fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{self.record_file} is damaged ({error}). Repair it, or delete its folder.") from None
+        formats = f"Its format is {fields['format_version']}, and this one reads up to {FORMAT_VERSION}"
+        raise UsageError(f"{self.path} was written by a newer recbench. {formats}. Upgrade to read it.")
 
-    def end(self, status: Status) -> None:
+    def end(self, status: Status, when: float | None = None) -> None:
+        self.free_reserve()
         record = self.read_record()
-        record.status, record.end_time = status, time.time()
+        record.status, record.end_time = status, when or time.time()
         self.write_record(record)
+
+    def write_json(self, name: str, content: Any) -> None:
+        write_whole(self.artifacts / f"{name}.json", json.dumps(content, indent=2))
 
     def add_metrics(self, metrics: dict[str, float], step: int) -> None:
         """Metrics that belong to no step row, such as validation's."""
-        with (self.path / "metrics.jsonl").open("a") as file:
+        with explaining_full_disk(path := self.path / "metrics.jsonl"), path.open("a") as file:
             file.write(json.dumps({"step": step, "time": time.time(), "metrics": metrics}) + "\n")
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        path = self.path / "metrics.jsonl"
-        whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in whole_lines]
+        """Up to a line that was cut short."""
+        entries = []
+        with suppress(FileNotFoundError, ValueError):
+            for line in (self.path / "metrics.jsonl").read_bytes().splitlines():
+                entries.append(json.loads(line))
+        return entries
+
+    def _address(self) -> dict[str, Any]:
+        path = self.path / "address.json"
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{path} is damaged ({error}). Repair it, or delete it.") from None
+
+
+def spool_folders(tracking_uri: str) -> list[Path]:
+    """The store's own, and the working directory's, where the runs for any server wait."""
+    return list(dict.fromkeys(spool_root(uri).resolve() for uri in (tracking_uri, "http://")))
+
+
+def all_spools(tracking_uri: str) -> list[Spool]:
+    """Whichever store they are meant for. Parts are left out where their whole is beside them."""
+    found = (Spool(path) for folder in spool_folders(tracking_uri) for path in sorted(folder.glob("*")))
+    spools = [spool for spool in found if spool.path.suffix != REMOVED and spool.exists()]
+    return [spool for spool in spools if spool.whole == spool or spool.whole not in spools]
+
+
+def abandoned_spools(tracking_uri: str) -> list[Spool]:
+    """Those that no living process writes or uploads, and that so wait for `recbench sync`."""
+    return [spool for spool in all_spools(tracking_uri) if not spool.is_alive()]
+
+
+def _store_name(uri: str) -> str:
+    database = sqlite_file(uri)
+    return f"sqlite:///{database.resolve()}" if database else without_credentials(uri).rstrip("/")
