@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from lightning.pytorch import Callback, Trainer, seed_everything
 
 from recbench import PerfCallback
@@ -47,6 +48,11 @@ class Losses(Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         self.values.append(outputs["loss"].item())
+
+
+def assert_same_losses(actual, expected, device):
+    # Atomic additions make a GPU's sums vary in their last bits.
+    assert actual == (expected if device == "cpu" else pytest.approx(expected, rel=1e-3))
 
 
 def spooling_callback(**settings):

@@ -1,24 +1,14 @@
-from pathlib import Path
-
 import pytest
 import tiny
 import torch
-from helpers import fit, make_trainer, spooled_rows, spooling_callback
+from helpers import assert_same_losses, fit, make_trainer, spooled_rows, spooling_callback
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from recbench.data import Distribution
-from recbench.embeddings import TableOptimizer
-from recbench.errors import UsageError
 from recbench.kernels import ReferenceAttention, TritonAttention
 from recbench.training import DenseOptimizer, ShardedStrategy
 
 PIPELINES = ["base", "sparse_dist"]
-
-
-def assert_same_losses(actual, expected, device):
-    # Atomic additions make a GPU's sums vary in their last bits.
-    assert actual == (expected if device == "cpu" else pytest.approx(expected, rel=1e-3))
 
 
 class TrainedBatches(Callback):
@@ -129,39 +119,6 @@ def test_batches_without_items(kind, dynamic, device):
     data = tiny.data(kind)
     data.lengths, data.candidates = Distribution(max=0), data.candidates and Distribution(max=0)
     assert fit(tiny.module(kind, dynamic), data, device, limit_val_batches=0)[1] == [0] * 6
-
-
-@pytest.mark.parametrize("pipeline", PIPELINES)
-@pytest.mark.parametrize("kind", ["ranking", "dlrm"])
-@pytest.mark.parametrize("step", [4, 6])
-def test_a_checkpoint_continues_like_an_unbroken_run(step, kind, pipeline, device):
-    def run(**settings):
-        optimizer = TableOptimizer("adam" if device == "cuda" else "rowwise_adagrad")
-        rows = 80 if kind == "ranking" else 33  # Few enough to evict.
-        module = tiny.module(kind, True, rows, dropout=0, pipeline=pipeline, table_optimizer=optimizer)
-        return fit(module, tiny.data(kind), device, max_epochs=2, **settings)[1]
-
-    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
-    unbroken = run(callbacks=[saver], enable_checkpointing=True)
-    assert_same_losses(run(ckpt_path=f"step={step}.ckpt"), unbroken[step:], device)
-
-
-def test_a_checkpoint_gives_the_same_quality_and_refuses_another_model():
-    trainer, _ = fit(tiny.module("dlrm", dynamic=True), tiny.data("dlrm"))
-    for _ in range(2):
-        trainer.save_checkpoint("saved")
-    assert [path.name for path in Path().iterdir()] == ["saved"]
-
-    def validate(module):
-        return make_trainer(strategy=ShardedStrategy()).validate(module, tiny.data("dlrm"), "saved", verbose=False)[0]
-
-    assert validate(tiny.module("dlrm", dynamic=True)) == {
-        name: value.item() for name, value in trainer.callback_metrics.items()
-    }
-    with pytest.raises(UsageError, match="dynamic and offloaded tables of saved"):
-        validate(tiny.module("dlrm"))
-    with pytest.raises(UsageError, match="Cannot load the tables"):
-        validate(tiny.module("dlrm", dynamic=True, rows=8))
 
 
 @pytest.mark.gpu

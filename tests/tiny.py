@@ -2,9 +2,10 @@
 
 import time
 
+import numpy as np
 from lightning.pytorch import Callback
 
-from recbench.data import Distribution, FeatureGroup, SyntheticClicks, SyntheticSequences
+from recbench.data import Distribution, FeatureGroup, InteractionLog, SyntheticClicks, SyntheticSequences
 from recbench.embeddings import Table
 from recbench.models.dlrm import DLRMConfig
 from recbench.models.hstu import HSTUConfig
@@ -44,6 +45,30 @@ def data(kind, base=None, **settings):
         tasks=2,
         **settings,
     )
+
+
+def paper_module(network=None, dim=12, **settings):
+    shape = {"layers": 2, "width": 10, "heads": 2, "head_dim": 8, "variant": "paper"} | (network or {})
+    settings = {"negatives": 8, "negatives_from": "catalog"} | settings
+    return HSTURetrieval(tables={"item": Table(dim)}, network=HSTUConfig(**shape), **settings)
+
+
+def histories(users=41, items=60, seed=0):
+    """Each user mostly steps from an item to the next. The first lists them all, which fixes their numbers."""
+    rng = np.random.default_rng(seed)
+    steps = [rng.choice([1, 1, 1, 7], rng.integers(4, 16)) for _ in range(users - 1)]
+    return [[*range(items), 0, 1], *(((rng.integers(items) + each.cumsum()) % items).tolist() for each in steps)]
+
+
+def log(path, histories, last_delay=0, **settings):
+    """Writes the histories as a file. The last two items of each come `last_delay` seconds late."""
+    rows = [
+        f"{user},{item},{place**2 + last_delay * (place >= len(items) - 2)}\n"
+        for user, items in enumerate(histories)
+        for place, item in enumerate(items)
+    ]
+    path.write_text("user,item,time\n" + "".join(rows))
+    return InteractionLog(str(path), **{"batch_size": 8, "max_items": 10, "holdout": "leave_two_out"} | settings)
 
 
 class SlowClicks(SyntheticClicks):

@@ -44,8 +44,12 @@ _COLUMNS = (
     _Column("Host tables\nGiB, est.", ("plan/host_gib",), ".2f", optional=True),
     _Column("RSS\nGiB", ("rss_gib.max",), ".2f"),
     _Column("AUC", ("val/auc",), ".3f", optional=True),
+    _Column("NE", ("val/ne",), ".3f", optional=True),
     _Column("HR@10", ("val/hr_at_10",), ".3f", optional=True),
     _Column("NDCG@10", ("val/ndcg_at_10",), ".3f", optional=True),
+    _Column("Test\nAUC", ("test/auc",), ".3f", optional=True),
+    _Column("Test\nHR@10", ("test/hr_at_10",), ".4f", optional=True),
+    _Column("Test\nNDCG@10", ("test/ndcg_at_10",), ".4f", optional=True),
 )
 
 

@@ -141,6 +141,11 @@ class _Positions(DistributedSampler):
 
     def __init__(self, count: int) -> None:
         super().__init__(range(count), num_replicas=1, rank=0, shuffle=False)  # type: ignore[arg-type]
+        self._start = 0
+
+    def go_to(self, epoch: int, index: int) -> None:
+        """So that a resumed run does not make the batches that it skips."""
+        self.epoch, self._start = epoch, index
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        return ((self.epoch, index) for index in range(len(self)))
+        return ((self.epoch, index) for index in range(self._start, len(self)))

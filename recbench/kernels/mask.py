@@ -27,6 +27,8 @@ class JaggedMask:
     """Targets see each other only within consecutive groups of this size."""
     host_targets: list[int] | None = None
     """`targets` again, on the host. Only a mask that is to be joined with other ranks' needs it."""
+    seconds: Tensor | None = None
+    """[tokens]: each one's time. Only an attention with a bias for it needs it."""
     schedules: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     """What kernels have worked out from it, for the other layers to use again."""
 

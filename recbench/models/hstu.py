@@ -1,7 +1,7 @@
-"""The HSTU encoder (Zhai et al., 2024), in NVIDIA's variant, on jagged batches."""
+"""The HSTU encoder (Zhai et al., 2024), in NVIDIA's variant or the paper's, on jagged batches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from recbench.data.schema import ACTION, ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps
 from recbench.models.base import SampleWork, Work, common_dim
+from recbench.models.hstu_bias import RelativeAttention
 from recbench.models.hstu_layer import HSTULayer, HSTULayers, Recompute
 from recbench.models.hstu_tokens import PositionEncoding, TokenLayout, lay_out_tokens
 from recbench.models.rows import distinct_rows
@@ -32,6 +33,9 @@ class HSTUConfig:
         window: How many positions back a token sees. Leave it out for all.
         target_group: Candidate tokens see each other only within groups of this size.
         attention_divisor: Divides the attention's output. Leave it out for the data's most tokens a sequence.
+        variant: `paper` takes the item's row as its token, has no weights in its norms, and adds a relative bias to
+            the attention's scores.
+        time_bias: Whether that bias has a part for time. Leave it out to have one if the data has timestamps.
     """
 
     layers: int = 2
@@ -43,6 +47,8 @@ class HSTUConfig:
     window: int | None = None
     target_group: int = 1
     attention_divisor: int | None = None
+    variant: Literal["nvidia", "paper"] = "nvidia"
+    time_bias: bool | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, layers=self.layers, width=self.width, heads=self.heads, head_dim=self.head_dim)
@@ -50,6 +56,8 @@ class HSTUConfig:
         require_at_least(0, window=self.window)
         if not 0 <= self.dropout < 1:
             raise UsageError(f"dropout must be at least 0 and under 1, not {self.dropout}.")
+        if self.time_bias and self.variant != "paper":
+            raise UsageError("Only the paper's variant has a time_bias. Set variant to paper, or encoding to time.")
 
 
 class HSTU(nn.Module):
@@ -58,16 +66,21 @@ class HSTU(nn.Module):
         config: HSTUConfig,
         schema: SequenceSchema,
         dims: Mapping[str, int],
-        attention: Attention,
+        attention: Attention | None,
         ops: LayerOps,
         recompute: Recompute = "none",
     ) -> None:
+        """The paper's variant takes no `attention`, as each of its layers has its own."""
         super().__init__()
+        paper = config.variant == "paper"
+        if paper:
+            _check_paper_variant(config, schema, dims)
         if config.encoding == "time" and not schema.timestamps:
             raise UsageError("The data has no timestamps. Set model.network.encoding to position.")
         self.config, self.schema = config, schema
         self.per_item = [ITEM, ACTION][: schema.tokens_per_item]
-        self.item_lift = _lift(common_dim({name: dims[name] for name in self.per_item}, "HSTU"), config.width)
+        item_dim = common_dim({name: dims[name] for name in self.per_item}, "HSTU")
+        self.item_lift = FirstColumns(config.width) if paper else _lift(item_dim, config.width)
         self.context_lifts = nn.ModuleList(_lift(dims[name], config.width) for name in schema.context)
 
         # Fixed by the data's limit, not by the batch, so that a sequence's output does not depend on its batch.
@@ -77,7 +90,11 @@ class HSTU(nn.Module):
         if config.encoding != "none":
             self.encoding = PositionEncoding(config.width, max_tokens, timed=config.encoding == "time")
         self.dropout = nn.Dropout(config.dropout)
-        self.layers = HSTULayers(HSTULayer(config, attention, scale, ops, recompute) for _ in range(config.layers))
+        self.timed = paper and schema.timestamps and config.time_bias is not False
+        self.layers = HSTULayers(
+            HSTULayer(config, attention or RelativeAttention(max_tokens, self.timed), scale, ops, recompute)
+            for _ in range(config.layers)
+        )
 
     def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
         """The output at each candidate's item token, or without candidates at every item's: [items, width]."""
@@ -85,7 +102,8 @@ class HSTU(nn.Module):
         x = self._tokens(layout, embeddings)
         if self.encoding is not None:
             x = self.encoding(x, layout, batch.timestamps)
-        return distinct_rows(self.layers(self.dropout(x), layout.mask), layout.outputs)
+        mask = replace(layout.mask, seconds=batch.timestamps) if self.timed else layout.mask
+        return distinct_rows(self.layers(self.dropout(x), mask), layout.outputs)
 
     def work(self, batch: SequenceBatch) -> Work:
         flops, tokens = self.sample_work(batch)
@@ -101,6 +119,29 @@ class HSTU(nn.Module):
         lifted = [self.item_lift(torch.cat([embeddings[name] for name in self.per_item]))]
         lifted += [lift(embeddings[name]) for name, lift in zip(self.schema.context, self.context_lifts, strict=True)]
         return distinct_rows(torch.cat(lifted), layout.sources)
+
+
+class FirstColumns(nn.Module):
+    """A table's dim is a multiple of 4, and the paper's 50 is not."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows[:, : self.width]
+
+
+def _check_paper_variant(config: HSTUConfig, schema: SequenceSchema, dims: Mapping[str, int]) -> None:
+    if schema.candidates or list(dims) != [ITEM]:
+        raise UsageError(
+            "The paper's HSTU takes histories of items alone. Remove the data's actions, context and candidates, "
+            "or set model.network.variant to nvidia."
+        )
+    if dims[ITEM] != (wanted := -(-config.width // 4) * 4):
+        raise UsageError(f"The paper's HSTU of width {config.width} needs model.tables.item.dim to be {wanted}.")
+    if config.time_bias and not schema.timestamps:
+        raise UsageError("The data has no timestamps. Remove model.network.time_bias.")
 
 
 def hstu_flops(config: HSTUConfig, context: int, history: np.ndarray, targets: np.ndarray) -> np.ndarray:

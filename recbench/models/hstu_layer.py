@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from recbench.errors import UsageError
 from recbench.kernels import Attention, JaggedMask, LayerOps
 from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights
+from recbench.models.hstu_bias import PAPER_DEVIATION
 
 if TYPE_CHECKING:
     from recbench.models.hstu import HSTUConfig
@@ -32,12 +33,22 @@ class HSTULayer(nn.Module):
         self.uvqk = nn.Linear(config.width, 4 * inner)
         self.attention_norm = nn.LayerNorm(inner)
         self.output = nn.Linear(inner, config.width, bias=False)
+        if config.variant == "paper":
+            self._start_as_in_the_paper()
 
     def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
         """[tokens, width] to the same."""
         if self.recompute == "layer" and torch.is_grad_enabled():
             return checkpoint(self._forward, x, mask, use_reentrant=False)
         return self._forward(x, mask)
+
+    def _start_as_in_the_paper(self) -> None:
+        """It has no weights in its norms and no b1. They stay at 1 and 0, so that the same ops serve."""
+        nn.init.normal_(self.uvqk.weight, std=PAPER_DEVIATION)
+        nn.init.zeros_(self.uvqk.bias).requires_grad_(False)
+        nn.init.xavier_uniform_(self.output.weight)
+        for norm in (self.input_norm, self.attention_norm):
+            norm.requires_grad_(False).eps = 1e-6
 
     def _forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
         first, uvqk, second = self.input_norm, self.uvqk, self.attention_norm

@@ -12,6 +12,7 @@ from recbench.data.schema import ITEM
 from recbench.errors import UsageError
 from recbench.models.base import Model, Output, SampleWork, Work
 from recbench.models.hstu import HSTU
+from recbench.models.negatives import sample_distinct
 from recbench.models.rows import unit_rows
 
 _NEVER_CHOSEN = -5e4
@@ -43,7 +44,11 @@ class RankingModel(Model):
 
 
 class RetrievalModel(Model):
-    """Predicts the next item from each item, by a softmax over negatives drawn from the batch."""
+    """Predicts the next item from each item, by a softmax over sampled negatives.
+
+    If the batch has a pool of items (see `with_pool`), each position draws its own from that. Otherwise all share
+    some of the batch's distinct items.
+    """
 
     def __init__(self, encoder: HSTU, item_dim: int, negatives: int, temperature: float) -> None:
         super().__init__()
@@ -51,24 +56,32 @@ class RetrievalModel(Model):
             raise UsageError("Retrieval has no use for candidates. Set data.candidates to null, or use HSTURanking.")
         self.encoder, self.negatives, self.temperature = encoder, negatives, temperature
         width = encoder.config.width
-        self.to_item_space = nn.Identity() if width == item_dim else nn.Linear(width, item_dim, bias=False)
+        self.item_dim = width if encoder.config.variant == "paper" else item_dim
+        self.to_item_space = nn.Identity() if width == self.item_dim else nn.Linear(width, item_dim, bias=False)
 
     def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Output:
         assert batch.ids is not None
-        queries, items = self._queries(batch, embeddings), _unit(embeddings[ITEM])
-        if not len(items):
+        count, ids, rows = int(batch.host_item_counts.sum()), batch.ids[ITEM].values(), embeddings[ITEM]
+        pooled = len(ids) > count
+        queries = self._queries(batch, {**embeddings, ITEM: rows[:count]} if pooled else embeddings)
+        if not count:
             return Output(queries.sum(), 0)
-        ids = batch.ids[ITEM].values()
-        negatives = sample_distinct(ids, self.negatives)
+        items = self._items(rows)
         with torch.autocast(ids.device.type, enabled=False):  # The temperature magnifies rounding.
             queries = queries / self.temperature
+            if pooled:
+                (items, pool), (ids, pool_ids) = (x.split([count, len(x) - count]) for x in (items, ids))
+                drawn = torch.randint(len(pool), (count, self.negatives), device=ids.device)
+                negative, negative_ids = (queries @ pool.T).gather(1, drawn), pool_ids[drawn]
+            else:
+                drawn = sample_distinct(ids, self.negatives)
+                negative, negative_ids = queries @ items.index_select(0, drawn).T, ids[drawn]
             positive = (queries * items.roll(-1, 0)).sum(dim=1)  # [items]
-            negative = queries @ items.index_select(0, negatives).T  # [items, negatives]
-            negative = negative.masked_fill_(ids.roll(-1)[:, None] == ids[negatives], _NEVER_CHOSEN)
+            negative = negative.masked_fill_(ids.roll(-1)[:, None] == negative_ids, _NEVER_CHOSEN)  # [items, negatives]
             losses = torch.logaddexp(positive, negative.logsumexp(dim=1)) - positive
 
         # A sequence's last item has no next one. An empty sequence points to the last item of another.
-        last = (batch.item_counts.cumsum(0) - 1) % len(ids)
+        last = (batch.item_counts.cumsum(0) - 1) % count
         return Output(losses.index_fill(0, last, 0).sum(), int((batch.host_item_counts - 1).clip(min=0).sum()))
 
     def score(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor], catalog: Tensor) -> Tensor:
@@ -76,7 +89,7 @@ class RetrievalModel(Model):
         queries = F.pad(self._queries(batch, embeddings), (0, 0, 1, 0))
         last = queries[batch.item_counts.cumsum(0) * (batch.item_counts > 0)]
         with torch.autocast(last.device.type, enabled=False):
-            return last @ _unit(catalog).T
+            return last @ self._items(catalog).T
 
     def work(self, batch: SequenceBatch) -> Work:
         return self.encoder.work(batch)
@@ -87,13 +100,8 @@ class RetrievalModel(Model):
     def _queries(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
         return _unit(self.to_item_space(self.encoder(batch, embeddings)))
 
-
-def sample_distinct(ids: Tensor, count: int) -> Tensor:
-    """Indices into `ids`, with each distinct id equally likely. Unlike `unique`, it needs no sync."""
-    ordered, order = ids.sort(stable=True)
-    distinct_so_far = F.pad(ordered[1:] != ordered[:-1], (1, 0)).cumsum(0)
-    drawn = torch.randint(2**62, (count,), device=ids.device) % (distinct_so_far[-1] + 1)
-    return order[torch.searchsorted(distinct_so_far, drawn)]
+    def _items(self, rows: Tensor) -> Tensor:
+        return _unit(rows[:, : self.item_dim])
 
 
 def _unit(x: Tensor) -> Tensor:

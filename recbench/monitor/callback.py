@@ -163,7 +163,7 @@ class PerfCallback(Callback):
         self._watch.interrupt()
         if trainer.is_global_zero and not _mlflow_logger(trainer):  # A logger sends these itself.
             logged = trainer.callback_metrics
-            metrics = {name: float(value) for name, value in logged.items() if name.startswith("val")}
+            metrics = {name: float(value) for name, value in logged.items() if name.startswith(("val", "test"))}
             self._spool.add_metrics(metrics, step=self._recorder.steps - 1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -42,6 +42,8 @@ class Parallelism:
                 "Remove tensor_parallel and context_parallel from trainer.strategy."
             )
         for encoder in encoders.values():
+            if encoder.config.variant == "paper":
+                raise UsageError("The paper's HSTU cannot be split. Set model.network.variant to nvidia.")
             if (heads := encoder.config.heads) % self.tensor.size:
                 raise UsageError(
                     f"tensor_parallel.size is {self.tensor.size}, which does not divide the {heads} heads. "

@@ -1,7 +1,7 @@
 """HSTU's two tasks as LightningModules."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from recbench.kernels.product_loading import load_product_kernels
 from recbench.models.hstu import HSTU, HSTUConfig
 from recbench.models.hstu_layer import HSTULayer, Recompute
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel
+from recbench.models.negatives import with_pool
 from recbench.training import quality
 from recbench.training.module import RecModule
 
@@ -50,8 +51,12 @@ class HSTUModule(RecModule):
 
     def build_encoder(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> HSTU:
         network = self.network
-        attention, ops = self.attention or default_attention(device), self.ops or default_ops(device)
-        attention.check(device, network.head_dim)
+        attention, ops = self.attention, self.ops or default_ops(device)
+        if network.variant != "paper":
+            attention = attention or default_attention(device)
+            attention.check(device, network.head_dim)
+        elif attention:
+            raise UsageError("The paper's HSTU has its own attention, with a bias. Remove model.attention.")
         ops.check(device, network.width, network.heads * network.head_dim, self._compute_dtype())
         return HSTU(network, schema, dims, attention, ops, self.recompute)
 
@@ -89,18 +94,27 @@ class HSTURanking(HSTUModule):
 
 
 class HSTURetrieval(HSTUModule):
-    def __init__(self, negatives: int = 128, temperature: float = 0.05, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        negatives: int = 128,
+        temperature: float = 0.05,
+        negatives_from: Literal["batch", "catalog"] = "batch",
+        **kwargs: Any,
+    ) -> None:
         """Predicts the next item, and is judged by ranking the whole catalogue.
 
         Args:
-            negatives: Items drawn from each batch's distinct items, as rivals at all its positions.
+            negatives: How many rivals the next item has in the softmax.
             temperature: Divides the cosine similarities.
+            negatives_from: `batch` draws them from its distinct items, once for all its positions. `catalog` draws
+                them from all items, for each position.
         """
         super().__init__(**kwargs)
         require_at_least(1, negatives=negatives)
         require_at_least(1e-4, temperature=temperature)
         self.negatives = negatives
         self.temperature = temperature
+        self.negatives_from = negatives_from
         self._catalog: Tensor | None = None
 
     def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> RetrievalModel:
@@ -112,7 +126,16 @@ class HSTURetrieval(HSTUModule):
                 "Evaluation ranks every item for every sequence of a batch, and there are too many. "
                 "Lower data.batch_size or the range of item ids, or set data.eval_batches to 0."
             )
+        if self.negatives_from == "catalog" and schema.item_count is None:
+            raise UsageError("The data does not say how many items there are. Set model.negatives_from to batch.")
         return RetrievalModel(self.build_encoder(schema, dims, device), dims[ITEM], self.negatives, self.temperature)
+
+    def training_batches(self, start: int, stop: int) -> Iterator[Batch]:
+        batches = super().training_batches(start, stop)
+        return self._with_pools(batches, start) if self.negatives_from == "catalog" else batches
+
+    def protocol(self) -> dict[str, str]:
+        return super().protocol() | quality.RETRIEVAL_PROTOCOL
 
     def predictions(self, batch: SequenceBatch) -> dict[str, Tensor]:
         model = self.recommender.model
@@ -126,6 +149,13 @@ class HSTURetrieval(HSTUModule):
     def quality(self, **predictions: Tensor) -> dict[str, float]:
         self._catalog = None  # Training is about to change it.
         return quality.retrieval_quality(**predictions)
+
+    def _with_pools(self, batches: Iterator[Any], start: int) -> Iterator[Batch]:
+        schema, place = self.data.schema, (self.data.seed, self.global_rank, self.current_epoch)
+        assert isinstance(schema, SequenceSchema)
+        for index, batch in enumerate(batches, start):
+            batch = with_pool(batch, schema.item_count or 0, np.random.default_rng([*place, index]))
+            yield batch.pin_memory() if self.device.type == "cuda" else batch
 
     def _look_up_catalog(self, schema: SequenceSchema) -> Tensor:
         """Every item's row, fetched as one sequence."""

@@ -2,55 +2,31 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from recbench.data import Batch, RecData, Schema, SequenceSchema
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.specs import resolve_tables
-from recbench.errors import UsageError, require_at_least
+from recbench.errors import UsageError
 from recbench.models import Model
 from recbench.monitor.waits import timing_gradient_wait
 from recbench.parallel.balancer import Balancer
 from recbench.parallel.sharded import Recommender, ShardedRecommender
 from recbench.records import report
-from recbench.training import quality
+from recbench.training import quality, resuming
 from recbench.training.checks import check_balancing, check_trainer
+from recbench.training.optimizer import DenseOptimizer
 from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
+from recbench.training.selection import Selection
 from recbench.training.strategy import ShardedStrategy
-
-
-@dataclass(frozen=True)
-class DenseOptimizer:
-    """The optimizer of everything but the tables.
-
-    Args:
-        name: The update rule.
-        lr: The learning rate.
-        weight_decay: As the torch optimizer of that name defines it.
-    """
-
-    name: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
-    lr: float = 0.001
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        require_at_least(0, lr=self.lr, weight_decay=self.weight_decay)
-
-    def build(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
-        settings: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay}
-        if self.name == "adagrad":  # It has no fused kernel for CUDA.
-            return torch.optim.Adagrad(parameters, **settings)
-        rule = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[self.name]
-        return rule(parameters, fused=True, **settings)
 
 
 class RecModule(LightningModule, ABC):
@@ -68,6 +44,7 @@ class RecModule(LightningModule, ABC):
         table_optimizer: TableOptimizer = TableOptimizer(),
         inplace_copy: bool = False,
         balance: bool = False,
+        select_by: str | None = None,
     ) -> None:
         """Trains a model with its tables. Subclasses set `schema_type` and give `build_model`.
 
@@ -79,6 +56,8 @@ class RecModule(LightningModule, ABC):
             table_optimizer: The optimizer of the tables.
             inplace_copy: Copy each batch to a GPU into memory of the compute stream, not of the copy stream.
             balance: Move samples between the ranks ahead of each step, so that all have the same FLOPs.
+            select_by: A validation metric, such as val/ndcg_at_10. `fit` then also reports on the test split, for
+                the weights that were best by it.
         """
         super().__init__()
         self.automatic_optimization = False
@@ -88,10 +67,12 @@ class RecModule(LightningModule, ABC):
         self.table_optimizer = table_optimizer
         self.inplace_copy = inplace_copy
         self.balance = balance
+        self.selection = Selection(select_by) if select_by else None
         self._balancer: Balancer | None = None
         self._pipeline: Pipeline | None = None
         self._batches: Iterator[Batch] | None = None
         self._ran_ahead: dict[str, Any] = {}
+        self._resumed_random: list[resuming.RandomState] = []
         self._predictions: list[dict[str, Tensor]] = []
 
     @abstractmethod
@@ -105,6 +86,10 @@ class RecModule(LightningModule, ABC):
 
     def quality(self, **predictions: Tensor) -> dict[str, float]:
         return quality.click_quality(**predictions)
+
+    def protocol(self) -> dict[str, str]:
+        """How the quality is judged, for the run's record."""
+        return quality.PROTOCOL | (self.selection.protocol() if self.selection else {})
 
     @property
     def data(self) -> RecData:
@@ -137,6 +122,8 @@ class RecModule(LightningModule, ABC):
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer, self.data, stage)
+        if self.selection and stage == "fit":
+            self.selection.check(self.trainer, self.data)
 
     def configure_model(self) -> None:
         if not hasattr(self, "recommender"):
@@ -146,7 +133,7 @@ class RecModule(LightningModule, ABC):
         return self.dense_optimizer.build(self.recommender.model.parameters())
 
     def run_artifacts(self) -> dict[str, Any]:
-        return {"kernels": self.kernels()}
+        return {"kernels": self.kernels()} | ({"protocol": self.protocol()} if self.data.batch_count("val") else {})
 
     def kernels(self) -> dict[str, Any]:
         """What really runs, for the run's record."""
@@ -172,10 +159,10 @@ class RecModule(LightningModule, ABC):
         """Lightning only counts here. The pipeline reads ahead, so it has to own the real iterator."""
         assert self._pipeline is not None
         if self._batches is None:
+            resuming.restore_random_state(self._resumed_random, self.device)
+            self._resumed_random = []
             self._pipeline.reset()
-            self._batches = timed_batches(self.train_loader, self.current_epoch, batch_idx, self._epoch_end(batch_idx))
-            if self._balancer:
-                self._batches = self._balancer.balanced(self._batches)
+            self._batches = self.training_batches(batch_idx, self._epoch_end(batch_idx))
         batch, loss = self._pipeline.progress(self._batches)
         if self._balancer:
             self._balancer.report_trained()
@@ -183,6 +170,11 @@ class RecModule(LightningModule, ABC):
         work = self.recommender.model.work(batch)
         report(**{name: amount for name, amount in work._asdict().items() if amount is not None})
         return loss
+
+    def training_batches(self, start: int, stop: int) -> Iterator[Batch]:
+        """Those of this epoch, on the host."""
+        batches = timed_batches(self.train_loader, self.current_epoch, start, stop)
+        return self._balancer.balanced(batches) if self._balancer else batches
 
     def on_train_epoch_end(self) -> None:
         self._batches = None
@@ -196,6 +188,16 @@ class RecModule(LightningModule, ABC):
             self._balancer.close()
         self._pipeline = self._batches = self._balancer = None
         del self.train_loader  # Stops its workers now. Left to the garbage collector, each takes five seconds.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["random_states"] = resuming.gather_random_states(self.device)
+        checkpoint["selection"] = {self.selection.metric: self.selection.chosen} if self.selection else {}
+        resuming.reopen_cut_epoch(checkpoint, self.trainer.num_training_batches)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._resumed_random = checkpoint.get("random_states", [])
+        if self.selection:
+            self.selection.chosen = checkpoint.get("selection", {}).get(self.selection.metric, {})
 
     def on_validation_start(self) -> None:
         if self._pipeline:
@@ -212,16 +214,27 @@ class RecModule(LightningModule, ABC):
         self.validation_step(batch)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_quality("val")
+        results = self._quality_so_far("val")
+        if self.selection and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            results |= self.selection.consider(results, self.global_step, self._test_now)
+        self._log_quality(results)
 
     def on_test_epoch_end(self) -> None:
-        self._log_quality("test")
+        self._log_quality(self._quality_so_far("test"))
 
-    def _log_quality(self, split: str) -> None:
+    def _test_now(self) -> dict[str, float]:
+        with self.trainer.precision_plugin.test_step_context():
+            for index in range(self.data.batch_count("test")):
+                self.test_step(self.data.batch("test", 0, index).to(self.device))
+        return self._quality_so_far("test")
+
+    def _quality_so_far(self, split: str) -> dict[str, float]:
         self.recommender.tables.after_evaluation()
         predictions, self._predictions = self._predictions, []
-        for name, value in self.quality(**quality.gather(predictions)).items():
-            self.log(f"{split}/{name}", value, prog_bar=True, sync_dist=True)
+        return {f"{split}/{name}": value for name, value in self.quality(**quality.gather(predictions)).items()}
+
+    def _log_quality(self, results: dict[str, float]) -> None:
+        self.log_dict(results, prog_bar=True, sync_dist=True, reduce_fx="max")  # All ranks agree. A mean would round.
 
     @property
     def _balances(self) -> bool:

@@ -137,8 +137,8 @@ def timed_batches(loader: DataLoader, epoch: int, start: int, stop: int) -> Iter
     remember as exhausted.
     """
     started = time.perf_counter()
-    loader.sampler.set_epoch(epoch)  # type: ignore[attr-defined]
-    batches = islice(loader, start, stop)
+    loader.sampler.go_to(epoch, start)  # type: ignore[attr-defined]
+    batches = islice(loader, stop - start)
     while True:
         with span("data"):
             batch = next(batches, None)

@@ -10,6 +10,12 @@ from recbench.data import Holdout
 
 _CUTOFF = 10
 
+PROTOCOL = {"metrics": "from all predictions of all ranks at once, with no binning or sampling"}
+RETRIEVAL_PROTOCOL = {
+    "ranking": "the held-out item against all items that its user has not seen before, with no sampling",
+    "ties": "count against the held-out item",
+}
+
 
 def gather(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     """Each key's tensors, from all batches of all ranks, joined."""

@@ -1,0 +1,23 @@
+description: The paper's HSTU with its published recipe on MovieLens 1M. It downloads the data, or takes DATA=PATH.
+repeats: 1
+
+base:
+  trainer: {devices: 1, max_epochs: 101, check_val_every_n_epoch: 2, enable_checkpointing: false}
+  model:
+    class_path: recbench.training.HSTURetrieval
+    init_args:
+      network: {variant: paper, layers: 2, width: 50, heads: 1, head_dim: 50, dropout: 0.2}
+      negatives: 128
+      negatives_from: catalog
+      temperature: 0.05
+      select_by: val/ndcg_at_10
+      tables:
+        item: {dim: 52, init_range: 0.035}
+      optimizer: {name: adam, lr: 0.001, betas: [0.9, 0.98]}
+      table_optimizer: {name: adam, lr: 0.001}
+  data:
+    class_path: recbench.data.InteractionLog
+    init_args: {batch_size: 128, max_items: 200, holdout: leave_two_out}
+
+variants:
+  hstu: {}

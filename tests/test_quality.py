@@ -1,0 +1,109 @@
+"""What a reported HR@10 or AUC rests on: no leak, a choice on validation alone, and all ranks' predictions."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from helpers import fit, make_trainer, spooling_callback
+from lightning.pytorch import Callback
+
+from recbench.embeddings import TableOptimizer
+from recbench.errors import UsageError
+from recbench.training import DenseOptimizer, ShardedStrategy
+
+QUICK = {"optimizer": DenseOptimizer(lr=0.02), "table_optimizer": TableOptimizer("sgd", 0.05)}
+
+
+class Outputs(Callback):
+    """All that the encoder puts out, in training and in evaluation."""
+
+    def __init__(self):
+        self.seen = []
+
+    def on_fit_start(self, trainer, module):
+        module.recommender.model.encoder.register_forward_hook(lambda *call: self.seen.append(call[2].tolist()))
+
+
+class Validations(Callback):
+    def __init__(self):
+        self.metrics = {}
+
+    def on_validation_end(self, trainer, module):
+        self.metrics[trainer.global_step] = {name: value.item() for name, value in trainer.callback_metrics.items()}
+        trainer.save_checkpoint(f"step={trainer.global_step}")
+
+
+def with_others(histories, places):
+    return [
+        [(item + 13) % 60 if place - len(items) in places else item for place, item in enumerate(items)]
+        for items in histories
+    ]
+
+
+def outputs(data):
+    watcher = Outputs()
+    return fit(tiny.paper_module(**QUICK), data, callbacks=[watcher], max_epochs=2)[1], watcher.seen
+
+
+def test_the_held_out_items_and_their_times_cannot_reach_the_model(tmp_path):
+    """With other items held out, at other times, every loss and every query is the same, to the bit."""
+    histories = tiny.histories()
+    original = outputs(tiny.log(tmp_path / "a.csv", histories))
+    changed = tiny.log(tmp_path / "b.csv", with_others(histories, {-2, -1}), last_delay=10**6)
+    assert outputs(changed) == original
+
+    # The check can fail: the item before them does reach the model.
+    assert outputs(tiny.log(tmp_path / "c.csv", with_others(histories, {-3}))) != original
+
+
+def test_the_test_item_has_no_say_in_its_own_query_or_in_the_choice(tmp_path):
+    def run(name, histories):
+        watcher, module = Outputs(), tiny.paper_module(select_by="val/ndcg_at_10", **QUICK)
+        trainer, _ = fit(module, tiny.log(tmp_path / name, histories), callbacks=[watcher], max_epochs=3)
+        metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
+        return metrics.pop("test/ndcg_at_10"), {k: v for k, v in metrics.items() if "val" in k}, watcher.seen
+
+    histories = tiny.histories()
+    (score, *rest), (other_score, *other_rest) = run("a.csv", histories), run("b.csv", with_others(histories, {-1}))
+    assert rest == other_rest
+    assert score != other_score
+
+
+@pytest.mark.parametrize("pipeline", ["base", "sparse_dist"])
+def test_the_test_metrics_are_those_of_the_best_validation(pipeline, tmp_path, device):
+    class Spoil(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 3:
+                with torch.no_grad():
+                    module.recommender.model.encoder.encoding.positions.add_(100 * torch.arange(10.0, device=device))
+
+    def train(callbacks, **settings):
+        module = tiny.paper_module(select_by="val/ndcg_at_10", pipeline=pipeline, **QUICK)
+        return fit(module, data, device, [Spoil(), *callbacks], max_epochs=4, **settings)
+
+    data, validations, perf = tiny.log(tmp_path / "log.csv", tiny.histories()), Validations(), spooling_callback()
+    _, losses = train([validations, perf])
+    best = max(validations.metrics, key=lambda step: validations.metrics[step]["val/ndcg_at_10"])
+    reported = perf.borrowed_spool.read_metrics()[-1]["metrics"]
+    assert reported["val/best_step"] == best < 24
+    assert reported["val/best_ndcg_at_10"] == validations.metrics[best]["val/ndcg_at_10"]
+
+    tester = make_trainer(device, strategy=ShardedStrategy())
+    (tested,) = tester.test(tiny.paper_module(**QUICK), data, f"step={best}", verbose=False)
+    assert tested == {name: reported[name] for name in ("test/hr_at_10", "test/ndcg_at_10")}
+    assert train([], ckpt_path="step=18")[0].callback_metrics["val/best_step"] == best
+    assert fit(tiny.paper_module(**QUICK), data, device, max_epochs=3)[1] == pytest.approx(losses[:18], rel=1e-3)
+
+    protocol = json.loads((perf.borrowed_spool.artifacts / "protocol.json").read_text())
+    assert "all items" in protocol["ranking"]
+    assert "val/ndcg_at_10" in protocol["selection"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "eval_batches", "message"),
+    [("test/auc", 2, "a validation metric"), ("val/acu", 2, "'val/auc'"), ("val/auc", 0, "needs validation and test")],
+)
+def test_a_selection_that_cannot_be_made_is_refused(metric, eval_batches, message):
+    with pytest.raises(UsageError, match=message):
+        fit(tiny.module("dlrm", select_by=metric), tiny.data("dlrm", eval_batches=eval_batches))
