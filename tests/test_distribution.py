@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import zeta
 
@@ -47,6 +49,46 @@ def test_long_tails_fit(exponent, tail, count):
     assert fit(np.bincount(np.searchsorted(starts, ranks, side="right") - 1), -np.diff(mass_from)) > 0.001
 
 
+VALUES = np.arange(3, 41)
+SHIFTED = (VALUES - 2 + 7.5) ** -1.4
+LOG_NORMAL = np.diff(stats.lognorm.cdf(np.arange(2.5, 41), 0.8, scale=12))
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights", "clamped"),
+    [
+        ({"exponent": 1.4, "shift": 7.5, "tail": "truncate"}, SHIFTED, 0),
+        ({"exponent": 1.4, "shift": 7.5, "tail": "clamp"}, SHIFTED, zeta(1.4, 39 + 7.5)),
+        ({"median": 12, "sigma": 0.8, "tail": "truncate"}, LOG_NORMAL, 0),
+        ({"median": 12, "sigma": 0.8, "tail": "clamp"}, LOG_NORMAL, stats.lognorm.sf(40.5, 0.8, scale=12)),
+    ],
+)
+def test_shifted_and_log_normal_laws_fit(settings, weights, clamped):
+    law, weights = Distribution(min=3, max=40, **settings), weights + clamped * (VALUES == 40)
+    assert fit(np.bincount(draw(law) - 3), weights) > 0.001
+    assert law.cdf(VALUES) == pytest.approx(weights.cumsum() / weights.sum())
+
+
+def test_a_piecewise_law_has_its_shares_and_its_gaps():
+    law = Distribution(max=1000, cumulative=[(0, 0.1), (9, 0.6), (499, 0.6)])
+    below, gap, above = np.split(np.bincount(np.searchsorted([0, 9, 499], draw(law))), [2, 3])
+    assert gap == 0
+    assert fit(np.append(below, above), np.array([0.1, 0.5, 0.4])) > 0.001
+
+
+@given(st.integers(1, 10**6), st.floats(0, 8), st.floats(0, 10**5))
+def test_a_power_laws_cdf_is_that_of_its_draws(largest, exponent, shift):
+    law = Distribution(largest, exponent=exponent, shift=shift, tail="truncate")
+    values, counts = np.unique(law.sample(np.random.default_rng(0), 10_000), return_counts=True)
+    assert np.abs(law.cdf(values) - counts.cumsum() / 10_000).max() < 0.02
+
+
+def test_seeded_draws_stay_as_they_were():
+    """Runs of different releases can be compared only on the same batches."""
+    laws = [Distribution(2**62, 0, 1.05, "truncate"), Distribution(4096, 1, 1.2, "clamp"), Distribution(99)]
+    assert [int((draw(law) % 1000).sum()) for law in laws] == [144256273, 38832527, 19799972]
+
+
 def test_the_reference_lengths_have_their_published_shape():
     lengths = draw(Distribution(min=1, max=4096, exponent=1.2, tail="clamp"))
     assert lengths.mean() == pytest.approx(867.3, rel=0.01)
@@ -60,6 +102,14 @@ def test_the_reference_lengths_have_their_published_shape():
         ({"max": 9, "exponent": 1.2}, "tail: clamp"),
         ({"max": 9, "tail": "clamp"}, "exponent"),
         ({"max": 9, "exponent": 1.0, "tail": "clamp"}, "above 1"),
+        ({"max": 9, "median": 3, "sigma": 1}, "log-normal must say"),
+        ({"max": 9, "median": 3, "tail": "clamp"}, "both `median` and `sigma`"),
+        ({"max": 9, "median": 1e9, "sigma": 0.01, "tail": "truncate"}, "never gets down"),
+        ({"max": 9, "median": 3, "sigma": float("inf"), "tail": "clamp"}, "finite"),
+        ({"max": 9, "shift": 2}, "Only a power law"),
+        ({"max": 9, "exponent": 1, "cumulative": [(3, 0.5)]}, "one law"),
+        ({"max": 9, "cumulative": [(3, 0.5), (4, 0.4)]}, "no less than"),
+        ({"max": 9, "cumulative": [(9, 0.5)]}, "below max"),
         ({"max": 2, "min": 3}, "max must"),
         ({"max": 2**63}, "max must"),
     ],

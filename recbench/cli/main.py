@@ -42,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_explain(commands)
     _add_bisect(commands)
     _add_plan(commands)
+    _add_describe(commands)
     commands.add_parser("list", help="list the experiments")
     ui = commands.add_parser("ui", help="start the MLflow UI on this machine", allow_abbrev=False)
     ui.add_argument("--port", type=int, default=_DEFAULT_PORT, help="default: %(default)s")
@@ -58,7 +59,7 @@ def _add_experiment_arguments(command: argparse.ArgumentParser) -> None:
 def _add_config_arguments(command: argparse.ArgumentParser, default_size: str) -> None:
     command.add_argument("experiment", metavar="NAME|FILE", help="a name from `recbench list`, or an experiment file")
     command.add_argument("--size", choices=["small", "full"], help=f"default: {default_size}")
-    command.add_argument("--data", metavar="PATH", help="the data file; short for --set data.path=PATH")
+    command.add_argument("--data", metavar="PATH", help="a data file, or a .yaml file from `recbench describe`")
     command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a config key")
 
 
@@ -117,6 +118,20 @@ def _add_plan(commands: "argparse._SubParsersAction") -> None:
     plan.add_argument("--json", action="store_true", help="print JSON")
     _add_config_arguments(plan, "full")
     plan.set_defaults(profile=False)
+
+
+def _add_describe(commands: "argparse._SubParsersAction") -> None:
+    describe = commands.add_parser("describe", help="measure a log's shape, and fit a workload", allow_abbrev=False)
+    describe.add_argument("path", metavar="PATH", type=Path, help="a log of interactions or of clicks")
+    describe.add_argument("--json", action="store_true", help="print JSON")
+    meaning = "write a synthetic data config with this shape and none of the data"
+    describe.add_argument("--write-config", metavar="FILE", type=Path, help=meaning)
+    describe.add_argument("--scale", metavar="N", type=float, help="give that config N times the samples and ids")
+    describe.add_argument("--kind", choices=("interactions", "clicks"), help="default: what the file looks like")
+    for role in ("user", "item", "time", "label"):
+        describe.add_argument(f"--{role}", metavar="NAME", help=f"the {role} column (default: found by its name)")
+    for role in ("dense", "categorical"):
+        describe.add_argument(f"--{role}", metavar="A,B", help=f"a click log's {role} columns")
 
 
 def main() -> int:

@@ -10,9 +10,10 @@ from recbench.cli.terminal import log
 from recbench.errors import UsageError
 from recbench.runner.experiment import Experiment
 from recbench.runner.needs import Size
-from recbench.runner.overrides import Config, parse_settings
+from recbench.runner.overrides import Config, parse_settings, read_data_config
 from recbench.runner.processes import Build
 from recbench.runner.study import OnProgress, Outcome
+from recbench.runner.yaml_file import SUFFIXES
 
 _STEPS_PROFILED = 5
 
@@ -24,7 +25,10 @@ def overrides(args: Namespace) -> list[Config]:
         path = Path(args.data).expanduser().absolute()  # So that the run's config.yaml works from anywhere.
         if not path.exists():
             raise UsageError(f"The data file {path} does not exist. Check DATA or --data.")
-        layers.append({"data.path": str(path)})
+        if path.suffix in SUFFIXES:
+            layers.insert(0, read_data_config(path))  # Below --set, which can then change its batch size.
+        else:
+            layers.append({"data.path": str(path)})
     return layers
 
 

@@ -9,10 +9,10 @@ from scipy.special import expit
 from torchrec import KeyedJaggedTensor
 
 from recbench.data.batch import ClickBatch, Holdout, SequenceBatch, keyed_ids
-from recbench.data.distribution import Distribution
 from recbench.data.module import RecData, Split
 from recbench.data.schema import ACTION, ITEM, ClickSchema, Feature, SequenceSchema
 from recbench.errors import UsageError, require_at_least
+from recbench.workloads.distribution import Distribution
 
 _MAX_TASKS = 32
 _MEAN_SECONDS_BETWEEN_ITEMS = 3600
@@ -51,12 +51,14 @@ class FeatureGroup:
         lengths: The distribution of the number of ids in a bag. Leave it out for one id.
         count: How many such features there are, named NAME_0, NAME_1, ...; a single one is named NAME.
         weighted: Whether each id comes with a weight.
+        group: The entry of model.tables that serves them, if it is not NAME. Several groups can share one.
     """
 
     ids: Distribution
     lengths: Distribution | None = None
     count: int = 1
     weighted: bool = False
+    group: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, count=self.count)
@@ -82,7 +84,7 @@ class SyntheticClicks(SyntheticData):
 
     def describe(self) -> ClickSchema:
         features = tuple(
-            Feature(name, group.ids.max + 1, group_name, group.weighted)
+            Feature(name, group.ids.max + 1, group.group or group_name, group.weighted)
             for group_name, group in self.features.items()
             for name in group.names(group_name)
         )

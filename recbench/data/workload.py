@@ -1,6 +1,5 @@
 """The shape of a workload as it was really generated or read."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +9,7 @@ import pandas as pd
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recbench.data.batch import Batch
+from recbench.workloads.shape import Skew
 
 _ENOUGH_IDS = 10_000_000
 
@@ -52,7 +52,7 @@ def _describe_feature(batches: list[JaggedTensor]) -> dict[str, float]:
         "length_max": lengths.max(),
     }
     if total := lengths.sum():
-        counts = np.sort(np.unique(np.concatenate(ids), return_counts=True)[1])
-        description["top_1_percent_share"] = counts[-math.ceil(len(counts) / 100) :].sum() / total
+        counts = np.unique(np.concatenate(ids), return_counts=True)[1]
+        description["top_1_percent_share"] = Skew.of(counts).top_shares[1]
         description["unique_share"] = sum(len(pd.unique(part)) for part in ids) / total
     return {name: round(float(value), 4) for name, value in description.items()}

@@ -6,9 +6,9 @@ from itertools import product
 import numpy as np
 import torch
 
-from recbench.data.distribution import Distribution
 from recbench.errors import UsageError
 from recbench.kernels import JaggedMask
+from recbench.workloads.distribution import Distribution
 
 
 @dataclass(frozen=True)

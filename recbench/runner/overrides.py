@@ -39,6 +39,14 @@ def parse_settings(settings: list[str]) -> list[Config]:
     return layers
 
 
+def read_data_config(path: Path) -> Config:
+    """The layer that `--data FILE.yaml` gives."""
+    content = read_yaml(path)
+    if not isinstance(content, dict) or list(content) != ["data"] or not isinstance(content["data"], dict):
+        raise UsageError(f"{path} must hold only `data` and its settings, as `recbench describe` writes it.")
+    return content
+
+
 def check_flags(arguments: list[str]) -> None:
     """Holds the flags of Lightning's command line, and the configs that they name, to the limits on YAML."""
     flag = ""

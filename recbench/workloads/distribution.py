@@ -1,0 +1,186 @@
+"""Random integers, for lengths and ids."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from scipy.special import boxcox, inv_boxcox, log_ndtr, ndtri_exp, zeta
+
+from recbench.errors import UsageError, require_at_least
+
+LARGEST = 2**62
+
+# Beyond this rank, rejection would change a probability by less than rounding does.
+_ALWAYS_ACCEPTED = 2**20
+_RANKS_SUMMED = 64
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Integers from `min` to `max`, both included. They are uniform, unless one of the laws below is given.
+
+    Args:
+        max: The largest value, up to 2^62.
+        min: The smallest value, and under a power law the likeliest.
+        exponent: For a power law: the k-th value is drawn in proportion to (k + shift)^-exponent.
+        tail: What becomes of the mass of a power law or log-normal beyond `max`: `clamp` puts it on `max`, and
+            `truncate` drops it and renormalises. The two are very different workloads, so there is no default.
+        shift: Flattens a power law's head, so that about this many of the first values are almost equally likely.
+        median: For a log-normal: its median, before its mass below `min` is dropped and its tail is cut.
+        sigma: The standard deviation of that log-normal's logarithm.
+        cumulative: For any other shape: rising pairs of a value and the share of draws that are at most that value.
+            Between them, and on to `min` and `max`, the share grows evenly with the value's logarithm.
+    """
+
+    max: int
+    min: int = 0
+    exponent: float | None = None
+    tail: Literal["clamp", "truncate"] | None = None
+    shift: float | None = None
+    median: float | None = None
+    sigma: float | None = None
+    cumulative: list[tuple[int, float]] | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(0, min=self.min, exponent=self.exponent, shift=self.shift)
+        require_at_least(1e-6, median=self.median, sigma=self.sigma)
+        if not self.min <= self.max <= LARGEST:
+            raise UsageError(f"A distribution's max must lie from its min ({self.min}) to 2^62, not {self.max}.")
+        if not np.isfinite([each or 0 for each in (self.exponent, self.shift, self.median, self.sigma)]).all():
+            raise UsageError("A distribution's exponent, shift, median and sigma must be finite.")
+        laws = [name for name in ("exponent", "median", "cumulative") if getattr(self, name) is not None]
+        if len(laws) > 1:
+            raise UsageError(f"A distribution has one law, not both `{laws[0]}` and `{laws[1]}`. Set one to null.")
+        if (self.median is None) != (self.sigma is None):
+            raise UsageError("A log-normal distribution needs both `median` and `sigma`.")
+        if self.shift and self.exponent is None:
+            raise UsageError("Only a power law has a shift. Add `exponent`, or drop `shift`.")
+        self._check_tail()
+        if self.cumulative is not None:
+            values, shares = self._knots()
+            if not ((np.diff(values) > 0).all() and (np.diff(shares) >= 0).all()):
+                raise UsageError(
+                    f"`cumulative` needs values that rise from min ({self.min}) to below max ({self.max}), "
+                    "each with a share from 0 to 1 that is no less than the one before."
+                )
+
+    @property
+    def family(self) -> str:
+        if self.min == self.max:
+            return "constant"
+        if self.exponent is not None:
+            return "shifted power law" if self.shift else "power law"
+        return "log-normal" if self.median else "uniform" if self.cumulative is None else "piecewise"
+
+    def settings(self) -> dict[str, Any]:
+        """What a config has to say for it."""
+        settings = vars(self) | {"cumulative": self.cumulative and list(map(list, self.cumulative))}
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def sample(self, rng: np.random.Generator, size: int) -> np.ndarray:
+        if self.family in ("constant", "uniform"):
+            return rng.integers(self.min, self.max, size, endpoint=True)
+        if self.exponent is not None:
+            law, count = _PowerLaw(self.exponent, self.shift or 0), self.max - self.min + 1
+            if self.tail == "truncate":
+                return self.min - 1 + law.ranks(rng, count, size)
+            clamped = rng.random(size) < law.share_from(count)
+            return np.where(clamped, self.max, self.min - 1 + law.ranks(rng, count - 1, size))
+        if self.median and self.sigma:
+            above_min, above_max = self._log_normal_ends()
+            above = above_min + np.log1p(rng.random(size) * np.expm1(above_max - above_min))
+            logarithms = np.log(self.median) - self.sigma * ndtri_exp(above)
+            drawn = np.rint(np.exp(logarithms.clip(max=np.log(LARGEST))))
+        else:
+            values, shares = self._knots()
+            drawn = np.ceil(np.exp(np.interp(rng.random(size), shares, np.log(values + 2))) - 2)
+        return drawn.astype(np.int64).clip(self.min, self.max)
+
+    def cdf(self, values: np.ndarray) -> np.ndarray:
+        """The share of draws that are at most each of those integers, which lie from `min` to `max`."""
+        ranks, count = values - self.min + 1, self.max - self.min + 1
+        if self.family in ("constant", "uniform"):
+            return ranks / count
+        if self.exponent is not None:
+            law = _PowerLaw(self.exponent, self.shift or 0)
+            if self.tail == "truncate":
+                shares = law.weight_to(ranks) / law.weight_to(np.array([count]))
+            else:
+                shares = 1 - law.share_from(ranks + 1)
+        elif self.median:
+            above_min, above_max = self._log_normal_ends()
+            shares = np.expm1(self._log_share_above(values + 0.5) - above_min) / np.expm1(above_max - above_min)
+        else:
+            knots, at_knots = self._knots()
+            shares = np.interp(np.log(values + 2), np.log(knots + 2), at_knots)
+        return np.where(values == self.max, 1, shares)
+
+    def _check_tail(self) -> None:
+        has_tail = self.exponent is not None or self.median is not None
+        if self.tail and not has_tail:
+            raise UsageError(f"This distribution has no tail to {self.tail}. Add `exponent`, or drop `tail`.")
+        if has_tail and not self.tail:
+            law = "log-normal" if self.median else "power law"
+            raise UsageError(f"A {law} must say what becomes of its tail. Add `tail: clamp` or `tail: truncate`.")
+        if self.tail == "clamp" and self.exponent is not None and self.exponent <= 1:
+            raise UsageError(f"Clamping needs an exponent above 1, not {self.exponent}. Use `tail: truncate`.")
+        if self.median and np.subtract(*self._log_normal_ends()) == 0:
+            raise UsageError(f"A log-normal with a median of {self.median} never gets down to max ({self.max}).")
+
+    def _knots(self) -> np.ndarray:
+        return np.array([(self.min - 1, 0), *(self.cumulative or []), (self.max, 1)], float).T
+
+    def _log_normal_ends(self) -> tuple[float, float]:
+        above_min, above_max = self._log_share_above(np.array([self.min - 0.5, self.max + 0.5]))
+        return above_min, -np.inf if self.tail == "clamp" else above_max
+
+    def _log_share_above(self, values: np.ndarray) -> np.ndarray:
+        """Of the uncut log-normal. In logarithms, as `min` may lie far out in its tail."""
+        return log_ndtr(-np.log(values.clip(min=1e-100) / self.median) / self.sigma)
+
+
+@dataclass(frozen=True)
+class _PowerLaw:
+    """Rank k, from 1, has a weight in proportion to (k + shift)^-exponent."""
+
+    exponent: float
+    shift: float
+
+    def ranks(self, rng: np.random.Generator, count: int, size: int) -> np.ndarray:
+        """Draws from [1, count], by rejection-inversion (Hörmann and Derflinger, 1996).
+
+        It needs no table and cannot overflow, which matters near exponent 1, where the tail is very long.
+        """
+        area = rng.uniform(self._area_to(1.5) - 1, self._area_to(count + 0.5), size)
+        x = self._end_of(area)
+        ranks = np.rint(x).clip(1, count)
+
+        # Rank k owns as much as its weight of the area over [k − 0.5, k + 0.5]. What it leaves is widest at k = 2.
+        surely_owned = 2 - self._end_of(self._area_to(2.5) - self._weight(2))
+        doubtful = np.flatnonzero((ranks - x > surely_owned) & (ranks < _ALWAYS_ACCEPTED))
+        k = ranks[doubtful]
+        rejected = doubtful[area[doubtful] < self._area_to(k + 0.5) - self._weight(k)]
+        result = np.minimum(ranks.astype(np.int64), count)
+        if len(rejected):
+            result[rejected] = self.ranks(rng, count, len(rejected))
+        return result
+
+    def share_from(self, ranks: np.ndarray | int) -> np.ndarray:
+        """Of the uncut law, which needs an exponent above 1."""
+        return zeta(self.exponent, ranks + float(self.shift)) / zeta(self.exponent, 1 + self.shift)
+
+    def weight_to(self, ranks: np.ndarray) -> np.ndarray:
+        """Summed over the first ranks, and integrated over the rest."""
+        summed = np.minimum(ranks, _RANKS_SUMMED).astype(np.int64)
+        head = self._weight(np.arange(1, _RANKS_SUMMED + 1)).cumsum()
+        return head[summed - 1] + (self._area_to(ranks + 0.5) - self._area_to(summed + 0.5))
+
+    def _weight(self, x: np.ndarray | float) -> np.ndarray | float:
+        return ((x + self.shift) / (1 + self.shift)) ** -self.exponent
+
+    def _area_to(self, x: np.ndarray | float) -> np.ndarray:
+        """The weight's integral from 1."""
+        return (1 + self.shift) * boxcox((x + self.shift) / (1 + self.shift), 1 - self.exponent)
+
+    def _end_of(self, area: np.ndarray) -> np.ndarray:
+        return (1 + self.shift) * inv_boxcox(area / (1 + self.shift), 1 - self.exponent) - self.shift

@@ -1,0 +1,145 @@
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from click_logs import write_ruled_clicks
+from helpers import artifact, fit, recbench, stored_rows, stored_runs
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import mannwhitneyu
+
+from recbench.data import ClickLog
+from recbench.data.clicks import shuffled
+from recbench.embeddings import Table, TableOptimizer
+from recbench.errors import UsageError
+from recbench.models.dlrm import DLRMConfig
+from recbench.readers import ClickColumns
+from recbench.training import DLRM, DenseOptimizer
+
+SPLITS = ("train", "val", "test")
+
+
+def numbered_log(rows, **settings):
+    """Each row's dense value is its number."""
+    Path("clicks.csv").write_text("label,number,ad\n" + "".join(f"{n % 2},{n}.0,a{n % 7}\n" for n in range(rows)))
+    columns = ClickColumns("label", ("number",), ("ad",))
+    return ClickLog("clicks.csv", columns, log_dense=False, **({"batch_size": 8} | settings))
+
+
+def epoch_of(data, split, ranks=1, epoch=0):
+    batches = []
+    for rank in range(ranks):
+        data.trainer = SimpleNamespace(global_rank=rank, world_size=ranks)
+        batches += [data.batch(split, epoch, index) for index in range(data.batch_count(split))]
+    return batches
+
+
+def numbers(batches):
+    return [int(number) for batch in batches for number in batch.dense[:, 0]]
+
+
+def auc(scores, labels):
+    return mannwhitneyu(scores[labels == 1], scores[labels == 0]).statistic / labels.sum() / (1 - labels).sum()
+
+
+@given(st.integers(1, 3000), st.integers(0, 9))
+def test_shuffling_permutes_and_needs_only_the_places_asked_for(size, seed):
+    whole = shuffled(np.arange(size), size, np.random.default_rng(seed))
+    assert sorted(whole) == list(range(size))
+    assert shuffled(np.arange(0, size, 7), size, np.random.default_rng(seed)).tolist() == whole[::7].tolist()
+
+
+def test_a_batch_is_spread_evenly_over_a_huge_log():
+    rows = shuffled(np.arange(10_000), 4 * 10**9, np.random.default_rng(0))
+    assert np.bincount(rows // (4 * 10**8)) == pytest.approx(np.full(10, 1000), rel=0.12)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 7])
+def test_each_row_is_in_one_batch_of_one_rank(ranks):
+    data = numbered_log(211, val_share=0.2)
+    for split, rows in zip(SPLITS, (range(148), range(148, 190), range(190, 211)), strict=True):
+        batches = epoch_of(data, split, ranks)
+        assert sorted(numbers(batches)) == list(rows)
+        sizes = [len(batch.labels) for batch in batches]
+        assert max(sizes) <= min(8, min(sizes) + 1)
+        for batch in batches:
+            assert batch.labels.tolist() == [number % 2 for number in numbers([batch])]
+            assert batch.ids.values().tolist() == [number % 7 for number in numbers([batch])]
+
+
+def test_the_order_depends_on_the_seed_and_the_epoch():
+    def order(epoch=0, **settings):
+        return tuple(numbers(epoch_of(numbered_log(100, **settings), "train", epoch=epoch)))
+
+    assert order() == order()
+    assert len({order(), order(epoch=1), order(seed=1), order(shuffle=False)}) == 4
+    assert order(epoch=1, shuffle=False) == tuple(range(80))
+
+
+def test_values_are_transformed_and_any_column_name_gets_a_table():
+    Path("clicks.csv").write_text("label,x,ad id,ad-id,type\n1,,a,a,a\n0,-3,b,a,\n1,99,c,b,a\n0,0,d,a,a\n")
+    columns = ClickColumns("label", ("x",), ("ad id", "ad-id", "type"))
+    data = ClickLog("clicks.csv", columns, val_share=0, test_share=0, max_ids=3, batch_size=4)
+    assert {each.name: each.id_count for each in data.schema.features} == {"ad_id": 3, "ad_id_": 2, "type_": 2}
+    (batch,) = epoch_of(data, "train")
+    assert batch.dense[:, 0].tolist() == pytest.approx([0, -np.log(4), np.log(100), 0])
+    assert sorted(np.bincount(batch.ids["ad_id"].values())) == [1, 1, 2]
+    _, losses = fit(DLRM(tables={"categorical": Table(4)}, network=DLRMConfig([4], [4])), data)
+    assert np.isfinite(losses).tolist() == [True]
+
+
+def test_what_cannot_be_split_is_refused():
+    with pytest.raises(UsageError, match=r"Criteo.*DATA=PATH"):
+        ClickLog(batch_size=4).describe()
+    with pytest.raises(UsageError, match="less than 1"):
+        numbered_log(9, val_share=0.5, test_share=0.5)
+    with pytest.raises(UsageError, match="none is left to train on"):
+        numbered_log(2).batch_count("train")
+    with pytest.raises(UsageError, match=r"2 val rows.*3 ranks"):
+        epoch_of(numbered_log(20), "val", ranks=3)
+
+
+def test_every_row_of_the_criteo_sample_is_used_once():
+    path = Path(os.environ.get("RECBENCH_DATA_DIR", ""), "criteo-sample.tsv")
+    if not path.exists():
+        pytest.skip("RECBENCH_DATA_DIR has no criteo-sample.tsv")
+    lines = [line.split("\t") + [""] * 13 for line in path.read_text().splitlines()]
+    data = ClickLog(str(path), log_dense=False, batch_size=64)
+    batches = [batch for split in SPLITS for batch in epoch_of(data, split, ranks=3)]
+    used = np.concatenate([np.column_stack([batch.labels, batch.dense]) for batch in batches])
+    assert (len(used), used[:, 0].sum(), len(data.schema.features)) == (1000, 205, 26)
+    assert sorted(used.tolist()) == sorted([float(field or 0) for field in line[:14]] for line in lines)
+
+
+def test_dlrm_learns_a_known_rule_as_well_as_can_be(device):
+    rows, held_out = 250_000, slice(225_000, None)
+    labels, parts = write_ruled_clicks("clicks.csv", rows)
+    logits = sum(parts.values())
+    best = auc(logits[held_out], labels[held_out])
+    for part in parts.values():  # So a model that misses any one part fails.
+        assert auc((logits - part)[held_out], labels[held_out]) < best - 0.03
+
+    model = DLRM(
+        tables={"categorical": Table(8)},
+        network=DLRMConfig([32], [64, 32]),
+        optimizer=DenseOptimizer(lr=0.003),
+        table_optimizer=TableOptimizer(lr=0.1),
+    )
+    data = ClickLog("clicks.csv", test_share=0, batch_size=1024)
+    trainer, _ = fit(model, data, device, max_epochs=2)
+    reached = trainer.callback_metrics["val/auc"].item()
+    print(f"AUC: {reached:.4f}, and {best:.4f} at best")
+    assert reached == pytest.approx(best, abs=0.01)
+
+
+@pytest.mark.slow
+def test_criteo_reports_its_quality_and_split_on_uneven_ranks():
+    write_ruled_clicks("clicks.csv", 2001)
+    recbench("run", "criteo", "--data=clicks.csv", "--size=small", "--set=trainer.devices=3")
+    (run,) = stored_runs("criteo")
+    assert {"val/auc", "val/ne"} <= run.data.metrics.keys()
+    assert json.loads(artifact(run, "split.json").read_text())["rows"] == {"train": 1601, "val": 200, "test": 200}
+    assert stored_rows(run)["samples"].sum() == 1601
