@@ -28,7 +28,8 @@ def synthetic_config(summary: Summary, scale: float = 1) -> str:
 def _sequences(summary: HistoriesSummary, scale: float) -> dict[str, Any]:
     items = _ids(summary.items, summary.skew, scale)
     arguments = _epoch(summary.users * scale, _SEQUENCES_PER_BATCH)
-    arguments |= {"lengths": _with_nulls(summary.lengths.law), "items": _with_nulls(items)}
+    # With their nulls, which clear the laws of a config that this one is laid over.
+    arguments |= {"lengths": vars(summary.lengths.law), "items": vars(items)}
     return {"class_path": "recbench.data.SyntheticSequences", "init_args": arguments}
 
 
@@ -49,8 +50,3 @@ def _epoch(samples: float, batch_size: int) -> dict[str, Any]:
 
 def _ids(fit: Fit, skew: Skew, scale: float) -> Distribution:
     return fit.law if scale == 1 else fit_ids(skew.scaled(scale))
-
-
-def _with_nulls(law: Distribution) -> dict[str, Any]:
-    """They clear the law of a config that this one is laid over."""
-    return vars(law) | law.settings()

@@ -74,8 +74,7 @@ class Distribution:
 
     def settings(self) -> dict[str, Any]:
         """What a config has to say for it."""
-        settings = vars(self) | {"cumulative": self.cumulative and list(map(list, self.cumulative))}
-        return {name: value for name, value in settings.items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def sample(self, rng: np.random.Generator, size: int) -> np.ndarray:
         if self.family in ("constant", "uniform"):
@@ -172,7 +171,7 @@ class _PowerLaw:
     def weight_to(self, ranks: np.ndarray) -> np.ndarray:
         """Summed over the first ranks, and integrated over the rest."""
         summed = np.minimum(ranks, _RANKS_SUMMED).astype(np.int64)
-        head = self._weight(np.arange(1, _RANKS_SUMMED + 1)).cumsum()
+        head = np.cumsum(self._weight(np.arange(1, _RANKS_SUMMED + 1)))
         return head[summed - 1] + (self._area_to(ranks + 0.5) - self._area_to(summed + 0.5))
 
     def _weight(self, x: np.ndarray | float) -> np.ndarray | float:

@@ -1,7 +1,9 @@
 """Finds the simplest distribution that reproduces a log's lengths, or the skew of its ids."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -64,7 +66,7 @@ def fit_ids(source: Skew) -> Distribution:
         errors = _skew_errors(expected_skew(law, source.events), source)
         if np.abs(errors).max() <= 1:
             return law
-        if (error := np.linalg.norm(errors * _SKEW_WEIGHTS)) < _WORTH_A_PARAMETER * least:
+        if (error := math.hypot(*errors * _SKEW_WEIGHTS)) < _WORTH_A_PARAMETER * least:
             best, least = law, error
     return best
 
@@ -189,7 +191,8 @@ def _solve(
         ftol=1e-3,
     )
     law = build(*(found.x - 1 + lowest))
-    return replace(law, **{name: float(f"{x:.5g}") for name, x in vars(law).items() if isinstance(x, float)})
+    rounded: dict[str, Any] = {name: float(f"{x:.5g}") for name, x in vars(law).items() if isinstance(x, float)}
+    return replace(law, **rounded)
 
 
 def _shares_up_to(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
