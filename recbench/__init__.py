@@ -1,13 +1,17 @@
 """A workbench for the training performance of recommendation models."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
+from recbench.fbgemm_build import StandInFinder
 from recbench.records import report
 
 if TYPE_CHECKING:
     from recbench.monitor.callback import PerfCallback
 
 __all__ = ["PerfCallback", "report"]
+
+sys.meta_path.insert(0, StandInFinder)
 
 
 def __getattr__(name: str) -> Any:

@@ -4,13 +4,13 @@ import os
 import platform
 import re
 import subprocess
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from recbench.fbgemm_build import versions_in_use
 from recbench.records import may_be_secret
 
 _PACKAGES = ("recbench", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "triton", "lightning", "numpy")
@@ -43,7 +43,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
         "platform": platform.platform(),
     }
-    versions = {"python": platform.python_version(), **_package_versions()}
+    versions = {"python": platform.python_version(), **versions_in_use(_PACKAGES)}
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         hardware |= {"gpu": gpu.name, "gpu_memory_gib": round(gpu.total_memory / 2**30, 1)}
@@ -61,10 +61,6 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
             if _AFFECTS_SPEED.match(name) and not may_be_secret(name, value)
         },
     }
-
-
-def _package_versions() -> dict[str, str]:
-    return {name: found.version for name in _PACKAGES for found in list(metadata.distributions(name=name))[:1]}
 
 
 def _cpu_name() -> str:
