@@ -12,7 +12,7 @@ FBGEMM_cuda := fbgemm-gpu==1.8.0
 # The recipe reads these from the environment, so that a path may hold spaces and quotes.
 export NAME DATA
 
-.PHONY: experiment ui test test-slow lint setup
+.PHONY: experiment ui test test-slow test-install lint setup
 
 experiment: $(INSTALLED)
 	@$(BIN)/recbench run "$$NAME" $${DATA:+--data "$$DATA"} $(ARGS)
@@ -25,6 +25,9 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-install: $(INSTALLED)
+	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from recbench.errors import UsageError
+from recbench.tracking.credentials import hide_in_output
 
 _DEFAULT_PORT = 5000
 _SELECTING = (
@@ -44,6 +45,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_plan(commands)
     _add_describe(commands)
     commands.add_parser("list", help="list the experiments")
+    doctor = commands.add_parser("doctor", help="check the installation and the store", allow_abbrev=False)
+    doctor.add_argument("--fetch", action="store_true", help="first fetch FBGEMM's CPU build, if it is needed")
     ui = commands.add_parser("ui", help="start the MLflow UI on this machine", allow_abbrev=False)
     ui.add_argument("--port", type=int, default=_DEFAULT_PORT, help="default: %(default)s")
     for name, summary in _LIGHTNING_COMMANDS.items():
@@ -137,6 +140,7 @@ def _add_describe(commands: "argparse._SubParsersAction") -> None:
 def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot show is no reason to fail.
+    hide_in_output()
     sys.path.append(str(Path.cwd()))  # So that a `class_path` can name a module in the working directory.
     try:
         if sys.argv[1:2] and sys.argv[1] in _LIGHTNING_COMMANDS:

@@ -18,6 +18,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from recbench.errors import UsageError
+from recbench.tracking.credentials import hide
 from recbench.tracking.ranks.failures import Failure, stopped_by
 from recbench.tracking.ranks.probe import answer_file, doorbell, failure_file
 from recbench.tracking.spool import Spool
@@ -37,7 +38,7 @@ def hang_timeout(trainer: Trainer) -> float | None:
 def note_failure(spool: Spool, rank: int, error: BaseException) -> None:
     """Only the first counts: cleaning up after it may fail too."""
     if not (path := failure_file(spool, rank)).exists():
-        _write(path, asdict(_describe(error, rank)))
+        _write(path, hide(asdict(_describe(error, rank))))
 
 
 def answer_questions(spool: Spool, rank: int) -> None:

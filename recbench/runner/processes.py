@@ -18,6 +18,7 @@ from recbench.runner import server
 from recbench.runner.needs import Resources
 from recbench.runner.overrides import Config
 from recbench.tracking.spool import Spool
+from recbench.user_cache import cache_dir
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,9 @@ class Build:
         changes = dict(self.env)
         if first := changes.get("PYTHONPATH"):
             changes["PYTHONPATH"] = os.pathsep.join(filter(None, [first, os.environ.get("PYTHONPATH")]))
+        cache = {"RECBENCH_CACHE_DIR": str(cache_dir())}  # The same one, whatever its working directory or HOME.
         # A process that has asked the CUDA driver anything cannot fork children that use it.
-        variables = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **changes}
+        variables = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **cache, **changes}
         return {name: value for name, value in variables.items() if value is not None}
 
 

@@ -131,6 +131,8 @@ def _train(runner: Connection, worker: Any, config_file: str, spool: str, ranks:
     finally:
         # A rank that waits for another never reaches its signal handler.
         _stop(processes, _SECONDS_TO_STOP if ranks[0]["WORLD_SIZE"] == "1" else _SECONDS_TO_STOP_SEVERAL)
+        if hasattr(worker, "after_training"):  # An older build's has none.
+            worker.after_training(arguments[1])
 
 
 def _stop(processes: list[multiprocessing.process.BaseProcess], seconds: float = _SECONDS_TO_STOP) -> None:

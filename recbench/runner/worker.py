@@ -12,6 +12,7 @@ from recbench.errors import UsageError
 from recbench.parallel.cluster import Cluster
 from recbench.runner.overrides import merge
 from recbench.runner.yaml_file import read_yaml
+from recbench.tracking.credentials import hide_in_logs, hide_in_output
 from recbench.tracking.spool import Spool
 
 _PACKAGE = Path(__file__).parents[1]
@@ -83,6 +84,7 @@ def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> 
     os.environ.update(launch_variables)
     rank = int(launch_variables["RANK"])
     _send_output_to(spool.log_file(rank))
+    hide_in_output()
     answer_questions(spool, rank)
     try:
         RecCLI(["fit", f"--config={config_file}"], spool)
@@ -92,6 +94,11 @@ def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> 
             raise
         print(error, file=sys.stderr)
         sys.exit(2)
+
+
+def after_training(spool: Spool) -> None:
+    """In the server, which knows the variant's own variables, and outlives a runner that is killed."""
+    hide_in_logs(spool.artifacts)
 
 
 def _send_output_to(path: Path) -> None:

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
-from urllib.parse import urlsplit
 
 from mlflow import MlflowException
-from mlflow.utils.file_utils import local_file_uri_to_path
 
 from recbench.errors import UsageError
+from recbench.tracking.credentials import hide
 from recbench.tracking.location import sqlite_file, without_credentials
+from recbench.tracking.relocation import local_path
 from recbench.tracking.run import Artifacts, Folder, Run
 from recbench.tracking.store import Store
 
@@ -55,12 +55,13 @@ class Catalog:
     def _convert(self, run: Any, experiment: str) -> Run:
         info, data = run.info, run.data
         artifacts: Artifacts
-        if urlsplit(info.artifact_uri).scheme in ("", "file"):
-            artifacts = Folder(Path(local_file_uri_to_path(info.artifact_uri)))
+        if folder := local_path(info.artifact_uri):
+            artifacts = Folder(folder)
         else:
             artifacts = _Remote(self.store, info.run_id, Path(self._downloads.name, info.run_id))
         name, started = info.run_name or info.run_id, (info.start_time or 0) / 1000
-        return Run(info.run_id, experiment, name, artifacts, info.status, started, data.params, data.tags, data.metrics)
+        params, tags = hide([data.params, data.tags], self.store.uri)  # A user's own logger may have stored some.
+        return Run(info.run_id, experiment, name, artifacts, info.status, started, params, tags, data.metrics)
 
 
 class _Remote:
@@ -100,5 +101,4 @@ def _reading(store: Store) -> Iterator[None]:
     try:
         yield
     except (MlflowException, OSError) as error:
-        shown = without_credentials(store.uri)
-        raise UsageError(f"Cannot read from {shown}: {str(error).replace(store.uri.rstrip('/'), shown)}") from None
+        raise UsageError(f"Cannot read from {without_credentials(store.uri)}: {hide(str(error), store.uri)}") from None

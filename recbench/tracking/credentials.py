@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -28,9 +29,9 @@ _SHORTEST, _SHORTEST_WITHIN_WORDS, _SHORTEST_TOKEN_AS_USER = 6, 12, 16
 _ORDINARY = re.compile(r"recbench|mlflow|postgres(ql)?|password|secret|default|enabled|disabled|[\d.]{1,11}", re.I)
 
 
-def without_credentials(uri: str) -> str:
-    """A store's URI, fit to be shown. The whole query goes, as any name there may stand for a token."""
-    return uri if uri.startswith(("sqlite:", "file:")) else _USER.sub("", uri).partition("?")[0]
+def without_users(text: str) -> str:
+    """With `user:password@` taken out of its URLs."""
+    return _USER.sub("", text)
 
 
 def hide(content: Content, uri: str = "") -> Content:
@@ -48,12 +49,22 @@ def hide_in_stream(stream: TextIO, uri: str = "") -> None:
             return len(text)
 
         filtered.unfiltered = write  # type: ignore[attr-defined]
-        stream.write = filtered  # type: ignore[method-assign, assignment]
+        stream.write = filtered  # type: ignore[method-assign]
 
 
-def hide_in_log(path: Path) -> None:
-    """For what native code and child processes wrote. No byte changes its place, as another may be reading on."""
-    hidden = _hider("")
+def hide_in_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        hide_in_stream(stream)
+
+
+def hide_in_logs(folder: Path) -> None:
+    """For what native code and child processes wrote, past Python's streams."""
+    for path in folder.glob("*.log"):
+        _overwrite(path, _hider(""))
+
+
+def _overwrite(path: Path, hidden: Callable[[str], str]) -> None:
+    """Each line keeps its place and length, as another process may be reading on."""
     with suppress(FileNotFoundError), path.open("r+b") as log:
         while line := log.readline():
             clean = hidden(line.decode(errors="surrogateescape")).encode(errors="surrogateescape")
@@ -77,8 +88,7 @@ def _hider(uri: str) -> Callable[[str], str]:
     known = _known_secrets((*os.environ.items(), ("URI", uri)))
 
     def hidden(text: str) -> str:
-        if "://" in text:
-            text = _USER.sub("", text)
+        text = without_users(text)
         if known:
             text = known.sub(HIDDEN, text)
         return _SETTING.sub(_hide_setting, text) if "=" in text else text

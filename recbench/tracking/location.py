@@ -1,8 +1,10 @@
 """Where the store and the spools are."""
 
 import os
+import re
 from pathlib import Path
-from urllib.parse import urlsplit
+
+from recbench.tracking.credentials import without_users
 
 _SQLITE = "sqlite:///"
 
@@ -12,16 +14,20 @@ def tracking_uri() -> str:
 
 
 def sqlite_file(uri: str) -> Path | None:
-    return Path(uri.removeprefix(_SQLITE)).absolute() if uri.startswith(_SQLITE) else None
+    return Path(uri.removeprefix(_SQLITE).partition("?")[0]).absolute() if uri.startswith(_SQLITE) else None
 
 
 def is_server(uri: str) -> bool:
-    return urlsplit(uri).scheme in ("http", "https")
+    return uri.lower().startswith(("http://", "https://"))
+
+
+def is_database(uri: str) -> bool:
+    return bool(re.match(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://", uri))
 
 
 def without_credentials(uri: str) -> str:
-    credentials, at, _ = urlsplit(uri).netloc.rpartition("@")
-    return uri.replace(credentials + at, "", 1)
+    """The whole query goes, as any name there may stand for a token."""
+    return uri if uri.startswith((_SQLITE, "file:")) else without_users(uri).partition("?")[0]
 
 
 def spool_root(uri: str) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from mlflow import MlflowException
 
 from recbench.errors import UsageError
-from recbench.tracking.location import without_credentials
+from recbench.tracking.credentials import hide
 from recbench.tracking.store import Store
 
 REPORT_ARTIFACT = "report.html"
@@ -26,9 +26,9 @@ def publish(store: Store, run_ids: Iterable[str], page: str, table: str) -> None
         described = experiment.tags.get(_DESCRIPTION, "")
         own = re.sub(f"{_START}.*?{_END}", "", described, flags=re.DOTALL).strip()
         link = f"[Open the report](#{report_route(experiment.experiment_id, run_id)})"
-        client.set_experiment_tag(experiment.experiment_id, _DESCRIPTION, _describe(own, table, link))
+        store.tag_experiment(experiment.experiment_id, _DESCRIPTION, _describe(own, table, link))
     except (MlflowException, OSError) as error:
-        cause = str(error).replace(store.uri.rstrip("/"), without_credentials(store.uri))
+        cause = hide(str(error), store.uri)
         raise UsageError(f"The runs are stored, but their report could not be: {cause}") from None
 
 

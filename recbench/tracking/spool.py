@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from recbench.errors import UsageError
 from recbench.records import FORMAT_VERSION, RunRecord, Status
+from recbench.tracking.credentials import hide
 from recbench.tracking.disk import explaining_full_disk, write_whole
 from recbench.tracking.location import spool_root, sqlite_file, without_credentials
 from recbench.tracking.locks import Lock, is_held
@@ -117,7 +118,7 @@ class Spool:
         store = _store_name(tracking_uri)
         if (database := sqlite_file(tracking_uri)) and spool_root(tracking_uri) == self.path.parent:
             store = database.name  # The two move together.
-        write_whole(self.path / "address.json", json.dumps({"store": store, "tags": tags or {}}))
+        write_whole(self.path / "address.json", json.dumps({"store": store, "tags": hide(tags or {})}))
 
     def store(self) -> str | None:
         """The URI that it is meant for, without credentials."""
@@ -133,7 +134,7 @@ class Spool:
         return self._address().get("tags", {})
 
     def write_record(self, record: RunRecord) -> None:
-        write_whole(self.record_file, json.dumps(asdict(record)))
+        write_whole(self.record_file, json.dumps(asdict(record) | hide({"params": record.params, "tags": record.tags})))
 
     def read_record(self) -> RunRecord:
         try:
@@ -152,7 +153,7 @@ class Spool:
         self.write_record(record)
 
     def write_json(self, name: str, content: Any) -> None:
-        write_whole(self.artifacts / f"{name}.json", json.dumps(content, indent=2))
+        write_whole(self.artifacts / f"{name}.json", json.dumps(hide(content), indent=2))
 
     def add_metrics(self, metrics: dict[str, float], step: int) -> None:
         """Metrics that belong to no step row, such as validation's."""

@@ -1,8 +1,11 @@
 """Opens the MLflow store and its experiments."""
 
+import hashlib
 import json
 import logging
 import os
+import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -11,7 +14,10 @@ from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 
 from recbench.errors import UsageError
-from recbench.tracking.location import sqlite_file, without_credentials
+from recbench.tracking.credentials import hide, hide_in_stream
+from recbench.tracking.location import is_database, sqlite_file, without_credentials
+from recbench.tracking.relocation import ARTIFACTS_FOLDER, as_location, settle
+from recbench.tracking.schema import bring_up_to_date
 
 VIEW_NAME = "recbench"
 _RUN_LIST_METRICS = (
@@ -30,9 +36,13 @@ class Store:
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        hide_in_stream(sys.stderr, uri)  # MLflow's errors and warnings quote the URI.
         with self._exclusively():
+            if is_database(uri):
+                bring_up_to_date(uri)
             self.client = MlflowClient(uri)
-            self.client.search_experiments(max_results=1)  # The first query creates the tables.
+            self.client.search_experiments(max_results=1)  # Only a query shows that the store is there.
+            self._folder = settle(self._database) if self._database else None
 
     def experiment_id(self, name: str) -> str:
         """Creates the experiment if need be."""
@@ -43,7 +53,7 @@ class Store:
             if experiment:
                 self._free_name(experiment.experiment_id, name)
             # Beside the database. MLflow would put them under whatever the working directory is.
-            artifacts = str(self._database.parent / "artifacts") if self._database else None
+            artifacts = as_location(self._folder / ARTIFACTS_FOLDER) if self._folder else None
             try:
                 return self.client.create_experiment(name, artifacts)
             except MlflowException:
@@ -62,7 +72,16 @@ class Store:
             "orderByKey": "attributes.start_time",
             "orderByAsc": False,
         }
-        self.client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{VIEW_NAME}", json.dumps(view))
+        self.tag_experiment(experiment_id, f"mlflow.sharedViewState.{VIEW_NAME}", json.dumps(view))
+
+    def tag_experiment(self, experiment_id: str, key: str, value: str) -> None:
+        """Of two processes that add the same tag at once, MLflow refuses one, which then only has to change it."""
+        try:
+            self.client.set_experiment_tag(experiment_id, key, value)
+        except MlflowException as error:
+            if error.error_code != "BAD_REQUEST":
+                raise
+            self.client.set_experiment_tag(experiment_id, key, value)
 
     def _free_name(self, experiment_id: str, name: str) -> None:
         """A deleted experiment keeps its name in the bin, and can only be renamed outside it."""
@@ -72,16 +91,23 @@ class Store:
 
     @contextmanager
     def _exclusively(self) -> Iterator[None]:
-        """Processes that create one SQLite store at the same time leave it unopenable."""
+        """Processes that create one database at the same time leave it unopenable."""
         try:
             if self._database:
                 _make_folder(self._database.parent)
-            with FileLock(f"{self._database}.lock") if self._database else nullcontext():
+            with FileLock(self._lock_file()) if is_database(self.uri) else nullcontext():
                 yield
+        except UsageError:
+            raise
         except Exception as error:  # Each kind of store raises its own.
-            shown = without_credentials(self.uri)
-            cause = str(error).replace(self.uri, shown)
+            shown, cause = without_credentials(self.uri), hide(str(error), self.uri)
             raise UsageError(f"Cannot use the MLflow store {shown}. Check MLFLOW_TRACKING_URI. {cause}") from None
+
+    def _lock_file(self) -> Path:
+        if self._database:
+            return Path(f"{self._database}.lock")
+        name = hashlib.sha256(without_credentials(self.uri).encode()).hexdigest()[:16]
+        return Path(tempfile.gettempdir(), f"recbench-{os.getuid()}-{name}.lock")
 
 
 def _make_folder(folder: Path) -> None:

@@ -51,7 +51,7 @@ def _check_hardware(trainer: Trainer) -> None:
     if device == "cuda" and any(metadata.distributions(name="fbgemm-gpu-cpu")):
         raise UsageError(
             "This run is on a GPU, but FBGEMM's CPU build is installed. "
-            "Run `make setup BUILD=cuda`, or set trainer.accelerator to cpu."
+            "`recbench doctor` gives the command that swaps it. Or set trainer.accelerator to cpu."
         )
     strategy.check()
 

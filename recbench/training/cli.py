@@ -19,6 +19,7 @@ from recbench.monitor.callback import PerfCallback
 from recbench.parallel.cluster import Cluster, show_lightning
 from recbench.parallel.launch import RankStrategy
 from recbench.parallel.meeting import Meeting
+from recbench.tracking.credentials import hide
 from recbench.tracking.ranks.link import node_timeout
 from recbench.tracking.spool import Spool
 from recbench.training import checkpoint
@@ -104,7 +105,8 @@ class RecCLI(LightningCLI):
             callbacks = [*callbacks, self._get(self.config_init, "perf")]
         for callback in callbacks:
             if isinstance(callback, PerfCallback):
-                callback.config_yaml = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
+                config = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
+                callback.config_yaml = hide(config)
                 callback.borrowed_spool, callback.ends_failed_job = self._spool, self._ends_failed_job
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
