@@ -1,4 +1,4 @@
-description: HSTU retrieval on real interactions, with HR@10 and NDCG@10. Give the file with DATA=PATH.
+description: HSTU retrieval on real interactions, with HR@10 and NDCG@10. On DATA=PATH, or else downloads MovieLens 100K.
 repeats: 1
 
 # The settings were chosen on each user's second-last item (holdout: leave_two_out), not on the one reported.
@@ -16,7 +16,7 @@ base:
       table_optimizer: {name: rowwise_adagrad, lr: 0.05}
   data:
     class_path: recbench.data.InteractionLog
-    init_args: {batch_size: 64, max_items: 200, holdout: leave_last_out}
+    init_args: {batch_size: 64, max_items: 200, holdout: leave_last_out, download: movielens-100k}
 
 variants:
   hstu: {}

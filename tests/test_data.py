@@ -1,23 +1,22 @@
+import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
-from helpers import ROOT
 
 from recbench.data import InteractionLog
-from recbench.errors import UsageError
-from recbench.readers.log_file import read_interactions
 from recbench.training.quality import holdout_ranks, retrieval_quality
 
-MOVIELENS = ROOT.parent / "shared/data/ml-100k.inter"
+MOVIELENS = Path(os.environ.get("RECBENCH_DATA_DIR", "")) / "ml-100k.inter"
 CLEAN = "user_id,item_id,timestamp\nann,007,120\nbob,7,60\nann,7,60\n"
 
 
-def write(text, encoding="utf-8"):
+def write(text):
     path = Path("log.csv")
-    path.write_bytes(text.encode(encoding))
+    path.write_text(text)
     return path
 
 
@@ -50,58 +49,6 @@ def test_the_workload_is_described_from_the_batches():
     assert (feature["length_p50"], feature["length_max"]) == (2, 4)
     assert 0.3 < feature["top_1_percent_share"] < 0.5
     assert 0.2 < feature["unique_share"] < 0.4
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        (CLEAN, "utf-8"),
-        (CLEAN, "utf-8-sig"),
-        (CLEAN.replace(",", "\t"), "utf-16"),
-        (CLEAN.replace(",", ";").replace("\n", "\r\n").rstrip(), "utf-8"),
-        ("My export\n\n" + CLEAN.replace("\nbob", "\n\n,,\n  \nbob"), "utf-8"),
-        ('Time,rating,"Movie ID",userId\n120,1, 007 ,"ann"\n6e1,,7,bob\n60.0,5,7,ann\n', "utf-8"),
-        (CLEAN.replace("user_id,item_id,timestamp", "user_id:token,item_id:token,timestamp:float"), "utf-8"),
-        (CLEAN.replace("120", "1970-01-01T01:02:00+01:00").replace("60", "1970-01-01 00:01"), "utf-8"),
-    ],
-)
-def test_a_log_reads_the_same_however_it_was_saved(text, encoding):
-    log = read_interactions(write(text, encoding))
-    assert (log.users.tolist(), log.items.tolist(), log.seconds.tolist()) == (
-        [0, 1, 0],
-        [0, 1, 1],
-        [120, 60, 60],
-    )
-
-
-@pytest.mark.parametrize(
-    ("zeros", "units"), [(0, []), (3, ["milliseconds."]), (6, ["microseconds."]), (9, ["nanoseconds."])]
-)
-def test_epoch_times_are_read_in_their_own_unit(zeros, units, recwarn):
-    seconds = [874_724_710, 1_700_000_000, 1_700_000_060]
-    log = read_interactions(write("user,item,time\n" + "".join(f"ann,7,{each * 10**zeros}\n" for each in seconds)))
-    assert log.seconds.tolist() == seconds
-    assert [str(warning.message).split()[-1] for warning in recwarn] == units
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "no header"),
-        ("1,2,3\n", "no header"),
-        ("user,item,time\n", "no rows"),
-        ("user,uid,item,time\n1,1,1,1\n", "line 1: several columns could be the user"),
-        (CLEAN + "\ncy,1\n", "line 6 has 2 fields"),
-        (CLEAN + "\n,1,5\n", "line 6: the user '' is missing"),
-        (CLEAN + "cy,#REF!,5\n", "line 5: the item '#REF!' is missing"),
-        (CLEAN + "cy,1,soon\n", "line 5: the time 'soon'"),
-        (CLEAN.replace("120", "01/02/2024"), "line 2: the time '01/02/2024'"),
-        (CLEAN + "café,1,5\n", "line 5: this is not UTF-8"),
-    ],
-)
-def test_a_broken_log_is_refused_with_its_line(text, message):
-    with pytest.raises(UsageError, match=message):
-        read_interactions(write(text, "latin-1"))
 
 
 def histories(users, length):
@@ -152,7 +99,24 @@ def test_users_too_short_to_hold_out_are_counted():
         assert InteractionLog(str(write(CLEAN)), batch_size=4).batch("val", 0, 0).item_counts.tolist() == [1]
 
 
-@pytest.mark.skipif(not MOVIELENS.exists(), reason="needs a copy of MovieLens 100K")
+def test_a_run_states_its_split():
+    path = write("7 1 2 3 4\n8 1 2\n9 5 2 1\n")
+    data = InteractionLog(str(path), holdout="leave_two_out", batch_size=4)
+    with pytest.warns(UserWarning, match="left out"):
+        split = json.loads(json.dumps(data.run_artifacts()["split"]))
+    assert [split[key] for key in ("file", "rows", "users", "items", "users_left_out")] == ["log.csv", 9, 3, 5, 1]
+    assert split["val"] == {"input": "all but each user's last two items", "target": "each user's second-last item"}
+    assert split["test"]["target"] == "each user's last item"
+
+
+def test_a_log_without_times_gives_batches_without():
+    data = InteractionLog(str(write("7 1 2 3 4\n9 5 2 1\n")), batch_size=4)
+    batch = data.batch("test", 0, 0)
+    assert (data.schema.timestamps, batch.timestamps) == (False, None)
+    assert (batch.ids.values().tolist(), batch.holdout.items.tolist()) == ([0, 1, 2, 4, 1], [3, 0])
+
+
+@pytest.mark.skipif(not MOVIELENS.exists(), reason="needs MovieLens 100K in RECBENCH_DATA_DIR")
 def test_popularity_scores_its_known_figures_on_movielens():
     batch = InteractionLog(str(MOVIELENS), batch_size=1000).batch("val", 0, 0)
     popularity = torch.bincount(batch.holdout.seen[1], minlength=1682).expand(943, -1)

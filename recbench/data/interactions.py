@@ -14,7 +14,7 @@ from recbench.data.module import RecData, Split
 from recbench.data.samples import ranges
 from recbench.data.schema import ITEM, Feature, SequenceSchema
 from recbench.errors import UsageError, require_at_least
-from recbench.readers import Histories, InteractionColumns, read_interactions
+from recbench.readers import Histories, InteractionColumns, movielens, read_interactions
 
 # How many of each user's last items a split's input lacks. The first of them is what it is judged on.
 _HELD_OUT = {
@@ -30,6 +30,7 @@ class InteractionLog(RecData):
         max_items: int = 200,
         holdout: Literal["leave_last_out", "leave_two_out"] = "leave_last_out",
         columns: InteractionColumns | None = None,
+        download: str | None = None,
         **kwargs: Any,
     ) -> None:
         """One sequence for each user, shuffled each epoch, and split across ranks without overlap.
@@ -40,10 +41,14 @@ class InteractionLog(RecData):
             holdout: `leave_last_out` validates and tests on each user's last item. `leave_two_out`
                 validates on the one before it, and trains on neither.
             columns: The names of the user, item and time columns, where they are not common ones.
+            download: The data set to fetch if there is no `path`, such as `movielens-100k` or `movielens-1m`.
         """
         super().__init__(**kwargs)
         require_at_least(2, max_items=max_items)
+        if download is not None:
+            movielens.require_known(download)
         self.path = path
+        self.download = download
         self.max_items = max_items
         self.holdout = holdout
         self.columns = columns
@@ -86,14 +91,40 @@ class InteractionLog(RecData):
             holdout=holdout,
         )
 
+    def run_artifacts(self) -> dict[str, Any]:
+        histories, users = self._histories, len(self._histories.offsets) - 1
+        judged_on = {1: "each user's last item", 2: "each user's second-last item"}
+        unseen = {1: "each user's last item", 2: "each user's last two items"}
+        split = {
+            "file": self._file.name,
+            "layout": histories.layout,
+            "order": "the file's" if histories.seconds is None else "by time, and then the file's",
+            "rows": len(histories.items),
+            "users": users,
+            "items": histories.item_count,
+            "users_left_out": users - len(self._users),
+            "holdout": self.holdout,
+            "max_items": self.max_items,
+            "train": {"input": f"all but {unseen[self.held_out['train']]}"},
+        }
+        for name in ("val", "test"):
+            split[name] = {"input": f"all but {unseen[self.held_out[name]]}", "target": judged_on[self.held_out[name]]}
+        return super().run_artifacts() | {"split": split}
+
     @cached_property
-    def _histories(self) -> Histories:
-        if self.path is None:
+    def _file(self) -> Path:
+        if self.path is not None:
+            return Path(self.path).expanduser()
+        if self.download is None:
             raise UsageError(
                 "This run trains on a file of (user, item, time) rows, and none was given. "
                 "Pass DATA=PATH to make, or --data PATH to recbench, or set data.path."
             )
-        return read_interactions(Path(self.path).expanduser(), self.columns)
+        return movielens.fetch(self.download)
+
+    @cached_property
+    def _histories(self) -> Histories:
+        return read_interactions(self._file, self.columns)
 
     @cached_property
     def _users(self) -> np.ndarray:
@@ -101,8 +132,8 @@ class InteractionLog(RecData):
         needed = self.held_out["train"] + 1
         usable = np.diff(self._histories.offsets) >= needed
         if not usable.any():
-            raise UsageError(f"No user in {self.path} has the {needed} interactions that a holdout needs.")
+            raise UsageError(f"No user in {self._file} has the {needed} interactions that a holdout needs.")
         if not usable.all():
-            message = f"{(~usable).sum()} users in {self.path} have under {needed} interactions and are left out."
+            message = f"{(~usable).sum()} users in {self._file} have under {needed} interactions and are left out."
             warnings.warn(message, stacklevel=1)
         return np.flatnonzero(usable)

@@ -1,49 +1,47 @@
-"""From a path to a log."""
+"""From a path to a log: recognise the layout, convert it unless the cache has it, and warn of what was assumed."""
 
-import re
+import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
-import numpy as np
-import pandas as pd
-
-from recbench.errors import UsageError
-from recbench.readers import log_file
-from recbench.readers.columns import ClickColumns, InteractionColumns
+from recbench.readers.cache import ArrayWriter, Fields, cached
+from recbench.readers.clicks import convert_clicks
+from recbench.readers.columns import INTERACTION_PARTS, ClickColumns, Columns, InteractionColumns, candidates
+from recbench.readers.histories import convert_histories
+from recbench.readers.layouts import recognise
 from recbench.readers.logs import Clicks, Histories
+from recbench.readers.source import find_source
+from recbench.readers.table import Table
+
+_Columns = TypeVar("_Columns", InteractionColumns, ClickColumns)
 
 
 def read_interactions(path: Path, columns: InteractionColumns | None = None) -> Histories:
-    if re.fullmatch(r"\d+( \d+)+\s*", _first_line(path)):
-        lines = [line.split()[1:] for line in path.read_text().splitlines()]
-        items, known = pd.factorize(np.concatenate(lines))
-        offsets = np.cumsum([0, *map(len, lines)])
-        return Histories(items.astype(np.int32), None, offsets, len(known), "a line of items for each user")
-    log = log_file.read_interactions(path)
-    order = np.lexsort((log.seconds, log.users))
-    offsets = np.concatenate([[0], np.bincount(log.users).cumsum()])
-    items = log.items[order].astype(np.int32)
-    return Histories(items, log.seconds[order].astype(np.int64), offsets, int(items.max()) + 1, "delimited text")
+    return Histories(**_read(path, columns or InteractionColumns(), convert_histories))
 
 
 def read_clicks(path: Path, columns: ClickColumns | None = None) -> Clicks:
-    dense, categorical = (tuple(f"{kind}{n + 1}" for n in range(count)) for kind, count in (("I", 13), ("C", 26)))
-    table = pd.read_csv(path, sep="\t", names=["label", *dense, *categorical], dtype=dict.fromkeys(categorical, str))
-    codes = np.stack([pd.factorize(table[name], use_na_sentinel=False)[0] for name in categorical], axis=1)
-    counts = tuple((codes.max(axis=0) + 1).tolist())
-    labels, values = table["label"].to_numpy(np.uint8), table[list(dense)].to_numpy(np.float32)
-    return Clicks(labels, values, codes.astype(np.int32), dense, categorical, counts, "Criteo's TSV")
+    return Clicks(**_read(path, columns or ClickColumns(), convert_clicks))
 
 
-def read_any(path: Path, columns: InteractionColumns | ClickColumns | None = None) -> Histories | Clicks:
-    """The kind of log that `columns` is for, or else the kind that the file looks like."""
-    if isinstance(columns, ClickColumns) or (columns is None and _first_line(path).count("\t") > 13):
-        return read_clicks(path, columns)
-    return read_interactions(path, columns)
+def read_any(path: Path, columns: Columns | None = None) -> Histories | Clicks:
+    """The kind that `columns` is for. Without them, clicks if the file has labels and lacks a user, item or time."""
+    if columns is None:
+        names = recognise(find_source(path), None).names
+        has_histories = all(candidates(names, part) for part in INTERACTION_PARTS)
+        columns = ClickColumns() if candidates(names, "label") and not has_histories else InteractionColumns()
+    return read_clicks(path, columns) if isinstance(columns, ClickColumns) else read_interactions(path, columns)
 
 
-def _first_line(path: Path) -> str:
-    try:
-        with path.open(errors="replace") as file:
-            return file.readline()
-    except OSError as error:
-        raise UsageError(f"Cannot read the data file {path}: {error.strerror}. Check DATA or --data.") from None
+def _read(path: Path, columns: _Columns, convert: Callable[[Table, _Columns, ArrayWriter], Fields]) -> dict[str, Any]:
+    source = find_source(path)
+
+    def recognise_and_convert(arrays: ArrayWriter) -> Fields:
+        table = recognise(source, columns)
+        return convert(table, columns, arrays) | {"layout": table.layout, "notes": table.notes}
+
+    fields = cached(source, repr(columns), recognise_and_convert)
+    for note in fields.pop("notes"):
+        warnings.warn(f"{source}: {note}", stacklevel=1)
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

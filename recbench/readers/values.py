@@ -1,0 +1,102 @@
+"""From cells to ids, numbers and labels. A cell that is none of these is refused, with its line."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recbench.readers.table import Cells
+
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_NO_VALUE = ["", "NaN", "nan", "NULL", "null", "None", "NA", "N/A", "n/a", "<NA>", "NaT", r"\N", "#N/A"]
+_SPREADSHEET_ERRORS = ["#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"]
+_LABELS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
+_FEWEST_IDS_NUMBERED_AT_ONCE = 2**19
+
+
+class Numbering:
+    """Numbers a stream of ids from 0, as they first appear, and holds little more than the distinct ones."""
+
+    def __init__(self, write: Callable[[np.ndarray], object]) -> None:
+        self._write = write
+        self._waiting: list[pa.Array] = []  # The distinct ids so far come first, and so keep their numbers.
+        self._count = 0
+
+    def add(self, ids: pa.Array) -> None:
+        self._waiting.append(ids.cast(pa.large_string()) if is_text(ids) else ids)
+        # Each round hashes the known ids again. Waiting for twice as many new ones keeps the whole linear.
+        if sum(map(len, self._waiting)) >= max(_FEWEST_IDS_NUMBERED_AT_ONCE, 3 * self._count):
+            self.flush()
+
+    def flush(self) -> int:
+        """Writes the numbers of the ids that wait, and returns how many distinct ids there have been."""
+        encoded = pa.chunked_array(self._waiting).dictionary_encode(null_encoding="encode")
+        for chunk in encoded.chunks[1 if self._count else 0 :]:
+            self._write(chunk.indices.to_numpy())
+        self._waiting = [encoded.chunks[-1].dictionary]
+        self._count = len(self._waiting[0])
+        return self._count
+
+
+def is_text(values: pa.Array) -> bool:
+    return bool(values.type == pa.string())
+
+
+def is_missing(values: pa.Array) -> pa.Array:
+    return pc.is_in(values, pa.array(_NO_VALUE)) if is_text(values) else values.is_null(nan_is_null=True)
+
+
+def refuse_missing(cells: Cells, what: str) -> None:
+    """As ids, these would merge unrelated rows into one user or item."""
+    values = cells.values
+    is_absent = pc.is_in(values, pa.array(_NO_VALUE + _SPREADSHEET_ERRORS)) if is_text(values) else is_missing(values)
+    cells.refuse_first(is_absent, what, "is missing. Fill it in, or remove the row")
+
+
+def ids(cells: Cells, what: str) -> pa.Array:
+    refuse_missing(cells, what)
+    values = cells.values
+    if is_text(values) and (np.frombuffer(values.buffers()[2], np.uint8) == ord(".")).any():
+        is_rounded = pc.match_substring_regex(values, r"^\d\.\d+E\+\d+$")
+        cells.refuse_first(is_rounded, what, "was rounded by a spreadsheet. Export the column as text")
+        has_zero = pc.ends_with(values, ".0")  # As a column of integers is written once it has held a NaN.
+        if has_zero.true_count:
+            whole = pc.utf8_slice_codeunits(values, 0, -2)
+            return pc.if_else(pc.and_(has_zero, pc.ascii_is_decimal(whole)), whole, values)
+    return values
+
+
+def as_floats(values: pa.Array) -> np.ndarray:
+    """NaN for what is not a number."""
+    try:
+        floats = values.cast(pa.float64(), safe=False)
+    except pa.ArrowInvalid:
+        floats = pc.if_else(pc.match_substring_regex(values, NUMBER), values, None).cast(pa.float64())
+    except pa.ArrowNotImplementedError:
+        return np.full(len(values), np.nan)
+    return floats.to_numpy(zero_copy_only=False)
+
+
+def dense_values(cells: Cells, name: str) -> np.ndarray:
+    """NaN where one is missing."""
+    is_absent = is_missing(cells.values)
+    floats = as_floats(pc.if_else(is_absent, None, cells.values))
+    cells.refuse_first(
+        ~(np.abs(floats) <= np.finfo(np.float32).max) & ~np.asarray(is_absent),
+        f"the dense column {name!r} has",
+        "for a number. Write one such as 1234.5, leave it empty, or list the column in data.columns.categorical",
+    )
+    return floats.astype(np.float32)
+
+
+def labels(cells: Cells) -> np.ndarray:
+    if is_text(cells.values):
+        found = pc.index_in(pc.ascii_lower(cells.values), pa.array(list(_LABELS)))
+        values = as_floats(pa.array(list(_LABELS.values())).take(found))
+        if found.null_count:
+            values = np.where(np.isnan(values), as_floats(cells.values), values)
+    else:
+        values = as_floats(cells.values)
+    cells.refuse_first((values != 0) & (values != 1), "the label", "is neither 0 nor 1. Mend or remove the row")
+    return values.astype(np.uint8)
