@@ -20,6 +20,7 @@ base:
 small:
   trainer: {accelerator: cpu}
   model.network: {bottom: [64], top: [128, 64]}
+  model.optimizer.lr: 0.005
   data: {batch_size: 128, workers: 0, max_ids: 100000}
 
 variants:

@@ -87,7 +87,8 @@ def test_a_grid_expands_every_variant():
         ("variants: {a: {sizes: full}}", "variants.a.sizes must be a list"),
         ("variants: {a: {small: 3}}", "variants.a.small must be a mapping"),
         ("grid: {x: 3}", "grid.x must be a list"),
-        ("base:\n\ttrainer: {}", "line 2"),
+        ("base:\n\ttrainer: {}", "line 2.*Replace the tabs"),
+        ("repeats:\xa03\nbase: {}", "line 2.*non-breaking spaces"),
         ("base: &loop {a: *loop}", "line 1: .*recursive"),
     ],
 )

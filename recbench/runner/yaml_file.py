@@ -13,6 +13,7 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_NODES = 100_000
 
+_NOT_SPACES = {"\t": "tabs", "\xa0": "non-breaking spaces"}
 _TOO_DEEP = f"the nesting is deeper than the limit of {MAX_DEPTH} levels. Each dot in a key counts as one"
 
 
@@ -95,9 +96,16 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         return _Loader(text, source).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{source}{line}: {error.problem}.") from None
+        raise UsageError(f"{source}{line}: {error.problem}.{_invisible_cause(error.problem_mark)}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{source} is not UTF-8 text: {error}") from None
+
+
+def _invisible_cause(mark: Any) -> str:
+    """PyYAML stumbles over these at the line that has them, or at the next."""
+    lines = mark.buffer.splitlines()[max(0, mark.line - 1) : mark.line + 1] if mark else []
+    found = (name for character, name in _NOT_SPACES.items() if character in "".join(lines))
+    return "".join(f" Replace the {name} on this line or the one before with plain spaces." for name in found)
 
 
 def read_yaml(path: Path) -> Any:
