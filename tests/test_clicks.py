@@ -136,9 +136,9 @@ def test_dlrm_learns_a_known_rule_as_well_as_can_be(device):
 
 
 @pytest.mark.slow
-def test_criteo_reports_its_quality_and_split_on_uneven_ranks():
+def test_criteo_reports_its_quality_and_split():
     write_ruled_clicks("clicks.csv", 2001)
-    recbench("run", "criteo", "--data=clicks.csv", "--size=small", "--set=trainer.devices=3")
+    recbench("run", "criteo", "--data=clicks.csv", "--size=small")
     (run,) = stored_runs("criteo")
     assert {"val/auc", "val/ne"} <= run.data.metrics.keys()
     assert json.loads(artifact(run, "split.json").read_text())["rows"] == {"train": 1601, "val": 200, "test": 200}

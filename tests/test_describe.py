@@ -122,6 +122,12 @@ def test_known_laws_are_recovered():
     assert (ids.exponent, ids.max) == pytest.approx((0.9, 50_000), rel=0.1)  # Though under half of them were seen.
 
 
+def test_short_percentiles_on_the_brink_hold_in_every_epoch():
+    lengths = np.repeat([1, 2, 3, 4], [5001, 3998, 500, 501])
+    epochs = fit_lengths(lengths).sample(np.random.default_rng(0), 20 * len(lengths)).reshape(20, -1)
+    assert np.percentile(epochs, [50, 90], axis=1).T.tolist() == [[1, 3]] * 20
+
+
 @settings(max_examples=12)
 @given(st.lists(st.integers(1, 9) | st.integers(1, 10**5), min_size=1, max_size=60).map(np.array))
 def test_any_counts_can_be_fitted(counts):

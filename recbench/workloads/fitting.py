@@ -28,6 +28,8 @@ _MOST_IDS_PER_UNIQUE = 1000
 _LENGTHS_DRAWN = 400_000
 _KNOT_SHARES = (*np.linspace(0, 0.95, 20), 0.975, 0.99, 0.999, 0.9999, 1)
 _HEAVY_VALUE = 0.01
+_SHORT = 12
+"""Up to this length, a percentile that is off by one is off by too much."""
 _RANK_BINS = 200
 _COUNTS_PER_BIN = 32
 
@@ -36,8 +38,13 @@ def fit_lengths(lengths: np.ndarray) -> Distribution:
     """A law whose draws have the median, P90 and mean of `lengths`, and their whole shape, or else a piecewise one."""
     source = length_figures(lengths)
     noise = 1.36 / np.sqrt(len(lengths))  # The Kolmogorov-Smirnov distance that chance passes once in 20 times.
+    short = np.arange(lengths.min(), min(lengths.max(), _SHORT + 1))
     for law in _length_laws(lengths):
-        if ks_distance(law, lengths) <= np.clip(noise, 0.02, 0.05):
+        shares = law.cdf(short)
+        if (
+            ks_distance(law, lengths) <= np.clip(noise, 0.02, 0.05)
+            and (_settled(short, shares, lengths) == shares).all()
+        ):
             drawn = drawn_length_figures(law)
             if all(abs(drawn[name] - source[name]) <= _CLOSE * source[name] for name in ("p50", "p90", "mean")):
                 return law
@@ -130,10 +137,20 @@ def _piecewise(lengths: np.ndarray) -> Distribution:
     common = _shares_up_to(knots, lengths) - _shares_up_to(knots - 1, lengths) > _HEAVY_VALUE
     seen = np.unique(lengths)
     gaps = np.flatnonzero(seen[1:] > 2 * seen[:-1])
-    values = np.unique([*knots, *(knots[common] - 1), *seen[gaps], *(seen[gaps + 1] - 1)])
+    values = np.unique([*range(_SHORT + 1), *knots, *(knots[common] - 1), *seen[gaps], *(seen[gaps + 1] - 1)])
     values = values[(low <= values) & (values < high)]
-    pairs = zip(values.tolist(), _shares_up_to(values, lengths).round(7).tolist(), strict=True)
+    shares = _settled(values, _shares_up_to(values, lengths), lengths)
+    pairs = zip(values.tolist(), shares.round(7).tolist(), strict=True)
     return Distribution(high, low, cumulative=list(pairs))
+
+
+def _settled(values: np.ndarray, shares: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Cumulative shares, moved clear of a short median or P90, so that chance does not tip an epoch's by one."""
+    for share in (0.5, 0.9):
+        if (percentile := np.quantile(lengths, share, method="inverted_cdf")) <= _SHORT:
+            margin = min(0.02, 3 * math.sqrt(share * (1 - share) / len(lengths)))
+            shares = np.where(values < percentile, shares.clip(max=share - margin), shares.clip(min=share + margin))
+    return shares
 
 
 def _id_laws(source: Skew) -> Iterator[Distribution]:
