@@ -2,11 +2,12 @@ description: The paper's HSTU with its published recipe on MovieLens 1M. It down
 repeats: 1
 
 base:
-  trainer: {devices: 1, max_epochs: 101, check_val_every_n_epoch: 2, enable_checkpointing: false}
+  trainer: {devices: 1, max_epochs: 101, check_val_every_n_epoch: 10, enable_checkpointing: false}
   model:
     class_path: recbench.training.HSTURetrieval
     init_args:
       network: {variant: paper, layers: 2, width: 50, heads: 1, head_dim: 50, dropout: 0.2}
+      ops: recbench.kernels.PlainOps  # So small a model is bound by its launches, and Triton's take longer.
       negatives: 128
       negatives_from: catalog
       temperature: 0.05
@@ -17,7 +18,10 @@ base:
       table_optimizer: {name: adam, lr: 0.001}
   data:
     class_path: recbench.data.InteractionLog
-    init_args: {batch_size: 128, max_items: 200, holdout: leave_two_out}
+    init_args: {batch_size: 128, max_items: 200, holdout: leave_two_out, download: movielens-1m}
+
+small:
+  trainer: {max_epochs: 10, check_val_every_n_epoch: 5}
 
 variants:
   hstu: {}

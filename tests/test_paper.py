@@ -44,6 +44,8 @@ def by_the_formulas(model, rows, seconds):
         u, v, q, k = F.silu(F.layer_norm(x, [10], eps=1e-6) @ layer.uvqk.weight.T).view(-1, 4, 2, 5).unbind(1)
         attended = torch.zeros_like(v)
         for i, j in zip(*np.tril_indices(len(x)), strict=True):
+            if i - j > (model.config.window or 9):
+                continue
             score = (q[i] * k[j]).sum(dim=1, keepdim=True) + bias.by_position[i - j]
             if model.timed:
                 gap = abs(seconds[min(i + 1, len(x) - 1)] - seconds[j])
@@ -53,9 +55,12 @@ def by_the_formulas(model, rows, seconds):
     return x
 
 
-@pytest.mark.parametrize(("timestamps", "time_bias", "timed"), [(True, None, 1), (True, False, 0), (False, None, 0)])
-def test_outputs_and_gradients_follow_the_formulas(timestamps, time_bias, timed, device):
-    model, batch, table = make(timestamps, time_bias=time_bias)
+@pytest.mark.parametrize(
+    ("timestamps", "settings", "timed"),
+    [(True, {}, True), (True, {"window": 3}, True), (True, {"time_bias": False}, False), (False, {}, False)],
+)
+def test_outputs_and_gradients_follow_the_formulas(timestamps, settings, timed, device):
+    model, batch, table = make(timestamps, **settings)
     assert model.timed == timed
     model, batch = model.double().to(device), batch.to(torch.device(device))
     rows = table.double().to(device)[batch.ids.values()].requires_grad_()

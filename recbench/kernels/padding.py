@@ -44,12 +44,18 @@ def attend_padded(
     layout: _Layout = mask.schedules[padding]
     shapes = [(len(sequences), size) for sequences, size in zip(layout.sequences, layout.sizes, strict=True)]
     # One gather for all buckets: one each would cost a full-size gradient each.
-    padded = [x.index_select(0, layout.tokens).split([count * size for count, size in shapes]) for x in (q, k, v)]
+    gathered = [x.index_select(0, layout.tokens) for x in (q, k, v)]
+    padded = [x.split([count * size for count, size in shapes]) if len(shapes) > 1 else [x] for x in gathered]
     outputs = []
     for sequences, shape, *inputs in zip(layout.sequences, shapes, *padded, strict=True):
         q_b, k_b, v_b = (x.unflatten(0, shape) for x in inputs)
         outputs.append(attend(q_b, k_b, v_b, sequences).flatten(0, 1))
-    return torch.cat(outputs).index_select(0, layout.places)
+    return joined(outputs).index_select(0, layout.places)
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """`torch.cat`, which would copy a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _lay_out(mask: JaggedMask, padding: Padding) -> _Layout:
@@ -58,9 +64,9 @@ def _lay_out(mask: JaggedMask, padding: Padding) -> _Layout:
     buckets = length_buckets(rounded, padding.spread)
     counts, sizes = [len(members) for members in buckets], [rounded[members[0]] for members in buckets]
     order, room = np.concatenate(buckets), np.repeat(sizes, counts)
-    sequence = np.repeat(order, room)
-    within = np.arange(len(sequence)) - np.repeat(room.cumsum() - room, room)
-    tokens = (lengths.cumsum() - lengths)[sequence] + np.minimum(within, lengths[sequence] - 1)
-    real = np.flatnonzero(within < lengths[sequence])
-    sent = [to_device(table, mask.offsets.device) for table in (order, tokens, real[tokens[real].argsort()])]
+    ends, shifts = lengths.cumsum(), np.zeros_like(lengths)  # A token's place is its index plus its sequence's shift.
+    shifts[order] = room.cumsum() - room - (ends - lengths)[order]
+    tokens = np.minimum(np.arange(room.sum()) - shifts[order].repeat(room), (ends[order] - 1).repeat(room))
+    tables = order, tokens, np.arange(ends[-1]) + shifts.repeat(lengths)
+    sent = to_device(np.concatenate(tables), mask.offsets.device).split([len(table) for table in tables])
     return _Layout(sent[0].split(counts), sizes, *sent[1:])

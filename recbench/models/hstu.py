@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from recbench.data import SequenceBatch, SequenceSchema
 from recbench.data.schema import ACTION, ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps
+from recbench.kernels.padding import joined
 from recbench.models.base import SampleWork, Work, common_dim
 from recbench.models.hstu_bias import RelativeAttention
 from recbench.models.hstu_layer import HSTULayer, HSTULayers, Recompute
-from recbench.models.hstu_tokens import PositionEncoding, TokenLayout, lay_out_tokens
-from recbench.models.rows import distinct_rows
+from recbench.models.hstu_tokens import PositionEncoding, TokenLayout
 
 
 @dataclass(frozen=True)
@@ -98,12 +97,12 @@ class HSTU(nn.Module):
 
     def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
         """The output at each candidate's item token, or without candidates at every item's: [items, width]."""
-        layout = lay_out_tokens(batch, self.schema, self.config.window, self.config.target_group)
+        layout = TokenLayout(batch, self.schema, self.config.window, self.config.target_group)
         x = self._tokens(layout, embeddings)
         if self.encoding is not None:
             x = self.encoding(x, layout, batch.timestamps)
         mask = replace(layout.mask, seconds=batch.timestamps) if self.timed else layout.mask
-        return distinct_rows(self.layers(self.dropout(x), mask), layout.outputs)
+        return layout.outputs(self.layers(self.dropout(x), mask))
 
     def work(self, batch: SequenceBatch) -> Work:
         flops, tokens = self.sample_work(batch)
@@ -116,9 +115,9 @@ class HSTU(nn.Module):
         return SampleWork(hstu_flops(self.config, context, history, targets), context + history + targets)
 
     def _tokens(self, layout: TokenLayout, embeddings: Mapping[str, Tensor]) -> Tensor:
-        lifted = [self.item_lift(torch.cat([embeddings[name] for name in self.per_item]))]
+        lifted = [self.item_lift(joined([embeddings[name] for name in self.per_item]))]
         lifted += [lift(embeddings[name]) for name, lift in zip(self.schema.context, self.context_lifts, strict=True)]
-        return distinct_rows(torch.cat(lifted), layout.sources)
+        return layout.arrange(joined(lifted))
 
 
 class FirstColumns(nn.Module):

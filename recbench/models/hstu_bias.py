@@ -31,8 +31,8 @@ class RelativeAttention(nn.Module, Attention):
             bias = _look_up(self.by_position, distances)
             if self.by_time is not None:
                 bias = bias + _look_up(self.by_time, gaps)
-            scores = torch.einsum("bihd,bjhd->bhij", q, k) + bias
-            return torch.einsum("bhij,bjhd->bihd", (F.silu(scores) * sees).to(v.dtype), v) * scale
+            scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) + bias  # [sequences, heads, size, size]
+            return ((F.silu(scores) * sees).to(v.dtype) @ v.transpose(1, 2)).transpose(1, 2) * scale
 
         if not len(q):  # DDP waits for a gradient of every weight.
             return q + k + v + sum(weights.sum() for weights in self.parameters())
@@ -46,7 +46,9 @@ class RelativeAttention(nn.Module, Attention):
         """The mask and both biases' indices, to broadcast to [sequences, heads, size, size]. All layers share them."""
         if (key := (RelativeAttention, size)) not in mask.schedules:
             places = torch.arange(size + 1, device=sequences.device)
-            distances = (places[:-1, None] - places[:-1]).clamp(0, len(self.by_position) - 1)
+            distances = places[:-1, None] - places[:-1]
+            # There is no context or target. Padding comes last, so no token sees it.
+            sees = distances >= 0 if mask.window is None else (distances >= 0) & (distances <= min(mask.window, size))
             gaps = None
             if self.by_time is not None:
                 assert mask.seconds is not None
@@ -54,7 +56,7 @@ class RelativeAttention(nn.Module, Attention):
                 tokens = torch.minimum(mask.offsets[sequences, None] + places, mask.offsets[sequences + 1, None] - 1)
                 times = mask.seconds[tokens]
                 gaps = time_buckets(times[:, 1:, None] - times[:, None, :-1])[:, None]
-            mask.schedules[key] = mask.dense(sequences, size)[:, None], distances, gaps
+            mask.schedules[key] = sees, distances.clamp(0, len(self.by_position) - 1), gaps
         return mask.schedules[key]
 
 

@@ -1,6 +1,6 @@
 """The order of an HSTU sequence's tokens, and the encoding of their places. Nothing here waits for the device."""
 
-from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -8,62 +8,83 @@ from torch import Tensor, nn
 
 from recbench.data import SequenceBatch, SequenceSchema
 from recbench.kernels import JaggedMask
+from recbench.models.rows import distinct_rows
 
 _MAX_POSITIONS = 8192
 _MAX_AGE_BUCKET = 2048
 
 
-@dataclass(frozen=True)
 class TokenLayout:
-    """Each sequence is its contextual tokens, then item₁, action₁, item₂, action₂, and so on."""
+    """Each sequence is its contextual tokens, then item₁, action₁, item₂, action₂, and so on.
 
-    mask: JaggedMask
-    sources: Tensor
-    """[tokens]: each one's row among the batch's items, then its actions, then each contextual feature."""
-    places: Tensor
-    """[tokens]: each one's index within its sequence."""
-    history_ends: Tensor
-    """[tokens]: the index of its sequence's first target."""
-    items: Tensor
-    last_items: Tensor
-    """[tokens]: the batch's index of its item, and of its sequence's last item."""
-    outputs: Tensor
-    """The tokens that predictions are made from."""
+    What not every model needs is worked out on demand, as a small model's step is bound by its launches.
+    """
+
+    def __init__(self, batch: SequenceBatch, schema: SequenceSchema, window: int | None, target_group: int) -> None:
+        context, per_item = len(schema.context), schema.tokens_per_item
+        self._batch, self._candidates, self._context, self._per_item = batch, schema.candidates, context, per_item
+        self._items_alone = per_item == 1 and not context
+        host_lengths = batch.host_item_counts * per_item + context
+        self._lengths = batch.item_counts if self._items_alone else batch.item_counts * per_item + context
+        targets, host_targets = batch.candidate_counts * per_item, (batch.host_candidate_counts * per_item).tolist()
+        offsets = _offsets(self._lengths)
+        self.mask = JaggedMask(offsets, targets, host_lengths.tolist(), context, window, target_group, host_targets)
+        self._sequence, self.places = _enumerate_jagged(offsets, self._lengths, int(host_lengths.sum()))
+        """[tokens]: each one's index within its sequence."""
+
+    @cached_property
+    def history_ends(self) -> Tensor:
+        """[tokens]: the index of its sequence's first target."""
+        return (self._lengths - self.mask.targets)[self._sequence]
+
+    @cached_property
+    def items(self) -> Tensor:
+        """[tokens]: the batch's index of its item."""
+        return self._item_offsets[self._sequence] + self._after_context // self._per_item
+
+    @property
+    def last_items(self) -> Tensor:
+        """[tokens]: the same of its sequence's last item."""
+        return self._item_offsets[self._sequence + 1] - 1
+
+    def arrange(self, rows: Tensor) -> Tensor:
+        """The tokens, from the rows of the batch's items, then its actions, then each contextual feature."""
+        if self._items_alone:
+            return rows
+        item_count = int(self._batch.host_item_counts.sum())
+        contextual = self._per_item * item_count + self.places * len(self._lengths) + self._sequence
+        of_items = self.items + self._after_context % self._per_item * item_count
+        return distinct_rows(rows, torch.where(self.places < self._context, contextual, of_items))
+
+    def outputs(self, tokens: Tensor) -> Tensor:
+        """Those that predictions are made from: the candidates' items, or without candidates all items."""
+        batch = self._batch
+        if self._candidates:
+            kept, host_kept = batch.candidate_counts, batch.host_candidate_counts
+        elif self._items_alone:
+            return tokens
+        else:
+            kept, host_kept = batch.item_counts, batch.host_item_counts
+        sequence, place = _enumerate_jagged(_offsets(kept), kept, int(host_kept.sum()))
+        return distinct_rows(tokens, (self.mask.offsets[1:] - kept * self._per_item)[sequence] + place * self._per_item)
+
+    @cached_property
+    def _after_context(self) -> Tensor:
+        return (self.places - self._context).clamp(min=0)
+
+    @cached_property
+    def _item_offsets(self) -> Tensor:
+        return _offsets(self._batch.item_counts)
 
 
-def lay_out_tokens(batch: SequenceBatch, schema: SequenceSchema, window: int | None, target_group: int) -> TokenLayout:
-    context, per_item = len(schema.context), schema.tokens_per_item
-    host_lengths = batch.host_item_counts * per_item + context
-    total_items = int(batch.host_item_counts.sum())
-    lengths = batch.item_counts * per_item + context
-    targets = batch.candidate_counts * per_item
-    offsets, item_offsets = F.pad(lengths.cumsum(0), (1, 0)), F.pad(batch.item_counts.cumsum(0), (1, 0))
-
-    sequence, place = _enumerate_jagged(lengths, int(host_lengths.sum()))
-    after_context = (place - context).clamp(min=0)
-    item = item_offsets[sequence] + after_context // per_item
-    context_source = per_item * total_items + place * len(lengths) + sequence
-    source = torch.where(place < context, context_source, item + after_context % per_item * total_items)
-
-    kept = batch.candidate_counts if schema.candidates else batch.item_counts
-    total_kept = int(batch.host_candidate_counts.sum()) if schema.candidates else total_items
-    kept_sequence, kept_place = _enumerate_jagged(kept, total_kept)
-    host_targets = (batch.host_candidate_counts * per_item).tolist()
-    return TokenLayout(
-        mask=JaggedMask(offsets, targets, host_lengths.tolist(), context, window, target_group, host_targets),
-        sources=source,
-        places=place,
-        history_ends=(lengths - targets)[sequence],
-        items=item,
-        last_items=item_offsets[sequence + 1] - 1,
-        outputs=(offsets[1:] - kept * per_item)[kept_sequence] + kept_place * per_item,
-    )
+def _offsets(lengths: Tensor) -> Tensor:
+    return F.pad(lengths.cumsum(0), (1, 0))
 
 
-def _enumerate_jagged(lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
+def _enumerate_jagged(offsets: Tensor, lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
     """For each of `total` elements, its sequence and its index within it."""
     sequence = torch.repeat_interleave(lengths, output_size=total)
-    return sequence, torch.arange(total, device=lengths.device) - (lengths.cumsum(0) - lengths)[sequence]
+    return sequence, torch.arange(total, device=lengths.device) - offsets[sequence]
 
 
 class PositionEncoding(nn.Module):
