@@ -1,4 +1,4 @@
-description: The paper's HSTU with its published recipe on MovieLens 1M. It downloads the data, or takes DATA=PATH.
+description: The paper's HSTU on MovieLens 1M, with the published recipe and a wider one. It downloads the data, or takes DATA=PATH.
 repeats: 1
 
 base:
@@ -21,7 +21,14 @@ base:
     init_args: {batch_size: 128, max_items: 200, holdout: leave_two_out, download: movielens-1m}
 
 small:
-  trainer: {max_epochs: 10, check_val_every_n_epoch: 5}
+  trainer: {max_epochs: 4, check_val_every_n_epoch: 2}
 
 variants:
-  hstu: {}
+  published: {}
+  wider:  # The best of six settings on the validation items.
+    trainer.max_epochs: 40
+    model.network: {width: 128, heads: 2, head_dim: 64, dropout: 0.4}
+    model.tables.item.dim: 128
+    model.negatives: 1024
+    model.temperature: 0.07
+    small: {trainer.max_epochs: 4}
