@@ -5,6 +5,7 @@ import sys
 
 from recbench.runner.builds import check_builds
 from recbench.runner.overrides import check_flags
+from recbench.tracking.disk import explaining_full_disk
 
 
 def main() -> int:
@@ -16,7 +17,8 @@ def main() -> int:
 
     # Lightning would exit with 0 after SIGTERM, and with 1 after Ctrl-C.
     try:
-        Command()
+        with explaining_full_disk("a file"):
+            Command()
     except SIGTERMException:
         return 128 + signal.SIGTERM
     except SystemExit as leaving:

@@ -36,6 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--variant", metavar="A,B", action="append", help="run only these variants")
     run.add_argument("--repeats", metavar="N", type=int, help="runs of each variant (default: the experiment's)")
     run.add_argument("--dry-run", action="store_true", help="check the variants, and print what would start")
+    run.add_argument("--resume", action="store_true", help="do the runs that its latest study has not finished")
     _add_experiment_arguments(run)
     run.set_defaults(port=_DEFAULT_PORT)
 
@@ -44,6 +45,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_bisect(commands)
     _add_plan(commands)
     _add_describe(commands)
+    sync = commands.add_parser("sync", help="upload the runs that dead processes have left", allow_abbrev=False)
+    sync.add_argument("--redirect", action="store_true", help="also take those that were meant for another store")
     commands.add_parser("list", help="list the experiments")
     doctor = commands.add_parser("doctor", help="check the installation and the store", allow_abbrev=False)
     doctor.add_argument("--fetch", action="store_true", help="first fetch FBGEMM's CPU build, if it is needed")

@@ -3,14 +3,13 @@
 import json
 from argparse import Namespace
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 
 from recbench.cli.dry_run import print_dry_run
-from recbench.cli.running import overrides, prepare, with_progress
-from recbench.cli.table import print_table
-from recbench.cli.terminal import log, text
-from recbench.errors import require_at_least
+from recbench.cli.leading import find_stopped, lead
+from recbench.cli.running import overrides, prepare
+from recbench.cli.terminal import log
+from recbench.errors import UsageError, require_at_least
 from recbench.parallel.cluster import Cluster
 from recbench.records import StudyTag
 from recbench.runner.crew import AgentLost, Crew
@@ -18,13 +17,14 @@ from recbench.runner.experiment import Experiment, find, load
 from recbench.runner.needs import Size
 from recbench.runner.overrides import Config, merge, parse_settings
 from recbench.runner.processes import Build
-from recbench.runner.study import Outcome, Study, in_random_blocks, study_tags
-from recbench.tracking.location import is_server, tracking_uri
+from recbench.runner.resume import StudyPlan, sole_runner
+from recbench.runner.study import Study, shown_variables, study_tags
+from recbench.tracking.disk import explaining_full_disk
 
 
 def main(args: Namespace) -> int:
     try:
-        with Crew(Cluster.detect()) as crew:
+        with explaining_full_disk("a file"), Crew(Cluster.detect()) as crew:
             return _run(args, crew)
     except AgentLost as error:
         log.print(f"recbench: the job ends here. {error}")
@@ -36,12 +36,19 @@ def _run(args: Namespace, crew: Crew) -> int:
     if crew.cluster and "devices" in merge(experiment.small).get("trainer", {}):
         # That count stands in for a machine's GPUs. Here the launcher has said how many ranks there are.
         experiment = replace(experiment, small=experiment.small | {"trainer.devices": "auto"})
-    variants = experiment.select(args.variant and [name.strip() for name in ",".join(args.variant).split(",")])
+    named = args.variant and [name.strip() for name in ",".join(args.variant).split(",")]
+    variants = experiment.select(named)
     require_at_least(1, **{"--repeats": args.repeats})
-    repeats = args.repeats or experiment.repeats
+    if args.resume and args.dry_run:
+        raise UsageError("--resume reads the store, which --dry-run does not open. Give one of them.")
     layers = overrides(args)
+    stopped = find_stopped(experiment.name) if args.resume and crew.leads else None
+    if stopped_variants := crew.share(stopped and stopped.plan.variants):
+        variants = experiment.select(stopped_variants if set(named or []) in (set(), set(stopped_variants)) else named)
+    repeats = args.repeats or (stopped.plan if stopped else experiment).repeats
 
-    with Study(experiment.name, [Path.cwd()], crew) as study:
+    study = Study(experiment.name, [Path.cwd()], crew, stopped.invocation if stopped else None)
+    with sole_runner(study.experiment, study.invocation), study:
         first = study.server(prepare(experiment, variants[0], args.size or "full", layers)[0])
         if crew.leads and not args.dry_run:
             import recbench.tracking.store  # noqa: F401  Only now, while the server imports torch.
@@ -52,6 +59,9 @@ def _run(args: Namespace, crew: Crew) -> int:
         )
         if set(variants) <= experiment.skipped.keys():
             experiment.require(variants[0])
+        study.plan = _plan(experiment, variants, size, repeats, layers)
+        if stopped:
+            study.plan.require_same(stopped.plan)
         warnings = _check(study, experiment, variants, size, layers)
         crew.require_same(_settings(args, study, experiment, size))
         if not crew.leads:
@@ -63,29 +73,15 @@ def _run(args: Namespace, crew: Crew) -> int:
         if args.dry_run:
             print_dry_run(title, study, repeats, crew.cluster)
             return crew.share(0)
-        return crew.share(_lead(study, crew, title, size, repeats, args.port))
+        return crew.share(lead(study, crew, title, size, stopped, args.port))
 
 
-def _lead(study: Study, crew: Crew, title: str, size: Size, repeats: int, ui_port: int) -> int:
-    from recbench.tracking.store import Store
-    from recbench.tracking.ui import run_list_link
-
-    store = Store(tracking_uri())
-    experiment_id = store.experiment_id(study.experiment)
-    log.print(title)
-    for skip in study.skipped:
-        log.print(text(f"{skip.name}: skipped. It {skip.reason}."))
-    outcomes: dict[str, list[Outcome]] = {variant: [] for variant in study.checked}
-    for repeat, variant in crew.share(list(in_random_blocks(list(study.checked), range(repeats)))):
-        label = f"{variant}, run {repeat + 1} of {repeats}"
-        outcomes[variant].append(with_progress(label, partial(study.run, variant, repeat, store)))
-    study.release_all()
-
-    print_table(f"{study.experiment} ({size} size)", outcomes)
-    _conclude(study.experiment, study.invocation)
-    hint = "" if is_server(store.uri) else " (start it with `make ui` or `recbench ui`)"
-    print(f"In MLflow{hint}:\n{run_list_link(store, experiment_id, ui_port)}", flush=True)
-    return 1 if any(outcome.failure for runs in outcomes.values() for outcome in runs) else 0
+def _plan(experiment: Experiment, variants: list[str], size: Size, repeats: int, layers: list[Config]) -> StudyPlan:
+    configs = {}
+    for variant in set(variants) - experiment.skipped.keys():
+        build, config = prepare(experiment, variant, size, layers)
+        configs[variant] = {"--size": size, "python": build.python, "env": shown_variables(build), **config}
+    return StudyPlan.of(variants, repeats, configs)
 
 
 def _follow(study: Study, crew: Crew) -> int:
@@ -105,28 +101,6 @@ def _settings(args: Namespace, study: Study, experiment: Experiment, size: Size)
         settings[f"the config of {variant}"] = json.dumps(config, default=str)
         settings[f"the devices of {variant}"] = asdict(checked.layout)
     return settings
-
-
-def _conclude(experiment: str, invocation: str) -> None:
-    """From the store, so that it is what `recbench compare` will say."""
-    from recbench.analysis.comparison import compare_all
-    from recbench.analysis.output import report
-    from recbench.analysis.selection import pair_with_baselines, select_experiment, skipped_beside
-    from recbench.analysis.sparse_ratio import sparse_ratio_of
-    from recbench.cli.verdicts import log_to_mlflow, print_sections, print_verdicts, warn
-    from recbench.tracking.catalog import Catalog
-
-    catalog = Catalog(tracking_uri())
-    groups = select_experiment(catalog, experiment, invocation) or []
-    verdicts = compare_all(experiment, groups, pair_with_baselines(groups), skipped=skipped_beside(groups))
-    explanations = report.explain_all(verdicts)
-    print_sections(verdicts)
-    if verdicts.comparisons:
-        print_verdicts(verdicts, explanations)
-    elif len(groups) > 1 and not sparse_ratio_of(groups):
-        log.print("There are no verdicts, as no two variants have the same workload.")
-    warn(verdicts.warnings)
-    log_to_mlflow(catalog.store, verdicts, explanations, report.render(verdicts, explanations))
 
 
 def _check(study: Study, experiment: Experiment, variants: list[str], size: Size, layers: list[Config]) -> list[str]:

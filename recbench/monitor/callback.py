@@ -1,11 +1,11 @@
 """The Lightning callback that records every step of a `fit`."""
 
-import json
 import math
+import signal
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from typing import Any
 
 import yaml
@@ -24,7 +24,10 @@ from recbench.monitor.trainer_watch import TrainerWatch
 from recbench.monitor.watched import Watched
 from recbench.monitor.witness import note_failure
 from recbench.records import RunRecord, Status, recording_to
-from recbench.tracking.location import tracking_uri
+from recbench.tracking.delivery import upload_timeout
+from recbench.tracking.disk import DiskFull, write_whole
+from recbench.tracking.location import spool_root, tracking_uri
+from recbench.tracking.locks import Lock
 from recbench.tracking.spool import Spool
 from recbench.tracking.step_file import StepWriter
 from recbench.tracking.uploader import BackgroundUpload
@@ -70,6 +73,7 @@ class PerfCallback(Callback):
         self.ends_failed_job = False
         """Whether one rank's failure ends the processes of all. `recbench fit` sets it."""
         self._spool: Spool | None = None
+        self._lock: Lock | None = None
         self._watched: Watched | None = None
         self._upload: BackgroundUpload | None = None
         self._recording: ExitStack | None = None
@@ -82,11 +86,13 @@ class PerfCallback(Callback):
         logger = _mlflow_logger(trainer)
         uri = logger._tracking_uri if logger else tracking_uri()
         watched = not self.borrowed_spool and trainer.world_size > 1 and (trainer.num_nodes > 1 or self.ends_failed_job)
-        if watched:
-            self._spool = spool = Spool.new(uri)  # One for each rank, whether or not they share a file system.
-        else:
-            self._spool = spool = self.borrowed_spool or trainer.strategy.broadcast(Spool.new(uri))
-        spool.create()
+        upload_timeout(uri)  # A bad setting is refused before training, not after it.
+        spool = self.borrowed_spool or trainer.strategy.broadcast(Spool.new(uri))
+        if watched and not trainer.is_global_zero:  # Its own, whether or not it shares a file system with rank 0.
+            spool = Spool(spool_root(uri) / spool.path.name).part(trainer.global_rank)
+        self._spool, self._lock = spool, spool.create()
+        if trainer.is_global_zero and not self.borrowed_spool:
+            spool.address_to(uri)
         if trainer.is_global_zero:
             self._begin_record(spool, trainer, pl_module)
         if watched:
@@ -98,10 +104,10 @@ class PerfCallback(Callback):
         logger = _mlflow_logger(trainer)
         params = {} if logger else dict(pl_module.hparams)
         if self.config_yaml:
-            (spool.artifacts / "config.yaml").write_text(self.config_yaml, encoding="utf-8")
+            write_whole(spool.artifacts / "config.yaml", self.config_yaml)
             params = yaml.safe_load(self.config_yaml)
         environment = describe_environment(trainer.strategy.root_device)
-        _write_json(spool, "environment", environment)
+        spool.write_json("environment", environment)
         record = RunRecord(
             self.experiment,
             self.run_name,
@@ -123,8 +129,10 @@ class PerfCallback(Callback):
         rank, device = trainer.global_rank, trainer.strategy.root_device
         with ExitStack() as resources:
             writer = resources.enter_context(closing(StepWriter(self._spool.steps_file(rank))))
-            traced = self._steps_to_trace(trainer)
-            window = TraceWindow(traced, device, rank, self._spool.artifacts, writer.write) if traced else None
+            window = None
+            if traced := self._steps_to_trace(trainer):
+                held = resources.enter_context(closing(StepWriter(self._spool.held_steps_file(rank))))
+                window = TraceWindow(traced, device, rank, self._spool.artifacts, writer, held)
             recorder = StepRecorder(device, rank, self.warmup_steps, (window or writer).write, resources)
             resources.callback(recorder.flush)
             if window:
@@ -180,9 +188,13 @@ class PerfCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._spool:  # First, as the device may be stuck in a collective.
             note_failure(self._spool, trainer.global_rank, exception)
-        with suppress(RuntimeError):  # A failed device cannot finish its last rows; its first error matters more.
+        if isinstance(exception, SIGTERMException) and not exception.code:
+            exception.code = 128 + signal.SIGTERM  # Or the process would exit with 0, as if it had finished.
+        # A failed device or a full disk cannot finish the last rows. The first error matters more.
+        with suppress(RuntimeError, OSError, DiskFull):
             self._stop_recording()
-        self._end_run("KILLED" if isinstance(exception, KeyboardInterrupt | SIGTERMException) else "FAILED")
+        with suppress(DiskFull):
+            self._end_run("KILLED" if isinstance(exception, KeyboardInterrupt | SIGTERMException) else "FAILED")
 
     def _steps_to_trace(self, trainer: Trainer) -> range:
         if not self.profile_steps:
@@ -203,12 +215,16 @@ class PerfCallback(Callback):
 
     def _end_run(self, status: Status) -> None:
         spool, upload, self._spool, self._upload = self._spool, self._upload, None, None
-        watched, self._watched = self._watched, None
-        if watched:
-            watched.finish(failed=status != "FINISHED")
-        if spool and upload:
-            spool.end(status)
-            upload.finish()
+        watched, lock, self._watched, self._lock = self._watched, self._lock, None, None
+        try:
+            with lock or nullcontext():
+                if watched:
+                    watched.finish(failed=status != "FINISHED")
+                if spool and upload:
+                    spool.end(status)
+        finally:
+            if upload:
+                upload.finish()
 
 
 def _mlflow_logger(trainer: Trainer) -> MLFlowLogger | None:
@@ -231,11 +247,7 @@ def _planned_steps(trainer: Trainer) -> int | None:
 def _write_artifacts(spool: Spool, part: object) -> None:
     """A part of the training can add JSON artifacts through a method `run_artifacts() -> {name: content}`."""
     for name, content in getattr(part, "run_artifacts", dict)().items():
-        _write_json(spool, name, content)
-
-
-def _write_json(spool: Spool, name: str, content: Any) -> None:
-    (spool.artifacts / f"{name}.json").write_text(json.dumps(content, indent=2))
+        spool.write_json(name, content)
 
 
 def _flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, str]:

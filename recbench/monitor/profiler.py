@@ -23,6 +23,7 @@ from recbench.monitor.lines import LineSampler
 from recbench.monitor.waits import timing_collective_waits, timing_gradient_wait
 from recbench.records import FORMAT_VERSION, StepRow, naming_spans
 from recbench.tracking.spool import PROFILE_FOLDER, memory_name, trace_name
+from recbench.tracking.step_file import StepWriter
 from recbench.tracking.trace import STEP_PREFIX, WAIT_SPAN, Trace
 
 # The first absorbs the other ranks' export. A pipeline's last two steps also fetch nothing, so they are not typical.
@@ -35,10 +36,11 @@ class TraceWindow:
     """The profiler starts a step before `steps`, as its first is slow. Each step that it disturbs is `traced`."""
 
     def __init__(
-        self, steps: range, device: torch.device, rank: int, artifacts: Path, write: Callable[[StepRow], None]
+        self, steps: range, device: torch.device, rank: int, artifacts: Path, rows: StepWriter, held_rows: StepWriter
     ) -> None:
         self._steps, self._disturbed = steps, range(steps.start - 1, steps.stop + STEPS_AFTER)
-        self._device, self._rank, self._artifacts, self._write = device, rank, artifacts, write
+        self._device, self._rank, self._artifacts = device, rank, artifacts
+        self._rows, self._held_rows = rows, held_rows
         self._allocator = torch.cuda.get_allocator_backend() if device.type == "cuda" else None
         # A GPU's own timeline shows its waits. A CPU's have to be marked.
         self._marks_waits = device.type == "cpu" and dist.is_initialized() and dist.get_world_size() > 1
@@ -51,7 +53,11 @@ class TraceWindow:
     def write(self, row: StepRow) -> None:
         """The traced steps' rows wait for the trace, which has their `gpu_busy_ms`."""
         row["traced"] = row["step"] in self._disturbed
-        (self._held.append if self._tracing and row["traced"] else self._write)(row)
+        if self._tracing and row["traced"]:
+            self._held.append(row)
+            self._held_rows.write(row)  # In case the process is killed before then.
+        else:
+            self._rows.write(row)
 
     def prepare(self, step: int, flush: Callable[[], None]) -> bool:
         """Between two steps. Returns whether that took time, to start or to stop."""
@@ -95,7 +101,7 @@ class TraceWindow:
         finally:
             self._tracing = None
             for row in self._held:
-                self._write(row)
+                self._rows.write(row)
 
     def _start(self) -> None:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._allocator else [])]

@@ -10,8 +10,6 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
@@ -19,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from recbench.errors import UsageError
 from recbench.tracking.credentials import hide
+from recbench.tracking.disk import DiskFull, as_disk_full, write_whole
 from recbench.tracking.ranks.failures import Failure, stopped_by
 from recbench.tracking.ranks.probe import answer_file, doorbell, failure_file
 from recbench.tracking.spool import Spool
@@ -38,7 +37,9 @@ def hang_timeout(trainer: Trainer) -> float | None:
 def note_failure(spool: Spool, rank: int, error: BaseException) -> None:
     """Only the first counts: cleaning up after it may fail too."""
     if not (path := failure_file(spool, rank)).exists():
-        _write(path, hide(asdict(_describe(error, rank))))
+        spool.free_reserve()
+        with suppress(FileNotFoundError, DiskFull):  # The error itself matters more.
+            write_whole(path, json.dumps(hide(asdict(_describe(error, rank)))))
 
 
 def answer_questions(spool: Spool, rank: int) -> None:
@@ -48,17 +49,18 @@ def answer_questions(spool: Spool, rank: int) -> None:
     training = threading.get_ident()
 
     def answer() -> None:
-        with bell, suppress(FileNotFoundError):  # The run is over, and its spool gone.
+        with bell, suppress(FileNotFoundError, DiskFull):  # The run is over, or soon will be.
             while True:
                 bell.recv(1)
                 stack = "".join(traceback.format_stack(sys._current_frames()[training], _FRAMES_SHOWN))
-                _write(answer_file(spool, rank), {"time": time.time(), "collectives": _collectives(), "stack": stack})
+                where = {"time": time.time(), "collectives": _collectives(), "stack": stack}
+                write_whole(answer_file(spool, rank), json.dumps(where))
 
     threading.Thread(target=answer, name="recbench-witness", daemon=True).start()
 
 
 def _describe(error: BaseException, rank: int) -> Failure:
-    now = time.time()
+    now, error = time.time(), as_disk_full(error, "a file") or error
     if isinstance(error, KeyboardInterrupt | SIGTERMException):
         return stopped_by(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM, rank, now)
     if isinstance(error, UsageError):
@@ -78,9 +80,3 @@ def _collectives() -> int:
         with suppress(RuntimeError):  # Only gloo, NCCL and UCC count.
             count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return count
-
-
-def _write(path: Path, content: dict[str, Any]) -> None:
-    draft = path.with_name(f"{path.name}.draft")
-    draft.write_text(json.dumps(content))
-    draft.replace(path)  # A reader never sees half of it.

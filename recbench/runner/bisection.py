@@ -110,7 +110,10 @@ class Bisection:
             outcome = self._run(commit, block, label)
             if "step_ms.mean" not in outcome.summary or outcome.failure:
                 raise _DoesNotRun("Its run failed." if outcome.failure else "It times no step.", commit)
-            run = self._catalog.run(str(outcome.run_id))
+            assert outcome.spool is not None
+            if not (uploads := self._study.uploads).drain():
+                raise UsageError(f"Bisect reads its runs from the store, and so cannot go on. {uploads.kept()}")
+            run = self._catalog.run(uploads.run_ids[outcome.spool])
             assert run is not None
             runs[commit].append(run)
 
@@ -124,7 +127,7 @@ class Bisection:
                 if time.monotonic() - started > limit:
                     raise _DoesNotRun(f"It had not ended after {limit:.0f} s.", commit)
 
-            return self._study.run(short(commit), block, self._catalog.store, poll)
+            return self._study.run(short(commit), block, poll)
 
         outcome = self._watch(label, run)
         self._longest_seconds = max(self._longest_seconds, time.monotonic() - started)

@@ -1,6 +1,5 @@
 """One invocation of an experiment: check every variant, then run their repeats one at a time."""
 
-import json
 import random
 import sys
 import tempfile
@@ -9,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import yaml
 
@@ -19,18 +18,18 @@ from recbench.runner.crew import Crew
 from recbench.runner.forked import ForkedRanks
 from recbench.runner.overrides import Config, merge
 from recbench.runner.processes import Build, Server
+from recbench.runner.resume import PLAN_ARTIFACT, StudyPlan
 from recbench.runner.worker import Layout
-from recbench.tracking.location import tracking_uri
+from recbench.tracking.delivery import UploadQueue
+from recbench.tracking.ending import end_run
+from recbench.tracking.location import spool_root, tracking_uri
 from recbench.tracking.ranks.failures import Failure, is_out_of_memory
-from recbench.tracking.ranks.watch import FollowingWatch, LeadingWatch, store_failure
-from recbench.tracking.spool import Spool
+from recbench.tracking.ranks.watch import FollowingWatch, LeadingWatch
+from recbench.tracking.spool import Flusher, Spool
 from recbench.tracking.step_file import StepReader
-from recbench.tracking.uploader import keeping_spool_hint
-
-if TYPE_CHECKING:
-    from recbench.tracking.store import Store
 
 _LOG_LINES_SHOWN = 15
+_SECONDS_FOR_AN_UPLOAD = 5  # After that, the next run starts beside it.
 
 OnProgress = Callable[[int, int | None], None]
 """Takes the steps done, and the steps planned if they are known."""
@@ -40,7 +39,7 @@ OnProgress = Callable[[int, int | None], None]
 class Outcome:
     summary: dict[str, float]
     failure: str | None
-    run_id: str | None = None
+    spool: Spool | None = None
 
     @property
     def out_of_memory(self) -> bool:
@@ -75,9 +74,13 @@ def in_random_blocks(variants: list[str], repeats: range) -> Iterator[tuple[int,
 
 
 class Study:
-    def __init__(self, experiment: str, import_paths: list[Path], crew: Crew | None = None) -> None:
+    def __init__(
+        self, experiment: str, import_paths: list[Path], crew: Crew | None = None, invocation: str | None = None
+    ) -> None:
         """`import_paths` are searched last, for the modules that a `class_path` names."""
-        self.invocation = uuid.uuid4().hex
+        self.invocation = invocation or uuid.uuid4().hex
+        self.plan: StudyPlan | None = None
+        self.uploads = UploadQueue(tracking_uri())
         self.experiment, self._import_paths = experiment, import_paths
         self._servers: dict[Build, Server] = {}
         self._crew = crew or Crew()
@@ -124,43 +127,44 @@ class Study:
         """Notes it in the runs of the others, in its place among those that are checked."""
         self.skipped.append(Skip(variant, reason, extends, len(self.checked)))
 
-    def run(self, variant: str, repeat: int, store: "Store", on_progress: OnProgress) -> Outcome:
+    def run(self, variant: str, repeat: int, on_progress: OnProgress) -> Outcome:
         """Whatever ends the run, its steps are uploaded. That waits until it is over, so as not to disturb it."""
-        checked, spool = self.checked[variant], Spool.new(store.uri)
-        reader, done = StepReader(spool.steps_file(0)), 0
+        from recbench.tracking.spooled_steps import final_metrics  # Late, so that servers start before pandas loads.
 
-        def poll() -> None:
-            nonlocal done
-            done += len(reader.read_new())
-            on_progress(done, spool.read_record().planned_steps)
-
+        checked, spool = self.checked[variant], Spool.new(self.uploads.uri)
         variables = self._crew.next_ranks(checked.ranks)
-        spool.create()
-        spool.write_record(RunRecord(self.experiment, variant, time.time()))
-        local = self._start(checked, spool, variables, poll)
-        watch = LeadingWatch(spool, local, self._crew.links, checked.ranks, checked.layout.hang_timeout)
-        try:
-            watch.run()
-        except BaseException:
-            if watch.failure and watch.failure.kind != "signal":  # torchrun's answer to another agent's death.
-                print(f"recbench: {watch.failure}", file=sys.stderr)
-            raise
-        finally:
-            failure = watch.failure and _with_log(watch.failure, spool)
-            summary, run_id = self._upload(spool, failure, variant, repeat, store)
-        return Outcome(summary, str(failure) if failure else None, run_id)
+        self._crew.share(spool.path.name)
+        with spool.create():
+            self._describe(spool, variant, repeat)
+            claim = spool.claim()
+            assert claim is not None
+            local = self._start(checked, spool, variables, _poller(spool, on_progress))
+            watch = LeadingWatch(spool, local, self._crew.links, checked.ranks, checked.layout.hang_timeout)
+            try:
+                watch.run()
+            except BaseException:
+                if watch.failure and watch.failure.kind != "signal":  # torchrun's answer to another agent's death.
+                    print(f"recbench: {watch.failure}", file=sys.stderr)
+                raise
+            finally:
+                failure = watch.failure and _with_log(watch.failure, spool)
+                self._end(spool, variant, failure)
+                summary = final_metrics(spool)
+                self.uploads.add(spool, claim, _SECONDS_FOR_AN_UPLOAD)
+        return Outcome(summary, str(failure) if failure else None, spool)
 
     def follow(self, variant: str) -> Failure | None:
         """This agent's part in the leader's `run`."""
-        checked, spool = self.checked[variant], Spool.new(tracking_uri())
+        checked = self.checked[variant]
         variables = self._crew.next_ranks(checked.ranks)
-        spool.create()
-        local = self._start(checked, spool, variables, lambda: None)
-        watch = FollowingWatch(spool, self._crew.rank, local, self._crew.links[0])
-        try:
-            watch.run()
-        finally:
-            watch.clean_up()
+        spool = Spool(spool_root(self.uploads.uri) / self._crew.share("")).part(self._crew.rank)
+        with spool.create():
+            local = self._start(checked, spool, variables, lambda: None)
+            watch = FollowingWatch(spool, self._crew.rank, local, self._crew.links[0])
+            try:
+                watch.run()
+            finally:
+                watch.clean_up()
         return watch.failure
 
     def _start(
@@ -169,25 +173,31 @@ class Study:
         server = self.server(checked.build)
         return ForkedRanks(server, checked.config_file, spool, variables, checked.layout.hang_timeout, poll)
 
-    def _upload(
-        self, spool: Spool, failure: Failure | None, variant: str, repeat: int, store: "Store"
-    ) -> tuple[dict[str, float], str]:
-        from recbench.tracking.upload import Upload  # Late, so that servers start before MLflow is imported.
-
-        record = spool.read_record()
-        record.experiment, record.name = self.experiment, variant
-        record.tags |= self.checked[variant].tags | {StudyTag.REPEAT: str(repeat)}
-        spool.write_record(record)
+    def _describe(self, spool: Spool, variant: str, repeat: int) -> None:
+        """Before the run, so that `recbench sync` can put it in its study if this process dies."""
+        spool.address_to(self.uploads.uri, self.checked[variant].tags | {StudyTag.REPEAT: str(repeat)})
         if self.skipped:
-            (spool.artifacts / "skipped.json").write_text(json.dumps({"variants": list(map(asdict, self.skipped))}))
-        if failure:
-            store_failure(spool, failure)
-        spool.end(failure.status if failure else "FINISHED")
-        try:
-            upload = Upload(store, spool)
-            return upload.finish(), upload.run_id
-        except Exception as error:
-            raise UsageError(f"The upload failed: {error}\n{keeping_spool_hint(spool)}") from None
+            spool.write_json("skipped", {"variants": list(map(asdict, self.skipped))})
+        if self.plan:
+            spool.write_json(PLAN_ARTIFACT, asdict(self.plan))
+        spool.write_record(RunRecord(self.experiment, variant, time.time()))
+
+    def _end(self, spool: Spool, variant: str, failure: Failure | None) -> None:
+        spool.free_reserve()
+        spool.write_record(replace(spool.read_record(), experiment=self.experiment, name=variant))
+        end_run(spool, failure)
+
+
+def _poller(spool: Spool, on_progress: OnProgress) -> Callable[[], None]:
+    reader, flusher, done = StepReader(spool.steps_file(0)), Flusher(spool), 0
+
+    def poll() -> None:
+        nonlocal done
+        done += len(reader.read_new())
+        on_progress(done, spool.read_record().planned_steps)
+        flusher.poll()
+
+    return poll
 
 
 def _with_log(failure: Failure, spool: Spool) -> Failure:

@@ -13,6 +13,7 @@ from recbench.parallel.cluster import Cluster
 from recbench.runner.overrides import merge
 from recbench.runner.yaml_file import read_yaml
 from recbench.tracking.credentials import hide_in_logs, hide_in_output
+from recbench.tracking.disk import explaining_full_disk
 from recbench.tracking.spool import Spool
 
 _PACKAGE = Path(__file__).parents[1]
@@ -83,11 +84,12 @@ def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> 
 
     os.environ.update(launch_variables)
     rank = int(launch_variables["RANK"])
-    _send_output_to(spool.log_file(rank))
-    hide_in_output()
-    answer_questions(spool, rank)
     try:
-        RecCLI(["fit", f"--config={config_file}"], spool)
+        with spool.create(), explaining_full_disk("a file"):  # Its own lock, as it may outlive the runner.
+            _send_output_to(spool.log_file(rank))
+            hide_in_output()
+            answer_questions(spool, rank)
+            RecCLI(["fit", f"--config={config_file}"], spool)
     except BaseException as error:
         note_failure(spool, rank, error)
         if not isinstance(error, UsageError):

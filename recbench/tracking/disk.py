@@ -15,16 +15,25 @@ class DiskFull(UsageError):
     pass
 
 
+def as_disk_full(error: BaseException | None, place: Path | str) -> DiskFull | None:
+    """If that is its cause. `place` is named if the error itself names no file."""
+    if error is None or isinstance(error, DiskFull):
+        return error
+    if not (isinstance(error, OSError) and error.errno in _NO_ROOM):
+        return as_disk_full(error.__cause__ or error.__context__, place) if isinstance(error, Exception) else None
+    what = f"cannot write {error.filename or place} ({os.strerror(error.errno)})"
+    advice = "Free some space. `recbench sync` then uploads any steps that are waiting."
+    return DiskFull(f"The disk is full, or a limit is reached: {what}. {advice}")
+
+
 @contextmanager
 def explaining_full_disk(place: Path | str) -> Iterator[None]:
-    """`place` is named if the error itself names no file."""
     try:
         yield
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        cause = f"The disk is full, or a limit is reached: cannot write {error.filename or place} ({error.strerror})."
-        raise DiskFull(f"{cause} Free some space. `recbench sync` then uploads any steps that are waiting.") from None
+    except Exception as error:
+        if full := as_disk_full(error, place):
+            raise full from None
+        raise
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from recbench.tracking.disk import write_whole
+
 _MEASURED = {"gpu_alloc_gib": "measured_gpu_alloc_gib", "rss_gib": "measured_rss_gib"}
 
 
@@ -17,6 +19,6 @@ def complete_plan(artifacts: Path, rows: pd.DataFrame) -> dict[str, float]:
     for planned in plan["ranks"]:
         peaks = rows[rows["rank"] == planned["rank"]].filter(_MEASURED).max().dropna()
         planned |= {_MEASURED[column]: round(peak, 3) for column, peak in peaks.items()}
-    path.write_text(json.dumps(plan, indent=2))
+    write_whole(path, json.dumps(plan, indent=2))
     largest = {f"plan/{name}": max(planned[name] for planned in plan["ranks"]) for name in plan["imbalance"]}
     return largest | {f"plan/{name.partition('_')[0]}_imbalance": value for name, value in plan["imbalance"].items()}

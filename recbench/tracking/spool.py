@@ -24,6 +24,7 @@ PROFILE_FOLDER = "profile"
 REMOVED = ".removed"
 """The suffix of a spool that is being deleted."""
 
+_SECONDS_BETWEEN_FLUSHES = 5
 _RESERVE_BYTES = 2**17
 
 
@@ -103,12 +104,6 @@ class Spool:
         """Makes room to say how the run ended, should the disk be full."""
         (self.path / "reserve").unlink(missing_ok=True)
 
-    def flush(self) -> None:
-        """Has the rows so far survive a power cut. That takes time, so it is not for a rank to call."""
-        for path in self.path.glob("*.steps"):
-            with suppress(OSError), path.open("rb") as file:
-                os.fsync(file.fileno())
-
     def remove(self) -> None:
         """Renamed first, as half a spool must never be uploaded over the whole."""
         shutil.rmtree(self.path.rename(f"{self.path}{REMOVED}"), ignore_errors=True)
@@ -174,6 +169,20 @@ class Spool:
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
         except (ValueError, TypeError) as error:
             raise UsageError(f"{path} is damaged ({error}). Repair it, or delete it.") from None
+
+
+class Flusher:
+    """Has a run's rows survive a power cut. That takes time, so it is for a process that does not train."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._flushed = spool, time.monotonic()
+
+    def poll(self) -> None:
+        if time.monotonic() - self._flushed > _SECONDS_BETWEEN_FLUSHES:
+            for path in self._spool.path.glob("*.steps"):
+                with suppress(OSError), path.open("rb") as file:
+                    os.fsync(file.fileno())
+            self._flushed = time.monotonic()
 
 
 def spool_folders(tracking_uri: str) -> list[Path]:

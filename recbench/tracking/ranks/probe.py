@@ -17,6 +17,10 @@ def failure_file(spool: Spool, rank: int) -> Path:
     return spool.path / f"rank{rank}.failure"
 
 
+def noted_failure(spool: Spool, rank: int) -> Failure | None:
+    return Failure(**note) if (note := _read(failure_file(spool, rank))) else None
+
+
 def answer_file(spool: Spool, rank: int) -> Path:
     return spool.path / f"rank{rank}.answer"
 
@@ -40,8 +44,7 @@ class RankProbe:
     def state(self, finished: bool, death: str | None) -> State:
         """`death` says how the process ended, if it did so badly."""
         now, steps = time.time(), self._spool.steps_file(self._rank)
-        if not self._failure and (note := _read(failure_file(self._spool, self._rank))):
-            self._failure = Failure(**note)
+        self._failure = self._failure or noted_failure(self._spool, self._rank)
         if not self._failure and death:
             self._failure = Failure(self._rank, "fault", death, now)
 

@@ -3,7 +3,6 @@
 Another rank sends its files and its state until it is told to stop. It then sends the rest, and rank 0 confirms.
 """
 
-import shutil
 import signal
 import socket
 import sys
@@ -12,6 +11,7 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict, replace
 from typing import Protocol
 
+from recbench.tracking.disk import DiskFull
 from recbench.tracking.ranks.failures import Failure, State, find_hang, first_failure, stopped_by
 from recbench.tracking.ranks.link import LOST, Link, Message
 from recbench.tracking.ranks.shipping import FILE, Shipper, store_part
@@ -70,6 +70,7 @@ class LeadingWatch(Watch):
         self._awaited = set(links)
         self._progress: list[tuple[int, int | None]] = []
         self._moved = time.monotonic()
+        self._disk_full: Failure | None = None
 
     def _wait(self) -> Failure | None:
         deadline = None
@@ -100,18 +101,25 @@ class LeadingWatch(Watch):
             for rank in list(self._awaited):
                 self._receive_from(rank)
             time.sleep(0.02)
+        self.failure = self.failure or self._disk_full
+
+    def _store(self, rank: int, message: Message) -> None:
+        try:
+            store_part(self._spool, rank, message)
+        except DiskFull as error:
+            self._disk_full = self._disk_full or Failure(0, "fault", f"cannot go on. {error}", time.time(), exit_code=2)
 
     def _receive_from(self, rank: int) -> None:
         link = self._links[rank]
         while rank in self._awaited and (message := link.receive(0)):
             if message.kind == FILE:
-                store_part(self._spool, rank, message)
+                self._store(rank, message)
             elif message.kind == "state":
                 if self._states[rank].running:
                     self._states[rank] = _state_from(message)
             elif message.kind == "shipped":
                 self._awaited.remove(rank)
-                link.send("received")
+                link.send("received", not self._disk_full)
             else:  # The link is lost, or its other end is leaving.
                 self._awaited.remove(rank)
                 if self._states[rank].running:
@@ -123,7 +131,7 @@ class LeadingWatch(Watch):
         self._states[rank] = replace(self._states[rank], failure=Failure(rank, "fault", what, when))
 
     def _failures(self) -> list[Failure]:
-        return [state.failure for state in self._states.values() if state.failure]
+        return list(filter(None, [self._disk_full, *(state.failure for state in self._states.values())]))
 
     def _hang(self, share_of_timeout: float) -> Failure | None:
         progress = [(state.row_bytes, state.collectives) for state in self._states.values()]
@@ -147,7 +155,7 @@ class FollowingWatch(Watch):
     def clean_up(self) -> None:
         """For when the rank no longer writes to its spool."""
         if self._received:
-            shutil.rmtree(self._spool.path)
+            self._spool.remove()
         else:
             print(f"recbench: rank {self._rank}'s rows are kept in {self._spool.path}", file=sys.stderr)
 
@@ -167,14 +175,7 @@ class FollowingWatch(Watch):
         self._local.stop()
         self._shipper.ship()
         self._link.send("shipped")
-        self._received = self._link.wait_for("received").kind != LOST
-
-
-def store_failure(spool: Spool, failure: Failure) -> None:
-    record = spool.read_record()
-    record.tags |= {"recbench.failed_rank": str(failure.rank), "recbench.failure": failure.headline}
-    spool.write_record(record)
-    (spool.artifacts / "failure.txt").write_text(f"{failure}\n", encoding="utf-8", errors="replace")
+        self._received = self._link.wait_for("received").body is True
 
 
 def _state_from(message: Message) -> State:

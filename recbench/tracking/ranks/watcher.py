@@ -18,10 +18,12 @@ from pathlib import Path
 import psutil
 
 from recbench.errors import UsageError
+from recbench.tracking.disk import DiskFull
+from recbench.tracking.ending import end_run
 from recbench.tracking.ranks.failures import Failure, State
 from recbench.tracking.ranks.link import accept, connect
 from recbench.tracking.ranks.probe import RankProbe
-from recbench.tracking.ranks.watch import SECONDS_BETWEEN_POLLS, FollowingWatch, LeadingWatch, store_failure
+from recbench.tracking.ranks.watch import SECONDS_BETWEEN_POLLS, FollowingWatch, LeadingWatch
 from recbench.tracking.spool import Spool
 from recbench.tracking.uploader import BackgroundUpload
 
@@ -113,10 +115,11 @@ def _lead(settings: Settings, spool: Spool, rank: _Rank) -> Failure | None:
     if watch.failure:
         _say(watch.failure)
     rank.let_finish()
-    if watch.failure:
-        store_failure(spool, watch.failure)
-    spool.end(watch.failure.status if watch.failure else "FINISHED")
-    upload.finish()
+    try:
+        end_run(spool, watch.failure)
+        upload.finish()
+    except DiskFull as error:
+        _say(error)
     for link in links.values():
         link.close()
     return watch.failure
@@ -152,7 +155,9 @@ def main() -> None:
         line += byte
     settings = Settings(**json.loads(line))
     rank = _Rank(settings)
-    failure = (_follow if settings.rank else _lead)(settings, Spool(Path(settings.spool)), rank)
+    spool = Spool(Path(settings.spool))
+    with spool.create():  # The run is alive for as long as its rows may still arrive.
+        failure = (_follow if settings.rank else _lead)(settings, spool, rank)
     if failure and settings.ends_job:
         rank.end(failure.exit_code)
 
