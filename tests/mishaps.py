@@ -1,10 +1,12 @@
 """Failures to plant in a rank."""
 
 import os
+import resource
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -37,6 +39,23 @@ class Mishap(Callback):
     def dies(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def exhausts_memory(self):
+        torch.empty(2**60, dtype=torch.uint8)
+
+    def is_interrupted(self):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A test run in the background ignores it.
+        signal.raise_signal(signal.SIGINT)
+
+    def is_terminated(self):
+        signal.raise_signal(signal.SIGTERM)
+
+    def fills_the_disk(self):
+        with suppress(OSError):
+            Path("mlruns/ballast").write_bytes(bytes(2**21))
+
+    def limits_file_size(self):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, 2**15))
+
     def hangs(self):
         time.sleep(3600)
 
@@ -45,6 +64,18 @@ class Mishap(Callback):
 
     def dawdles(self):
         time.sleep(3)
+
+
+class Gate(Callback):
+    """A run that finds a file `ticket` takes it. Any other sticks in a step until it is told to stop."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == STEP and Path("ticket").exists():
+            Path("ticket").unlink()
+        elif index == STEP:
+            Path("stuck").touch()
+            while not trainer.received_sigterm:
+                time.sleep(0.05)
 
 
 class UnequalClicks(SyntheticClicks):

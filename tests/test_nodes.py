@@ -99,7 +99,8 @@ def test_fit_refuses_more_ranks_than_gpus():
 def test_files_arrive_in_parts_and_only_where_rank_0_puts_them(tmp_path):
     theirs, ours = Spool(tmp_path / "theirs"), Spool(tmp_path / "ours")
     for spool in (theirs, ours):
-        spool.create()
+        spool.create().close()
+    before = set(tmp_path.rglob("*"))
     listener = link.listen(nodes=1)
     address = listener.getsockname()
     with socket.create_connection(address) as stray, ThreadPoolExecutor() as pool:
@@ -116,7 +117,7 @@ def test_files_arrive_in_parts_and_only_where_rank_0_puts_them(tmp_path):
     while (message := accepted.result()[1].receive(10)).kind == FILE:
         store_part(ours, 1, message)
     assert ours.steps_file(1).read_bytes() == content
-    assert {path for path in tmp_path.rglob("*") if path.is_file()} == {ours.steps_file(1), theirs.steps_file(1)}
+    assert set(tmp_path.rglob("*")) - before == {ours.steps_file(1), theirs.steps_file(1)}
 
 
 def test_bisect_refuses_a_launcher(monkeypatch):

@@ -1,8 +1,6 @@
 import math
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -11,26 +9,14 @@ import pytest
 from helpers import artifact, child_environment, stored_rows, stored_runs
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from spools import dead_spool, row
 
 from recbench.errors import UsageError
-from recbench.records import RunRecord
 from recbench.tracking.location import tracking_uri, without_credentials
-from recbench.tracking.spool import Spool
 from recbench.tracking.step_file import StepReader, StepWriter
 from recbench.tracking.store import Store
 from recbench.tracking.summary import across_ranks, series_points, summarize, to_frame, window_start
 from recbench.tracking.upload import Upload
-
-
-def row(step, rank=0, **values):
-    return {"rank": rank, "step": step, "warmup": step < 1, "end_time": 1000.0 + step, **values}
-
-
-def new_spool(**fields):
-    spool = Spool.new(tracking_uri())
-    spool.create()
-    spool.write_record(RunRecord("study", "run", time.time(), **fields))
-    return spool
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=30)
@@ -87,7 +73,7 @@ def test_long_series_are_thinned_but_keep_their_spikes():
 
 
 def test_pushing_in_parts_and_retrying_logs_each_point_once():
-    spool, store = new_spool(params={"a key?": "x" * 7000}), Store(tracking_uri())
+    spool, store = dead_spool(params={"a key?": "x" * 7000}), Store(tracking_uri())
     writer, upload = StepWriter(spool.steps_file(0)), Upload(store, spool)
     upload.push()
     for step in range(2030):
@@ -107,26 +93,6 @@ def test_pushing_in_parts_and_retrying_logs_each_point_once():
     assert len(stored_rows(run)) == 2030
     assert pq.read_schema(artifact(run, "steps.parquet")).metadata == {b"recbench.format_version": b"1"}
     assert list(run.data.params) == ["a key_"]
-
-
-def test_a_failed_upload_keeps_the_spool_for_another_try(monkeypatch):
-    spool = new_spool()
-    StepWriter(spool.steps_file(0)).write(row(0, step_ms=1))
-    command = [sys.executable, "-m", "recbench.tracking.uploader", spool.path]
-    with socket.socket() as closed:  # Bound but not listening, so it refuses connections.
-        closed.bind(("127.0.0.1", 0))
-        unreachable = {
-            "MLFLOW_TRACKING_URI": f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}",
-            "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-        }
-        failed = subprocess.run(command, env=child_environment() | unreachable, capture_output=True, text=True)
-    assert failed.returncode == 1
-    assert str(spool.path) in failed.stderr
-    assert "hunter2" not in failed.stderr
-
-    subprocess.run(command, env=child_environment(), check=True)
-    (run,) = stored_runs("study")
-    assert (run.info.status, len(stored_rows(run))) == ("KILLED", 1)
 
 
 def test_an_experiment_deleted_in_the_ui_can_be_run_again():

@@ -108,9 +108,10 @@ class PerfCallback(Callback):
             params = yaml.safe_load(self.config_yaml)
         environment = describe_environment(trainer.strategy.root_device)
         spool.write_json("environment", environment)
+        named = spool.read_record() if spool.record_file.exists() else None  # By the owner of a borrowed spool.
         record = RunRecord(
-            self.experiment,
-            self.run_name,
+            named.experiment if named else self.experiment,
+            named.name if named else self.run_name,
             start_time=time.time(),
             ranks=trainer.world_size,
             peak_tflops=peak_tflops(environment["hardware"].get("gpu", "")),

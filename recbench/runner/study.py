@@ -148,7 +148,7 @@ class Study:
                 raise
             finally:
                 failure = watch.failure and _with_log(watch.failure, spool)
-                self._end(spool, variant, failure)
+                end_run(spool, failure)
                 summary = final_metrics(spool)
                 self.uploads.add(spool, claim, _SECONDS_FOR_AN_UPLOAD)
         return Outcome(summary, str(failure) if failure else None, spool)
@@ -181,11 +181,6 @@ class Study:
         if self.plan:
             spool.write_json(PLAN_ARTIFACT, asdict(self.plan))
         spool.write_record(RunRecord(self.experiment, variant, time.time()))
-
-    def _end(self, spool: Spool, variant: str, failure: Failure | None) -> None:
-        spool.free_reserve()
-        spool.write_record(replace(spool.read_record(), experiment=self.experiment, name=variant))
-        end_run(spool, failure)
 
 
 def _poller(spool: Spool, on_progress: OnProgress) -> Callable[[], None]:
