@@ -44,7 +44,8 @@ class Sync:
             if not spool.exists():
                 return None
             if not spool.record_file.exists():
-                return _discard_if_empty(spool)
+                _discard_if_empty(spool)
+                return None
             record = spool.read_record()
             if not spool.is_meant_for(self._uri):
                 self._readdress(spool)
