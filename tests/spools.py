@@ -43,7 +43,7 @@ def check_whole(run, status, steps, ranks=1):
     ]
     history = sorted((point.step, point.value) for point in client.get_metric_history(run_id, "step/step_ms"))
     assert history == list(rows.groupby("step").step_ms.max().items())
-    assert len(client.get_metric_history(run_id, "step_ms.mean")) == (not rows.warmup.all())
+    assert len(client.get_metric_history(run_id, "step_ms.mean")) == (~rows.warmup & ~rows.traced).any()
 
 
 def only_run(experiment):

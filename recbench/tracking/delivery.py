@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from recbench.errors import UsageError
+from recbench.tracking.credentials import hide
 from recbench.tracking.ending import settle
 from recbench.tracking.location import spool_root, sqlite_file, without_credentials
 from recbench.tracking.locks import Lock
@@ -40,8 +41,7 @@ def sync_command(uri: str) -> str:
 
 def cause_of(error: Exception, uri: str) -> str:
     """In a line, and without credentials. A database's errors go on to quote their whole statement."""
-    words = str(error).replace(uri.rstrip("/"), without_credentials(uri).rstrip("/")).strip()
-    return words.partition("\n")[0][:_MOST_CAUSE_CHARACTERS] or type(error).__name__
+    return hide(str(error), uri).strip().partition("\n")[0][:_MOST_CAUSE_CHARACTERS] or type(error).__name__
 
 
 def no_answer(uri: str) -> str:

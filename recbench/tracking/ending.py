@@ -1,7 +1,6 @@
 """Writes into a spool how its run ended, also if none of its processes lived to do so."""
 
-import shutil
-
+from recbench.tracking.credentials import hide, hide_in_logs
 from recbench.tracking.disk import write_whole
 from recbench.tracking.ranks.failures import Failure, first_failure
 from recbench.tracking.ranks.probe import noted_failure
@@ -33,12 +32,13 @@ def settle(spool: Spool) -> None:
     for rank, part in parts.items():
         if not part.is_written():
             take_over(part, spool, rank)
-            shutil.rmtree(part.path)
+            part.remove()
+    hide_in_logs(spool.artifacts)  # The process that does so may have died too.
 
 
 def _store_failure(spool: Spool, failure: Failure) -> None:
     spool.free_reserve()
-    write_whole(spool.artifacts / "failure.txt", f"{failure}\n")
+    write_whole(spool.artifacts / "failure.txt", hide(f"{failure}\n"))
     record = spool.read_record()
     record.tags |= {"recbench.failed_rank": str(failure.rank), _FAILURE_TAG: failure.headline}
     spool.write_record(record)
