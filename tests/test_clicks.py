@@ -1,10 +1,12 @@
 import json
 import os
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from click_logs import write_ruled_clicks
 from helpers import artifact, fit, recbench, stored_rows, stored_runs
 from hypothesis import given
@@ -114,7 +116,9 @@ def test_every_row_of_the_criteo_sample_is_used_once():
     assert sorted(used.tolist()) == sorted([float(field or 0) for field in line[:14]] for line in lines)
 
 
-def test_dlrm_learns_a_known_rule_as_well_as_can_be(device):
+def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # On a busy machine, threads that wait for each other take ten times as long.
     rows, held_out = 250_000, slice(225_000, None)
     labels, parts = write_ruled_clicks("clicks.csv", rows)
     logits = sum(parts.values())

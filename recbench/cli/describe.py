@@ -1,6 +1,7 @@
 """`recbench describe`."""
 
 import json
+import warnings
 from argparse import Namespace
 from pathlib import Path
 
@@ -23,7 +24,9 @@ _LABELS |= {f"top_{percent}_percent_share": f"top {percent}%" for percent in TOP
 def main(args: Namespace) -> int:
     path, target = args.path.expanduser(), args.write_config and args.write_config.expanduser()
     _check_options(target, args.scale)
-    summary = summarise(read_any(path, _columns(args)))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: log.print(text(f"Warning: {message}"))
+        summary = summarise(read_any(path, _columns(args)))
     if target:
         _write(target, synthetic_config(summary, args.scale or 1))
     if args.json:

@@ -49,12 +49,9 @@ class ClickLog(RecData):
         require_at_least(1, max_ids=max_ids)
         if val_share + test_share >= 1:
             raise UsageError("data.val_share and data.test_share must add up to less than 1, to leave rows to train.")
-        self.path = path
-        self.columns = columns
-        self.val_share = val_share
-        self.test_share = test_share
-        self.max_ids = max_ids
-        self.log_dense = log_dense
+        self.path, self.columns = path, columns
+        self.val_share, self.test_share = val_share, test_share
+        self.max_ids, self.log_dense = max_ids, log_dense
         self.shuffle = shuffle
 
     def describe(self) -> ClickSchema:

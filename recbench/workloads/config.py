@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from recbench.errors import UsageError
 from recbench.workloads.distribution import Distribution
 from recbench.workloads.fitting import fit_ids
 from recbench.workloads.shape import Skew
@@ -34,6 +35,8 @@ def _sequences(summary: HistoriesSummary, scale: float) -> dict[str, Any]:
 
 
 def _clicks(summary: ClicksSummary, scale: float) -> dict[str, Any]:
+    if not summary.features:
+        raise UsageError("The log has no categorical column to fit. Name at least one with --categorical.")
     features = {
         f"{CLICK_GROUP}_{number}": {"group": CLICK_GROUP, "ids": _ids(summary.features[name], skew, scale).settings()}
         for number, (name, skew) in enumerate(summary.skews.items())
