@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recbench.errors import UsageError
-from recbench.readers import Histories, InteractionColumns, histories, read_any, read_interactions, text, values
+from recbench.readers import Histories, InteractionColumns, histories, numbering, read_any, read_interactions, text
 
 CLEAN = "user_id,item_id,timestamp\nann,007,120\nbob,7,60\nann,7,60\n"
 RATINGS = [(196, 242, 3, 881250949), (186, 302, 3, 891717742), (196, 302, 1, 878887116), (186, 51, 2, 880606923)]
@@ -268,7 +268,7 @@ IDS = st.text('ab7é ,"\n', min_size=1, max_size=3).filter(lambda name: name == 
 @given(st.lists(st.tuples(IDS, IDS, st.integers(-3, 9), st.booleans()), min_size=1, max_size=40), st.integers(1, 60))
 def test_blocks_of_any_size_give_the_plainly_sorted_rows(monkeypatch, events, size):
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", size)
-    monkeypatch.setattr(values, "_FEWEST_IDS_NUMBERED_AT_ONCE", size % 7)
+    monkeypatch.setattr(numbering, "_FEWEST_IDS_NUMBERED_AT_ONCE", size % 7)
     monkeypatch.setattr(histories, "_ROWS_SORTED_AT_ONCE", size % 5 + 1)
     content, items, expected = "user,item,time\n", {}, {}
     for user, item, time, has_gap in events:

@@ -12,6 +12,7 @@ from recbench.errors import UsageError
 from recbench.readers import values
 from recbench.readers.cache import ArrayWriter
 from recbench.readers.columns import ClickColumns, candidates, find_column, listed, plain_name, require_distinct
+from recbench.readers.numbering import Numbering
 from recbench.readers.table import Table
 
 _KINDS = ("dense", "categorical")
@@ -30,9 +31,9 @@ def convert_clicks(table: Table, columns: ClickColumns, arrays: ArrayWriter) -> 
     label = find_column(table, "label", columns.label)
     dense, categorical = _features(table, columns, label)
     dense_names, categorical_names = ([table.names[column] for column in each] for each in (dense, categorical))
-    numberings = [values.Numbering(partial(arrays.append, f"column-{column}")) for column in categorical]
+    numberings = [Numbering(partial(arrays.append, f"column-{column}")) for column in categorical]
     rows = 0
-    for label_cells, *cells in table.read([label, *dense, *categorical]):
+    for label_cells, *cells in table.read_ahead([label, *dense, *categorical]):
         arrays.append("labels", values.labels(label_cells))
         block = np.empty((len(label_cells.values), len(dense)), np.float32)
         for column, name in enumerate(dense_names):

@@ -8,10 +8,12 @@ import numpy as np
 from recbench.readers import values
 from recbench.readers.cache import ArrayWriter
 from recbench.readers.columns import INTERACTION_PARTS, InteractionColumns, find_column, require_distinct
+from recbench.readers.numbering import Numbering
 from recbench.readers.table import Table
 from recbench.readers.times import Clock
 
-_ROWS_SORTED_AT_ONCE = 2**14  # They stay in the processor's cache, so the time grows linearly with the rows.
+# These stay in the processor's cache, so the time grows linearly with the rows. Their users fit in 16 bits.
+_ROWS_SORTED_AT_ONCE = 2**14
 
 
 def convert_histories(table: Table, columns: InteractionColumns, arrays: ArrayWriter) -> dict[str, Any]:
@@ -23,10 +25,10 @@ def convert_histories(table: Table, columns: InteractionColumns, arrays: ArrayWr
     user_blocks: list[np.ndarray] = []
     item_blocks: list[np.ndarray] = []
     tick_blocks: list[np.ndarray] = []
-    users, items = values.Numbering(user_blocks.append), values.Numbering(item_blocks.append)
+    users, items = Numbering(user_blocks.append), Numbering(item_blocks.append)
     clock = Clock(columns.time_format, table.notes)
     is_empty = True
-    for user_cells, item_cells, *time_cells in table.read(positions):
+    for user_cells, item_cells, *time_cells in table.read_ahead(positions):
         users.add(values.ids(user_cells, "the user"))
         items.add(values.ids(item_cells, "the item"))
         tick_blocks += map(clock.ticks, time_cells)
@@ -48,7 +50,7 @@ def convert_histories(table: Table, columns: InteractionColumns, arrays: ArrayWr
     cuts = np.unique([*np.searchsorted(offsets, range(0, len(order), _ROWS_SORTED_AT_ONCE)), len(offsets) - 1])
     for first, end in pairwise(cuts):
         rows = order[offsets[first] : offsets[end]]
-        owners = np.repeat(np.arange(first, end), np.diff(offsets[first : end + 1]))
+        owners = np.repeat(np.arange(end - first, dtype=np.uint16), np.diff(offsets[first : end + 1]))
         ticks = all_ticks[rows]
         by_time = np.lexsort((ticks, owners))  # Stable: rows of one time keep the file's order.
         arrays.append("items", all_items[rows[by_time]])

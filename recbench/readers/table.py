@@ -1,7 +1,9 @@
 """What every layout is read as: named columns, whose rows come in blocks and know their place in the file."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +13,7 @@ from recbench.errors import UsageError
 from recbench.readers.source import Source
 
 _CHARACTERS_QUOTED = 60
+_BLOCKS_READ_AHEAD = 24
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,17 @@ class Table(ABC):
     @abstractmethod
     def read(self, columns: Sequence[int]) -> Iterator[list[Cells]]:
         """These columns of every row that is not blank, in blocks that are not empty. Text is trimmed."""
+
+    def read_ahead(self, columns: Sequence[int]) -> Iterator[list[Cells]]:
+        """The same, parsed on a second thread while the caller converts. Errors still come in the file's order."""
+        blocks, thread = self.read(columns), ThreadPoolExecutor(1)
+        try:
+            coming = deque(thread.submit(next, blocks, None) for _ in range(_BLOCKS_READ_AHEAD))
+            while block := coming.popleft().result():
+                coming.append(thread.submit(next, blocks, None))
+                yield block
+        finally:
+            thread.shutdown(cancel_futures=True)
 
     def no_rows(self) -> UsageError:
         return UsageError(f"{self.source} has a header but no rows.")

@@ -1,7 +1,5 @@
 """From cells to ids, numbers and labels. A cell that is none of these is refused, with its line."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,31 +10,6 @@ NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _NO_VALUE = ["", "NaN", "nan", "NULL", "null", "None", "NA", "N/A", "n/a", "<NA>", "NaT", r"\N", "#N/A"]
 _SPREADSHEET_ERRORS = ["#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"]
 _LABELS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
-_FEWEST_IDS_NUMBERED_AT_ONCE = 2**19
-
-
-class Numbering:
-    """Numbers a stream of ids from 0, as they first appear, and holds little more than the distinct ones."""
-
-    def __init__(self, write: Callable[[np.ndarray], object]) -> None:
-        self._write = write
-        self._waiting: list[pa.Array] = []  # The distinct ids so far come first, and so keep their numbers.
-        self._count = 0
-
-    def add(self, ids: pa.Array) -> None:
-        self._waiting.append(ids.cast(pa.large_string()) if is_text(ids) else ids)
-        # Each round hashes the known ids again. Waiting for twice as many new ones keeps the whole linear.
-        if sum(map(len, self._waiting)) >= max(_FEWEST_IDS_NUMBERED_AT_ONCE, 3 * self._count):
-            self.flush()
-
-    def flush(self) -> int:
-        """Writes the numbers of the ids that wait, and returns how many distinct ids there have been."""
-        encoded = pa.chunked_array(self._waiting).dictionary_encode(null_encoding="encode")
-        for chunk in encoded.chunks[1 if self._count else 0 :]:
-            self._write(chunk.indices.to_numpy())
-        self._waiting = [encoded.chunks[-1].dictionary]
-        self._count = len(self._waiting[0])
-        return self._count
 
 
 def is_text(values: pa.Array) -> bool:
