@@ -101,6 +101,7 @@ BROKEN = [
     ("label,price,C1\n1,2,a\n0,3,b\n,4,c\n", "line 4: the label ''"),
     ("label,price,C1\n1,2,a\n0,3,b\n0,#REF!,c\n", "line 4: the dense column 'price' has '#REF!'"),
     ("label;price;C1\n1;2,5;a\n", "line 2: the dense column 'price' has '2,5'"),
+    ("label,price\n1,2.5 kg\n0,$3\n", "line 2: the dense column 'price' has '2.5 kg'"),
     ("click,clicked,C1\n1,1,a\n", "several columns could be the label"),
     ("label,C1,C1\n1,a,b\n", "several columns are named 'C1'"),
     ("label,id\n1,1\n", "no dense or categorical column"),

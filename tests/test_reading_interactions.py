@@ -5,6 +5,7 @@ import io
 import os
 import warnings
 import zipfile
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -64,6 +65,7 @@ LAYOUTS = {
     "u.data": rows("\t"),
     "u.data with spaces": rows(" "),
     "u.data with a last tab": rows("\t").replace("\n", "\t\n"),
+    "ids as floats": HEADER + rows(",").replace("196", "1.96E+02", 1).replace("302", "302.0", 1),
     "ratings.dat": rows("::"),
     "ratings.csv": HEADER + rows(","),
     "recbole": "user_id:token\titem_id:token\trating:float\ttimestamp:float\n" + rows("\t", "{}.0".format),
@@ -131,6 +133,7 @@ def test_a_log_reads_the_same_however_it_was_saved(content, encoding):
         "user items\n1  30 20 10 \n2 10\n3 20 40\n",
         "user\titems\n1\t30,20,10\n2\t10\n3\t20,40\n",
         'user_id,item_ids\n1,"[30, 20, 10]"\n2,[10]\n3,"[20, 40]"\n',
+        "My export\nu1: 30 20 10\nu2: 10\nu3: 20 40\n",
         "ann c b a\nbob a\ncy b d\n",
         "1 30\n1 20\n2 10\n1 10\n3 20\n3 40\n",
     ],
@@ -209,6 +212,8 @@ BROKEN = [
     ((CLEAN + "café,1,5\n").encode("latin-1"), "line 5: this is not UTF-8"),
     (CLEAN + "\0\0\0", "line 5: this is not UTF-8"),
     ("196\t242\n" + rows("\t"), "line 1 has 2 fields"),
+    ("#DIV/0!\t242\t3\t881250949\n" + rows("\t"), "line 1: the user '#DIV/0!' is missing"),
+    ("user,item,time\na,b,45322.5\n", "line 2: the time '45322.5' could be a spreadsheet's count of days"),
     ("l96\t242\n" + rows("\t"), "line 1 has 2 fields"),
     ("196::242::3::soon\n" + rows("::"), "line 1: the time 'soon'"),
     ("\t242\t3\t881250949\n" + rows("\t"), "line 1: the user '' is missing"),
@@ -282,6 +287,16 @@ def test_blocks_of_any_size_give_the_plainly_sorted_rows(monkeypatch, events, si
     assert by_user(log) == [sorted(each, key=lambda event: event[1]) for each in expected.values()]
     with pytest.raises(UsageError, match=f"line {content.count(chr(10)) + 1} has 2 fields"):
         read_interactions(write(content + "a,b\n"))
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(list(LAYOUTS)), st.integers(0, 999), st.integers(0, 30), st.text('\n\t,"1a -.:', max_size=4))
+def test_a_mangled_log_is_read_or_refused_but_never_crashes(layout, position, cut, inserted):
+    content = write(LAYOUTS[layout]).read_bytes()
+    position %= len(content)
+    with suppress(UsageError), warnings.catch_warnings(action="ignore"):
+        log = read_interactions(write(content[:position] + inserted.encode() + content[position + cut :]))
+        assert log.offsets[-1] == len(log.items) > log.items.max()
 
 
 @pytest.mark.parametrize(

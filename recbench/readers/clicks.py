@@ -22,6 +22,9 @@ _NAMED_AS = {
         r"(?i:^(c|cat|categorical|sparse)_?(feature_?)?\d+$|^(cat|sparse)_|[\W_]id$|^(user|item)(id)?$|:token$)|[a-z]I[dD]$"
     ),
 }
+_DRESSED_NUMBER = (
+    r"^[-−(]?\p{Sc}?-?\d+([.,\pZ]\d+)?([.,\pZ]\d{3})*([.,]\d+)?[-)]?(\pZ?[%\p{Sc}]|\pZ\pL{1,3})?$"  # $1,234.5 or 7 kg
+)
 _ROW_NUMBERS = ("", "id", "index", "unnamed0", "indexlevel0")
 _ROWS_JOINED_AT_ONCE = 2**16
 
@@ -107,8 +110,8 @@ def _kind_by_values(cells: pa.Array) -> str | None:
         return None
     if not values.is_text(cells):
         return "dense" if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) else "categorical"
-    # A few broken numbers, or decimal commas, are to be refused, and must not turn a column into categories.
+    # Numbers that are broken or dressed up are to be refused, and must not turn a column into categories.
     present = cells.filter(pc.invert(values.is_missing(cells)))
-    numbers = pc.match_substring_regex(pc.replace_substring(present, ",", ""), values.NUMBER)
+    numbers = pc.match_substring_regex(present, f"{values.NUMBER}|{_DRESSED_NUMBER}")
     is_padded = pc.match_substring_regex(present, r"^0\d+$").true_count > 0
     return "dense" if 2 * numbers.true_count > len(present) and not is_padded else "categorical"

@@ -11,12 +11,13 @@ from recbench.readers.sample import Sample, filled, is_time
 from recbench.readers.table import Table, quoted
 from recbench.readers.text import Line
 
+_LABEL = re.compile(r"[01](\.0*)?([eE]\+?0+)?")
 _CRITEO_DENSE, _CRITEO_CATEGORICAL = 13, 26
 CRITEO_FEATURES = [f"I{n + 1}" for n in range(_CRITEO_DENSE)] + [f"C{n + 1}" for n in range(_CRITEO_CATEGORICAL)]
 
 
 def criteo(sample: Sample) -> Table | None:
-    rows = [row for row in sample.rows if row[0] in ("0", "1", "0.0", "1.0") and len(row) > 1 + _CRITEO_DENSE]
+    rows = [row for row in sample.rows if _LABEL.fullmatch(row[0]) and len(row) > 1 + _CRITEO_DENSE]
     if sample.delimiter == " " or not _are_most(rows, sample):
         return None
     table = named(sample, "Criteo's click log", ["label", *CRITEO_FEATURES])
@@ -66,13 +67,16 @@ def announced_item_lines(sample: Sample) -> Table | None:
 
 def item_lines(sample: Sample) -> Table | None:
     rows = [re.findall(rf"[^\s{re.escape(SEPARATORS)}]+", line.text) for line in sample.lines]
-    start = next((index for index, row in enumerate(rows) if _starts_or_is_mostly_numbers(row)), len(rows))
-    ids = [word for row in rows[start:] for word in row]
-    is_numbered = sum(map(str.isdigit, ids)) > 0.75 * len(ids) and start <= 4 * (len(rows) - start)
-    if not is_numbered:
+    start = next((index for index, row in enumerate(rows) if _is_like_ids(row)), len(rows))
+    if 2 * sum(map(_is_like_ids, rows[start:])) <= len(rows) - start or start > 4 * (len(rows) - start):
         start = next((index for index, line in enumerate(sample.lines) if not line.text.startswith("#")), 0)
-        if not all(re.fullmatch(r"[\w:/@.=+-]*[\w=]", word) for row in rows[start:] for word in row):
-            return None
+        if not all(re.fullmatch(r"[\w:/@.=+-]*[\w=:]", word) for row in rows[start:] for word in row):
+            return None  # Prose, rather than ids that are words.
+    users, items = (
+        [word for row in rows[start:] for word in row[:1]],
+        [word for row in rows[start:] for word in row[1:]],
+    )
+    is_numbered = all(sum(map(str.isdigit, ids)) > len(ids) / 2 for ids in (users, items))
     if _is_table(sample, rows[start:]):
         return None
     table = ItemLines(source=sample.source, first_line=sample.lines[start].number, numbered=is_numbered)
@@ -88,7 +92,7 @@ def named(sample: Sample, layout: str, names: Sequence[str]) -> Delimited:
 
     def is_title(row: list[str]) -> bool:
         is_short = len(filled(row)) <= most_cells and not any(map(str.isdigit, row[1:]))
-        return row[0].startswith("#") or (is_short and bool(re.match(r"\D", row[0])))
+        return row[0].startswith("# ") or (is_short and bool(re.match(r"\D", row[0])))
 
     start = next((index for index, row in enumerate(sample.rows) if not is_title(row)), 0)
     table = sample.table(layout, names, sample.lines[start].number)
@@ -100,8 +104,10 @@ def _are_most(rows: list[list[str]], sample: Sample) -> bool:
     return bool(rows) and 2 * len(rows) >= sum(len(filled(row)) > 2 for row in sample.rows)
 
 
-def _starts_or_is_mostly_numbers(words: list[str]) -> bool:
-    return bool(words) and (words[0][0].isdigit() or 2 * sum(map(str.isdigit, words)) > len(words))
+def _is_like_ids(words: list[str]) -> bool:
+    return bool(words) and (
+        words[0][0].isdigit() or 2 * sum(bool(re.search(r"\d", word)) for word in words) > len(words)
+    )
 
 
 def _is_table(sample: Sample, rows: list[list[str]]) -> bool:

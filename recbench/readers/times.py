@@ -15,6 +15,7 @@ from recbench.readers.values import NUMBER, as_floats, is_text, refuse_missing
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _EARLIEST_EPOCH = 1e8  # 1973. Counted in milliseconds and read as seconds, that would be the year 5138.
+_SPREADSHEET_DAYS = range(32_874, 51_136)  # 1990 to 2040
 _ISO = "ISO8601"
 _PACKED_DAY = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _PACKED_DATES = {"%Y%m%d": rf"^{_PACKED_DAY}$", "%Y%m%d%H%M%S": rf"^{_PACKED_DAY}[0-2]\d[0-5]\d[0-5]\d$"}
@@ -76,7 +77,11 @@ class Clock:
             if not pc.match_substring_regex(texts, regex).false_count:
                 self._notes.append(f"The times are read as dates in the format {pattern}.")
                 return pattern
-        typical = np.nanmedian(as_floats(texts))
+        numbers = as_floats(texts)
+        if np.nanmin(numbers) >= _SPREADSHEET_DAYS.start and np.nanmax(numbers) < _SPREADSHEET_DAYS.stop:
+            problem = "could be a spreadsheet's count of days. Write it as a date, or set data.columns.time_format to s"
+            cells.refuse_first(np.array([True]), "the time", problem)
+        typical = np.nanmedian(numbers)
         for unit in ("ns", "us", "ms"):
             if typical / _TICKS_A_SECOND[unit] >= _EARLIEST_EPOCH:
                 self._notes.append(f"The times are too large for seconds, and are read as {_UNIT_NAMES[unit]}.")

@@ -9,6 +9,7 @@ from recbench.readers.table import Cells
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _NO_VALUE = ["", "NaN", "nan", "NULL", "null", "None", "NA", "N/A", "n/a", "<NA>", "NaT", r"\N", "#N/A"]
 _SPREADSHEET_ERRORS = ["#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"]
+_LEAST_ROUNDED = 1e11  # Spreadsheets write numbers from here on with six digits and an exponent.
 _LABELS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
 
 
@@ -30,14 +31,17 @@ def refuse_missing(cells: Cells, what: str) -> None:
 def ids(cells: Cells, what: str) -> pa.Array:
     refuse_missing(cells, what)
     values = cells.values
-    if is_text(values) and (np.frombuffer(values.buffers()[2], np.uint8) == ord(".")).any():
-        is_rounded = pc.match_substring_regex(values, r"^\d\.\d+E\+\d+$")
-        cells.refuse_first(is_rounded, what, "was rounded by a spreadsheet. Export the column as text")
-        has_zero = pc.ends_with(values, ".0")  # As a column of integers is written once it has held a NaN.
-        if has_zero.true_count:
-            whole = pc.utf8_slice_codeunits(values, 0, -2)
-            return pc.if_else(pc.and_(has_zero, pc.ascii_is_decimal(whole)), whole, values)
-    return values
+    if not is_text(values) or not any(sign in values.buffers()[2].to_pybytes() for sign in b".+"):
+        return values
+    # Integers that were written as floats, 12.0 or 1.2E+01, as happens to a column that has held a NaN.
+    is_float = pc.match_substring_regex(values, r"^(\d+\.0|\d(\.\d+)?[eE]\+\d+)$")
+    if not is_float.true_count:
+        return values
+    floats = pc.if_else(is_float, values, "0").cast(pa.float64())
+    is_rounded = pc.and_(pc.match_substring(values, "+"), pc.greater_equal(floats, _LEAST_ROUNDED))
+    cells.refuse_first(is_rounded, what, "was rounded by a spreadsheet. Export the column as text")
+    is_whole = pc.and_(is_float, pc.and_(pc.equal(pc.floor(floats), floats), pc.less(floats, 2.0**53)))
+    return pc.if_else(is_whole, pc.if_else(is_whole, floats, 0.0).cast(pa.int64()).cast(pa.string()), values)
 
 
 def as_floats(values: pa.Array) -> np.ndarray:
