@@ -6,8 +6,12 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+import yaml
+from test_docs import example
 
 from recbench.data import InteractionLog
+from recbench.runner import experiment
+from recbench.training.cli import DryRun
 from recbench.training.quality import holdout_ranks, retrieval_quality
 
 MOVIELENS = Path(os.environ.get("RECBENCH_DATA_DIR", "")) / "ml-100k.inter"
@@ -107,6 +111,16 @@ def test_a_run_states_its_split():
     assert [split[key] for key in ("file", "rows", "users", "items", "users_left_out")] == ["log.csv", 9, 3, 5, 1]
     assert split["val"] == {"input": "all but each user's last two items", "target": "each user's second-last item"}
     assert split["test"]["target"] == "each user's last item"
+
+
+def test_the_manuals_columns_reach_the_reader_through_a_config():
+    write("shopper,isbn,bought\nann,a,02/01/2024 00:00\nann,b,01/01/2024 00:00\n")
+    config = experiment.load(experiment.find("movielens")).config(
+        "hstu", "small", [{"data.path": "log.csv"}, {"data": yaml.safe_load(example("data.md", "yaml"))}]
+    )
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    batch = DryRun(["fit", "--config=config.yaml"]).datamodule.batch("val", 0, 0)
+    assert (batch.ids.values().tolist(), batch.timestamps.tolist()) == ([1], [1_704_067_200])
 
 
 def test_a_log_without_times_gives_batches_without():

@@ -30,7 +30,7 @@ def test_the_example_model_trains_on_the_example_features_and_tables():
         "class_path": "SyntheticClicks",
         "batch_size": 8,
         "batches": 7,
-        **yaml.safe_load(example("data.md", "yaml")),
+        **yaml.safe_load(example("workloads.md", "yaml")),
     }
     base = {"trainer": {"max_epochs": 1, "devices": 1, "enable_checkpointing": False}, "model": model, "data": data}
     Path("own.yaml").write_text(yaml.safe_dump({"base": base}))

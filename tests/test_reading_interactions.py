@@ -1,7 +1,9 @@
 """Logs of interactions read the same in every layout, and broken ones are refused with their line."""
 
+import bz2
 import gzip
 import io
+import lzma
 import os
 import warnings
 import zipfile
@@ -72,6 +74,9 @@ LAYOUTS = {
     "header with spaces": "user item rating time\n" + rows(" "),
     "header with ::": "UserID::MovieID::Rating::Timestamp\n" + rows("::"),
     "other names": "customer_id|ASIN|stars|event time\n" + rows("|"),
+    "two files joined": "\ufeff" + rows("\t").replace("\n", "\n\ufeff"),
+    "bzip2": bz2.compress(rows("::").encode()),
+    "xz": lzma.compress(rows("::").encode()),
     "gzip": gzip.compress(rows("::").encode(), mtime=0),
     "zip of 100k": zipped({"ml-100k/u.data": rows("\t"), "ml-100k/u1.base": "1", "ml-100k/README": "Terms"}),
     "zip of 1m": zipped({"ml-1m/movies.dat": "1", "ml-1m/ratings.dat": rows("::"), "__MACOSX/._ratings.dat": "1"}),

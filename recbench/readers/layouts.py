@@ -11,6 +11,7 @@ from recbench.readers.table import Table, quoted
 from recbench.readers.text import first_lines
 
 _LINES_SEARCHED_FOR_HEADER = 50
+_MOST_COLUMNS_SEARCHED = 5000
 
 
 def recognise(source: Source, columns: Columns | None) -> Table:
@@ -52,7 +53,7 @@ def _with_known_header(samples: list[Sample], columns: Columns | None) -> Table 
     headers = []
     for sample in samples:
         for index, names in enumerate(sample.rows[:_LINES_SEARCHED_FOR_HEADER]):
-            if len(names) < 2 or all(map(str.isdigit, names)):
+            if not 2 <= len(names) <= _MOST_COLUMNS_SEARCHED or all(map(str.isdigit, names)):
                 continue
             found = {part for part, name in choices.items() if candidates(names, part, _if_text(name))}
             is_complete = found >= set(INTERACTION_PARTS) or ("label" in found and not _is_like_row(names))

@@ -15,7 +15,7 @@ from recbench.errors import UsageError
 
 _MOVIELENS_FILES = ("u.data", "ratings.dat", "ratings.csv")
 _DATA_SUFFIXES = {".csv", ".tsv", ".txt", ".dat", ".data", ".inter", ".parquet"}
-_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _BYTES_FINGERPRINTED = 2**20
 
 

@@ -77,7 +77,7 @@ def _read_lines(source: Source, stream: io.TextIOWrapper, characters: int, first
         if text and not text.endswith("\n"):
             text += stream.readline(MAX_LINE_BYTES + 1).removesuffix("\n") + "\n"
         if (position := text.find("\0")) < 0:
-            return text.encode()
+            return text.replace("\ufeff", "").encode()  # Joined files have byte-order marks in the middle.
     except UnicodeEncodeError as error:  # The bytes that were not UTF-8 were escaped, to find their line now.
         position = error.start
     except UnicodeDecodeError:

@@ -16,6 +16,7 @@ _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _EARLIEST_EPOCH = 1e8  # 1973. Counted in milliseconds and read as seconds, that would be the year 5138.
 _SPREADSHEET_DAYS = range(32_874, 51_136)  # 1990 to 2040
+_LONGEST_DATE = 100
 _ISO = "ISO8601"
 _PACKED_DAY = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _PACKED_DATES = {"%Y%m%d": rf"^{_PACKED_DAY}$", "%Y%m%d%H%M%S": rf"^{_PACKED_DAY}[0-2]\d[0-5]\d[0-5]\d$"}
@@ -92,7 +93,7 @@ class Clock:
 def _guess_date_format(cells: Cells) -> str:
     from pandas.tseries.api import guess_datetime_format
 
-    first = cells.values[0].as_py()
+    first = cells.values[0].as_py()[:_LONGEST_DATE]
     if re.match(r"\d{4}-\d\d-\d\d", first) and _dates(cells.values[:1], _ISO)[0] != _NOT_A_DATE:
         return _ISO
     with warnings.catch_warnings(action="ignore"):  # It warns if the day is not where it was told to look.

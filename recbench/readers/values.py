@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from recbench.readers.table import Cells
 
-NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+NUMBER = r"^[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
 _NO_VALUE = ["", "NaN", "nan", "NULL", "null", "None", "NA", "N/A", "n/a", "<NA>", "NaT", r"\N", "#N/A"]
 _SPREADSHEET_ERRORS = ["#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"]
 _LEAST_ROUNDED = 1e11  # Spreadsheets write numbers from here on with six digits and an exponent.
