@@ -119,7 +119,7 @@ def test_every_row_of_the_criteo_sample_is_used_once():
 def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, request, monkeypatch):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)  # On a busy machine, threads that wait for each other take ten times as long.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Or the strategy would choose anew.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Or Lightning's launcher would choose anew.
     rows, held_out = 250_000, slice(225_000, None)
     labels, parts = write_ruled_clicks("clicks.csv", rows)
     logits = sum(parts.values())
