@@ -141,10 +141,15 @@ def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, request, monkeypatch
 
 
 @pytest.mark.slow
-def test_criteo_reports_its_quality_and_split():
+def test_criteo_gives_the_same_quality_on_one_rank_and_on_three_uneven_ones():
     write_ruled_clicks("clicks.csv", 2001)
-    recbench("run", "criteo", "--data=clicks.csv", "--size=small")
-    (run,) = stored_runs("criteo")
-    assert {"val/auc", "val/ne"} <= run.data.metrics.keys()
-    assert json.loads(artifact(run, "split.json").read_text())["rows"] == {"train": 1601, "val": 200, "test": 200}
-    assert stored_rows(run)["samples"].sum() == 1601
+    tables = {"site": "row_wise", "segment": "table_wise", "ad": "data_parallel"}
+    flags = [f"--set=model.tables.{name}={{dim: 16, sharding: {sharding}}}" for name, sharding in tables.items()]
+    flags += ["--data=clicks.csv", "--size=small", "--set=model.tables.noise={dim: 16, dynamic: true, rows: 3000}"]
+    for ranks in (1, 3):
+        recbench("run", "criteo", *flags, f"--set=trainer.devices={ranks}", f"--set=data.batch_size={96 // ranks}")
+    alone, shared = stored_runs("criteo")
+    for metric in ("val/auc", "val/ne"):
+        assert shared.data.metrics[metric] == pytest.approx(alone.data.metrics[metric], rel=1e-3)
+    assert json.loads(artifact(shared, "split.json").read_text())["rows"] == {"train": 1601, "val": 200, "test": 200}
+    assert stored_rows(shared)["samples"].sum() == 1601

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.dist_data import KJTAllToAll
+from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
 from torchrec.distributed.types import NoWait
 
 
@@ -54,6 +56,28 @@ def keep_ids_local(collection: Any) -> None:
 class _Staying(nn.Module):
     def forward(self, features: KeyedJaggedTensor) -> NoWait:
         return NoWait(NoWait(features))
+
+
+class PaddedSums(nn.Module):
+    """Sends row-wise bags back at one size for all ranks, as gloo cannot gather the gradients of unequal batches."""
+
+    def __init__(self, exchange: RwPooledEmbeddingDist) -> None:
+        super().__init__()
+        self._exchange = exchange
+
+    def forward(self, sums: Tensor, context: Any) -> Any:
+        samples = context.batch_size_per_rank
+        if len(set(samples)) == 1:
+            return self._exchange(sums, context)
+        pending = self._exchange(pad_sequence(list(sums.split(samples)), batch_first=True).flatten(0, 1))
+        pending.callbacks.append(lambda padded: padded[: samples[dist.get_rank()]])
+        return pending
+
+
+def allow_unequal_batches(collection: Any) -> None:
+    """For one of TorchRec's collections on several ranks."""
+    exchanges = collection._output_dists
+    exchanges[:] = [PaddedSums(each) if isinstance(each, RwPooledEmbeddingDist) else each for each in exchanges]
 
 
 def select_features(features: KeyedJaggedTensor, names: list[str]) -> KeyedJaggedTensor:

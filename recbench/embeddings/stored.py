@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.embedding_types import KJTList
@@ -18,7 +17,7 @@ from torchrec.distributed.types import NoWait, ShardedModule
 from torchrec.streamable import Multistreamable
 
 from recbench.embeddings.config import TableOptimizer
-from recbench.embeddings.routing import Routing, select_features
+from recbench.embeddings.routing import PaddedSums, Routing, select_features
 from recbench.embeddings.share import Share
 from recbench.embeddings.specs import TableSpec
 from recbench.embeddings.store import Request, RowStore
@@ -67,7 +66,7 @@ class StoredCollection(ShardedModule):
         if dist.get_world_size() > 1:
             self._input_dists.append(Routing(len(self.specs), partial(share.owner_of, dynamic=spec.table.dynamic)))
             self._output_dist = (
-                RwPooledEmbeddingDist(world, [spec.dim] * len(self.specs))
+                PaddedSums(RwPooledEmbeddingDist(world, [spec.dim] * len(self.specs)))
                 if self._pooled
                 else RwSequenceEmbeddingDist(world, len(self.specs), device)
             )
@@ -99,14 +98,5 @@ class StoredCollection(ShardedModule):
         return values.view(features.stride(), len(self.specs) * store.layout.dim) if self._pooled else values
 
     def output_dist(self, ctx: _Context, output: Tensor) -> _Pending:
-        exchange = self._send_back(output, ctx.sharding_contexts[0]) if self._input_dists else NoWait(output)
+        exchange = self._output_dist(output, ctx.sharding_contexts[0]) if self._input_dists else NoWait(output)
         return _Pending(exchange, self._names, None if self._pooled else ctx.sizes)
-
-    def _send_back(self, output: Tensor, context: SequenceShardingContext) -> Any:
-        samples = context.batch_size_per_rank
-        if not self._pooled or len(set(samples)) == 1:
-            return self._output_dist(output, context)
-        # Gloo cannot gather the gradients of unequal batches.
-        exchange = self._output_dist(pad_sequence(list(output.split(samples)), batch_first=True).flatten(0, 1))
-        exchange.callbacks.append(lambda padded: padded[: samples[dist.get_rank()]])
-        return exchange

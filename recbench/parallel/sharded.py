@@ -12,7 +12,7 @@ from torchrec.distributed.types import ShardedModule
 
 from recbench.data import Batch
 from recbench.embeddings import Tables
-from recbench.embeddings.routing import keep_ids_local
+from recbench.embeddings.routing import allow_unequal_batches, keep_ids_local
 from recbench.embeddings.sharders import make_sharders
 from recbench.models import Model, Output
 from recbench.parallel.dense import SplitWeights
@@ -67,9 +67,11 @@ class ShardedRecommender(DistributedModelParallel):
         for collection in recommender.tables.collections.values():
             if isinstance(collection, ShardedModule):
                 collection.input_dist = _within_span("input distribution", collection.input_dist)
-        if dist.get_world_size() == 1:
-            for collection in recommender.tables.fused():
+        for collection in recommender.tables.fused():
+            if dist.get_world_size() == 1:
                 keep_ids_local(collection)
+            else:
+                allow_unequal_batches(collection)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Trained]:
         with phase("forward_ms"):
