@@ -6,7 +6,7 @@ import subprocess
 import sysconfig
 import venv
 import zipfile
-from importlib.util import find_spec
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -42,8 +42,8 @@ class Environment:
         for name, text in files.items():
             (self.site / name).parent.mkdir(exist_ok=True)
             (self.site / name).write_text(text)
-        for package in ("filelock", "pip", "yaml"):
-            (self.site / package).symlink_to(Path(find_spec(package).origin).parent)
+        for name, package in {"filelock": "filelock", "pip": "pip", "pyyaml": "yaml"}.items():
+            (self.site / package).symlink_to(metadata.distribution(name).locate_file(package))
         Path("index").mkdir()
         for version in ("1.8.0", "1.9.0"):
             files = distribution("fbgemm-gpu-cpu", version) | {"fbgemm_gpu/__init__.py": "variant = 'cpu'"}

@@ -165,8 +165,8 @@ def older_file(tmp_path_factory):
     Base.metadata.create_all(sqlalchemy.create_engine(f"sqlite:///{path}"))
     command.upgrade(_get_alembic_config(f"sqlite:///{path}"), MLFLOW_2_22)
     sql("INSERT INTO experiments (experiment_id, name, lifecycle_stage) VALUES (1, 'study', 'active')", path)
-    columns = "run_uuid, name, experiment_id, status, lifecycle_stage, start_time, artifact_uri"
-    sql(f"INSERT INTO runs ({columns}) VALUES ('r', 'old', 1, 'FINISHED', 'active', 1, '/gone/1/r/artifacts')", path)
+    columns = "run_uuid, name, experiment_id, status, lifecycle_stage, user_id, start_time, artifact_uri"
+    sql(f"INSERT INTO runs ({columns}) VALUES ('r', 'old', 1, 'FINISHED', 'active', '', 1, '/x/1/r/artifacts')", path)
     return path
 
 
