@@ -22,7 +22,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 # The second form is for a password with a bare `/`, `?` or `#`, which a port cannot be mistaken for.
-_USER = re.compile(r"(?<=://)(?:[^\s/?#\"]{1,4096}|[^\s/:\"\[]{0,256}:(?!\d+[/?#])[^\s@\"]{1,4096})@")
+_USER = re.compile(r"(?<=://)(?:[^\s/?#\"]{1,4096}|[^\s/:\"\[]{0,256}:(?!\d+[/?#])[^\s@\"]{1,256}+)@")
 _SETTING = re.compile(r"(?<=[?&;])([\w.-]{1,64})=([^\s&;#'\"]+)")
 _SHORTEST, _SHORTEST_WITHIN_WORDS, _SHORTEST_TOKEN_AS_USER = 6, 12, 16
 # As passwords, these are defaults. Hiding them wherever they occur would break configs and paths, and give them away.
@@ -31,7 +31,7 @@ _ORDINARY = re.compile(r"recbench|mlflow|postgres(ql)?|password|secret|default|e
 
 def without_users(text: str) -> str:
     """With `user:password@` taken out of its URLs."""
-    return _USER.sub("", text)
+    return _USER.sub("", text) if "@" in text else text
 
 
 def hide(content: Content, uri: str = "") -> Content:

@@ -1,6 +1,7 @@
 """Looks at a store without opening it, which would create or migrate it, and without waiting long."""
 
 import os
+import re
 import threading
 from concurrent.futures import Future
 
@@ -58,8 +59,10 @@ def _first_cause(error: BaseException) -> str:
 def _advice(uri: str, error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name:
         return f"Run: {pip_command('install', _DRIVERS.get(error.name, error.name))}"
-    if sqlite_file(uri):
+    if sqlite_file(uri) and re.search("not a database|malformed", str(error)):
         return "Put a backup in its place, or move it away to start a new store."
+    if sqlite_file(uri):
+        return "Check that it is a file that you may read, and that no other program keeps it locked."
     if isinstance(error, MlflowException) and error.error_code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
         return "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
     return "Start the server, or correct MLFLOW_TRACKING_URI."
