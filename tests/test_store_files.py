@@ -140,10 +140,11 @@ def test_four_processes_start_at_once_on_an_empty_store():
         input()
         spool = Spool.new(tracking_uri())
         spool.create()
-        spool.write_record(RunRecord("study", sys.argv[1], time.time(), "FINISHED"))
+        spool.write_record(RunRecord("study", sys.argv[1], time.time()))
         writer = StepWriter(spool.steps_file(0))
         for step in range(100):
             writer.write({"rank": 0, "step": step, "warmup": 0, "end_time": time.time(), "step_ms": 1})
+        spool.end("FINISHED")
         Upload(Store(tracking_uri()), spool).finish()
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": child_environment(), "bufsize": 0}
