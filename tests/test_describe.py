@@ -213,3 +213,12 @@ def test_describe_needs_no_torch_and_its_config_trains():
     Path("model.yaml").write_text(yaml.safe_dump({"model": model, "trainer": trainer, "perf": {"experiment": "mine"}}))
     recbench("fit", "--config=model.yaml", "--config=fitted.yaml")
     assert stored_rows(*stored_runs("mine"))["samples"].tolist() == [32] * 3
+
+
+def test_columns_can_be_given_by_position_with_a_time_format(describe):
+    Path("log.csv").write_text("".join(f"0{day}/02/2024,item{day % 3},user{day % 2}\n" for day in range(1, 8)))
+    positions = ["--time=1", "--item=2", "--user=3"]
+    with pytest.raises(UsageError, match=r"time_format.*are flags"):
+        describe("log.csv", *positions)
+    found = json.loads(describe("log.csv", *positions, "--time-format=%d/%m/%Y", "--json").out)
+    assert (found["rows"], found["users"], found["items"]) == (7, 2, 3)

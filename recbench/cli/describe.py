@@ -9,7 +9,7 @@ from rich.table import Table
 
 from recbench.cli.terminal import log, plain_table, results, text
 from recbench.errors import UsageError
-from recbench.readers import ClickColumns, InteractionColumns, read_any
+from recbench.readers import ClickColumns, Clicks, Histories, InteractionColumns, read_any
 from recbench.runner.yaml_file import SUFFIXES
 from recbench.workloads.config import synthetic_config
 from recbench.workloads.distribution import Distribution
@@ -26,7 +26,7 @@ def main(args: Namespace) -> int:
     _check_options(target, args.scale)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: log.print(text(f"Warning: {message}"))
-        summary = summarise(read_any(path, _columns(args)))
+        summary = summarise(_read(path, args))
     if target:
         _write(target, synthetic_config(summary, args.scale or 1))
     if args.json:
@@ -50,8 +50,17 @@ def _check_options(target: Path | None, scale: float | None) -> None:
         raise UsageError(f"{target} exists, and is not a config to overwrite. Give --write-config a .yaml file.")
 
 
+def _read(path: Path, args: Namespace) -> Histories | Clicks:
+    try:
+        return read_any(path, _columns(args))
+    except UsageError as error:
+        if "data.columns" not in str(error):
+            raise
+        raise UsageError(f"{error} Here, the keys of data.columns are flags: see `recbench describe -h`.") from None
+
+
 def _columns(args: Namespace) -> InteractionColumns | ClickColumns | None:
-    interactions = InteractionColumns(args.user, args.item, args.time)
+    interactions = InteractionColumns(_column(args.user), _column(args.item), _column(args.time), args.time_format)
     clicks = ClickColumns(args.label, _names(args.dense), _names(args.categorical))
     given = {"interactions": interactions != InteractionColumns(), "clicks": clicks != ClickColumns()}
     kinds = {kind for kind, named in given.items() if named or kind == args.kind}
@@ -61,6 +70,10 @@ def _columns(args: Namespace) -> InteractionColumns | ClickColumns | None:
             "Give those of one kind."
         )
     return clicks if "clicks" in kinds else interactions if kinds else None
+
+
+def _column(given: str | None) -> int | str | None:
+    return int(given) if given and given.isascii() and given.isdigit() else given
 
 
 def _names(listed: str | None) -> tuple[str, ...] | None:

@@ -134,8 +134,10 @@ def _add_describe(commands: "argparse._SubParsersAction") -> None:
     describe.add_argument("--write-config", metavar="FILE", type=Path, help=meaning)
     describe.add_argument("--scale", metavar="N", type=float, help="give that config N times the samples and ids")
     describe.add_argument("--kind", choices=("interactions", "clicks"), help="default: what the file looks like")
-    for role in ("user", "item", "time", "label"):
-        describe.add_argument(f"--{role}", metavar="NAME", help=f"the {role} column (default: found by its name)")
+    for role in ("user", "item", "time"):
+        describe.add_argument(f"--{role}", metavar="COLUMN", help=f"the {role} column's name, or its position from 1")
+    describe.add_argument("--time-format", metavar="F", help="s, ms, us, ns, or a pattern such as %%d/%%m/%%Y")
+    describe.add_argument("--label", metavar="NAME", help="a click log's label column")
     for role in ("dense", "categorical"):
         describe.add_argument(f"--{role}", metavar="A,B", help=f"a click log's {role} columns")
 

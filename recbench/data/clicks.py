@@ -63,14 +63,7 @@ class ClickLog(RecData):
         return ClickSchema(features, len(self._log.dense_names))
 
     def batch_count(self, split: Split) -> int:
-        rows = len(self._splits[split])
-        count = math.ceil(rows / (self.batch_size * self.ranks))
-        if rows < count * self.ranks:
-            raise UsageError(
-                f"The {rows} {split} rows of {self.path} cannot give each of {self.ranks} ranks {count} batches. "
-                "Use fewer ranks, more rows, or a larger data.batch_size."
-            )
-        return count
+        return self.batches_for(len(self._splits[split]), f"{split} rows of {self.path}")
 
     def batch(self, split: Split, epoch: int, index: int) -> ClickBatch:
         rows = self.rows(split, epoch, index)

@@ -1,6 +1,5 @@
 """Users' real histories, from a log of (user, item, time), for retrieval."""
 
-import math
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -53,26 +52,18 @@ class InteractionLog(RecData):
         self.holdout = holdout
         self.columns = columns
         self.held_out = _HELD_OUT[holdout]
+        self._orders: dict[tuple[int, int], np.ndarray] = {}
 
     def describe(self) -> SequenceSchema:
         items = Feature(ITEM, self._histories.item_count)
         return SequenceSchema((items,), self.max_items, timestamps=self._histories.seconds is not None)
 
     def batch_count(self, split: Split) -> int:
-        users = len(self._users)
-        count = math.ceil(users / (self.batch_size * self.ranks))
-        if users < count * self.ranks:
-            raise UsageError(
-                f"{users} users cannot give each of {self.ranks} ranks {count} batches. "
-                "Use fewer ranks, or a larger data.batch_size."
-            )
-        return count
+        return self.batches_for(len(self._users), "users")
 
     def batch(self, split: Split, epoch: int, index: int) -> SequenceBatch:
         histories = self._histories
-        users = self._users.copy()
-        if split == "train":
-            np.random.default_rng([self.seed, epoch]).shuffle(users)
+        users = self._shuffled_users(epoch) if split == "train" else self._users
         # Batches differ in size by one user at most, so no user is dropped or repeated to fill the last.
         users = users[index * self.ranks + self.rank :: self.batch_count(split) * self.ranks]
 
@@ -110,6 +101,12 @@ class InteractionLog(RecData):
         for name in ("val", "test"):
             split[name] = {"input": f"all but {unseen[self.held_out[name]]}", "target": judged_on[self.held_out[name]]}
         return super().run_artifacts() | {"split": split}
+
+    def _shuffled_users(self, epoch: int) -> np.ndarray:
+        """Kept for the epoch: shuffling a million users takes longer than a step."""
+        if (key := (self.seed, epoch)) not in self._orders:
+            self._orders = {key: np.random.default_rng(key).permutation(self._users)}
+        return self._orders[key]
 
     @cached_property
     def _file(self) -> Path:

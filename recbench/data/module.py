@@ -1,5 +1,6 @@
 """The base of every data source: it turns a function from position to batch into Lightning's loaders."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -81,6 +82,16 @@ class RecData(LightningDataModule, ABC):
     @property
     def ranks(self) -> int:
         return self.trainer.world_size if self.trainer else 1
+
+    def batches_for(self, samples: int, what: str) -> int:
+        """How many each rank gets, if they are dealt out evenly and none may be empty."""
+        count = math.ceil(samples / (self.batch_size * self.ranks))
+        if samples < count * self.ranks:
+            raise UsageError(
+                f"The {samples} {what} cannot give each of {self.ranks} ranks {count} batches. "
+                "Use fewer ranks, more data, or a larger data.batch_size."
+            )
+        return count
 
     def train_dataloader(self) -> DataLoader:
         return self._loader("train")
