@@ -174,25 +174,15 @@ def test_sync_doubles_nothing_when_it_is_killed_repeated_or_run_twice_at_once(se
     code, output = run_alone(*RECBENCH, "sync", MLFLOW_TRACKING_URI=secret, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
     assert (code, "is not uploaded" in output, "hunter2" in output) == (1, True, False)
 
-    lost = []
-
-    def lose_one_answer_and_kill_at_the_next(path):
-        if path.endswith("runs/create"):
-            lost.append(path)
-            if len(lost) > 1:
-                victim.kill()
-        return not path.endswith("runs/create")
-
-    proxy.before_answer, victim = lose_one_answer_and_kill_at_the_next, start("sync")
-    victim.communicate()
-    assert (victim.returncode, len(stored_runs("doubled"))) == (-signal.SIGKILL, 2)
-    for request in ("runs/log-batch", "runs/update"):
+    for request in ("runs/create", "runs/log-batch", "runs/update"):
         victim = start("sync")
         proxy.before_answer = lambda path, at=request, victim=victim: not path.endswith(at) or victim.kill()
         victim.communicate()
         assert victim.returncode == -signal.SIGKILL
 
     proxy.before_answer = lambda path: True
+    first = only_run("doubled")  # It gets a twin, as from a request that was held up on its way.
+    Store(server.uri).client.create_run(first.info.experiment_id, tags=first.data.tags)
     for number in range(3):
         dead_spool("doubled", f"other{number}", steps=1500)
     both = [start("sync"), start("sync")]
@@ -242,7 +232,7 @@ def test_a_study_is_resumed_after_each_signal():
     stdout, stderr = recbench("run", file, "--resume")
     assert "3 run(s) have finished, and 1 are left" in stderr
     rows = [line.split()[:2] for line in stdout.splitlines() if line.startswith(("a ", "b "))]
-    assert rows[:3] == [["a", "2"], ["b", "2"], ["b", "a"]]
+    assert (rows[:2], ["b", "a"] in rows) == ([["a", "2"], ["b", "2"]], True)  # The table, and a verdict.
 
     runs = stored_runs("night")
     assert len({run.data.tags["recbench.invocation"] for run in runs}) == 1

@@ -74,7 +74,7 @@ class Upload:
         self._spool.remove()
 
     def _own_runs(self) -> list[str]:
-        """There are twins if MLflow's client repeated a request whose answer was lost."""
+        """There are twins if a request to create it took effect only after it had been given up on."""
         found = self._client.search_runs([self._experiment_id], f"tags.`{_SPOOL_TAG}` = '{self._mark()}'")
         return [run.info.run_id for run in found]
 
