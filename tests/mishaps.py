@@ -51,7 +51,7 @@ class Mishap(Callback):
 
     def fills_the_disk(self):
         with suppress(OSError):
-            Path("mlruns/ballast").write_bytes(bytes(2**21))
+            Path("mlruns/ballast").write_bytes(bytes(2**23))
 
     def limits_file_size(self):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, 2**15))

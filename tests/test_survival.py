@@ -249,7 +249,7 @@ def test_a_study_is_resumed_after_each_signal():
 @pytest.fixture
 def small_disk():
     Path("mlruns").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "mlruns"], capture_output=True).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", "mlruns"], capture_output=True).returncode:
         pytest.skip("needs the right to mount a tmpfs")
     yield
     subprocess.run(["umount", "--lazy", "mlruns"], check=True)
@@ -272,6 +272,18 @@ def test_a_full_disk_is_named_and_the_steps_so_far_are_kept(command, how, reques
     steps = len(Store(tracking_uri()).client.get_metric_history(run.info.run_id, "step/step_ms"))
     check_whole(run, "FAILED", steps)
     assert STEP <= steps < 1000
+
+
+@pytest.mark.usefixtures("small_disk")
+def test_a_store_whose_disk_is_full_is_named_and_takes_the_run_later(store_file):
+    shutil.copy(store_file, "mlruns")
+    Path("mlruns/ballast").write_bytes(bytes(shutil.disk_usage("mlruns").free - 2**18))
+    dead_spool(steps=1900)
+    stderr = recbench("sync", status=1)[1]
+    assert ("mlflow.db is full. Free some space" in stderr, "Traceback" in stderr) == (True, False), stderr
+    Path("mlruns/ballast").unlink()
+    recbench("sync")
+    check_whole(only_run("study"), "KILLED", 1900)
 
 
 @pytest.mark.usefixtures("server")

@@ -1,10 +1,8 @@
 """The Lightning callback that records every step of a `fit`."""
 
-import math
 import signal
 import sys
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, closing, nullcontext, suppress
 from typing import Any
 
@@ -17,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from recbench.errors import UsageError, require_at_least
+from recbench.monitor.description import describe_training, flatten, planned_steps, write_artifacts
 from recbench.monitor.environment import describe_environment, peak_tflops
 from recbench.monitor.profiler import STEPS_AFTER, TraceWindow
 from recbench.monitor.recorder import StepRecorder
@@ -115,8 +114,8 @@ class PerfCallback(Callback):
             start_time=time.time(),
             ranks=trainer.world_size,
             peak_tflops=peak_tflops(environment["hardware"].get("gpu", "")),
-            params=_flatten(params),
-            tags=_flatten({key: environment[key] for key in ("versions", "hardware", "git")} | self.tags),
+            params=flatten(params),
+            tags=flatten({key: environment[key] for key in ("versions", "hardware", "git")} | self.tags),
             logger_run_id=logger.run_id if logger else None,
         )
         spool.write_record(record)
@@ -126,7 +125,7 @@ class PerfCallback(Callback):
         if self._watched:
             self._watched.take_over_sigterm()  # Lightning has just set its own handler.
         if trainer.is_global_zero:
-            _describe_training(self._spool, trainer)
+            describe_training(self._spool, trainer)
         rank, device = trainer.global_rank, trainer.strategy.root_device
         with ExitStack() as resources:
             writer = resources.enter_context(closing(StepWriter(self._spool.steps_file(rank))))
@@ -178,7 +177,7 @@ class PerfCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_recording()
         if trainer.is_global_zero and self._spool:
-            _write_artifacts(self._spool, pl_module)  # Again, as only now does it know what really ran.
+            write_artifacts(self._spool, pl_module)  # Again, as only now does it know what really ran.
             if self.profile_steps and not self._spool.trace_file(0).exists():
                 print("recbench: the run ended before any step was traced. Set profile_start lower.", file=sys.stderr)
         trainer.strategy.barrier()  # Every rank's rows are on disk before rank 0 ends the run.
@@ -201,7 +200,7 @@ class PerfCallback(Callback):
         if not self.profile_steps:
             return range(0)
         # Last by default: a profiler leaves the process larger, and may leave it slower.
-        last = (_planned_steps(trainer) or 0) - STEPS_AFTER - self.profile_steps
+        last = (planned_steps(trainer) or 0) - STEPS_AFTER - self.profile_steps
         first = self.profile_start or max(last, self.warmup_steps + 1)
         return range(first, first + self.profile_steps)
 
@@ -230,33 +229,3 @@ class PerfCallback(Callback):
 
 def _mlflow_logger(trainer: Trainer) -> MLFlowLogger | None:
     return next((logger for logger in trainer.loggers if isinstance(logger, MLFlowLogger)), None)
-
-
-def _describe_training(spool: Spool, trainer: Trainer) -> None:
-    for part in (trainer.lightning_module, getattr(trainer, "datamodule", None), trainer.strategy):
-        _write_artifacts(spool, part)
-    record = spool.read_record()
-    record.planned_steps = _planned_steps(trainer)
-    spool.write_record(record)
-
-
-def _planned_steps(trainer: Trainer) -> int | None:
-    batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
-    return int(batches) if 0 < batches < math.inf else None
-
-
-def _write_artifacts(spool: Spool, part: object) -> None:
-    """A part of the training can add JSON artifacts through a method `run_artifacts() -> {name: content}`."""
-    for name, content in getattr(part, "run_artifacts", dict)().items():
-        spool.write_json(name, content)
-
-
-def _flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """Dotted keys, spelt as overrides are: without `init_args`."""
-    flat: dict[str, str] = {}
-    for key, value in nested.items():
-        if isinstance(value, Mapping):
-            flat |= _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
-        elif value is not None:
-            flat[f"{prefix}{key}"] = str(value)
-    return flat

@@ -1,5 +1,6 @@
 """Takes the spools of runs that are over to their store, which may be slow, absent or broken."""
 
+import logging
 import math
 import os
 import shlex
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from recbench.errors import UsageError
 from recbench.tracking.credentials import hide
+from recbench.tracking.disk import as_disk_full
 from recbench.tracking.ending import settle
 from recbench.tracking.location import spool_root, sqlite_file, without_credentials
 from recbench.tracking.locks import Lock
@@ -41,7 +43,10 @@ def sync_command(uri: str) -> str:
 
 def cause_of(error: Exception, uri: str) -> str:
     """In a line, and without credentials. A database's errors go on to quote their whole statement."""
-    return hide(str(error), uri).strip().partition("\n")[0][:_MOST_CAUSE_CHARACTERS] or type(error).__name__
+    if "database or disk is full" in str(error):
+        return f"The disk of {without_credentials(uri)} is full. Free some space."
+    words = hide(str(as_disk_full(error, "a file") or error), uri)
+    return words.strip().partition("\n")[0][:_MOST_CAUSE_CHARACTERS] or type(error).__name__
 
 
 def no_answer(uri: str) -> str:
@@ -52,7 +57,13 @@ def open_store(uri: str) -> "Store":
     from recbench.tracking.store import Store  # Late, so that MLflow's import does not delay training.
 
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")  # The default is two minutes for each try.
+    logging.getLogger("mlflow.store.db.utils").addFilter(_has_no_traceback)
     return Store(uri)
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """MLflow logs a database's errors before it raises them."""
+    return not record.exc_info
 
 
 def deliver(store: "Store", spool: Spool) -> str:

@@ -96,6 +96,8 @@ def _follow(spool: Spool, uri: str) -> int:
     sender.start()
     _wait_for_end(spool)
     sender.run_is_over.set()
+    import recbench.tracking.upload  # noqa: F401  The time that this takes is not the server's.
+
     sender.join(upload_timeout(uri))
     if problem := no_answer(uri) if sender.is_alive() else sender.problem:
         _say_kept(spool, uri, problem)
