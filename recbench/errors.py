@@ -1,5 +1,7 @@
 """Mistakes that the user can fix. The command line prints them without a traceback and exits with 2."""
 
+import shlex
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -14,6 +16,11 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     if nearest := get_close_matches(word, choices, n=1) or get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def pip_command(*arguments: str) -> str:
+    """For the user to run. It names the interpreter, as a bare `pip` may be another environment's."""
+    return shlex.join([sys.executable, "-m", "pip", *arguments])
 
 
 def require_threshold(name: str, value: float | None) -> None:

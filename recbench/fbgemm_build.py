@@ -6,8 +6,6 @@ build in the user's cache stands in for it.
 
 import ctypes
 import re
-import shlex
-import sys
 import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from recbench.errors import UsageError
+from recbench.errors import UsageError, pip_command
 from recbench.user_cache import cache_dir
 
 CUDA_BUILD, CPU_BUILD = "fbgemm-gpu", "fbgemm-gpu-cpu"
@@ -89,11 +87,6 @@ def why_no_cuda(torch: str, has_driver: bool) -> str | None:
     if not has_driver:
         return "this machine has no NVIDIA driver"
     return f"torch {torch} has no CUDA" if torch.endswith("+cpu") else None
-
-
-def pip_command(*arguments: str) -> str:
-    """For the user to run. It names the interpreter, as a bare `pip` may be another environment's."""
-    return shlex.join([sys.executable, "-m", "pip", *arguments])
 
 
 def swap_command(requirement: str) -> str:

@@ -46,18 +46,19 @@ def test_the_schema_is_judged_and_left_alone(empty_store, revision, expected):
     assert {path.name: path.read_bytes() for path in Path("mlruns").iterdir()} == {"mlflow.db": before}
 
 
-@pytest.mark.parametrize(
-    ("uri", "subject", "expected"),
-    [
-        ("sqlite:///junk", "store", "not a database. Put a backup"),
-        ("sqlite:///junk/mlflow.db", "disk", "junk is a file"),
-        ("./mlruns", "store", "neither a database nor a server"),
-        ("mysql+pymysql://me:hunter2@127.0.0.1:{closed}/runs", "store", "pip install pymysql"),
-        ("http://me:hunter2@127.0.0.1:{closed}", "store", "Connection refused. Start the server"),
-        ("http://127.0.0.1:{silent}", "store", "no answer in 1 s"),
-    ],
-)
-def test_a_store_that_cannot_be_used_is_a_problem(monkeypatch, uri, subject, expected):
+UNUSABLE = {
+    "sqlite:///junk": "store: not a database. Put a backup",
+    "sqlite:///junk/mlflow.db": "disk: junk is a file",
+    "./mlruns": "store: neither a database nor a server",
+    "mysql+pymysql://me:hunter2@127.0.0.1:{closed}/runs": "store: pip install pymysql",
+    "http://me:hunter2@127.0.0.1:{closed}": "store: Connection refused. Start the server",
+    "http://127.0.0.1:{silent}": "store: no answer in 1 s",
+}
+
+
+@pytest.mark.parametrize("uri", UNUSABLE)
+def test_a_store_that_cannot_be_used_is_a_problem(monkeypatch, uri):
+    subject, expected = UNUSABLE[uri].split(": ")
     Path("junk").write_text("not a database" * 100)
     if "silent" in uri:
         monkeypatch.setattr(health, "_SECONDS_TO_ANSWER", 1)

@@ -12,15 +12,8 @@ from importlib import metadata
 from importlib.util import find_spec
 
 from recbench.checkup.finding import Finding
-from recbench.fbgemm_build import (
-    CPU_BUILD,
-    CUDA_BUILD,
-    has_driver,
-    installed_versions,
-    needed_stand_in,
-    pip_command,
-    swap_command,
-)
+from recbench.errors import pip_command
+from recbench.fbgemm_build import CPU_BUILD, CUDA_BUILD, has_driver, installed_versions, needed_stand_in, swap_command
 from recbench.runner.builds import installed_mismatch
 from recbench.tracking.uploader import helper_variables
 from recbench.user_cache import offline

@@ -96,7 +96,7 @@ def _conclude(study: Study, ui_port: int) -> bool:
     except UsageError as error:
         log.print(text(f"Warning: {cause_of(error, uri)}"))
         return False
-    hint = "" if is_server(uri) else " (start it with `make ui` or `recbench ui`)"
+    hint = "" if is_server(uri) else " (start it with `recbench ui`)"
     print(f"In MLflow{hint}:\n{link}", flush=True)
     return True
 

@@ -2,14 +2,13 @@
 
 import re
 
-from recbench.errors import UsageError
+from recbench.errors import UsageError, pip_command
 from recbench.fbgemm_build import (
     CPU_BUILD,
     CUDA_BUILD,
     has_driver,
     installed_versions,
     needed_stand_in,
-    pip_command,
     swap_command,
     why_no_cuda,
 )

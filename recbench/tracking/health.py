@@ -7,8 +7,7 @@ from concurrent.futures import Future
 
 from mlflow import MlflowClient, MlflowException
 
-from recbench.errors import UsageError
-from recbench.fbgemm_build import pip_command
+from recbench.errors import UsageError, pip_command
 from recbench.tracking.credentials import hide
 from recbench.tracking.location import is_database, is_server, sqlite_file, without_credentials
 from recbench.tracking.schema import Schema, read_schema, require_usable

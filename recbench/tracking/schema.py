@@ -15,8 +15,7 @@ import sqlalchemy
 from alembic.script import ScriptDirectory
 from mlflow.store.db.utils import create_sqlalchemy_engine
 
-from recbench.errors import UsageError
-from recbench.fbgemm_build import pip_command
+from recbench.errors import UsageError, pip_command
 from recbench.tracking.location import sqlite_file, without_credentials
 
 MIGRATIONS = Path(mlflow.__file__).parent / "store" / "db_migrations"
