@@ -4,7 +4,8 @@ import torch
 from test_attention import KERNEL_DEVICE
 
 from recbench.kernels import Attention
-from recbench.models.hstu import HSTUConfig, HSTULayer
+from recbench.models.hstu import HSTUConfig
+from recbench.models.hstu_layer import HSTULayer
 
 
 class Mixing(Attention):

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from recbench.analysis.baselines import Pair
 from recbench.analysis.differences import Difference, differences, incomparable, mixed_repeats
 from recbench.analysis.groups import Group
 from recbench.analysis.metrics import CHECKS, LOSS, Metric, main_metric
-from recbench.analysis.selection import Pair
 from recbench.analysis.statistics import Estimate, estimate
 from recbench.errors import UsageError
 from recbench.records import Skip, StudyTag

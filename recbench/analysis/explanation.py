@@ -9,7 +9,7 @@ from recbench.analysis.causes.grid import Grid
 from recbench.analysis.causes.survey import costs_of, untraced_ms
 from recbench.analysis.comparison import Comparison, compare, warnings_of
 from recbench.analysis.groups import Group
-from recbench.analysis.metrics import main_metric, value_of
+from recbench.analysis.metrics import main_metric, mean_of
 from recbench.tracking.run import Run
 
 _NEEDS_TRACE = "needs a trace (--profile, or profile_steps)"
@@ -47,7 +47,7 @@ class Explanation:
 def explain(group: Group, baseline: Group | None = None, threshold: float | None = None) -> Explanation:
     runs = group.examined
     threshold = group.threshold if threshold is None else threshold
-    result = Explanation(group, threshold, _mean(runs, "step_ms"), _mean(runs, "gpu_busy_ms"))
+    result = Explanation(group, threshold, mean_of("step_ms", runs), mean_of("gpu_busy_ms", runs))
     result.like_traced_ms = _like_traced_ms(runs)
     costs = costs_of(group)
     result.warnings = _warnings(group)
@@ -55,7 +55,7 @@ def explain(group: Group, baseline: Group | None = None, threshold: float | None
     if baseline:
         result.comparison = compare(baseline, group, main_metric("step_ms", runs), result.threshold, 1)
         result.warnings = [*result.comparison.warnings, *result.warnings, *_warnings(baseline)]
-        if (before := _mean(baseline.examined, "step_ms")) and result.step_ms:
+        if (before := mean_of("step_ms", baseline.examined)) and result.step_ms:
             yardstick, result.difference_ms = before, result.step_ms - before
             result.phases = _phase_differences(baseline, group)
             costs = changes(baseline, group, result.difference_ms)
@@ -89,11 +89,6 @@ def breakdown(group: Group) -> dict[str, float]:
 def _worth_a_mention(cost: Cost, step_ms: float) -> bool:
     """A GPU's queue can hide a whole recompile, and will not once the kernels get faster."""
     return cost.ms_per_step >= (0 if cost.tolerance == NEVER_HEALTHY else _LEAST_SHARE_MENTIONED * step_ms)
-
-
-def _mean(runs: list[Run], metric: str) -> float | None:
-    values = [value for run in runs if (value := value_of(metric, run)) is not None]
-    return fmean(values) if values else None
 
 
 def _like_traced_ms(runs: list[Run]) -> float | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from recbench.analysis.metrics import STEPS_FOR_A_TAIL, Metric, value_of
+from recbench.analysis.metrics import STEPS_FOR_A_TAIL, Metric, mean_of, value_of
 from recbench.analysis.settling import unsettled_steps
 from recbench.records import DEFAULT_THRESHOLD, StudyTag
 from recbench.tracking.run import Run
@@ -53,8 +53,7 @@ class Group:
 
     def figure(self, name: str) -> float | None:
         """The mean over the ranked runs of a column or a logged metric."""
-        values = [value for run in self.ranked if (value := value_of(name, run)) is not None]
-        return sum(values) / len(values) if values else None
+        return mean_of(name, self.ranked)
 
     def tag(self, key: str) -> str | None:
         return self.runs[-1].tags.get(key)

@@ -55,6 +55,12 @@ def value_of(name: str, run: Run) -> float | None:
     return float(values.mean() if statistic == "mean" else values.quantile(_QUANTILES[statistic]))
 
 
+def mean_of(name: str, runs: list[Run]) -> float | None:
+    """Over the runs that have a value."""
+    values = [value for run in runs if (value := value_of(name, run)) is not None]
+    return sum(values) / len(values) if values else None
+
+
 def _split(name: str) -> tuple[str, str]:
     column, _, statistic = name.rpartition(".")
     return (column, statistic) if statistic in ("mean", *_QUANTILES) else (name, "mean")

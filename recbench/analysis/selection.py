@@ -1,11 +1,10 @@
-"""From what a user typed to groups of runs, and from an experiment's variants to their baselines."""
+"""From what a user typed to groups of runs."""
 
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
-from recbench.analysis.differences import workload_difference
 from recbench.analysis.groups import Group
 from recbench.errors import UsageError
 from recbench.records import Skip, StudyTag
@@ -13,9 +12,6 @@ from recbench.tracking.run import Run
 
 if TYPE_CHECKING:
     from recbench.tracking.catalog import Catalog
-
-Pair = tuple[Group, Group]
-"""A baseline and its candidate."""
 
 _MATCHES_SHOWN = 8
 
@@ -57,39 +53,12 @@ def skipped_beside(groups: list[Group]) -> list[Skip]:
     return [Skip(**fields) for fields in listed]
 
 
-def pair_with_baselines(groups: list[Group]) -> list[Pair]:
-    """Each variant with the nearest that it extends, else with the first, among those that have its workload."""
-    pairs = []
-    for position, group in enumerate(groups):
-        extended = _extended(group, groups)
-        # A variant that extends this one cannot also be its baseline.
-        earlier = [other for other in groups[:position] if other.tag(StudyTag.EXTENDS) != group.name]
-        # One that failed would match any workload, and leave this one without a verdict.
-        choices = [other for other in extended + earlier if other.ranked or not group.ranked]
-        if baseline := next((other for other in choices if not workload_difference(other, group)), None):
-            pairs.append((baseline, group))
-        elif extended:
-            difference = workload_difference(extended[0], group) or "that has no ranked run"
-            group.remarks.append(f"{group.name} is not set against {extended[0].name}: {difference}.")
-    return pairs
-
-
 def tell_apart(groups: list[Group], typed: list[str]) -> None:
     """Groups with one name are named as they were typed."""
     names = [group.name for group in groups]
     for group, spelling in zip(groups, typed, strict=True):
         if names.count(group.name) > 1:
             group.name = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", spelling)
-
-
-def _extended(group: Group, groups: list[Group]) -> list[Group]:
-    """The nearest with figures among the variants that it extends, else the nearest, else none."""
-    by_name, lineage = {other.name: other for other in groups}, [group]
-    while (parent := by_name.get(lineage[-1].tag(StudyTag.EXTENDS) or "")) and parent not in lineage:
-        if parent.ranked:
-            return [parent]
-        lineage.append(parent)
-    return lineage[1:2]
 
 
 def _by_path(catalog: "Catalog", typed: str) -> Iterator[tuple[str, Group]]:

@@ -4,9 +4,10 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
+from recbench.analysis.baselines import pair_with_baselines
 from recbench.analysis.comparison import Verdicts, compare_all
 from recbench.analysis.output import data, markdown, tables
-from recbench.analysis.selection import pair_with_baselines, select, select_experiment, skipped_beside, tell_apart
+from recbench.analysis.selection import select, select_experiment, skipped_beside, tell_apart
 from recbench.cli.terminal import log, results, text
 from recbench.cli.verdicts import log_to_mlflow, print_section, print_sections, print_verdicts, warn
 from recbench.errors import UsageError, require_threshold

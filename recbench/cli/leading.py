@@ -103,9 +103,10 @@ def _conclude(study: Study, ui_port: int) -> bool:
 
 def _judge(catalog: "Catalog", experiment: str, invocation: str) -> None:
     """From the store, so that it is what `recbench compare` will say."""
+    from recbench.analysis.baselines import pair_with_baselines
     from recbench.analysis.comparison import compare_all
     from recbench.analysis.output import report
-    from recbench.analysis.selection import pair_with_baselines, select_experiment, skipped_beside
+    from recbench.analysis.selection import select_experiment, skipped_beside
     from recbench.analysis.sparse_ratio import sparse_ratio_of
     from recbench.cli.verdicts import log_to_mlflow, print_sections, print_verdicts, warn
 

@@ -21,7 +21,7 @@ from recbench.runner.overrides import Config
 from recbench.runner.processes import Build
 
 if TYPE_CHECKING:
-    from recbench.planning.forecast import Cluster
+    from recbench.planning.forecast import PlannedCluster
 
 _MOST_GPUS = 4096
 _ON_THIS_MACHINE = {"trainer": {"accelerator": "cpu", "devices": 1, "num_nodes": 1}, "record": False}
@@ -46,11 +46,11 @@ def main(args: Namespace) -> int:
     if build != Build():
         log.print("The variant's python and env are not used: it is planned with this build.")
     check_builds()
-    from recbench.planning.forecast import Cluster
+    from recbench.planning.forecast import PlannedCluster
 
     try:
         with warnings.catch_warnings(record=True) as caught:
-            plan = _forecast(config, Cluster(args.gpus, per_node, args.gpu_memory, args.host_memory))
+            plan = _forecast(config, PlannedCluster(args.gpus, per_node, args.gpu_memory, args.host_memory))
     except UsageError as error:
         raise UsageError(f"{experiment.name}, variant {variant}: {error}") from None
     for message in dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning):
@@ -76,7 +76,7 @@ def _gpus_per_node(args: Namespace) -> int:
     return per_node
 
 
-def _forecast(config: Config, cluster: "Cluster") -> dict[str, Any]:
+def _forecast(config: Config, cluster: "PlannedCluster") -> dict[str, Any]:
     from recbench.planning.forecast import Forecast
     from recbench.planning.parsing import build_unchecked
 

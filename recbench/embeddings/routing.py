@@ -12,6 +12,8 @@ from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
 from torchrec.distributed.types import NoWait
 
+from recbench.kernels.joining import joined
+
 
 class Routing(nn.Module):
     """Like TorchRec's row-wise exchange, but with any choice of rank, and the ids left as they are."""
@@ -93,8 +95,7 @@ def select_features(features: KeyedJaggedTensor, names: list[str]) -> KeyedJagge
             runs.append([index, index + 1])
 
     def join(tensor: Tensor, starts: list[int]) -> Tensor:
-        parts = [tensor[starts[first] : starts[last]] for first, last in runs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return joined([tensor[starts[first] : starts[last]] for first, last in runs])
 
     weights, starts, samples = features.weights_or_none(), features.offset_per_key(), features.stride()
     return KeyedJaggedTensor(

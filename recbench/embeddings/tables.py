@@ -23,6 +23,7 @@ from recbench.embeddings.shards import fused_kernels, local_shards
 from recbench.embeddings.specs import TableSpec
 from recbench.embeddings.store import RowStore
 from recbench.embeddings.stored import StoredCollection
+from recbench.kernels.joining import joined
 
 Holder = Literal["fbgemm", "store", "replica"]
 
@@ -42,7 +43,7 @@ class Embeddings(Mapping[str, Tensor]):
         for result in (lookup.wait() for lookup in self._pending):
             for name, part in (result.to_dict() if isinstance(result, KeyedTensor) else result).items():
                 slices[name].append(part if isinstance(part, Tensor) else part.values())
-        return {name: parts[0] if len(parts) == 1 else torch.cat(parts, dim=1) for name, parts in slices.items()}
+        return {name: joined(parts, dim=1) for name, parts in slices.items()}
 
     def __getitem__(self, feature: str) -> Tensor:
         return self._arrived[feature]

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels.blocks import BlockKernel, PlainHSTUBlocks, TritonHSTUBlocks
-from recbench.kernels.devices import is_hopper
+from recbench.kernels.devices import is_hopper, require_triton
 from recbench.kernels.jagged import jagged_attention
 from recbench.kernels.mask import JaggedMask
 from recbench.kernels.padding import Padding, attend_padded
@@ -122,13 +121,7 @@ class TritonAttention(Attention):
         return super().describe(device, dtype) | {"attention_path": path}
 
     def check(self, device: torch.device, head_dim: int) -> None:
-        fix = self._FIX
-        if device.type != "cuda":
-            raise UsageError(f"TritonAttention needs a CUDA device, and this run is on {device.type}. {fix}.")
-        if find_spec("triton") is None:
-            raise UsageError(f"TritonAttention needs Triton, which is not installed. {fix}, or install it.")
-        if torch.cuda.get_device_capability(device) < (8, 0):
-            raise UsageError(f"TritonAttention needs an Ampere GPU or newer. {fix}.")
+        require_triton(device, "TritonAttention", self._FIX)
         self.check_head_dim(head_dim)
 
     def check_head_dim(self, head_dim: int) -> None:

@@ -1,10 +1,13 @@
 """What kernels ask about a device, and how they send it a table."""
 
 from functools import cache
+from importlib.util import find_spec
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from recbench.errors import UsageError
 
 
 @cache
@@ -15,6 +18,15 @@ def is_hopper(device: torch.device) -> bool:
 @cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def require_triton(device: torch.device, user: str, fix: str) -> None:
+    if device.type != "cuda":
+        raise UsageError(f"{user} needs a CUDA device, and this run is on {device.type}. {fix}.")
+    if find_spec("triton") is None:
+        raise UsageError(f"{user} needs Triton, which is not installed. {fix}, or install it.")
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise UsageError(f"{user} needs an Ampere GPU or newer. {fix}.")
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

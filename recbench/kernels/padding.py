@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from recbench.kernels.devices import to_device
+from recbench.kernels.joining import joined
 from recbench.kernels.mask import JaggedMask, length_buckets
 
 
@@ -51,11 +51,6 @@ def attend_padded(
         q_b, k_b, v_b = (x.unflatten(0, shape) for x in inputs)
         outputs.append(attend(q_b, k_b, v_b, sequences).flatten(0, 1))
     return joined(outputs).index_select(0, layout.places)
-
-
-def joined(parts: list[Tensor]) -> Tensor:
-    """`torch.cat`, which would copy a single part."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _lay_out(mask: JaggedMask, padding: Padding) -> _Layout:

@@ -1,1 +1,1 @@
-"""Benchmarks of single parts. Each runs as `python -m recbench.micro.NAME`."""
+"""Benchmarks of single parts. An experiment names a class here, and a file with a `main` runs with `python -m`."""

@@ -11,8 +11,8 @@ from recbench.micro.passes import Passes
 from recbench.micro.ranks import Figures
 from recbench.micro.shapes import Shape
 from recbench.micro.sweep import DTYPE, Sweep
-from recbench.models.hstu import HSTUConfig, HSTULayer, hstu_flops
-from recbench.models.hstu_layer import Recompute
+from recbench.models.hstu import HSTUConfig, hstu_flops
+from recbench.models.hstu_layer import HSTULayer, Recompute
 
 
 class LayerSweep(Sweep):

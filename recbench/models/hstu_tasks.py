@@ -18,14 +18,27 @@ from recbench.models.rows import unit_rows
 _NEVER_CHOSEN = -5e4
 
 
-class RankingModel(Model):
+class _Task(Model):
+    """Only the encoder's work counts."""
+
+    def __init__(self, encoder: HSTU) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def work(self, batch: SequenceBatch) -> Work:
+        return self.encoder.work(batch)
+
+    def sample_work(self, batch: SequenceBatch) -> SampleWork:
+        return self.encoder.sample_work(batch)
+
+
+class RankingModel(_Task):
     """Predicts each task's label for each candidate, or without candidates for every item."""
 
     def __init__(self, encoder: HSTU, head: list[int]) -> None:
-        super().__init__()
+        super().__init__(encoder)
         if not encoder.schema.tasks:
             raise UsageError("Ranking needs labels, and this data has none. Use HSTURetrieval as the model.")
-        self.encoder = encoder
         widths = [encoder.config.width, *head]
         self.head = nn.Sequential(MLP(widths[0], head), nn.Linear(widths[-1], encoder.schema.tasks))
 
@@ -36,14 +49,8 @@ class RankingModel(Model):
         loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
         return Output(loss, labels.numel(), logits, labels)
 
-    def work(self, batch: SequenceBatch) -> Work:
-        return self.encoder.work(batch)
 
-    def sample_work(self, batch: SequenceBatch) -> SampleWork:
-        return self.encoder.sample_work(batch)
-
-
-class RetrievalModel(Model):
+class RetrievalModel(_Task):
     """Predicts the next item from each item, by a softmax over sampled negatives.
 
     If the batch has a pool of items (see `with_pool`), each position draws its own from that. Otherwise all share
@@ -51,10 +58,10 @@ class RetrievalModel(Model):
     """
 
     def __init__(self, encoder: HSTU, item_dim: int, negatives: int, temperature: float) -> None:
-        super().__init__()
+        super().__init__(encoder)
         if encoder.schema.candidates:
             raise UsageError("Retrieval has no use for candidates. Set data.candidates to null, or use HSTURanking.")
-        self.encoder, self.negatives, self.temperature = encoder, negatives, temperature
+        self.negatives, self.temperature = negatives, temperature
         width = encoder.config.width
         self.item_dim = width if encoder.config.variant == "paper" else item_dim
         self.to_item_space = nn.Identity() if width == self.item_dim else nn.Linear(width, item_dim, bias=False)
@@ -90,12 +97,6 @@ class RetrievalModel(Model):
         last = queries[batch.item_counts.cumsum(0) * (batch.item_counts > 0)]
         with torch.autocast(last.device.type, enabled=False):
             return last @ self._items(catalog).T
-
-    def work(self, batch: SequenceBatch) -> Work:
-        return self.encoder.work(batch)
-
-    def sample_work(self, batch: SequenceBatch) -> SampleWork:
-        return self.encoder.sample_work(batch)
 
     def _queries(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
         return _unit(self.to_item_space(self.encoder(batch, embeddings)))

@@ -31,7 +31,7 @@ _CUDA = torch.device("cuda")
 
 
 @dataclass(frozen=True)
-class Cluster:
+class PlannedCluster:
     gpus: int
     gpus_per_node: int
     gpu_gib: float
@@ -40,7 +40,7 @@ class Cluster:
 
 
 class Forecast:
-    def __init__(self, module: RecModule, trainer: Trainer, cluster: Cluster) -> None:
+    def __init__(self, module: RecModule, trainer: Trainer, cluster: PlannedCluster) -> None:
         self._module, self._cluster, data, ranks = module, cluster, module.data, cluster.gpus
         self._parallelism = parallelism = cast(ShardedStrategy, trainer.strategy).parallelism
         self._batch_size = data.batch_size
@@ -137,7 +137,7 @@ class Forecast:
         return sent
 
 
-def _plan_tables(tables: Tables, cluster: Cluster, workload: Workload) -> tuple[Plan, str | None]:
+def _plan_tables(tables: Tables, cluster: PlannedCluster, workload: Workload) -> tuple[Plan, str | None]:
     """If the tables do not fit: the plan for machines on which they would, and the refusal."""
     refusals: list[UsageError] = []
     for times in (1, 2, 16, 2**20):

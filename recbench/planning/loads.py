@@ -10,7 +10,7 @@ import numpy as np
 
 from recbench.data import Batch, RecData
 from recbench.data.workload import mean_lengths
-from recbench.models import Model
+from recbench.models import Model, Work
 from recbench.parallel.partition import assign_ranks, imbalance
 
 _BATCHES_DRAWN, _SAMPLES_DRAWN = 256, 2**15
@@ -37,6 +37,10 @@ class Loads(NamedTuple):
         return min(self.mean * ratio + (self.peaks.max() - self.mean) * ratio**0.5, batch_size * self.longest_sample)
 
 
+def load_of(work: Work) -> int:
+    return work.samples if work.tokens is None else work.tokens
+
+
 def batch_count(data: RecData, ranks: int) -> int:
     return _as_rank(data, 0, ranks).batch_count("train")
 
@@ -55,7 +59,7 @@ def estimate_loads(model: Model, data: RecData, ranks: int, group_size: int, ste
     heaviest = batch_of(data, 0, ranks, 0)
     if model.sample_work(heaviest) is None:
         work = model.work(heaviest)
-        load = work.samples if work.tokens is None else work.tokens
+        load = load_of(work)
         peaks, lengths = np.full(ranks, load), mean_lengths(heaviest)
         return Loads(peaks, load, load / max(1, work.samples), 1, 1, heaviest, lengths, "the first batch")
 

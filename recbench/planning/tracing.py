@@ -19,6 +19,7 @@ from recbench.kernels import FusedOps, TritonAttention
 from recbench.models.hstu_layer import HSTULayer
 from recbench.parallel.dense import Parallelism
 from recbench.parallel.ring import RingAttention
+from recbench.planning.loads import load_of
 from recbench.planning.pretend import FusedAttention, FusedDropout, MetaRing, PretendMesh, UnlaunchedOps
 from recbench.training import RecModule
 from recbench.training.hstu import HSTUModule
@@ -80,10 +81,6 @@ class DenseModel:
         self.weight_bytes = sum(sizes.values())
         self.replicated_bytes = sum(size for name, size in sizes.items() if name not in self._split.cuts)
 
-    def load_of(self, batch: Batch) -> int:
-        work = self.model.work(batch)
-        return work.samples if work.tokens is None else work.tokens
-
     def trace(self, batch: Batch) -> StepTrace:
         shapes, sent_before = self._embedding_shapes(batch), self._mesh.bytes_sent
         try:
@@ -99,7 +96,9 @@ class DenseModel:
                 f"Cannot follow {type(self.model).__name__} on tensors without values: it must not read them, nor take "
                 f"shapes from them. {type(error).__name__}: {str(error).splitlines()[0]}"
             ) from None
-        return StepTrace(self.load_of(batch), np.array(live.timeline, float), self._mesh.bytes_sent - sent_before)
+        return StepTrace(
+            load_of(self.model.work(batch)), np.array(live.timeline, float), self._mesh.bytes_sent - sent_before
+        )
 
     def _weights_and_gradients(self) -> list[Tensor]:
         return [each for weight in self.model.parameters() for each in (weight, weight.grad) if each is not None]

@@ -103,7 +103,8 @@ def headline(verdicts: Verdicts) -> str:
     if others := sum(each.regressed and not each.main.regressed for each in verdicts.comparisons):
         parts.append(f"{others} of the {'rest' if counts['slower'] else 'variants'} worse in another check")
     lacking = {"out of memory": sum(group.out_of_memory for group in verdicts.groups), "skipped": len(verdicts.skipped)}
-    return ", ".join([*(parts or ["no comparison"]), *(f"{count} {why}" for why, count in lacking.items() if count)])
+    parts = parts or [f"{len(verdicts.groups)} variant{'s' * (len(verdicts.groups) > 1)}"]
+    return ", ".join([*parts, *(f"{count} {why}" for why, count in lacking.items() if count)])
 
 
 def accounting(explanation: Explanation) -> str:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from recbench.errors import UsageError
+from recbench.kernels.devices import require_triton
 from recbench.kernels.layer.launching import MAX_WIDTH, Launcher
 from recbench.kernels.layer.ops import LayerOps, LayerSettings, LayerWeights, Projection
 from recbench.kernels.layer.rebuilding import rebuilding
@@ -42,12 +42,7 @@ class FusedOps(LayerOps):
         return _Output.apply(attended.contiguous(), projection.u, projection.residual, *weights[4:], projection.call)
 
     def check(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:
-        if device.type != "cuda":
-            raise UsageError(f"FusedOps needs a CUDA device, and this run is on {device.type}. {_FIX}.")
-        if find_spec("triton") is None:
-            raise UsageError(f"FusedOps needs Triton, which is not installed. {_FIX}, or install it.")
-        if torch.cuda.get_device_capability(device) < (8, 0):
-            raise UsageError(f"FusedOps needs an Ampere GPU or newer. {_FIX}.")
+        require_triton(device, "FusedOps", _FIX)
         _check_dtype(dtype)
         self.check_widths(width, inner)
 
