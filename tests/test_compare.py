@@ -87,6 +87,11 @@ def test_one_run_a_side_shows_its_numbers_and_no_verdict(shelf, capsys):
     assert (found["ratio"], found["candidate_value"]) == pytest.approx((2, 20), rel=0.01)
 
 
+def test_a_lone_variant_is_headed_by_its_count(shelf, capsys):
+    shelf.study({"base": taking(10)}, repeats=1)
+    assert call(capsys, "compare", "study").out.splitlines()[0] == "study: 1 variant"
+
+
 def test_stalls_memory_retries_and_loss_fail_the_gate_behind_an_equal_mean(shelf, capsys):
     usual = {"gpu_alloc_gib": 4.0, "malloc_retries": 0.0, "loss": 0.5}
 

@@ -109,6 +109,18 @@ def test_a_mistake_exits_with_2(command, args, message):
     assert message in command(*args, status=2)
 
 
+def test_the_papers_variant_is_planned_with_a_gpus_padding_and_its_pool_of_negatives(command, tmp_path):
+    def floats_kept(length, negatives_from):
+        path = tmp_path / f"{length}.csv"
+        tiny.log(path, (torch.arange(users * (length + 2)) % items).view(users, -1).tolist())
+        settings = f"--set=data.path={path}", f"--set=model.negatives_from={negatives_from}"
+        return command("movielens-1m", "--gpus=1", "--json", *settings)["ranks"][0]["activations_gib"] * 2**30 / 4
+
+    users, items, layers = 128, 4096, 2
+    assert floats_kept(2, "batch") > layers * 2 * users * 64**2  # The padded scores, before and after the SiLU.
+    assert floats_kept(60, "batch") < users * 60 * items < floats_kept(60, "catalog")
+
+
 def test_traced_memory_is_what_a_real_step_takes():
     """In a batch larger than both traces."""
     module = tiny.module("dlrm")

@@ -107,3 +107,20 @@ def test_the_test_metrics_are_those_of_the_best_validation(pipeline, tmp_path, d
 def test_a_selection_that_cannot_be_made_is_refused(metric, eval_batches, message):
     with pytest.raises(UsageError, match=message):
         fit(tiny.module("dlrm", select_by=metric), tiny.data("dlrm", eval_batches=eval_batches))
+
+
+def test_the_weights_cannot_be_chosen_on_the_test_items(tmp_path):
+    data = tiny.log(tmp_path / "log.csv", tiny.histories(), holdout="leave_last_out")
+    with pytest.raises(UsageError, match="leave_two_out"):
+        fit(tiny.paper_module(select_by="val/ndcg_at_10"), data)
+
+
+def test_a_run_that_ends_before_its_first_validation_says_that_it_chose_nothing():
+    with pytest.warns(UserWarning, match="chose no weights"):
+        fit(tiny.module("dlrm", select_by="val/auc"), tiny.data("dlrm"), max_steps=1)
+
+
+def test_a_selection_tests_on_as_many_batches_as_the_trainer_would():
+    module, data = tiny.module("dlrm", select_by="val/loss"), tiny.data("dlrm")
+    trainer, _ = fit(module, data, limit_train_batches=1, limit_test_batches=1)
+    assert trainer.callback_metrics["test/loss"].item() == trainer.test(module, data, verbose=False)[0]["test/loss"]

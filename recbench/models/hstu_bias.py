@@ -12,8 +12,6 @@ from recbench.kernels.padding import Padding, attend_padded
 PAPER_DEVIATION = 0.02
 _LAST_TIME_BUCKET = 128
 _TIME_BUCKET_WIDTH = 0.301
-# A CPU pays for padding. A GPU pays for the launches of each bucket.
-_PADDING = {"cpu": Padding(multiple=1, spread=1.25), "cuda": Padding(multiple=64, spread=4)}
 
 
 class RelativeAttention(nn.Module, Attention):
@@ -22,6 +20,8 @@ class RelativeAttention(nn.Module, Attention):
     def __init__(self, max_tokens: int, timed: bool) -> None:
         """Each layer has its own, which its heads share."""
         super().__init__()
+        # A CPU pays for padding. A GPU pays for the launches of each bucket.
+        self.paddings = {"cpu": Padding(multiple=1, spread=1.25), "cuda": Padding(multiple=64, spread=4)}
         self.by_position = nn.Parameter(PAPER_DEVIATION * torch.randn(max_tokens))
         self.by_time = nn.Parameter(PAPER_DEVIATION * torch.randn(_LAST_TIME_BUCKET + 1)) if timed else None
 
@@ -36,7 +36,7 @@ class RelativeAttention(nn.Module, Attention):
 
         if not len(q):  # DDP waits for a gradient of every weight.
             return q + k + v + sum(weights.sum() for weights in self.parameters())
-        return attend_padded(attend, q, k, v, mask, _PADDING[q.device.type])
+        return attend_padded(attend, q, k, v, mask, self.paddings[q.device.type])
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
         bias = "position" if self.by_time is None else "position and time"

@@ -19,7 +19,7 @@ from recbench.planning.loads import batch_count, batch_of, estimate_loads
 from recbench.planning.tracing import Activations, DenseModel
 from recbench.planning.traffic import table_traffic
 from recbench.training import RecModule, ShardedStrategy
-from recbench.training.checks import check_balancing
+from recbench.training.checks import check_balancing, limited
 
 USABLE_SHARE = 0.9
 """The rest is left for the CUDA context, NCCL's buffers and the allocator's gaps."""
@@ -54,7 +54,8 @@ class Forecast:
         self._loads = estimate_loads(dense.model, data, ranks, parallelism.group_size, steps, module.balance)
         other = copy(data)
         other.batch_size = data.batch_size // 4 if data.batch_size >= 16 else data.batch_size * 8
-        self._activations = Activations(dense.trace(batch_of(other, 0, 1, 0)), dense.trace(self._loads.heaviest_batch))
+        batches = batch_of(other, 0, 1, 0), self._loads.heaviest_batch
+        self._activations = Activations(*(dense.trace(module.for_training(batch, 0)) for batch in batches))
 
         shards = [shard for table in self._plan.tables for shard in table.shards]
         self._table_bytes = {
@@ -152,8 +153,7 @@ def _plan_tables(tables: Tables, cluster: PlannedCluster, workload: Workload) ->
 
 def _planned_steps(trainer: Trainer, batches: int) -> int:
     epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else 1000
-    limit = trainer.limit_train_batches
-    steps = epochs * max(1, min(batches, limit) if isinstance(limit, int) else int(batches * limit))
+    steps = epochs * max(1, limited(batches, trainer.limit_train_batches))
     return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
 
 

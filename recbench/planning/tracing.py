@@ -16,6 +16,7 @@ from recbench.data import Batch
 from recbench.embeddings import Tables
 from recbench.errors import UsageError
 from recbench.kernels import FusedOps, TritonAttention
+from recbench.models.hstu_bias import RelativeAttention
 from recbench.models.hstu_layer import HSTULayer
 from recbench.parallel.dense import Parallelism
 from recbench.parallel.ring import RingAttention
@@ -62,8 +63,9 @@ class DenseModel:
         self._tables, self._mixed = tables, mixed
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         if isinstance(module, HSTUModule):
-            _check_attention(module, parallelism)
-            module.attention = FusedAttention(workspace=mixed and not getattr(module.attention, "portable", False))
+            if module.network.variant != "paper":  # Whose attention is plain PyTorch, and is followed as it is.
+                _check_attention(module, parallelism)
+                module.attention = FusedAttention(workspace=mixed and not getattr(module.attention, "portable", False))
             if module.ops is None or isinstance(module.ops, FusedOps):
                 module.ops = UnlaunchedOps()
         dims = {name: spec.dim for name, spec in tables.specs.items()}
@@ -75,6 +77,8 @@ class DenseModel:
             for layer in self.model.modules():
                 if isinstance(layer, HSTULayer) and isinstance(ring := layer.attention, RingAttention):
                     layer.attention = MetaRing(ring.kernel, self._mesh, ring.config)
+                elif isinstance(layer, RelativeAttention):
+                    layer.paddings["cpu"] = layer.paddings["cuda"]
             for weight in self.model.parameters():
                 weight.grad = torch.zeros_like(weight)  # So that they do not count as activations.
         sizes = {name: weight.numel() * weight.itemsize for name, weight in self.model.named_parameters()}

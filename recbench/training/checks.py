@@ -41,6 +41,11 @@ def check_balancing(model: Model, schema: Schema, ranks: int) -> None:
         warnings.warn("model.balance changes nothing on one rank.", stacklevel=1)
 
 
+def limited(batches: int, limit: int | float) -> int:
+    """How many of them one of Lightning's limit_*_batches leaves."""
+    return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+
+
 def _check_hardware(trainer: Trainer) -> None:
     strategy, device = trainer.strategy, trainer.strategy.root_device.type
     if not isinstance(strategy, ShardedStrategy):
@@ -68,8 +73,8 @@ def check_optimization(trainer: Trainer) -> None:
 
 
 def _check_schedule(trainer: Trainer, data: RecData) -> None:
-    batches, limit = data.batch_count("train"), trainer.limit_train_batches
-    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    limit = trainer.limit_train_batches
+    batches = limited(data.batch_count("train"), limit)
     if not batches:
         raise UsageError(f"trainer.limit_train_batches={limit} leaves no batch to train on. Raise it.")
 

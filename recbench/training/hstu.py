@@ -1,7 +1,7 @@
 """HSTU's two tasks as LightningModules."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -130,9 +130,12 @@ class HSTURetrieval(HSTUModule):
             raise UsageError("The data does not say how many items there are. Set model.negatives_from to batch.")
         return RetrievalModel(self.build_encoder(schema, dims, device), dims[ITEM], self.negatives, self.temperature)
 
-    def training_batches(self, start: int, stop: int) -> Iterator[Batch]:
-        batches = super().training_batches(start, stop)
-        return self._with_pools(batches, start) if self.negatives_from == "catalog" else batches
+    def for_training(self, batch: SequenceBatch, index: int) -> Batch:
+        if self.negatives_from == "batch":
+            return batch
+        rng = np.random.default_rng([self.data.seed, self.global_rank, self.current_epoch, index])
+        batch = with_pool(batch, cast(SequenceSchema, self.data.schema).item_count or 0, rng)
+        return batch.pin_memory() if self.device.type == "cuda" else batch
 
     def protocol(self) -> dict[str, str]:
         return super().protocol() | quality.RETRIEVAL_PROTOCOL
@@ -149,13 +152,6 @@ class HSTURetrieval(HSTUModule):
     def quality(self, **predictions: Tensor) -> dict[str, float]:
         self._catalog = None  # Training is about to change it.
         return quality.retrieval_quality(**predictions)
-
-    def _with_pools(self, batches: Iterator[Any], start: int) -> Iterator[Batch]:
-        schema, place = self.data.schema, (self.data.seed, self.global_rank, self.current_epoch)
-        assert isinstance(schema, SequenceSchema)
-        for index, batch in enumerate(batches, start):
-            batch = with_pool(batch, schema.item_count or 0, np.random.default_rng([*place, index]))
-            yield batch.pin_memory() if self.device.type == "cuda" else batch
 
     def _look_up_catalog(self, schema: SequenceSchema) -> Tensor:
         """Every item's row, fetched as one sequence."""

@@ -4,6 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import count
 from typing import Any, ClassVar, cast
 
 import torch
@@ -78,6 +79,10 @@ class RecModule(LightningModule, ABC):
     @abstractmethod
     def build_model(self, schema: Any, dims: dict[str, int], device: torch.device) -> Model:
         """`dims` is each feature's embedding width, and `device` where the model will run."""
+
+    def for_training(self, batch: Any, index: int) -> Batch:
+        """What a step trains on, from the epoch's batch of that index. Both are on the host."""
+        return batch
 
     def predictions(self, batch: Any) -> dict[str, Tensor]:
         """What `quality` needs of an evaluation batch. By default, the model's logits and labels."""
@@ -162,7 +167,7 @@ class RecModule(LightningModule, ABC):
             resuming.restore_random_state(self._resumed_random, self.device)
             self._resumed_random = []
             self._pipeline.reset()
-            self._batches = self.training_batches(batch_idx, self._epoch_end(batch_idx))
+            self._batches = self._training_batches(batch_idx, self._epoch_end(batch_idx))
         batch, loss = self._pipeline.progress(self._batches)
         if self._balancer:
             self._balancer.report_trained()
@@ -170,11 +175,6 @@ class RecModule(LightningModule, ABC):
         work = self.recommender.model.work(batch)
         report(**{name: amount for name, amount in work._asdict().items() if amount is not None})
         return loss
-
-    def training_batches(self, start: int, stop: int) -> Iterator[Batch]:
-        """Those of this epoch, on the host."""
-        batches = timed_batches(self.train_loader, self.current_epoch, start, stop)
-        return self._balancer.balanced(batches) if self._balancer else batches
 
     def on_train_epoch_end(self) -> None:
         self._batches = None
@@ -186,6 +186,8 @@ class RecModule(LightningModule, ABC):
             self._pipeline.pause()
         if self._balancer:
             self._balancer.close()
+        if self.selection:
+            self.selection.warn_if_none_chosen()
         self._pipeline = self._batches = self._balancer = None
         del self.train_loader  # Stops its workers now. Left to the garbage collector, each takes five seconds.
 
@@ -222,9 +224,9 @@ class RecModule(LightningModule, ABC):
     def on_test_epoch_end(self) -> None:
         self._log_quality(self._quality_so_far("test"))
 
-    def _test_now(self) -> dict[str, float]:
+    def _test_now(self, batches: int) -> dict[str, float]:
         with self.trainer.precision_plugin.test_step_context():
-            for index in range(self.data.batch_count("test")):
+            for index in range(batches):
                 self.test_step(self.data.batch("test", 0, index).to(self.device))
         return self._quality_so_far("test")
 
@@ -243,6 +245,10 @@ class RecModule(LightningModule, ABC):
     def _build_balancer(self) -> Balancer:
         mesh = cast(ShardedStrategy, self.trainer.strategy).mesh
         return Balancer(mesh, self.recommender.model, cast(SequenceSchema, self.data.schema), self.device)
+
+    def _training_batches(self, start: int, stop: int) -> Iterator[Batch]:
+        batches = timed_batches(self.train_loader, self.current_epoch, start, stop)
+        return map(self.for_training, self._balancer.balanced(batches) if self._balancer else batches, count(start))
 
     def _epoch_end(self, batch_idx: int) -> int:
         """Where Lightning will stop, so that no batch is fetched and then left untrained."""
