@@ -37,7 +37,8 @@ def train(spool: Spool, steps: int) -> None:
 
     def show_memory(trainer: Trainer, *_: object) -> None:
         if trainer.global_step % max(steps // 10, 1) == 0:
-            print(f"RSS after {trainer.global_step:,} steps: {psutil.Process().memory_info().rss / 2**20:.2f} MiB")
+            memory = psutil.Process().memory_info()  # Without the libraries' pages, which the system may drop.
+            print(f"Own memory after {trainer.global_step:,} steps: {(memory.rss - memory.shared) / 2**20:.2f} MiB")
 
     perf = PerfCallback(EXPERIMENT)
     perf.borrowed_spool = spool  # So that all of the upload is left for the end.
@@ -52,6 +53,7 @@ def train(spool: Spool, steps: int) -> None:
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
+        enable_model_summary=False,
     )
     trainer.fit(BoringModel(), (batch for _ in range(steps)))
 
