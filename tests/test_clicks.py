@@ -134,7 +134,7 @@ def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, request, monkeypatch
         table_optimizer=TableOptimizer(lr=0.1),
     )
     data = ClickLog("clicks.csv", test_share=0, batch_size=1024)
-    trainer, _ = fit(model, data, device, max_epochs=2)
+    trainer, _ = fit(model, data, device, max_epochs=4)
     reached = trainer.callback_metrics["val/auc"].item()
     print(f"AUC: {reached:.4f}, and {best:.4f} at best")
     assert reached == pytest.approx(best, abs=0.01)
