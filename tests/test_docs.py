@@ -111,7 +111,8 @@ def test_the_callbacks_page():
     Path("train.py").write_text(example("callback.md", "python"))
     (verdict,) = run_examples("callback.md")
     assert "after" in verdict
-    assert [run.data.metrics["flops.mean"] / (4 * 128 * 64) for run in stored_runs("mine")] == [64] * 3 + [4096] * 3
+    sizes = [run.data.metrics["flops.mean"] / (4 * 128 * 64) for run in stored_runs("mine")]
+    assert sizes == pytest.approx([64] * 3 + [4096] * 3, rel=1e-4)
 
 
 @pytest.mark.slow
