@@ -238,14 +238,18 @@ def test_a_signal_ends_the_run_with_its_steps(command, number):
 
 @pytest.mark.slow
 def test_a_long_fit_shows_up_live_and_survives_a_kill():
+    def runs_with_step_times():
+        """Not just any metric: MLflow stores a push 1,000 points at a time, so its series appear one by one."""
+        return [run for run in stored_runs("recbench") if "step/step_ms" in run.data.metrics]
+
     config = dlrm_config(**fault(step=0, sleep=0.1), **{"data.batches": 10_000})
     with start("fit", "--config", write("config.yaml", config)) as process:
         try:
-            (live,) = wait_until(lambda: [run for run in stored_runs("recbench") if run.data.metrics], process)
+            (live,) = wait_until(runs_with_step_times, process)
         finally:
             process.kill()
         process.communicate()  # Returns once the uploader, which shares stderr, has ended too.
-    assert (live.info.status, "step/step_ms" in live.data.metrics) == ("RUNNING", True)
+    assert live.info.status == "RUNNING"
     (run,) = stored_runs("recbench")
     assert (run.info.status, "step_ms.mean" in run.data.metrics) == ("KILLED", True)
 
