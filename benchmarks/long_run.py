@@ -17,8 +17,7 @@ import psutil
 
 from recbench.records import RunRecord
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.spool import Spool
-from recbench.tracking.step_file import StepWriter
+from recbench.tracking.spool import Spool, StepWriter
 
 EXPERIMENT = "long-run"
 HOST_COLUMNS = (

@@ -3,7 +3,8 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from recbench.fbgemm_build import StandInFinder
+from recbench.install.fbgemm import CpuFbgemmFinder
+from recbench.moved import MovedModules
 from recbench.records import report
 
 if TYPE_CHECKING:
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PerfCallback", "report"]
 
-sys.meta_path.insert(0, StandInFinder)
+sys.meta_path[:0] = [CpuFbgemmFinder, MovedModules()]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,8 +10,17 @@ from triton.runtime import driver, jit
 
 from recbench.kernels import JaggedMask
 from recbench.kernels.tables import triton_kernels
-from recbench.kernels.tables.ids import Clock, Lanes, MapState
-from recbench.kernels.tables.rows import Bags, FirstValues, Gradient, Layout, Rows, UpdateRule
+from recbench.kernels.tables.arguments import (
+    Bags,
+    Clock,
+    FirstValues,
+    Gradient,
+    Layout,
+    MapState,
+    Rows,
+    TableOffsets,
+    UpdateRule,
+)
 
 
 def compile_only(kernel, grid):
@@ -39,7 +48,7 @@ def attention():
 
 def tables():
     kernels, cpu = triton_kernels(), torch.device("cpu")
-    ids, lanes = torch.arange(64), Lanes([64], torch.tensor([0, 64], dtype=torch.int32))
+    ids, lanes = torch.arange(64), TableOffsets([64], torch.tensor([0, 64], dtype=torch.int32))
     distinct, state = kernels.deduplicate(ids, lanes), MapState.empty(1, 100, cpu)
     kernels.find(state, ids, distinct.sightings, lanes)
     rows, status, evicted, _ = kernels.assign(state, ids, distinct.sightings, lanes, Clock(1, 1), torch.clone)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from recbench.tracking.store import Store
+from recbench.tracking.store import MlflowStore
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["RECBENCH_OFFLINE"] = "1"
@@ -55,7 +55,7 @@ def device(request):
 @pytest.fixture(scope="session")
 def store_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("store") / "mlflow.db"
-    Store(f"sqlite:///{path}")
+    MlflowStore(f"sqlite:///{path}")
     return path
 
 

@@ -12,9 +12,8 @@ from lightning.pytorch import Callback, Trainer, seed_everything
 
 from recbench import PerfCallback
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.spool import Spool
-from recbench.tracking.step_file import StepReader
-from recbench.tracking.store import Store
+from recbench.tracking.spool import Spool, StepReader
+from recbench.tracking.store import MlflowStore
 from recbench.tracking.summary import to_frame
 from recbench.training import ShardedStrategy
 
@@ -55,20 +54,24 @@ def assert_same_losses(actual, expected, device):
     assert actual == (expected if device == "cpu" else pytest.approx(expected, rel=1e-3))
 
 
-def spooling_callback(**settings):
+def spooling_callback(spool=None, **settings):
     """A PerfCallback that leaves its rows in a spool, for tests that are not about the upload."""
     callback = PerfCallback(**settings)
-    callback.borrowed_spool = Spool.new(tracking_uri())
+    callback.borrowed_spool = spool or Spool.new(tracking_uri())
     return callback
 
 
+def spool_of(callback):
+    return callback.borrowed_spool
+
+
 def spooled_rows(callback, rank=0):
-    return to_frame(StepReader(callback.borrowed_spool.steps_file(rank)).read_new())
+    return to_frame(StepReader(spool_of(callback).steps_file(rank)).read_new())
 
 
 def stored_runs(experiment):
     """Oldest first."""
-    client = Store(tracking_uri()).client
+    client = MlflowStore(tracking_uri()).client
     found = client.get_experiment_by_name(experiment)
     return client.search_runs([found.experiment_id], order_by=["start_time"]) if found else []
 

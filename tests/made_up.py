@@ -11,7 +11,7 @@ from mlflow.entities import Metric, Param
 from recbench.cli import compare, explain
 from recbench.cli.main import build_parser
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.store import Store
+from recbench.tracking.store import MlflowStore
 
 HOSTILE = "=1+1 <img src=x onerror=alert(1)> a|b `c` *d* [e](f) $g$ @h '\" or 1=1 % \x1b[2J\n</td>"
 
@@ -25,7 +25,7 @@ def rows(ms=10.0, steps=100, seed=0, rank=0, **columns):
 
 class Shelf:
     def __init__(self, experiment="study"):
-        self.store, self.experiment, self.count = Store(tracking_uri()), experiment, 0
+        self.store, self.experiment, self.count = MlflowStore(tracking_uri()), experiment, 0
 
     def add(self, name, frame=None, status="FINISHED", tags=None, params=None, metrics=None, files=None):
         client, self.count = self.store.client, self.count + 1

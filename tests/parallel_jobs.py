@@ -22,12 +22,11 @@ from test_blocks import softmax_attention
 from recbench.data import Distribution
 from recbench.embeddings import Table, TableOptimizer
 from recbench.kernels import BucketedAttention, FusedOps, PlainOps, ReferenceAttention
-from recbench.kernels.blocks import PlainHSTUBlocks, TritonHSTUBlocks
-from recbench.kernels.softmax_blocks import FlashSoftmaxBlocks, PlainSoftmaxBlocks
+from recbench.kernels.blocks import FlashSoftmaxBlocks, PlainHSTUBlocks, PlainSoftmaxBlocks, TritonHSTUBlocks
 from recbench.parallel.config import ContextParallel, TensorParallel, splits_of
+from recbench.parallel.dense import CUTS, HeadSplit, split_heads
 from recbench.parallel.mesh import Mesh
 from recbench.parallel.ring import RingAttention
-from recbench.parallel.tensor import CUTS, Cut, split_heads
 from recbench.training import DenseOptimizer, ShardedStrategy
 
 TENSOR, SEQUENCE = ({"tensor_parallel": TensorParallel(2, sequence)} for sequence in (False, True))
@@ -71,7 +70,7 @@ class FirstGradients(Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         if self.values is None:
             own = {name: weight.grad.clone() for name, weight in module.recommender.model.named_parameters()}
-            whole = trainer.strategy.split_weights.reshape_weights(own, Cut.unshard)
+            whole = trainer.strategy.split_weights.reshape_weights(own, HeadSplit.unshard)
             self.values = {name: gradient.cpu() for name, gradient in whole.items()}
 
 

@@ -8,15 +8,16 @@ import time
 
 import torch
 import torch.distributed as dist
-from helpers import make_trainer, spooling_callback
+from helpers import make_trainer, spool_of, spooling_callback
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.store import Store
-from recbench.tracking.upload import Upload
+from recbench.tracking.mlflow_run import RunWriter
+from recbench.tracking.spool import Spool
+from recbench.tracking.store import MlflowStore
 
 # A busy machine holds one rank back by several milliseconds a step, which must stay far from a tenth of the step.
 RANK_STEP_SECONDS, LATE_SECONDS = 0.18, 0.12
@@ -81,15 +82,15 @@ def train(
     large = device == "cuda" and "strategy" not in settings
     width, samples = (2048, samples or 8192) if large else (32, 8)
     batches = Batches(torch.randn(samples, width, device=device if large else "cpu"), steps, loader_seconds)
-    perf = spooling_callback(experiment="planted", run_name=name, profile_steps=profile_steps)
+    spools = [Spool.new(tracking_uri())]
     if dist.is_initialized():
-        dist.broadcast_object_list(shared := [perf.borrowed_spool])
-        perf.borrowed_spool = shared[0]
+        dist.broadcast_object_list(spools)
+    perf = spooling_callback(spools[0], experiment="planted", run_name=name, profile_steps=profile_steps)
     trainer = make_trainer(device, callbacks=[perf, *callbacks], use_distributed_sampler=False, **settings)
     trainer.fit(Net(width, 0 if large else seconds), DataLoader(batches, batch_size=None))
     if trainer.is_global_zero:
-        perf.borrowed_spool.end("FINISHED")
-        Upload(Store(tracking_uri()), perf.borrowed_spool).finish()
+        spool_of(perf).end("FINISHED")
+        RunWriter(MlflowStore(tracking_uri()), spool_of(perf)).finish()
 
 
 def on_two_ranks(device):

@@ -16,7 +16,7 @@ from torchrec import KeyedJaggedTensor
 
 from recbench.data import InteractionLog, SyntheticClicks, SyntheticSequences, keyed_ids
 from recbench.embeddings import Frequency, Table, TableOptimizer
-from recbench.embeddings.shards import local_shards
+from recbench.embeddings.static import local_shards
 from recbench.errors import UsageError
 from recbench.training import DenseOptimizer, HSTURetrieval, ShardedStrategy
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from recbench.analysis.selection import select_experiment
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.trace import trace_name
+from recbench.tracking.traces import trace_name
 
 FOLDER = Path(__file__).parent / "recorded"
 KINDS = ("user_annotation", "cuda_runtime", "cuda_driver", "kernel", "gpu_memcpy", "gpu_memset")

@@ -7,9 +7,8 @@ from helpers import stored_runs
 
 from recbench.records import RunRecord
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.spool import Spool
-from recbench.tracking.step_file import StepWriter
-from recbench.tracking.store import Store
+from recbench.tracking.spool import Spool, StepWriter
+from recbench.tracking.store import MlflowStore
 
 
 def row(step, rank=0, **values):
@@ -35,7 +34,7 @@ def dead_spool(experiment="study", name="run", steps=0, uri=None, **fields):
 
 def check_whole(run, status, steps, ranks=1):
     """No step is lost or doubled, in the rows or in the series."""
-    client, run_id = Store(tracking_uri()).client, run.info.run_id
+    client, run_id = MlflowStore(tracking_uri()).client, run.info.run_id
     rows = pd.read_parquet(client.download_artifacts(run_id, "steps.parquet", "."))
     assert run.info.status == status
     assert rows[["step", "rank"]].to_numpy().tolist() == [

@@ -5,14 +5,16 @@ import torch
 
 from recbench.data import keyed_ids
 from recbench.embeddings import Table, TableOptimizer
-from recbench.embeddings.share import Share
-from recbench.embeddings.specs import TableSpec
+from recbench.embeddings.config import TableSpec
+from recbench.embeddings.routing import RowOwnership
 from recbench.embeddings.store import Request, RowStore
 
 EXTREMES = [0, -1, 1, 2**63 - 1, -(2**63)]
 
 
-def make_store(device="cpu", tables="ab", optimizer="rowwise_adagrad", share=Share(), kernels=None, dim=8, **settings):
+def make_store(
+    device="cpu", tables="ab", optimizer="rowwise_adagrad", share=RowOwnership(), kernels=None, dim=8, **settings
+):
     table = Table(dim, **({"dynamic": True} | settings))
     specs = [TableSpec(name, table.rows, False, "t", table, range(dim)) for name in tables]
     return RowStore(specs, TableOptimizer(optimizer, lr=0.1), 0, torch.device(device), share, kernels)

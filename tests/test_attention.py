@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from recbench.errors import UsageError
 from recbench.kernels import BucketedAttention, ChunkedAttention, JaggedMask, ReferenceAttention, TritonAttention
-from recbench.kernels.mask import length_buckets
+from recbench.kernels.jagged import length_buckets
 
 # Without a GPU, the kernel runs in Triton's interpreter.
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

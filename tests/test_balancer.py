@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recbench.data import SequenceBatch
-from recbench.data.samples import put_together, take_apart
+from recbench.data.batch import put_together, take_apart
 from recbench.errors import UsageError
 from recbench.micro.balancer import trials
-from recbench.parallel.partition import assign_ranks, imbalance, partition
+from recbench.parallel.balancer import assign_ranks, imbalance, partition
 
 
 @given(st.lists(st.integers(0, 10**12), max_size=60), st.integers(1, 9))

@@ -11,11 +11,11 @@ from helpers import artifact, make_trainer, recbench, spooled_rows, spooling_cal
 
 from recbench.analysis.splits import best_split, read_profile, transfer_ms
 from recbench.errors import UsageError
+from recbench.micro.base import Steps
 from recbench.micro.comms import CollectiveBenchmark, OverlapBenchmark
-from recbench.micro.ranks import Steps
 from recbench.micro.ring import RingBenchmark
-from recbench.parallel.launch import RankStrategy
 from recbench.parallel.mesh import Mesh
+from recbench.training.strategy import RankStrategy
 
 COLLECTIVES = ["all_to_all", "all_to_all_skewed", "all_reduce", "all_gather", "reduce_scatter", "jagged", "pooled"]
 HEADER = "a,b,fwd_q_comm_ms,fwd_out_comm_ms,fwd_kv_comm_ms\n"

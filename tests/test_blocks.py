@@ -8,11 +8,18 @@ import torch.nn.functional as F
 from test_attention import KERNEL_DEVICE, MASKS, make_mask, results
 
 from recbench.kernels import ReferenceAttention
-from recbench.kernels.blocks import Block, PlainHSTUBlocks, TritonHSTUBlocks, buckets, zero_total
-from recbench.kernels.softmax_blocks import FlashSoftmaxBlocks, PlainSoftmaxBlocks
+from recbench.kernels.blocks import (
+    Block,
+    FlashSoftmaxBlocks,
+    PlainHSTUBlocks,
+    PlainSoftmaxBlocks,
+    TritonHSTUBlocks,
+    buckets,
+    zero_total,
+)
 from recbench.parallel.config import ContextParallel
-from recbench.parallel.ring import Meter, RingAttention
-from recbench.planning.pretend import PretendMesh
+from recbench.parallel.ring import RingAttention, RingHooks
+from recbench.planning.fake_ops import FakeMesh
 
 RAGGED = [1, 0, 131, 2, 5, 0, 64, 1]  # 204 tokens: a multiple of 2, 3 and 4.
 LONG = [1, 0, 1500, 2, 5, 0, 777, 1, 1, 1, 256, 1024]  # A multiple of 4 and 8.
@@ -91,7 +98,7 @@ def test_stripes_balance_a_causal_mask():
 
 @pytest.mark.parametrize("split", ["1x8", "2x4", "4x2", "8x1"])
 def test_every_hop_of_a_pass_but_the_last_has_a_block_to_hide_behind(split):
-    class Order(Meter):
+    class Order(RingHooks):
         def __init__(self):
             self.blocks, self.blocks_in_hops = 0, []
 
@@ -103,7 +110,7 @@ def test_every_hop_of_a_pass_but_the_last_has_a_block_to_hide_behind(split):
             started = self.blocks
             return lambda: self.blocks_in_hops.append(self.blocks - started) or message
 
-    ring = RingAttention(PlainHSTUBlocks(), PretendMesh(8, 8), ContextParallel(8, split), forward := Order())
+    ring = RingAttention(PlainHSTUBlocks(), FakeMesh(8, 8), ContextParallel(8, split), forward := Order())
     x, mask = torch.randn(2, 1, 4), make_mask([16])
     ring.forward(x, x, x, mask, 1)
     ring.meter = backward = Order()

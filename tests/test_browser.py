@@ -12,7 +12,7 @@ from helpers import ROOT, artifact, recbench, stored_runs
 from made_up import HOSTILE, Shelf, taking
 
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.store import Store
+from recbench.tracking.store import MlflowStore
 from recbench.tracking.ui import run_list_link, serve
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
@@ -78,7 +78,7 @@ def test_regressions_are_named_in_the_terminal_the_report_and_mlflow(page, monke
         assert cause in next(line for line in stdout.splitlines() if line.split()[:2] == [variant, "healthy"])
         assert cause in page.locator("#verdicts tr", has_text=variant).first.inner_text()
 
-    store, port, experiment = Store(tracking_uri()), free_port(), runs[0].info.experiment_id
+    store, port, experiment = MlflowStore(tracking_uri()), free_port(), runs[0].info.experiment_id
     with serve(store, port):
         page.goto(run_list_link(store, experiment, port))
         page.get_by_text("step_ms.mean").first.wait_for()
@@ -94,7 +94,7 @@ def test_regressions_are_named_in_the_terminal_the_report_and_mlflow(page, monke
 
 def test_a_remote_store_is_read_and_its_description_keeps_names_as_text(page, monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_ARTIFACTS_DESTINATION", str(tmp_path / "served"))
-    with serve(Store(tracking_uri()), port := free_port()):
+    with serve(MlflowStore(tracking_uri()), port := free_port()):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
         shelf, memory = Shelf(), {"rss_gib": 1.0}
         traced = {"profile/rank0.trace.json.gz": (ROOT / "tests/recorded/driver-malloc.trace.json.gz").read_bytes()}

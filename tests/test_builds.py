@@ -15,8 +15,8 @@ from helpers import child_environment, recbench, stored_runs
 
 from recbench.errors import UsageError
 from recbench.runner import experiment
-from recbench.runner.git_scratch import Scratch, Span, git
-from recbench.runner.processes import Build
+from recbench.runner.bisect import BisectClone, CommitRange, git
+from recbench.runner.forkserver_client import PythonEnv
 from recbench.runner.study import in_random_blocks
 
 LIBRARY = """
@@ -76,21 +76,23 @@ def test_each_block_has_every_variant_in_a_random_order():
 )
 def test_a_bad_build_is_refused(config, message):
     with pytest.raises(UsageError, match=message):
-        Build.take_from(config)
+        PythonEnv.take_from(config)
 
 
 def test_env_is_literal_and_pythonpath_goes_first(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "mine")
     monkeypatch.setenv("GONE", "1")
     Path("theirs").mkdir()
-    variables = Build.take_from({"env": {"PYTHONPATH": "theirs", "GONE": None, "A": "$HOME; b", "N": 2}}).variables()
+    variables = PythonEnv.take_from(
+        {"env": {"PYTHONPATH": "theirs", "GONE": None, "A": "$HOME; b", "N": 2}}
+    ).variables()
     assert [variables.get(name) for name in ("PYTHONPATH", "GONE", "A", "N")] == ["theirs:mine", None, "$HOME; b", "2"]
 
 
 @pytest.mark.parametrize(("culprit", "broken"), [(1, []), (6, [3, 4]), (8, [4]), (5, [3, 4]), (2, list(range(1, 8)))])
 def test_the_search_ends_on_the_culprit_or_on_the_skipped_commits_around_it(culprit, broken, tmp_path):
     commits = make_repository(tmp_path / "repo", ["x"] * 9)
-    scratch = Scratch(Span(tmp_path / "repo", "HEAD~8", "HEAD"), tmp_path)
+    scratch = BisectClone(CommitRange(tmp_path / "repo", "HEAD~8", "HEAD"), tmp_path)
     while commit := scratch.next_commit():
         number = commits.index(commit)
         scratch.mark(commit, "skip" if number in broken else "bad" if number >= culprit else "good")
@@ -106,10 +108,12 @@ def test_a_shallow_clone_can_be_searched_and_a_partial_one_is_refused(tmp_path):
         git(tmp_path, "clone", flag, repo.as_uri(), name)
         (tmp_path / f"{name}-scratch").mkdir()
     git(tmp_path / "shallow", "reset", "--hard", "HEAD~2")
-    scratch = Scratch(Span(tmp_path / "shallow", "HEAD", "origin/HEAD"), tmp_path / "shallow-scratch")
+    scratch = BisectClone(CommitRange(tmp_path / "shallow", "HEAD", "origin/HEAD"), tmp_path / "shallow-scratch")
     assert (scratch.check_out(scratch.next_commit()) / "library.py").read_text() == "d"
     with pytest.raises(UsageError, match="bisect in a full one"):
-        Scratch(Span(tmp_path / "partial", "HEAD~2", "HEAD"), tmp_path / "partial-scratch").check_out(commits[2])
+        BisectClone(CommitRange(tmp_path / "partial", "HEAD~2", "HEAD"), tmp_path / "partial-scratch").check_out(
+            commits[2]
+        )
 
 
 def test_an_editable_install_is_imported_from_the_worktree(tmp_path):
@@ -143,7 +147,7 @@ def test_bad_revisions_are_refused(tmp_path):
         (repo, "HEAD", "HEAD", "must be an ancestor"),
     ]:
         with pytest.raises(UsageError, match=message):
-            Span(folder, good, bad)
+            CommitRange(folder, good, bad)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import MLFlowLogger
 from recbench import PerfCallback, report
 from recbench.monitor.environment import describe_environment, peak_tflops
 from recbench.tracking.location import spool_root, tracking_uri
-from recbench.tracking.store import Store
+from recbench.tracking.store import MlflowStore
 
 PLANTED = 4
 PAUSE_MS = 400
@@ -221,7 +221,7 @@ def test_a_run_reaches_mlflow():
     assert (run.data.tags["team"], run.data.tags["hardware.device"]) == ("ads", "cpu")
     assert metrics["step_ms.mean"] == pytest.approx(rows.step_ms[2:].mean(), rel=1e-4)
     assert metrics["samples_per_s"] == pytest.approx(3000 / metrics["step_ms.mean"], rel=1e-3)
-    history = Store(tracking_uri()).client.get_metric_history(run.info.run_id, "step/wall_ms")
+    history = MlflowStore(tracking_uri()).client.get_metric_history(run.info.run_id, "step/wall_ms")
     assert {point.step: point.value for point in history} == rows.wall_ms.to_dict()
     assert not list(spool_root(tracking_uri()).iterdir())
 
@@ -234,7 +234,7 @@ def test_a_failed_run_keeps_its_steps():
 
 
 def test_a_loggers_run_is_written_to_and_spans_fits(tmp_path):
-    Store(tracking_uri())
+    MlflowStore(tracking_uri())
     logger = MLFlowLogger("theirs", tracking_uri=tracking_uri(), artifact_location=str(tmp_path))
     for number in range(2):
         perf = PerfCallback("mine")

@@ -14,11 +14,11 @@ import pytest
 import yaml
 from helpers import artifact, child_environment, recbench, start, stored_rows, stored_runs
 
-from recbench.cli.table import print_table
+from recbench.cli.results import print_table
 from recbench.runner import experiment
 from recbench.runner.study import Outcome
 from recbench.tracking.location import spool_root, tracking_uri
-from recbench.tracking.step_file import StepReader
+from recbench.tracking.spool import StepReader
 
 
 def dlrm_config(**overrides):

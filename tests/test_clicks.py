@@ -15,10 +15,10 @@ from scipy.stats import mannwhitneyu
 
 from recbench.data import ClickLog
 from recbench.data.clicks import shuffled
+from recbench.data.files import ClickColumns
 from recbench.embeddings import Table, TableOptimizer
 from recbench.errors import UsageError
 from recbench.models.dlrm import DLRMConfig
-from recbench.readers import ClickColumns
 from recbench.training import DLRM, DenseOptimizer
 
 SPLITS = ("train", "val", "test")

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from recbench.errors import UsageError
 from recbench.runner import experiment
-from recbench.runner.overrides import check_flags, parse_settings
-from recbench.runner.yaml_file import parse_yaml
+from recbench.runner.config import check_flags, parse_settings, parse_yaml
 
 
 def doubling(first, template, levels=30):

@@ -18,10 +18,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from launching import free_port
 
+from recbench.credentials import hide, hide_in_logs
 from recbench.runner import experiment
-from recbench.tracking.credentials import hide, hide_in_logs
 from recbench.tracking.location import tracking_uri, without_credentials
-from recbench.tracking.store import Store
+from recbench.tracking.store import MlflowStore
 from recbench.tracking.ui import serve
 
 MARK = "s3cr3t"
@@ -127,7 +127,7 @@ def test_runs_on_a_server_and_their_reports_hold_no_secret(planted, monkeypatch)
     failing = {"trainer.callbacks": leak(fails=True, natively=True), "env": {"OWN_TOKEN": f"{MARK}J"}}
     variants = {"sound": {"trainer.callbacks": leak(natively=True)}, "failing": failing}
     Path("../leaky.yaml").write_text(yaml.safe_dump({"base": planted, "repeats": 1, "variants": variants}))
-    with serve(Store(tracking_uri()), port := free_port()):
+    with serve(MlflowStore(tracking_uri()), port := free_port()):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:{MARK}K@127.0.0.1:{port}")
         printed = [*recbench("run", "../leaky.yaml", status=1), *recbench("compare", "leaky", "--html=report.html")]
         runs = {run.info.run_name: run for run in stored_runs("leaky")}

@@ -14,7 +14,7 @@ from stores import held_ids, make_store, request
 
 from recbench.cli.main import build_parser
 from recbench.runner import experiment
-from recbench.runner.overrides import parse_settings
+from recbench.runner.config import parse_settings
 from recbench.training.cli import DryRun
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

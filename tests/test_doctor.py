@@ -13,11 +13,10 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, recbench
 
-from recbench.checkup import software, store
-from recbench.runner.builds import find_mismatch
-from recbench.tracking import health
+from recbench.install import software, store
+from recbench.install.builds import find_mismatch
+from recbench.tracking.database import known_revisions
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.schema import known_revisions
 from recbench.tracking.spool import Spool
 
 
@@ -61,7 +60,7 @@ def test_a_store_that_cannot_be_used_is_a_problem(monkeypatch, uri):
     subject, expected = UNUSABLE[uri].split(": ")
     Path("junk").write_text("not a database" * 100)
     if "silent" in uri:
-        monkeypatch.setattr(health, "_SECONDS_TO_ANSWER", 1)
+        monkeypatch.setattr("recbench.tracking.store._SECONDS_TO_ANSWER", 1)
     if "pymysql" in uri:
         monkeypatch.setitem(sys.modules, "pymysql", None)
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as silent:

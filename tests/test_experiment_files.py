@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from recbench.errors import UsageError
+from recbench.install.builds import find_mismatch
 from recbench.runner import experiment
-from recbench.runner.builds import find_mismatch
-from recbench.runner.overrides import merge
+from recbench.runner.config import merge
 from recbench.training.cli import DryRun
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 CHECK = "from recbench.runner.builds import check_builds; check_builds()"
 WHICH = """if True:
-    import recbench.fbgemm_build, fbgemm_gpu
+    import recbench.install.fbgemm, fbgemm_gpu
     print(fbgemm_gpu.variant, recbench.fbgemm_build.versions_in_use(["fbgemm-gpu", "fbgemm-gpu-cpu"]))
 """
 STANDS_IN = "cpu {'fbgemm-gpu-cpu': '1.8.0'}\n"

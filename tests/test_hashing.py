@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy import stats
 
-from recbench.embeddings.share import Share
+from recbench.embeddings.routing import RowOwnership
 from recbench.kernels.tables.hashing import initial_rows, mix, table_salt
 
 EXTREMES = [0, -1, 1, 2**63 - 1, -(2**63)]
@@ -16,13 +16,13 @@ def test_mix_is_splitmix64(device):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("stride", [1, 8, 4096])
 def test_strided_ids_spread_evenly_over_ranks(stride, dynamic):
-    owners = Share(range(8)).owner_of(torch.arange(40_000) * stride, dynamic)
+    owners = RowOwnership(range(8)).owner_of(torch.arange(40_000) * stride, dynamic)
     assert stats.chisquare(torch.bincount(owners, minlength=8)).pvalue > 0.001
 
 
 @pytest.mark.parametrize("owners", [range(1), range(3), range(2, 3)])
 def test_each_static_id_has_one_row_on_one_rank(owners):
-    shares, rows = [Share(owners, rank) for rank in owners], torch.arange(100)
+    shares, rows = [RowOwnership(owners, rank) for rank in owners], torch.arange(100)
     ids = [share.static_ids(rows) for share in shares]
     assert sorted(torch.cat(ids).tolist()) == list(range(100 * len(owners)))
     for share, own in zip(shares, ids, strict=True):

@@ -13,7 +13,7 @@ import pytest
 import yaml
 from helpers import ROOT, artifact, stored_runs
 
-from recbench.fbgemm_build import has_driver
+from recbench.install.fbgemm import has_driver
 from recbench.runner import experiment
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(3600)]

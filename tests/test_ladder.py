@@ -14,8 +14,8 @@ from torch.nn.utils import parameters_to_vector
 
 from recbench.errors import UsageError
 from recbench.runner import experiment, worker
-from recbench.runner.needs import Resources
-from recbench.runner.overrides import merge
+from recbench.runner.config import merge
+from recbench.runner.experiment import Resources
 from recbench.training.cli import DryRun
 
 BF16_ERROR = torch.finfo(torch.bfloat16).eps

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from recbench.errors import UsageError
 from recbench.kernels import Attention, BucketedAttention, FusedOps, PlainOps, ReferenceAttention, TritonAttention
-from recbench.planning.pretend import UnlaunchedOps
+from recbench.planning.fake_ops import UnlaunchedOps
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 

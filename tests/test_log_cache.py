@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
+from recbench.data.files import InteractionColumns, cache, logs, read_interactions
 from recbench.errors import UsageError
-from recbench.readers import InteractionColumns, cache, read_interactions, reading
 from recbench.user_cache import cache_dir
 
 LOG = "user,item,time\na,x,2\na,y,1\n"
@@ -44,8 +44,8 @@ def log():
 
 @pytest.fixture
 def conversions(monkeypatch):
-    calls, real = [], reading.convert_histories
-    monkeypatch.setattr(reading, "convert_histories", lambda *args: calls.append(args) or real(*args))
+    calls, real = [], logs.convert_histories
+    monkeypatch.setattr(logs, "convert_histories", lambda *args: calls.append(args) or real(*args))
     return calls
 
 
@@ -107,8 +107,8 @@ def test_entries_of_files_that_are_gone_are_removed(log):
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(log, monkeypatch):
-    real = reading.convert_histories
-    monkeypatch.setattr(reading, "convert_histories", lambda *args: (real(*args), log.write_text(LOG + "b,x,3\n"))[0])
+    real = logs.convert_histories
+    monkeypatch.setattr(logs, "convert_histories", lambda *args: (real(*args), log.write_text(LOG + "b,x,3\n"))[0])
     with pytest.raises(UsageError, match="changed while it was read"):
         items(log)
     assert not entries()

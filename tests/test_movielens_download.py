@@ -11,8 +11,8 @@ import pytest
 from helpers import recbench
 
 from recbench.data import InteractionLog
+from recbench.data.files import movielens
 from recbench.errors import UsageError
-from recbench.readers import movielens
 from recbench.user_cache import cache_dir
 
 

@@ -27,13 +27,13 @@ from mishaps import STEP
 from network import two_nodes
 
 from recbench.errors import UsageError
-from recbench.parallel.cluster import Cluster
-from recbench.tracking.ranks import link
-from recbench.tracking.ranks.shipping import FILE, Shipper, store_part
+from recbench.supervisor import link
+from recbench.supervisor.cluster import Cluster
+from recbench.supervisor.shipping import FILE, FileSender, store_part
 from recbench.tracking.spool import Spool
-from recbench.tracking.store import Store
-from recbench.tracking.trace import Trace
-from recbench.training.devices import check_gpus, settle_devices
+from recbench.tracking.store import MlflowStore
+from recbench.tracking.traces import Trace
+from recbench.training.devices import check_gpus, resolve_devices
 
 SERVER = "http://127.0.0.1:5000"  # In the first node's namespace, so the second cannot reach it.
 OWN_PROJECT = """
@@ -67,7 +67,7 @@ def test_srun_is_read_only_within_a_step_of_several_tasks():
 
 @pytest.mark.parametrize(("settings", "devices"), [({}, 4), ({"devices": -1}, 4), ({"ranks_per_gpu": 2}, 2)])
 def test_the_launcher_gives_the_devices(settings, devices):
-    settle_devices(settled := trainer(**settings), cluster())
+    resolve_devices(settled := trainer(**settings), cluster())
     assert settled.devices == devices
 
 
@@ -81,7 +81,7 @@ def test_the_launcher_gives_the_devices(settings, devices):
 )
 def test_a_config_that_contradicts_the_launcher_is_refused(settings, message):
     with pytest.raises(UsageError, match=message):
-        settle_devices(trainer(**settings), cluster())
+        resolve_devices(trainer(**settings), cluster())
 
 
 def test_more_ranks_than_gpus_are_refused_with_the_choices():
@@ -108,7 +108,7 @@ def test_files_arrive_in_parts_and_only_where_rank_0_puts_them(tmp_path):
         accepted = pool.submit(link.accept, listener, "token", 2)
         other_job, sender = link.connect(*address, "other", 1), link.connect(*address, "token", 1)
         assert other_job.receive(10).kind == link.LOST
-    shipper, content = Shipper(theirs, 1, sender), b""
+    shipper, content = FileSender(theirs, 1, sender), b""
     for part in (b"first", bytes(link.MOST_BYTES + 1)):
         theirs.steps_file(1).write_bytes(content := content + part)
         shipper.ship()
@@ -178,7 +178,7 @@ class Site:
         return name
 
     def runs(self, experiment):
-        client = Store(f"sqlite:///{self._folder}/mlflow.db").client
+        client = MlflowStore(f"sqlite:///{self._folder}/mlflow.db").client
         return client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
 
     def artifact(self, run, name):

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import tiny
 import torch
-from helpers import fit, make_trainer, spooled_rows, spooling_callback
+from helpers import fit, make_trainer, spool_of, spooled_rows, spooling_callback
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -130,7 +130,7 @@ def test_a_run_records_what_was_pipelined_and_refuses_if_nothing_was():
     module, perf = tiny.module("dlrm", dynamic=True, pipeline="prefetch"), spooling_callback()
     module.tables["weighted"] = Table(16, sharding="data_parallel")
     fit(module, tiny.data("dlrm"), callbacks=[perf])
-    ran = json.loads((perf.borrowed_spool.artifacts / "kernels.json").read_text())
+    ran = json.loads((spool_of(perf).artifacts / "kernels.json").read_text())
     assert ran["pipelined"] == {"stored_plain_0": ["plain_0", "plain_2"], "static": ["plain_1"]}
     assert ran["not_pipelined"] == {"replicated_weighted": ["weighted"]}
     assert (ran["prefetched"], ran["stores"]) == (["stored_plain_0"], "plain")
@@ -182,7 +182,7 @@ def test_prefetch_reads_no_stale_row_when_the_gpu_lags(placement):
         trainer.fit(module, tiny.data("dlrm", eval_batches=0, batches=12))
         store = module.recommender.tables.stores()[0]
         store.placement.flush()
-        store.settle()
+        store.synchronize()
         return store.placement.home.weights[store.directory.id_map.rows_in_use(0)].to("cpu", copy=True)
 
     torch.testing.assert_close(trained_rows("prefetch"), trained_rows("base"))

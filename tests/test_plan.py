@@ -7,10 +7,10 @@ from helpers import fit
 from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
 
 from recbench.embeddings import Table, TableOptimizer, Tables
-from recbench.embeddings.specs import resolve_tables
+from recbench.embeddings.config import resolve_tables
 from recbench.errors import UsageError
 from recbench.parallel.estimates import Workload
-from recbench.parallel.plan import plan_sharding
+from recbench.parallel.sharding import plan_sharding
 
 GIB = 2**30
 ROWS_IN_A_GIB = 2**21  # Of dim 128, under SGD.
@@ -64,6 +64,6 @@ def test_stores_and_fbgemms_tables_share_the_gpu(plan_for_gpus):
 def test_the_quick_partitioner_gives_torchrecs_own_plan(plan_for_gpus, monkeypatch, ranks):
     entries = {"plain_0": Table(128, 4 * ROWS_IN_A_GIB), "plain_1": Table(64, ROWS_IN_A_GIB)}
     quick = plan_for_gpus(ranks, **entries)
-    monkeypatch.setattr("recbench.parallel.plan.QuickPartitioner", GreedyPerfPartitioner)
+    monkeypatch.setattr("recbench.parallel.sharding.QuickPartitioner", GreedyPerfPartitioner)
     assert quick == plan_for_gpus(ranks, **entries)
     assert {table["sharding"] for table in quick["tables"]} == {"row_wise", "table_wise"}

@@ -13,15 +13,15 @@ import planted
 import pytest
 import tiny
 import torch
-from helpers import artifact, fit, make_trainer, spooled_rows, spooling_callback, stored_rows, stored_runs
+from helpers import artifact, fit, make_trainer, spool_of, spooled_rows, spooling_callback, stored_rows, stored_runs
 
 from recbench import PerfCallback
-from recbench.monitor.lines import LineSampler
-from recbench.tracking.trace import Trace, trace_name
+from recbench.monitor.profiler import LineSampler
+from recbench.tracking.traces import Trace, trace_name
 
 
 def trace_of(callback):
-    return Trace.read(callback.borrowed_spool.artifacts / trace_name(0))
+    return Trace.read(spool_of(callback).artifacts / trace_name(0))
 
 
 @pytest.mark.usefixtures("empty_store")

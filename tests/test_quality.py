@@ -5,7 +5,7 @@ import json
 import pytest
 import tiny
 import torch
-from helpers import fit, make_trainer, spooling_callback
+from helpers import fit, make_trainer, spool_of, spooling_callback
 from lightning.pytorch import Callback
 
 from recbench.embeddings import TableOptimizer
@@ -85,7 +85,7 @@ def test_the_test_metrics_are_those_of_the_best_validation(pipeline, tmp_path, d
     data, validations, perf = tiny.log(tmp_path / "log.csv", tiny.histories()), Validations(), spooling_callback()
     _, losses = train([validations, perf])
     best = max(validations.metrics, key=lambda step: validations.metrics[step]["val/ndcg_at_10"])
-    reported = perf.borrowed_spool.read_metrics()[-1]["metrics"]
+    reported = spool_of(perf).read_metrics()[-1]["metrics"]
     assert reported["val/best_step"] == best < 24
     assert reported["val/best_ndcg_at_10"] == validations.metrics[best]["val/ndcg_at_10"]
 
@@ -95,7 +95,7 @@ def test_the_test_metrics_are_those_of_the_best_validation(pipeline, tmp_path, d
     assert train([], ckpt_path="step=18")[0].callback_metrics["val/best_step"] == best
     assert fit(tiny.paper_module(**QUICK), data, device, max_epochs=3)[1] == pytest.approx(losses[:18], rel=1e-3)
 
-    protocol = json.loads((perf.borrowed_spool.artifacts / "protocol.json").read_text())
+    protocol = json.loads((spool_of(perf).artifacts / "protocol.json").read_text())
     assert "all items" in protocol["ranking"]
     assert "val/ndcg_at_10" in protocol["selection"]
 

@@ -18,8 +18,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from recbench.data.files import Histories, InteractionColumns, convert, read_any, read_interactions, source
 from recbench.errors import UsageError
-from recbench.readers import Histories, InteractionColumns, histories, numbering, read_any, read_interactions, text
 
 CLEAN = "user_id,item_id,timestamp\nann,007,120\nbob,7,60\nann,7,60\n"
 RATINGS = [(196, 242, 3, 881250949), (186, 302, 3, 891717742), (196, 302, 1, 878887116), (186, 51, 2, 880606923)]
@@ -259,13 +259,13 @@ def test_wrong_columns_are_refused(columns, message):
 @pytest.mark.parametrize("rows_before", [0, 30_000])
 def test_a_line_beyond_the_limit_is_refused_before_its_end(pack, rows_before):
     """The end of the file is broken, and would be refused in other words."""
-    content = (CLEAN + "ann,7,60\n" * rows_before).encode() + b"x" * 4 * text.MAX_LINE_BYTES + b"\xff"
+    content = (CLEAN + "ann,7,60\n" * rows_before).encode() + b"x" * 4 * source.MAX_LINE_BYTES + b"\xff"
     with pytest.raises(UsageError, match=f"line {5 + rows_before} is longer than the limit of 4 MiB"):
         read_interactions(write(pack(content)[:-8] if pack is not bytes else content))
 
 
 def test_a_line_at_the_limit_is_read():
-    line = "cy," + "x" * (text.MAX_LINE_BYTES - 5) + ",5\n"
+    line = "cy," + "x" * (source.MAX_LINE_BYTES - 5) + ",5\n"
     assert len(read_interactions(write(CLEAN + line)).items) == 4
     with pytest.raises(UsageError, match="line 5 is longer"):
         read_interactions(write(CLEAN + "x" + line))
@@ -277,9 +277,9 @@ IDS = st.text('ab7é ,"\n', min_size=1, max_size=3).filter(lambda name: name == 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(IDS, IDS, st.integers(-3, 9), st.booleans()), min_size=1, max_size=40), st.integers(1, 60))
 def test_blocks_of_any_size_give_the_plainly_sorted_rows(monkeypatch, events, size):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", size)
-    monkeypatch.setattr(numbering, "_FEWEST_IDS_NUMBERED_AT_ONCE", size % 7)
-    monkeypatch.setattr(histories, "_ROWS_SORTED_AT_ONCE", size % 5 + 1)
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", size)
+    monkeypatch.setattr(convert, "_FEWEST_IDS_NUMBERED_AT_ONCE", size % 7)
+    monkeypatch.setattr(convert, "_ROWS_SORTED_AT_ONCE", size % 5 + 1)
     content, items, expected = "user,item,time\n", {}, {}
     for user, item, time, has_gap in events:
         content += ",".join('"' + str(cell).replace('"', '""') + '"' for cell in (user, item, time)) + "\n" * (

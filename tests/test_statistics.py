@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from recbench.analysis import calibration
-from recbench.analysis.settling import unsettled_steps
+from recbench.analysis.runsets import unsettled_steps
 from recbench.analysis.statistics import estimate
+from recbench.micro.selfcheck import calibration
 from recbench.tracking import intervals
 
 either = pytest.mark.parametrize("paired", [True, False])

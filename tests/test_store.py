@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from stores import EXTREMES, Reports, held_ids, make_store, request
 
 from recbench.embeddings import Eviction, Frequency, Recency, TimeToLive, snapshots
-from recbench.embeddings.share import Share
+from recbench.embeddings.routing import RowOwnership
 from recbench.errors import UsageError
 from recbench.kernels.tables.hashing import initial_rows, table_salt
 from recbench.records import recording_to
@@ -118,7 +118,7 @@ def check_stream(device, actions, placement, prefetching, **table):
             if prefetching and upcoming:  # Before the update, as in the pipeline.
                 untouchable = {id_ for id_ in ids if model.alive(id_, model.step)}
                 store.prefetch(request(store, [upcoming[0]]))
-                store.settle()
+                store.synchronize()
                 assert untouchable <= set(held_ids(store))
             gradients = rng.random((len(ids), 8), dtype=np.float32) + 0.1
             values.backward(torch.from_numpy(gradients).to(device))
@@ -147,7 +147,7 @@ def train(store, *batches):
     for ids in batches:
         values = store.train(request(store, [ids]))
         values.backward(torch.ones_like(values))
-    store.settle()
+    store.synchronize()
     return values.detach().cpu()
 
 
@@ -241,7 +241,7 @@ def test_empty_bags_and_an_empty_batch(placement, device):
             values = look_up(request(store, [[], []], lengths))
             assert torch.equal(values.cpu(), torch.zeros(count, 8))
         values.backward(torch.ones_like(values))
-    store.settle()
+    store.synchronize()
 
 
 @pytest.mark.parametrize(
@@ -315,7 +315,7 @@ def test_a_full_table_loads_whole_on_other_ranks(before, after, dynamic, tmp_pat
         return found
 
     old, new = (
-        [make_store(tables="a", share=Share(range(ranks), rank), **table) for rank in range(ranks)]
+        [make_store(tables="a", share=RowOwnership(range(ranks), rank), **table) for rank in range(ranks)]
         for ranks in (before, after)
     )
     batches = torch.randint(300 if dynamic else 101, (40, 40), generator=torch.Generator().manual_seed(0))

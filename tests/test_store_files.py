@@ -22,11 +22,10 @@ from mlflow.store.tracking.dbmodels.initial_models import Base
 from recbench.errors import UsageError
 from recbench.records import RunRecord
 from recbench.tracking.catalog import Catalog
+from recbench.tracking.database import Schema, known_revisions, read_schema, require_usable
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.schema import Schema, known_revisions, read_schema, require_usable
-from recbench.tracking.spool import Spool
-from recbench.tracking.step_file import StepWriter
-from recbench.tracking.store import Store
+from recbench.tracking.spool import Spool, StepWriter
+from recbench.tracking.store import MlflowStore
 from recbench.tracking.ui import serve
 
 DATABASE = Path("mlruns/mlflow.db")
@@ -43,7 +42,7 @@ def contents(folder):
 
 
 def add_run(name, experiment="study", location=None):
-    store = Store(tracking_uri())
+    store = MlflowStore(tracking_uri())
     experiment_id = (
         store.client.create_experiment(experiment, location) if location else store.experiment_id(experiment)
     )
@@ -119,7 +118,7 @@ def test_a_moved_store_serves_sync_compare_explain_and_the_ui(empty_store, monke
     assert comparison["ratio"] == pytest.approx(2)
     assert "findings" in json.loads(recbench("explain", "study/fast", "--json")[0])
     port = free_port()
-    with serve(Store(tracking_uri()), port):
+    with serve(MlflowStore(tracking_uri()), port):
         for run in stored_runs("study"):
             with urlopen(f"http://127.0.0.1:{port}/get-artifact?path=steps.parquet&run_uuid={run.info.run_id}") as file:
                 assert file.read(4) == b"PAR1"
@@ -199,7 +198,7 @@ def test_an_interrupted_migration_leaves_the_store_as_it_was(older_store, older_
 
     monkeypatch.setattr(mlflow.db.upgrade, "callback", stop_halfway)
     with pytest.raises(SystemExit):
-        Store(tracking_uri())
+        MlflowStore(tracking_uri())
     assert dump(DATABASE) == dump(older_file)
     assert not list(Path("mlruns").glob("*draft*"))
 
@@ -207,7 +206,7 @@ def test_an_interrupted_migration_leaves_the_store_as_it_was(older_store, older_
 def test_a_migration_does_not_overwrite_what_another_program_writes_meanwhile(older_store, monkeypatch):
     monkeypatch.setattr(mlflow.db.upgrade, "callback", lambda url: sql("UPDATE runs SET name = 'renamed'"))
     with pytest.raises(UsageError, match="Another program wrote"):
-        Store(tracking_uri())
+        MlflowStore(tracking_uri())
     assert sql("SELECT name FROM runs") == [("renamed",)]
 
 
@@ -215,7 +214,7 @@ def test_a_newer_store_is_refused_untouched(empty_store):
     sql("UPDATE alembic_version SET version_num = 'f00df00df00d'")
     before = DATABASE.read_bytes()
     with pytest.raises(UsageError, match=r"newer MLflow.*f00df00df00d.*pip install --upgrade mlflow"):
-        Store(tracking_uri())
+        MlflowStore(tracking_uri())
     assert DATABASE.read_bytes() == before
 
 

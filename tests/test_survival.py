@@ -17,10 +17,10 @@ from mishaps import STEP
 from serving import MlflowServer, Proxy
 from spools import check_whole, dead_spool, only_run
 
+from recbench.tracking.failures import is_out_of_memory
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.ranks.failures import is_out_of_memory
 from recbench.tracking.spool import abandoned_spools
-from recbench.tracking.store import Store
+from recbench.tracking.store import MlflowStore
 from recbench.tracking.summary import window_start
 
 pytestmark = pytest.mark.slow
@@ -119,7 +119,7 @@ def test_a_study_goes_on_through_each_mishap_with_a_slow_server(server, proxy, m
 
 def test_training_outlasts_a_restart_of_its_slow_server_and_the_death_of_its_uploader(server, proxy):
     def last_step_stored():
-        client, runs = Store(server.uri).client, stored_runs("restarted")
+        client, runs = MlflowStore(server.uri).client, stored_runs("restarted")
         history = runs and client.get_metric_history(runs[0].info.run_id, "step/step_ms")
         return max((point.step for point in history), default=0)
 
@@ -182,7 +182,7 @@ def test_sync_doubles_nothing_when_it_is_killed_repeated_or_run_twice_at_once(se
 
     proxy.before_answer = lambda path: True
     first = only_run("doubled")  # It gets a twin, as from a request that was held up on its way.
-    Store(server.uri).client.create_run(first.info.experiment_id, tags=first.data.tags)
+    MlflowStore(server.uri).client.create_run(first.info.experiment_id, tags=first.data.tags)
     for number in range(3):
         dead_spool("doubled", f"other{number}", steps=1500)
     both = [start("sync"), start("sync")]
@@ -269,7 +269,7 @@ def test_a_full_disk_is_named_and_the_steps_so_far_are_kept(command, how, reques
     assert (code, "Traceback" in output) == (2 if command == "fit" else 1, False), output
     assert "The disk is full, or a limit is reached" in output
     run = only_run(name)
-    steps = len(Store(tracking_uri()).client.get_metric_history(run.info.run_id, "step/step_ms"))
+    steps = len(MlflowStore(tracking_uri()).client.get_metric_history(run.info.run_id, "step/step_ms"))
     check_whole(run, "FAILED", steps)
     assert STEP <= steps < 1000
 
@@ -290,7 +290,7 @@ def test_a_store_whose_disk_is_full_is_named_and_takes_the_run_later(store_file)
 def test_a_long_run_arrives_whole():
     command = [sys.executable, ROOT / "benchmarks/long_run.py", "--steps=100000", "--without-training"]
     printed = subprocess.run(command, env=child_environment(), capture_output=True, text=True, check=True).stdout
-    client, run = Store(tracking_uri()).client, only_run("long-run")
+    client, run = MlflowStore(tracking_uri()).client, only_run("long-run")
     rows = pd.read_parquet(client.download_artifacts(run.info.run_id, "steps.parquet", "."))
     assert (run.info.status, rows.step.tolist(), "100,000 steps" in printed) == ("FINISHED", list(range(100_000)), True)
     history = sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "step/step_ms"))

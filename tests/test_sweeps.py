@@ -7,20 +7,19 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import artifact, make_trainer, recbench, spooled_rows, spooling_callback, stored_runs
+from helpers import artifact, make_trainer, recbench, spool_of, spooled_rows, spooling_callback, stored_runs
 from made_up import HOSTILE, Shelf, as_json, call, taking
 
 from recbench.data import Feature, Schema
 from recbench.embeddings import Table
-from recbench.embeddings.specs import resolve_tables
+from recbench.embeddings.config import resolve_tables
 from recbench.errors import UsageError
 from recbench.kernels import BucketedAttention
 from recbench.micro.attention import AttentionSweep
+from recbench.micro.base import Steps
 from recbench.micro.layer import LayerSweep
 from recbench.micro.passes import Passes
-from recbench.micro.ranks import Steps
-from recbench.micro.shapes import Grid, Shape
-from recbench.micro.sweep import Yardstick
+from recbench.micro.sweep import SdpaBaseline, Shape, ShapeGrid
 from recbench.runner import experiment
 from recbench.training.cli import DryRun
 
@@ -39,7 +38,7 @@ class Greedy(BucketedAttention):
 def measure(sweep, device):
     perf = spooling_callback(warmup_steps=0)
     make_trainer(device, callbacks=[perf]).fit(sweep, Steps(2))
-    return spooled_rows(perf), json.loads((perf.borrowed_spool.artifacts / "benchmark.json").read_text())
+    return spooled_rows(perf), json.loads((spool_of(perf).artifacts / "benchmark.json").read_text())
 
 
 def built(name, variant, size):
@@ -63,7 +62,7 @@ def test_the_yardstick_attends_causally_within_each_sequence(device):
     sees = (token[:, None] >= token) & (token[:, None] // 64 == token // 64)
     scores = torch.einsum("ihd,jhd->hij", q.float(), k.float()).masked_fill(~sees, -torch.inf) / 32**0.5
     expected = torch.einsum("hij,jhd->ihd", scores.softmax(2), v.float())
-    torch.testing.assert_close(Yardstick()(q, k, v, shape.mask(device), 1).float(), expected, atol=0.03, rtol=0.02)
+    torch.testing.assert_close(SdpaBaseline()(q, k, v, shape.mask(device), 1).float(), expected, atol=0.03, rtol=0.02)
 
 
 def test_kept_bytes_are_what_the_forward_pass_leaves_allocated(device):
@@ -73,7 +72,7 @@ def test_kept_bytes_are_what_the_forward_pass_leaves_allocated(device):
 
 
 def test_a_shape_that_runs_out_of_memory_is_kept_and_the_sweep_goes_on(device, empty_store, capsys):
-    grids = {HOSTILE: Grid([2], [16, 32, 64], [1], [32, 64]), "jagged": Grid([8], [24], [1], [32], zipf=1.2)}
+    grids = {HOSTILE: ShapeGrid([2], [16, 32, 64], [1], [32, 64]), "jagged": ShapeGrid([8], [24], [1], [32], zipf=1.2)}
     rows, described = measure(AttentionSweep(grids, Greedy(), iterations=1, least_ms=0), device)
     jagged = Shape(8, 24, 1, 32, 1.2).lengths
     assert len(set(jagged)) > 2
@@ -105,7 +104,9 @@ def test_a_sweep_that_lost_a_shape_is_not_faster_for_it(empty_store, capsys):
 @pytest.mark.slow
 def test_recompute_keeps_less_of_a_layer(device):
     def kept(recompute):
-        sweep = LayerSweep(recompute=recompute, grids={"one": Grid([64], [32], [2], [32])}, iterations=1, least_ms=0)
+        sweep = LayerSweep(
+            recompute=recompute, grids={"one": ShapeGrid([64], [32], [2], [32])}, iterations=1, least_ms=0
+        )
         rows, _ = measure(sweep, device)
         assert (rows["b64-t32-h2-d32/yardstick_both_ms"] > 0).all()
         return rows["b64-t32-h2-d32/activation_gib"].iloc[-1] * 2**30 / (64 * 32 * 64 * 2)
@@ -117,7 +118,7 @@ def test_recompute_keeps_less_of_a_layer(device):
 @pytest.mark.parametrize("settings", [{"length": []}, {"heads": [4, 0]}, {"zipf": 1}])
 def test_a_bad_grid_is_refused(settings):
     with pytest.raises(UsageError, match=f"A grid's {next(iter(settings))}"):
-        Grid(**settings)
+        ShapeGrid(**settings)
 
 
 @pytest.mark.parametrize(

@@ -19,12 +19,11 @@ from spools import check_whole, dead_spool, only_run, write_rows
 
 from recbench.cli import sync
 from recbench.errors import UsageError
-from recbench.runner.resume import StudyPlan, sole_runner
-from recbench.tracking.delivery import upload_timeout
+from recbench.runner.resume import StudySettings, sole_runner
 from recbench.tracking.location import spool_root, tracking_uri
-from recbench.tracking.run import Folder, Run
-from recbench.tracking.spool import REMOVED, Spool, abandoned_spools
-from recbench.tracking.step_file import StepReader
+from recbench.tracking.runs import Folder, Run
+from recbench.tracking.spool import REMOVED, Spool, StepReader, abandoned_spools
+from recbench.tracking.uploader import upload_timeout
 
 SAMPLES = ROOT / "tests/samples/v1"
 pytestmark = pytest.mark.usefixtures("empty_store")
@@ -156,12 +155,12 @@ def test_the_sample_rows_of_format_1_open_and_a_newer_format_is_refused():
 
 def test_a_plan_names_what_differs_and_a_study_has_one_runner():
     configs = {"a": {"data": {"init_args": {"batch_size": 8, "seed": 0}}}, "b": {"data": None}}
-    plan = StudyPlan.of(["a", "b"], 2, configs)
-    StudyPlan.of(["b", "a"], 3, dict(reversed(configs.items()))).require_same(plan)
+    plan = StudySettings.of(["a", "b"], 2, configs)
+    StudySettings.of(["b", "a"], 3, dict(reversed(configs.items()))).require_same(plan)
     with pytest.raises(UsageError, match=r"in data\.batch_size\. Give"):
-        StudyPlan.of(["a", "b"], 2, configs | {"a": {"data": {"batch_size": 9, "seed": 0}}}).require_same(plan)
+        StudySettings.of(["a", "b"], 2, configs | {"a": {"data": {"batch_size": 9, "seed": 0}}}).require_same(plan)
     with pytest.raises(UsageError, match="other variants: a, b"):
-        StudyPlan.of(["a"], 2, configs).require_same(plan)
+        StudySettings.of(["a"], 2, configs).require_same(plan)
     name = str(os.getpid())
     with sole_runner("study", name), pytest.raises(UsageError, match="still running"), sole_runner("study", name):
         pass

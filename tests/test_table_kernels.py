@@ -85,7 +85,7 @@ def compare_streams(device, settings, kind, count, steps):
     for expected, actual in maps:
         for table in range(2):
             torch.testing.assert_close(actual.entries(table), expected.entries(table), check_device=False)
-    fast.settle()
+    fast.synchronize()
     return results[0][2]
 
 
@@ -108,10 +108,10 @@ def check_exact_fit(store):
     for first in (0, 1, 50, 1000, 1099):
         values = store.train(request(store, [range(first, first + 100)]))
         assert values.unique(dim=0).shape == (100, 8)
-        store.settle()
+        store.synchronize()
     with pytest.raises(UsageError, match=r"101 distinct rows of table 'a'.*in 100.*Raise model.tables.t.rows"):  # noqa: PT012
         store.train(request(store, [range(101)]))
-        store.settle()
+        store.synchronize()
 
 
 def test_a_batch_fits_if_and_only_if_its_ids_do(triton_device):

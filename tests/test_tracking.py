@@ -13,10 +13,10 @@ from spools import dead_spool, row
 
 from recbench.errors import UsageError
 from recbench.tracking.location import tracking_uri, without_credentials
-from recbench.tracking.step_file import StepReader, StepWriter
-from recbench.tracking.store import Store
+from recbench.tracking.mlflow_run import RunWriter
+from recbench.tracking.spool import StepReader, StepWriter
+from recbench.tracking.store import MlflowStore
 from recbench.tracking.summary import across_ranks, series_points, summarize, to_frame, window_start
-from recbench.tracking.upload import Upload
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=30)
@@ -73,8 +73,8 @@ def test_long_series_are_thinned_but_keep_their_spikes():
 
 
 def test_pushing_in_parts_and_retrying_logs_each_point_once():
-    spool, store = dead_spool(params={"a key?": "x" * 7000}), Store(tracking_uri())
-    writer, upload = StepWriter(spool.steps_file(0)), Upload(store, spool)
+    spool, store = dead_spool(params={"a key?": "x" * 7000}), MlflowStore(tracking_uri())
+    writer, upload = StepWriter(spool.steps_file(0)), RunWriter(store, spool)
     upload.push()
     for step in range(2030):
         writer.write(row(step, step_ms=step))
@@ -84,7 +84,7 @@ def test_pushing_in_parts_and_retrying_logs_each_point_once():
             assert stored_runs("study")[0].data.metrics == {"step/step_ms": min(step, 1999), "val/auc": step}
     writer.close()
     spool.end("FINISHED")
-    Upload(store, spool).finish()
+    RunWriter(store, spool).finish()
 
     (run,) = stored_runs("study")
     history = store.client.get_metric_history(run.info.run_id, "step/step_ms")
@@ -96,7 +96,7 @@ def test_pushing_in_parts_and_retrying_logs_each_point_once():
 
 
 def test_an_experiment_deleted_in_the_ui_can_be_run_again():
-    store = Store(tracking_uri())
+    store = MlflowStore(tracking_uri())
     old = store.experiment_id("study")
     store.client.delete_experiment(old)
     assert store.experiment_id("study") == store.experiment_id("study") != old
@@ -106,7 +106,7 @@ def test_an_experiment_deleted_in_the_ui_can_be_run_again():
 def test_a_broken_store_is_named():
     Path("junk.db").write_text("not a database" * 100)
     with pytest.raises(UsageError, match=r"junk\.db.*MLFLOW_TRACKING_URI"):
-        Store("sqlite:///junk.db")
+        MlflowStore("sqlite:///junk.db")
     assert without_credentials("https://me:p@ss@host/path") == "https://host/path"
     assert without_credentials("sqlite:////a@b/c.db") == "sqlite:////a@b/c.db"
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from recbench.analysis.baselines import Pair
 from recbench.analysis.differences import Difference, differences, incomparable, mixed_repeats
-from recbench.analysis.groups import Group
 from recbench.analysis.metrics import CHECKS, LOSS, Metric, main_metric
+from recbench.analysis.runsets import RunSet
+from recbench.analysis.selection import Pair
 from recbench.analysis.statistics import Estimate, estimate
 from recbench.errors import UsageError
 from recbench.records import Skip, StudyTag
-from recbench.tracking.run import Run
+from recbench.tracking.runs import Run
 
 INCONCLUSIVE = "inconclusive"
 _FIRST_REPEATS = 3
@@ -34,8 +34,8 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Comparison:
-    baseline: Group
-    candidate: Group
+    baseline: RunSet
+    candidate: RunSet
     threshold: float
     main: Judgement
     checks: list[Judgement]
@@ -48,7 +48,7 @@ class Comparison:
         return any(judgement.regressed for judgement in (self.main, *self.checks))
 
     @property
-    def objection(self) -> str | None:
+    def gate_failure(self) -> str | None:
         """Why it fails the gate. A gate that passed a candidate for crashing would be no gate."""
         if self.regressed:
             worse = (each for each in (self.main, *self.checks) if each.regressed)
@@ -65,7 +65,7 @@ class Comparison:
 class Verdicts:
     title: str
     metric: Metric
-    groups: list[Group]
+    groups: list[RunSet]
     comparisons: list[Comparison]
     skipped: Sequence[Skip] = ()
 
@@ -75,23 +75,23 @@ class Verdicts:
         return list(dict.fromkeys([*(warning for each in self.comparisons for warning in each.warnings), *own]))
 
     @property
-    def objections(self) -> list[str]:
+    def gate_failures(self) -> list[str]:
         """Why the gate fails, if it does."""
         compared = {group for each in self.comparisons for group in (each.baseline, each.candidate)}
         alone = [f"{group.name} was compared with nothing" for group in self.groups if group not in compared]
-        return [f"{each.candidate.name} {each.objection}" for each in self.comparisons if each.objection] + alone
+        return [f"{each.candidate.name} {each.gate_failure}" for each in self.comparisons if each.gate_failure] + alone
 
-    def comparison_of(self, group: Group) -> Comparison | None:
+    def comparison_of(self, group: RunSet) -> Comparison | None:
         return next((each for each in self.comparisons if each.candidate is group), None)
 
 
-def warnings_of(group: Group) -> list[str]:
+def warnings_of(group: RunSet) -> list[str]:
     return group.warnings + mixed_repeats(group)
 
 
 def compare_all(
     title: str,
-    groups: list[Group],
+    groups: list[RunSet],
     pairs: list[Pair],
     metric: str = "step_ms",
     threshold: float | None = None,
@@ -104,7 +104,9 @@ def compare_all(
     return Verdicts(title, main, groups, [compare(*pair, main, threshold, judged) for pair in pairs], skipped)
 
 
-def compare(baseline: Group, candidate: Group, metric: Metric, threshold: float | None, comparisons: int) -> Comparison:
+def compare(
+    baseline: RunSet, candidate: RunSet, metric: Metric, threshold: float | None, comparisons: int
+) -> Comparison:
     if shared := {run.id for run in baseline.runs} & {run.id for run in candidate.runs}:
         raise UsageError(f"The run {min(shared)} is on both sides. Compare it with other runs.")
     threshold = candidate.threshold if threshold is None else threshold
@@ -124,7 +126,7 @@ def compare(baseline: Group, candidate: Group, metric: Metric, threshold: float 
     return Comparison(baseline, candidate, threshold, main, checks, found, warnings)
 
 
-def judge(baseline: Group, candidate: Group, metric: Metric, threshold: float, comparisons: int = 1) -> Judgement:
+def judge(baseline: RunSet, candidate: RunSet, metric: Metric, threshold: float, comparisons: int = 1) -> Judgement:
     before, after = (_by_block(group, metric) for group in (baseline, candidate))
     paired = len(blocks := before.keys() & after.keys()) > 1
     samples = [[side[block] for block in blocks] if paired else list(side.values()) for side in (before, after)]
@@ -146,7 +148,7 @@ def judge(baseline: Group, candidate: Group, metric: Metric, threshold: float, c
     return Judgement(metric, verdict, means[0], means[1], change, needed if verdict == INCONCLUSIVE else None)
 
 
-def _by_block(group: Group, metric: Metric) -> dict[tuple[str | None, str], float]:
+def _by_block(group: RunSet, metric: Metric) -> dict[tuple[str | None, str], float]:
     """Two runs share a block if they ran side by side."""
     values = group.values(metric)
     by_block = {_block(run): value for run, value in values.items()}
@@ -157,7 +159,7 @@ def _block(run: Run) -> tuple[str | None, str]:
     return run.invocation, run.tags.get(StudyTag.REPEAT, run.id) if run.invocation else run.id
 
 
-def _doubts(baseline: Group, candidate: Group, main: Judgement) -> list[str]:
+def _doubts(baseline: RunSet, candidate: RunSet, main: Judgement) -> list[str]:
     if main.estimate is None:
         lacking = [
             group.name for group, value in ((baseline, main.baseline), (candidate, main.candidate)) if value is None

@@ -3,9 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from recbench.analysis.groups import Group
+from recbench.analysis.runsets import RunSet
 from recbench.records import StudyTag
-from recbench.tracking.run import Run
+from recbench.tracking.runs import Run
 
 ABSENT = "(none)"
 
@@ -23,7 +23,7 @@ class Difference(NamedTuple):
     candidate: str
 
 
-def differences(baseline: Group, candidate: Group) -> list[Difference]:
+def differences(baseline: RunSet, candidate: RunSet) -> list[Difference]:
     before, after = _settings(baseline), _settings(candidate)
     return [
         Difference(*key, " or ".join(before.get(key, [ABSENT])), " or ".join(after.get(key, [ABSENT])))
@@ -32,7 +32,7 @@ def differences(baseline: Group, candidate: Group) -> list[Difference]:
     ]
 
 
-def incomparable(baseline: Group, candidate: Group, found: list[Difference]) -> list[str]:
+def incomparable(baseline: RunSet, candidate: RunSet, found: list[Difference]) -> list[str]:
     reasons = []
     if hardware := [each for each in found if each.key in _HARDWARE]:
         parts = "; ".join(f"{each.key.partition('.')[2]}: {each.baseline} and {each.candidate}" for each in hardware)
@@ -48,7 +48,7 @@ def incomparable(baseline: Group, candidate: Group, found: list[Difference]) -> 
     return [f"{baseline.name} and {candidate.name} may not be comparable: {reason}." for reason in reasons]
 
 
-def mixed_repeats(group: Group) -> list[str]:
+def mixed_repeats(group: RunSet) -> list[str]:
     """A name that was reused after a change pools runs of different things."""
     mixed = [
         key
@@ -58,7 +58,7 @@ def mixed_repeats(group: Group) -> list[str]:
     return [f"The runs of {group.name} are not repeats of one thing: {', '.join(mixed[:5])} differ."] if mixed else []
 
 
-def workload_difference(baseline: Group, candidate: Group) -> str | None:
+def workload_difference(baseline: RunSet, candidate: RunSet) -> str | None:
     """By the batches that were trained on, whatever made them."""
     if not baseline.ranked or not candidate.ranked:
         return None
@@ -85,7 +85,7 @@ def workload_difference(baseline: Group, candidate: Group) -> str | None:
     return None
 
 
-def _settings(group: Group) -> dict[tuple[str, str], list[str]]:
+def _settings(group: RunSet) -> dict[tuple[str, str], list[str]]:
     """Each setting's distinct values among the runs."""
     runs = [_settings_of(run) for run in group.examined]
     return {key: sorted({run.get(key, ABSENT) for run in runs}) for key in set().union(*runs)}

@@ -4,13 +4,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from recbench.analysis.causes.changes import changes
-from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost
-from recbench.analysis.causes.grid import Grid
-from recbench.analysis.causes.survey import costs_of, untraced_ms
+from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost, StepMatrix
+from recbench.analysis.causes.run_costs import costs_of, untraced_ms
 from recbench.analysis.comparison import Comparison, compare, warnings_of
-from recbench.analysis.groups import Group
 from recbench.analysis.metrics import main_metric, mean_of
-from recbench.tracking.run import Run
+from recbench.analysis.runsets import RunSet
+from recbench.tracking.runs import Run
 
 _NEEDS_TRACE = "needs a trace (--profile, or profile_steps)"
 _LEAST_SHARE_MENTIONED = 0.005
@@ -18,7 +17,7 @@ _LEAST_SHARE_MENTIONED = 0.005
 
 @dataclass
 class Explanation:
-    group: Group
+    group: RunSet
     threshold: float
     step_ms: float | None
     gpu_busy_ms: float | None
@@ -44,7 +43,7 @@ class Explanation:
         return None if self.difference_ms is None else self.difference_ms - explained
 
 
-def explain(group: Group, baseline: Group | None = None, threshold: float | None = None) -> Explanation:
+def explain(group: RunSet, baseline: RunSet | None = None, threshold: float | None = None) -> Explanation:
     runs = group.examined
     threshold = group.threshold if threshold is None else threshold
     result = Explanation(group, threshold, mean_of("step_ms", runs), mean_of("gpu_busy_ms", runs))
@@ -70,12 +69,12 @@ def explain(group: Group, baseline: Group | None = None, threshold: float | None
     return result
 
 
-def breakdown(group: Group) -> dict[str, float]:
+def breakdown(group: RunSet) -> dict[str, float]:
     """The mean step by phase, over all ranks. `data` is only the wait that held the step up."""
     runs = [run for run in group.examined if len(run.timed_steps)]
     if not runs:
         return {}
-    grids = list(map(Grid, runs))
+    grids = list(map(StepMatrix, runs))
     parts = {"data": costs_of(group)["data_wait"].ms_per_step} if "data_wait" in costs_of(group) else {}
     for phase in ("forward", "backward", "optimizer"):
         if all(f"{phase}_ms" in grid for grid in grids):
@@ -97,12 +96,12 @@ def _like_traced_ms(runs: list[Run]) -> float | None:
     return fmean(values) if values else None
 
 
-def _phase_differences(baseline: Group, group: Group) -> dict[str, float]:
+def _phase_differences(baseline: RunSet, group: RunSet) -> dict[str, float]:
     before, after = breakdown(baseline), breakdown(group)
     return {phase: after[phase] - before[phase] for phase in after} if before.keys() == after.keys() else {}
 
 
-def _warnings(group: Group) -> list[str]:
+def _warnings(group: RunSet) -> list[str]:
     warnings = warnings_of(group) + [problem for run in group.examined for problem in run.traces[1]]
     if not group.ranked and any(len(run.timed_steps) for run in group.runs):
         warnings.append(f"No run of {group.name} finished. The findings are from the steps that were recorded.")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from recbench.analysis.comparison import Comparison, Verdicts
-from recbench.analysis.groups import Group
 from recbench.analysis.metrics import value_of
+from recbench.analysis.runsets import RunSet
 from recbench.records import Skip, StudyTag
 
 _LEAST_RUNGS = 3
@@ -39,7 +39,7 @@ def _skipped(skip: Skip) -> Rung:
     return Rung(skip.name, "skipped", skip.reason)
 
 
-def _rung(group: Group, verdicts: Verdicts) -> Rung:
+def _rung(group: RunSet, verdicts: Verdicts) -> Rung:
     if not group.ranked:
         return Rung(group.name, "out of memory" if group.out_of_memory else "no figures")
     figures = {name: value for name in ("step_ms", "tflops", "mfu") if (value := group.figure(name)) is not None}

@@ -8,7 +8,7 @@ from functools import partial
 
 from recbench.errors import UsageError, suggest
 from recbench.records import INDEX_COLUMNS
-from recbench.tracking.run import Run
+from recbench.tracking.runs import Run
 
 STEPS_FOR_A_TAIL = 20
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise
 
 from recbench.analysis.differences import differences
-from recbench.analysis.groups import Group
+from recbench.analysis.runsets import RunSet
 
 _LEAST_LOADS, _LEAST_SPAN = 3, 4
 _FLOPS_TOLERANCE, _NOISE_TOLERANCE = 0.02, 0.15
@@ -31,7 +31,7 @@ class SparseRatio:
     """Whether a load was clearly faster than a lighter one, which only noise explains. There is then no turn."""
 
 
-def sparse_ratio_of(groups: list[Group]) -> SparseRatio | None:
+def sparse_ratio_of(groups: list[RunSet]) -> SparseRatio | None:
     ranked = [group for group in groups if group.ranked]
     found = [(_lookup_bytes(group), group.figure("flops") or 0, group.figure("step_ms") or 0) for group in ranked]
     if len(found) < _LEAST_LOADS or not all(map(all, found)):
@@ -51,7 +51,7 @@ def sparse_ratio_of(groups: list[Group]) -> SparseRatio | None:
     return SparseRatio(loads, None if noisy else _turn(loads, 2 * floor), noisy)
 
 
-def _lookup_bytes(group: Group) -> float:
+def _lookup_bytes(group: RunSet) -> float:
     columns = [column for column in group.ranked[0].steps if column.endswith("/bytes_looked_up")]
     return sum(group.figure(column) or 0 for column in columns)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from recbench.analysis.groups import Group
+from recbench.analysis.runsets import RunSet
 
 PASSES = ("forward", "backward", "both")
 AXES = ("batch", "length", "heads", "head_dim")
@@ -32,14 +32,14 @@ class Sweep:
     """Their points' names."""
 
 
-def sweep_of(group: Group) -> Sweep | None:
+def sweep_of(group: RunSet) -> Sweep | None:
     if not (described := group.ranked and group.ranked[0].json("benchmark").get("sweep")):
         return None
     points = {name: _point(group, name, shape) for name, shape in described["shapes"].items()}
     return Sweep(described["yardstick"], points, described["grids"])
 
 
-def _point(group: Group, name: str, shape: dict[str, Any]) -> Point:
+def _point(group: RunSet, name: str, shape: dict[str, Any]) -> Point:
     forward, both = shape.pop("flops")
     flops = {"forward": forward, "backward": both - forward, "both": both}
     ours, problem = _times(group, f"{name}/")
@@ -50,7 +50,7 @@ def _point(group: Group, name: str, shape: dict[str, Any]) -> Point:
     return Point(name, shape, ours, tflops, problem, theirs, ratios, their_problem, kept)
 
 
-def _times(group: Group, prefix: str) -> tuple[dict[str, float], str | None]:
+def _times(group: RunSet, prefix: str) -> tuple[dict[str, float], str | None]:
     for problem in ("out_of_memory", "refused"):
         if group.figure(prefix + problem):
             return {}, problem.replace("_", " ")

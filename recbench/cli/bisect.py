@@ -9,16 +9,14 @@ from recbench.analysis.output import tables
 from recbench.cli.running import overrides, prepare, with_progress
 from recbench.cli.terminal import log, results, text
 from recbench.errors import UsageError, require_at_least, require_threshold
-from recbench.parallel.cluster import Cluster
-from recbench.runner.bisection import Bisection, Job, Trial, short
-from recbench.runner.experiment import Experiment, find, load
-from recbench.runner.git_scratch import Scratch, Span
-from recbench.runner.needs import Size
-from recbench.runner.processes import Server
+from recbench.runner.bisect import BisectClone, Bisection, CommitRange, Job, Trial, short
+from recbench.runner.experiment import Experiment, Size, find, load
+from recbench.runner.forkserver_client import ForkServer
 from recbench.runner.study import Study, study_tags
+from recbench.supervisor.cluster import Cluster
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.store import Store
+from recbench.tracking.store import MlflowStore
 
 _LEAST_DEFAULT_REPEATS = 3
 
@@ -29,13 +27,13 @@ def main(args: Namespace) -> int:
     experiment = load(find(args.experiment))
     require_at_least(2, **{"--repeats": args.repeats})
     require_threshold("--threshold", args.threshold)
-    span = Span(args.repo, args.good, args.bad)
+    span = CommitRange(args.repo, args.good, args.bad)
     job, name = _job(experiment, args), f"{experiment.name}-bisect"
-    catalog = Catalog(Store(tracking_uri()).uri)
+    catalog = Catalog(MlflowStore(tracking_uri()).uri)
 
     outside = [] if Path.cwd().is_relative_to(span.root) else [Path.cwd()]
     with tempfile.TemporaryDirectory(prefix="recbench-") as folder, Study(name, outside) as study:
-        scratch = Scratch(span, Path(folder))
+        scratch = BisectClone(span, Path(folder))
         log.print(f"{len(scratch.suspects())} commit(s) after {short(span.good)}. Each is run in turns with that one.")
         trials = []
         for trial in Bisection(span, scratch, study, catalog, job, with_progress).trials():
@@ -59,7 +57,7 @@ def main(args: Namespace) -> int:
 
 def _job(experiment: Experiment, args: Namespace) -> Job:
     variant, layers = experiment.select(args.variant and [args.variant])[0], overrides(args)
-    with closing(Server(prepare(experiment, variant, args.size or "full", layers)[0], [])) as server:
+    with closing(ForkServer(prepare(experiment, variant, args.size or "full", layers)[0], [])) as server:
         size: Size = args.size or ("full" if server.has_gpu() else "small")
         experiment = experiment.fitted([variant], size, layers, server.resources)
     experiment.require(variant)

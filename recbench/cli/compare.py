@@ -4,12 +4,11 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from recbench.analysis.baselines import pair_with_baselines
 from recbench.analysis.comparison import Verdicts, compare_all
 from recbench.analysis.output import data, markdown, tables
-from recbench.analysis.selection import select, select_experiment, skipped_beside, tell_apart
+from recbench.analysis.selection import pair_with_baselines, select, select_experiment, skipped_beside, tell_apart
+from recbench.cli.results import log_to_mlflow, print_section, print_sections, print_verdicts, warn
 from recbench.cli.terminal import log, results, text
-from recbench.cli.verdicts import log_to_mlflow, print_section, print_sections, print_verdicts, warn
 from recbench.errors import UsageError, require_threshold
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
@@ -43,10 +42,10 @@ def main(args: Namespace) -> int:
             _write(args.html, page)
         if args.log:
             log_to_mlflow(catalog.store, verdicts, explanations, page)
-    objections = verdicts.objections if args.fail_on_regression else []
-    for objection in objections:
-        log.print(text(f"The gate fails: {objection}."))
-    return 1 if objections else 0
+    gate_failures = verdicts.gate_failures if args.fail_on_regression else []
+    for gate_failure in gate_failures:
+        log.print(text(f"The gate fails: {gate_failure}."))
+    return 1 if gate_failures else 0
 
 
 def _compare(catalog: Catalog, args: Namespace) -> Verdicts:

@@ -8,13 +8,12 @@ from pathlib import Path
 from rich.table import Table
 
 from recbench.cli.terminal import log, plain_table, results, text
+from recbench.data.files import ClickColumns, Clicks, Histories, InteractionColumns, read_any
+from recbench.data.workloads.distribution import Distribution
+from recbench.data.workloads.shape import TOP_PERCENTS
+from recbench.data.workloads.summary import ClicksSummary, Fit, HistoriesSummary, Summary, summarise, synthetic_config
 from recbench.errors import UsageError
-from recbench.readers import ClickColumns, Clicks, Histories, InteractionColumns, read_any
-from recbench.runner.yaml_file import SUFFIXES
-from recbench.workloads.config import synthetic_config
-from recbench.workloads.distribution import Distribution
-from recbench.workloads.shape import TOP_PERCENTS
-from recbench.workloads.summary import ClicksSummary, Fit, HistoriesSummary, Summary, summarise
+from recbench.runner.config import SUFFIXES
 
 _MAX_SCALE = 10**6
 _LABELS = {"p10": "P10", "p50": "median", "p90": "P90", "p99": "P99", "distinct": "distinct ids"}

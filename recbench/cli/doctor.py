@@ -3,9 +3,9 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from recbench.checkup import software
-from recbench.checkup.finding import Finding
-from recbench.runner.builds import check_builds
+from recbench.install import software
+from recbench.install.builds import check_builds
+from recbench.install.software import Finding
 
 
 def main(args: Namespace) -> int:
@@ -24,7 +24,7 @@ def main(args: Namespace) -> int:
 def _findings() -> Iterator[Finding]:
     yield from software.check()
     try:
-        from recbench.checkup import store  # Late, as it needs packages that may be what is broken.
+        from recbench.install import store  # Late, as it needs packages that may be what is broken.
     except Exception as error:
         text = f"Not checked, as MLflow cannot be imported: {error}"
         yield Finding("problem", "store", text, software.repair("mlflow", str(error)))

@@ -3,8 +3,8 @@
 import sys
 
 from recbench.cli.terminal import plain_table, results, text
-from recbench.parallel.cluster import Cluster
 from recbench.runner.study import Study, shown_variables
+from recbench.supervisor.cluster import Cluster
 from recbench.tracking.location import tracking_uri, without_credentials
 
 

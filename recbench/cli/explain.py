@@ -9,8 +9,8 @@ from recbench.analysis.causes.cost import ADVICE
 from recbench.analysis.explanation import Explanation, explain
 from recbench.analysis.output import data, tables
 from recbench.analysis.selection import select, tell_apart
+from recbench.cli.results import warn
 from recbench.cli.terminal import results, text
-from recbench.cli.verdicts import warn
 from recbench.errors import require_threshold
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri

@@ -3,24 +3,23 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+from recbench.cli.results import print_table
 from recbench.cli.running import with_progress
-from recbench.cli.table import print_table
 from recbench.cli.terminal import log, text
 from recbench.errors import UsageError
-from recbench.runner.crew import Crew
-from recbench.runner.needs import Size
-from recbench.runner.resume import Stopped, nothing_to_resume, wait_until_stopped
+from recbench.runner.experiment import Size
+from recbench.runner.resume import ResumeState, nothing_to_resume, wait_until_stopped
 from recbench.runner.study import Outcome, Study, in_random_blocks
-from recbench.tracking.delivery import cause_of, open_store, sync_command
+from recbench.supervisor.agents import AgentGroup
 from recbench.tracking.location import is_server, sqlite_file, tracking_uri
 from recbench.tracking.spool import abandoned_spools
-from recbench.tracking.sync import Sync
+from recbench.tracking.uploader import Sync, cause_of, open_store, sync_command
 
 if TYPE_CHECKING:
     from recbench.tracking.catalog import Catalog
 
 
-def find_stopped(experiment: str) -> Stopped:
+def find_stopped(experiment: str) -> ResumeState:
     """Its dead runs are uploaded first, as some may have finished."""
     from recbench.tracking.catalog import Catalog
 
@@ -33,10 +32,10 @@ def find_stopped(experiment: str) -> Stopped:
         catalog = Catalog(uri)
     except UsageError as error:
         raise UsageError(f"--resume needs the store, which knows the runs that have finished. {error}") from None
-    return Stopped.latest(catalog, experiment)
+    return ResumeState.latest(catalog, experiment)
 
 
-def lead(study: Study, crew: Crew, title: str, size: Size, stopped: Stopped | None, ui_port: int) -> int:
+def lead(study: Study, crew: AgentGroup, title: str, size: Size, stopped: ResumeState | None, ui_port: int) -> int:
     uri = study.uploads.uri
     if not is_server(uri):  # A server may be back later, but a wrong path or a broken file stays so.
         open_store(uri).experiment_id(study.experiment)
@@ -59,7 +58,9 @@ def lead(study: Study, crew: Crew, title: str, size: Size, stopped: Stopped | No
     return 1 if any(outcome.failure for runs in outcomes.values() for outcome in runs) else 0
 
 
-def _run_all(study: Study, crew: Crew, finished: dict[tuple[int, str], dict[str, float]]) -> dict[str, list[Outcome]]:
+def _run_all(
+    study: Study, crew: AgentGroup, finished: dict[tuple[int, str], dict[str, float]]
+) -> dict[str, list[Outcome]]:
     assert study.plan is not None
     repeats = study.plan.repeats
     order = [each for each in in_random_blocks(list(study.checked), range(repeats)) if each not in finished]
@@ -103,12 +104,11 @@ def _conclude(study: Study, ui_port: int) -> bool:
 
 def _judge(catalog: "Catalog", experiment: str, invocation: str) -> None:
     """From the store, so that it is what `recbench compare` will say."""
-    from recbench.analysis.baselines import pair_with_baselines
     from recbench.analysis.comparison import compare_all
     from recbench.analysis.output import report
-    from recbench.analysis.selection import select_experiment, skipped_beside
+    from recbench.analysis.selection import pair_with_baselines, select_experiment, skipped_beside
     from recbench.analysis.sparse_ratio import sparse_ratio_of
-    from recbench.cli.verdicts import log_to_mlflow, print_sections, print_verdicts, warn
+    from recbench.cli.results import log_to_mlflow, print_sections, print_verdicts, warn
 
     groups = select_experiment(catalog, experiment, invocation) or []
     verdicts = compare_all(experiment, groups, pair_with_baselines(groups), skipped=skipped_beside(groups))

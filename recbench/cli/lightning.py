@@ -3,8 +3,8 @@
 import signal
 import sys
 
-from recbench.runner.builds import check_builds
-from recbench.runner.overrides import check_flags
+from recbench.install.builds import check_builds
+from recbench.runner.config import check_flags
 from recbench.tracking.disk import explaining_full_disk
 
 
@@ -13,12 +13,12 @@ def main() -> int:
     check_builds()
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    from recbench.training.cli import Command
+    from recbench.training.cli import FitCLI
 
     # Lightning would exit with 0 after SIGTERM, and with 1 after Ctrl-C.
     try:
         with explaining_full_disk("a file"):
-            Command()
+            FitCLI()
     except SIGTERMException:
         return 128 + signal.SIGTERM
     except SystemExit as leaving:

@@ -9,8 +9,8 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from recbench.credentials import hide_in_output
 from recbench.errors import UsageError
-from recbench.tracking.credentials import hide_in_output
 
 _DEFAULT_PORT = 5000
 _SELECTING = (

@@ -14,11 +14,10 @@ import yaml
 from recbench.cli.running import overrides, prepare
 from recbench.cli.terminal import log, plain_table, results, text
 from recbench.errors import UsageError, require_at_least
-from recbench.runner.builds import check_builds
-from recbench.runner.experiment import find, load
-from recbench.runner.needs import Resources, Size
-from recbench.runner.overrides import Config
-from recbench.runner.processes import Build
+from recbench.install.builds import check_builds
+from recbench.runner.config import Config
+from recbench.runner.experiment import Resources, Size, find, load
+from recbench.runner.forkserver_client import PythonEnv
 
 if TYPE_CHECKING:
     from recbench.planning.forecast import PlannedCluster
@@ -43,7 +42,7 @@ def main(args: Namespace) -> int:
     for name, reason in experiment.skipped.items():
         log.print(text(f"{name}, which {variant} extends, would be skipped. It {reason}."))
     build, config = prepare(experiment, variant, size, layers)
-    if build != Build():
+    if build != PythonEnv():
         log.print("The variant's python and env are not used: it is planned with this build.")
     check_builds()
     from recbench.planning.forecast import PlannedCluster

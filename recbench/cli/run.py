@@ -10,28 +10,27 @@ from recbench.cli.leading import find_stopped, lead
 from recbench.cli.running import overrides, prepare
 from recbench.cli.terminal import log
 from recbench.errors import UsageError, require_at_least
-from recbench.parallel.cluster import Cluster
 from recbench.records import StudyTag
-from recbench.runner.crew import AgentLost, Crew
-from recbench.runner.experiment import Experiment, find, load
-from recbench.runner.needs import Size
-from recbench.runner.overrides import Config, merge, parse_settings
-from recbench.runner.processes import Build
-from recbench.runner.resume import StudyPlan, sole_runner
+from recbench.runner.config import Config, merge, parse_settings
+from recbench.runner.experiment import Experiment, Size, find, load
+from recbench.runner.forkserver_client import PythonEnv
+from recbench.runner.resume import StudySettings, sole_runner
 from recbench.runner.study import Study, shown_variables, study_tags
+from recbench.supervisor.agents import AgentGroup, AgentLost
+from recbench.supervisor.cluster import Cluster
 from recbench.tracking.disk import explaining_full_disk
 
 
 def main(args: Namespace) -> int:
     try:
-        with explaining_full_disk("a file"), Crew(Cluster.detect()) as crew:
+        with explaining_full_disk("a file"), AgentGroup(Cluster.detect()) as crew:
             return _run(args, crew)
     except AgentLost as error:
         log.print(f"recbench: the job ends here. {error}")
         return 1
 
 
-def _run(args: Namespace, crew: Crew) -> int:
+def _run(args: Namespace, crew: AgentGroup) -> int:
     experiment = load(find(args.experiment))
     if crew.cluster and "devices" in merge(experiment.small).get("trainer", {}):
         # That count stands in for a machine's GPUs. Here the launcher has said how many ranks there are.
@@ -55,7 +54,7 @@ def _run(args: Namespace, crew: Crew) -> int:
 
         size: Size = crew.share(args.size or ("full" if first.has_gpu() else "small"))
         experiment = experiment.fitted(
-            variants, size, layers, lambda config: study.server(Build.take_from(config)).resources(config)
+            variants, size, layers, lambda config: study.server(PythonEnv.take_from(config)).resources(config)
         )
         if set(variants) <= experiment.skipped.keys():
             experiment.require(variants[0])
@@ -76,15 +75,15 @@ def _run(args: Namespace, crew: Crew) -> int:
         return crew.share(lead(study, crew, title, size, stopped, args.port))
 
 
-def _plan(experiment: Experiment, variants: list[str], size: Size, repeats: int, layers: list[Config]) -> StudyPlan:
+def _plan(experiment: Experiment, variants: list[str], size: Size, repeats: int, layers: list[Config]) -> StudySettings:
     configs = {}
     for variant in set(variants) - experiment.skipped.keys():
         build, config = prepare(experiment, variant, size, layers)
         configs[variant] = {"--size": size, "python": build.python, "env": shown_variables(build), **config}
-    return StudyPlan.of(variants, repeats, configs)
+    return StudySettings.of(variants, repeats, configs)
 
 
-def _follow(study: Study, crew: Crew) -> int:
+def _follow(study: Study, crew: AgentGroup) -> int:
     order: list[tuple[int, str]] = crew.share([])
     for repeat, variant in order:
         if (failure := study.follow(variant)) and crew.cluster and crew.cluster.local_rank == 0:

@@ -8,12 +8,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from recbench.cli.terminal import log
 from recbench.errors import UsageError
-from recbench.runner.experiment import Experiment
-from recbench.runner.needs import Size
-from recbench.runner.overrides import Config, parse_settings, read_data_config
-from recbench.runner.processes import Build
+from recbench.runner.config import SUFFIXES, Config, parse_settings, read_data_config
+from recbench.runner.experiment import Experiment, Size
+from recbench.runner.forkserver_client import PythonEnv
 from recbench.runner.study import OnProgress, Outcome
-from recbench.runner.yaml_file import SUFFIXES
 
 _STEPS_PROFILED = 5
 
@@ -32,10 +30,10 @@ def overrides(args: Namespace) -> list[Config]:
     return layers
 
 
-def prepare(experiment: Experiment, variant: str, size: Size, layers: list[Config]) -> tuple[Build, Config]:
+def prepare(experiment: Experiment, variant: str, size: Size, layers: list[Config]) -> tuple[PythonEnv, Config]:
     config = experiment.config(variant, size, layers)
     try:
-        return Build.take_from(config), config
+        return PythonEnv.take_from(config), config
     except UsageError as error:
         raise UsageError(f"{experiment.name}, variant {variant}: {error}") from None
 

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from recbench.cli.terminal import log, results, text
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.sync import Sync
+from recbench.tracking.uploader import Sync
 
 
 def main(args: Namespace) -> int:

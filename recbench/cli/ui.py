@@ -4,12 +4,12 @@ import sys
 from argparse import Namespace
 
 from recbench.tracking.location import is_server, tracking_uri
-from recbench.tracking.store import Store
+from recbench.tracking.store import MlflowStore
 from recbench.tracking.ui import run_list_links, serve
 
 
 def main(args: Namespace) -> int:
-    store = Store(tracking_uri())
+    store = MlflowStore(tracking_uri())
     if is_server(store.uri):  # It has a UI of its own.
         _print_links(store, args.port)
         return 0
@@ -19,7 +19,7 @@ def main(args: Namespace) -> int:
         return 1 if server.wait() else 0
 
 
-def _print_links(store: Store, port: int) -> None:
+def _print_links(store: MlflowStore, port: int) -> None:
     links = run_list_links(store, port)
     if not links:
         print("There are no runs yet. `recbench run smoke` makes some, and prints their link.", file=sys.stderr)

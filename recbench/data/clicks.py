@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from recbench.data.batch import ClickBatch, keyed_ids
+from recbench.data.files import ClickColumns, Clicks, read_clicks
 from recbench.data.module import RecData, Split
 from recbench.data.schema import ClickSchema, Feature
+from recbench.data.workloads.summary import CLICK_GROUP
 from recbench.errors import UsageError, require_at_least
-from recbench.readers import ClickColumns, Clicks, read_clicks
-from recbench.workloads.config import CLICK_GROUP
 
 _SHUFFLE_ROUNDS = 4
 

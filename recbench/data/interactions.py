@@ -8,12 +8,11 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from recbench.data.batch import Holdout, SequenceBatch, keyed_ids
+from recbench.data.batch import Holdout, SequenceBatch, keyed_ids, ranges
+from recbench.data.files import Histories, InteractionColumns, movielens, read_interactions
 from recbench.data.module import RecData, Split
-from recbench.data.samples import ranges
 from recbench.data.schema import ITEM, Feature, SequenceSchema
 from recbench.errors import UsageError, require_at_least
-from recbench.readers import Histories, InteractionColumns, movielens, read_interactions
 
 # How many of each user's last items a split's input lacks. The first of them is what it is judged on.
 _HELD_OUT = {

@@ -11,8 +11,8 @@ from torchrec import KeyedJaggedTensor
 from recbench.data.batch import ClickBatch, Holdout, SequenceBatch, keyed_ids
 from recbench.data.module import RecData, Split
 from recbench.data.schema import ACTION, ITEM, ClickSchema, Feature, SequenceSchema
+from recbench.data.workloads.distribution import Distribution
 from recbench.errors import UsageError, require_at_least
-from recbench.workloads.distribution import Distribution
 
 _MAX_TASKS = 32
 _MEAN_SECONDS_BETWEEN_ITEMS = 3600

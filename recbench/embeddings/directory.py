@@ -5,14 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recbench.embeddings.eviction import Recency
-from recbench.embeddings.expiry import ExpiryCount
+from recbench.embeddings.config import TableSpec
+from recbench.embeddings.eviction import ExpiryCount, Recency
 from recbench.embeddings.id_map import Entries, IdMap
-from recbench.embeddings.share import Share
-from recbench.embeddings.specs import TableSpec
+from recbench.embeddings.routing import RowOwnership
 from recbench.errors import UsageError
 from recbench.kernels.tables import TableKernels
-from recbench.kernels.tables.ids import Distinct, Lanes, Status
+from recbench.kernels.tables.arguments import Distinct, Status, TableOffsets
 
 
 class Counts(NamedTuple):
@@ -31,20 +30,20 @@ class Admitted(NamedTuple):
 class StaticDirectory:
     """The id is the row."""
 
-    def __init__(self, specs: list[TableSpec], share: Share, device: torch.device) -> None:
+    def __init__(self, specs: list[TableSpec], share: RowOwnership, device: torch.device) -> None:
         self._spec, self._share = specs[0], share
         self.capacity = share.of(self._spec.rows)
         self._strayed = torch.zeros((), dtype=torch.bool, device=device)
         self._strayed_on_host = torch.zeros((), dtype=torch.bool, pin_memory=device.type == "cuda")
 
-    def find(self, distinct: Distinct, lanes: Lanes, step: int) -> Tensor:
+    def find(self, distinct: Distinct, lanes: TableOffsets, step: int) -> Tensor:
         ids, sighted = distinct.ids, distinct.sightings > 0
         known = (ids >= 0) & (ids < self._spec.rows)
         self._strayed_on_host.copy_(self._strayed.logical_or_((sighted & ~known).any()), non_blocking=True)
         table = torch.repeat_interleave(lanes.bounds.diff(), output_size=len(ids))
         return torch.where(sighted & known, table * self.capacity + self._share.static_rows(ids), -1).int()
 
-    def admit(self, distinct: Distinct, lanes: Lanes, step: int, in_flight: int) -> Admitted:
+    def admit(self, distinct: Distinct, lanes: TableOffsets, step: int, in_flight: int) -> Admitted:
         rows = self.find(distinct, lanes, step)
         status = torch.full_like(rows, Status.FOUND, dtype=torch.int8)
         return Admitted(rows, status, [Counts(("rows_touched",), (rows >= 0).sum()[None])])
@@ -61,7 +60,7 @@ class StaticDirectory:
             )
 
 
-class WaitingRoom:
+class AdmissionFilter:
     """Counts the sightings of ids that have no row, exactly. When full, it forgets the least recently seen."""
 
     def __init__(self, id_map: IdMap, admit_after: int) -> None:
@@ -72,7 +71,7 @@ class WaitingRoom:
         # The last element takes the writes of the lanes whose row is -1.
         self.seen = self.id_map.state.born.new_zeros(len(self.id_map.state.born) + 1)
 
-    def lets_in(self, ids: Tensor, sightings: Tensor, lanes: Lanes, step: int) -> Tensor:
+    def admit(self, ids: Tensor, sightings: Tensor, lanes: TableOffsets, step: int) -> Tensor:
         rows, status, *_ = self.id_map.assign(ids, sightings, lanes, step, in_flight=1)
         seen = self.seen[rows] * (status < Status.RENEWED) + sightings * (status != Status.REPEATED)
         admitted = (rows >= 0) & (seen >= self._admit_after)
@@ -83,30 +82,32 @@ class WaitingRoom:
 class DynamicDirectory:
     """Ids get rows as they come, and lose them to the eviction policy."""
 
-    def __init__(self, specs: list[TableSpec], share: Share, device: torch.device, kernels: TableKernels) -> None:
+    def __init__(
+        self, specs: list[TableSpec], share: RowOwnership, device: torch.device, kernels: TableKernels
+    ) -> None:
         spec, names = specs[0], [spec.name for spec in specs]
         eviction = spec.table.eviction or Recency()
         self.id_map = IdMap(names, share.of(spec.rows), eviction, device, kernels, spec.rows_setting)
-        self.waiting: WaitingRoom | None = None
+        self.waiting: AdmissionFilter | None = None
         if spec.waiting_rows:
             setting = f"{spec.setting}.waiting_rows"
             waiting = IdMap(names, share.of(spec.waiting_rows), Recency(), device, kernels, setting)
-            self.waiting = WaitingRoom(waiting, spec.table.admit_after)
+            self.waiting = AdmissionFilter(waiting, spec.table.admit_after)
 
     @property
     def capacity(self) -> int:
         return self.id_map.capacity
 
-    def find(self, distinct: Distinct, lanes: Lanes, step: int) -> Tensor:
+    def find(self, distinct: Distinct, lanes: TableOffsets, step: int) -> Tensor:
         """For evaluation, before the batch `step`. Rows made for that one by a prefetch do not exist yet."""
         rows = self.id_map.find(distinct.ids, distinct.sightings, lanes, step)
         return torch.where(self.id_map.state.born[rows] >= step, -1, rows)
 
-    def admit(self, distinct: Distinct, lanes: Lanes, step: int, in_flight: int) -> Admitted:
+    def admit(self, distinct: Distinct, lanes: TableOffsets, step: int, in_flight: int) -> Admitted:
         ids, sightings = distinct.ids, distinct.sightings
         if self.waiting:
             known = self.id_map.find(ids, sightings, lanes, step) >= 0
-            sightings = sightings * (known | self.waiting.lets_in(ids, sightings * ~known, lanes, step))
+            sightings = sightings * (known | self.waiting.admit(ids, sightings * ~known, lanes, step))
         rows, status, _, counts = self.id_map.assign(ids, sightings, lanes, step, in_flight)
         if self._expiry:
             counts = torch.cat([counts[:, :2].sum(dim=0), self._expiry.advance(rows, status, step)])[None]

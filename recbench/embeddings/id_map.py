@@ -8,8 +8,8 @@ from torch import Tensor
 from recbench.embeddings.eviction import Eviction
 from recbench.errors import UsageError
 from recbench.kernels.tables import TableKernels
+from recbench.kernels.tables.arguments import Assignment, Clock, MapState, TableOffsets
 from recbench.kernels.tables.hashing import bucket_of
-from recbench.kernels.tables.ids import Assignment, Clock, Lanes, MapState
 
 
 class Entries(NamedTuple):
@@ -45,14 +45,14 @@ class IdMap:
     def capacity(self) -> int:
         return self.state.capacity
 
-    def find(self, keys: Tensor, wanted: Tensor, lanes: Lanes, step: int) -> Tensor:
+    def find(self, keys: Tensor, wanted: Tensor, lanes: TableOffsets, step: int) -> Tensor:
         """The rows that the batch `step` would find, or -1. Changes nothing."""
         rows = self._kernels.find(self.state, keys, wanted, lanes)
         if not self.eviction.ttl:
             return rows
         return torch.where(self.state.last_used[rows] < self.expired_before(step), -1, rows)
 
-    def assign(self, keys: Tensor, sightings: Tensor, lanes: Lanes, step: int, in_flight: int) -> Assignment:
+    def assign(self, keys: Tensor, sightings: Tensor, lanes: TableOffsets, step: int, in_flight: int) -> Assignment:
         """Gives a row to each key that was sighted. The rows of the last `in_flight` batches stay where they are."""
 
         def rescore(previous: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class IdMap:
     def entries(self, table: int) -> Entries:
         return Entries(*(getattr(self.state, column)[self.rows_in_use(table)] for column in Entries._fields))
 
-    def hand(self, table: int) -> int:
+    def clock_hand(self, table: int) -> int:
         return int(self.state.cursors[table, 1])
 
     def restore(self, tables: list[Entries], hands: list[int]) -> None:

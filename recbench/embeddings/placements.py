@@ -1,15 +1,67 @@
 """Where a table's rows are kept, and how they get to where a batch computes."""
 
+import mmap
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 from recbench.embeddings.directory import Counts
 from recbench.embeddings.id_map import IdMap
+from recbench.errors import UsageError
 from recbench.kernels.tables import TableKernels
-from recbench.kernels.tables.ids import Distinct, Lanes, Status
-from recbench.kernels.tables.rows import FirstValues, Gradient, Rows, UpdateRule
+from recbench.kernels.tables.arguments import (
+    Distinct,
+    FirstValues,
+    Gradient,
+    Layout,
+    Rows,
+    Status,
+    TableOffsets,
+    UpdateRule,
+)
+
+_PORTABLE_AND_MAPPED = 3
+
+
+def host_rows(layout: Layout, count: int, device: torch.device) -> Rows:
+    """Page-locked to their exact size: torch's pinned allocator would round gigabytes up to a power of two."""
+    if device.type != "cuda":
+        return Rows.empty(layout, count, device)
+    memory = mmap.mmap(-1, count * layout.row_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):  # Fewer translations for the GPU; no copy for loaders.
+        with suppress(OSError):
+            memory.madvise(advice)
+    array = np.frombuffer(memory, np.float32)
+    records = torch.from_numpy(array).view(count, layout.words).zero_()  # Faults the pages in on all cores.
+    with torch.cuda.device(device):
+        if error := int(torch.cuda.cudart().cudaHostRegister(records.data_ptr(), len(memory), _PORTABLE_AND_MAPPED)):
+            raise UsageError(
+                f"CUDA could not lock {len(memory) / 2**30:,.1f} GiB of host memory (error {error}). "
+                "Lower the rows or dim in model.tables, or raise the limit of `ulimit -l`."
+            )
+    weakref.finalize(array, _release, memory, records.data_ptr(), device).atexit = False
+    return Rows(layout, records)
+
+
+def usable_host_bytes() -> int:
+    """The machine's memory, or its container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def _release(memory: mmap.mmap, address: int, device: torch.device) -> None:
+    """Holds `memory` until no kernel can be using it."""
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 @dataclass
@@ -19,7 +71,7 @@ class Lookup:
     step: int
     in_flight: int
     """1, or 2 if the batch before may still be computing."""
-    lanes: Lanes
+    lanes: TableOffsets
     distinct: Distinct
     rows: Tensor
     status: Tensor
@@ -46,7 +98,7 @@ class OnDevice:
     def catch_up(self, lookup: Lookup) -> None:
         """Runs once the batch before is done."""
 
-    def peek(self, rows: Tensor, lanes: Lanes) -> tuple[Rows, Tensor]:
+    def peek(self, rows: Tensor, lanes: TableOffsets) -> tuple[Rows, Tensor]:
         """A source and its slots, for evaluation. Changes nothing."""
         return self.home, rows
 
@@ -62,7 +114,7 @@ class OnDevice:
     def check(self) -> None:
         pass
 
-    def initialize(self, target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: Lanes) -> None:
+    def initialize(self, target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: TableOffsets) -> None:
         self._kernels.initialize(target, rows, status, ids, lanes, self._first)
 
     def _initialize_new(self, lookup: Lookup, target: Rows, rows: Tensor) -> None:
@@ -92,7 +144,7 @@ class OnHost(OnDevice):
         if lookup.late is not None:
             self._kernels.exchange(lookup.source, lookup.slots, self.home, load=lookup.late)
 
-    def peek(self, rows: Tensor, lanes: Lanes) -> tuple[Rows, Tensor]:
+    def peek(self, rows: Tensor, lanes: TableOffsets) -> tuple[Rows, Tensor]:
         staged, slots = self._stage(rows)
         self._kernels.exchange(staged, slots, self.home, load=rows)
         return staged, slots
@@ -132,7 +184,7 @@ class Cached(OnHost):
         totals[2:].mul_(self.home.layout.row_bytes)
         lookup.counts.append(Counts(("cache_hits", "cache_misses", "bytes_moved", "bytes_moved"), totals))
 
-    def peek(self, rows: Tensor, lanes: Lanes) -> tuple[Rows, Tensor]:
+    def peek(self, rows: Tensor, lanes: TableOffsets) -> tuple[Rows, Tensor]:
         cached = self.index.find(rows.long(), (rows >= 0).int(), lanes, step=0)
         staged, slots = self._stage(rows)
         self._kernels.exchange(staged, slots, self.cache, load=cached)

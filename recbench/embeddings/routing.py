@@ -1,7 +1,7 @@
-"""Sends each id to the rank that owns it."""
+"""Which rank owns an id's row, and how the id gets there."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,36 @@ from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
 from torchrec.distributed.types import NoWait
 
-from recbench.kernels.joining import joined
+from recbench.kernels.jagged import joined
+from recbench.kernels.tables.hashing import mix, owner_rank
+
+
+class RowOwnership(NamedTuple):
+    """One rank's share of some rows."""
+
+    owners: range = range(1)
+    """The ranks that the rows are spread over."""
+    rank: int = 0
+
+    def of(self, rows: int) -> int:
+        """A rank that owns nothing still gets a row, so that it can run the same code."""
+        return -(-rows // len(self.owners)) if self.rank in self.owners else min(rows, 1)
+
+    def owner_of(self, ids: Tensor, dynamic: bool) -> Tensor:
+        """By hash. Each run of static ids is dealt out from a hashed start, so that no rank's rows have gaps."""
+        count = len(self.owners)
+        return self.owners.start + (owner_rank(ids, count) if dynamic else (ids + self._start(ids // count)) % count)
+
+    def static_ids(self, rows: Tensor) -> Tensor:
+        """The ids that this rank's rows belong to."""
+        count = len(self.owners)
+        return rows * count + (self.rank - self.owners.start - self._start(rows)) % count
+
+    def static_rows(self, ids: Tensor) -> Tensor:
+        return torch.div(ids, len(self.owners), rounding_mode="floor")
+
+    def _start(self, rows: Tensor) -> Tensor:
+        return mix(rows) % len(self.owners)
 
 
 class Routing(nn.Module):

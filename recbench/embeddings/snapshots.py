@@ -19,11 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recbench.embeddings.config import TableSpec
 from recbench.embeddings.directory import Counts, DynamicDirectory
 from recbench.embeddings.id_map import Entries, IdMap
 from recbench.embeddings.placements import Cached
-from recbench.embeddings.share import Share
-from recbench.embeddings.specs import TableSpec
+from recbench.embeddings.routing import RowOwnership
 from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
 
@@ -42,9 +42,9 @@ def describe(store: RowStore) -> dict[str, Saved]:
 
 
 def save(store: RowStore, folder: Path, save_id: str) -> None:
-    store.settle()
+    store.synchronize()
     store.placement.flush()
-    store.settle()
+    store.synchronize()
     if store.share.rank not in store.share.owners:
         return
     directory, placement, capacity = store.directory, store.placement, store.directory.capacity
@@ -67,7 +67,7 @@ def save(store: RowStore, folder: Path, save_id: str) -> None:
 
 
 def load(store: RowStore, folder: Path, save_id: str, described: dict[str, Saved]) -> None:
-    store.settle()
+    store.synchronize()
     sources = [_Source(store, spec, folder, save_id, described[_key(spec)]) for spec in store.specs]
     directory, capacity = store.directory, store.directory.capacity
     if isinstance(directory, DynamicDirectory):
@@ -84,7 +84,7 @@ def load(store: RowStore, folder: Path, save_id: str, described: dict[str, Saved
         store.restored_counts = [
             Counts(tuple(names), torch.tensor(values, device=store.device)) for names, values in pending
         ]
-    store.settle()
+    store.synchronize()
 
 
 class _Source:
@@ -99,7 +99,7 @@ class _Source:
             raise UsageError(f"Table {spec.name!r} was saved with {described['rows']:,} rows, not {spec.rows:,}.")
         owners, rank = range(*described["owners"]), store.share.rank
         self.same_share = owners == store.share.owners and rank in owners
-        self._savers = [Share(owners, saver) for saver in ([rank] if self.same_share else owners)]
+        self._savers = [RowOwnership(owners, saver) for saver in ([rank] if self.same_share else owners)]
         self.files = [_read(_file(folder, spec, saver.rank), save_id) for saver in self._savers]
 
     def own(self, part: str, column: str) -> Tensor:
@@ -109,7 +109,7 @@ class _Source:
     def entries(self, part: str) -> Entries:
         return Entries(*(self.own(part, column) for column in Entries._fields))
 
-    def hand(self, part: str) -> int:
+    def clock_hand(self, part: str) -> int:
         return self.files[0][part]["hand"] if self.same_share else 0
 
     def copy_records(self, target: Tensor) -> None:
@@ -136,11 +136,11 @@ def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
                 f"Table {source.spec.name!r} has {len(entries.keys):,} ids for the {directory.capacity:,} rows of "
                 f"this rank. Raise {source.spec.rows_setting}."
             )
-    directory.id_map.restore(tables, [source.hand("map") for source in sources])
+    directory.id_map.restore(tables, [source.clock_hand("map") for source in sources])
     directory.recount(sources[0].step)
     if waiting := directory.waiting:
         waiting.id_map.restore(
-            [each.entries("waiting") for each in sources], [each.hand("waiting") for each in sources]
+            [each.entries("waiting") for each in sources], [each.clock_hand("waiting") for each in sources]
         )
         waiting.clear_counts()
         for table, source in enumerate(sources):
@@ -177,7 +177,7 @@ def _read(path: Path, save_id: str) -> Saved:
 
 def _saved_map(id_map: IdMap, table: int) -> Saved:
     columns = {name: _alone(values) for name, values in id_map.entries(table)._asdict().items()}
-    return columns | {"hand": id_map.hand(table)}
+    return columns | {"hand": id_map.clock_hand(table)}
 
 
 def _alone(view: Tensor) -> Tensor:

@@ -1,37 +1,80 @@
 """One rank's rows of some dynamic or offloaded tables, and their forward and backward passes."""
 
 import re
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
-from recbench.embeddings.config import TableOptimizer
+from recbench.embeddings.config import TableOptimizer, TableSpec
 from recbench.embeddings.directory import Counts, DynamicDirectory, StaticDirectory
 from recbench.embeddings.eviction import Recency
-from recbench.embeddings.host_memory import host_rows
 from recbench.embeddings.id_map import IdMap
-from recbench.embeddings.placements import Cached, Lookup, OnDevice, OnHost
-from recbench.embeddings.share import Share
-from recbench.embeddings.side_stream import SideStream
-from recbench.embeddings.specs import TableSpec
+from recbench.embeddings.placements import Cached, Lookup, OnDevice, OnHost, host_rows
+from recbench.embeddings.routing import RowOwnership
 from recbench.kernels.tables import TableKernels, kernels_for
+from recbench.kernels.tables.arguments import Bags, FirstValues, Gradient, Layout, Rows, Status, TableOffsets
 from recbench.kernels.tables.hashing import table_salt
-from recbench.kernels.tables.ids import Lanes, Status
-from recbench.kernels.tables.rows import Bags, FirstValues, Gradient, Layout, Rows
 from recbench.records import report, report_each
 
 _ROWS_FILLED_AT_ONCE = 2**22
+
+
+class SideStream:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._reached: torch.Event | None = None
+        self._used = False
+
+    def mark(self) -> None:
+        """On the compute stream: all that is queued so far has to be done before the side stream's next work."""
+        self._reached = self.queued()
+
+    def queued(self) -> torch.Event | None:
+        """Happens once all that is now queued on the current stream is done."""
+        if not self._stream:
+            return None
+        event = torch.Event(self._device)
+        event.record()
+        return event
+
+    @contextmanager
+    def running(self, inputs: Iterable[Tensor]) -> Iterator[None]:
+        """Runs the block after the last mark, and after the current stream, which made `inputs`."""
+        if not self._stream:
+            yield
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        if self._reached:
+            self._stream.wait_event(self._reached)
+        for tensor in inputs:
+            tensor.record_stream(self._stream)
+        self._used = True
+        with self._stream:
+            yield
+
+    def join(self, results: Iterable[Tensor] = ()) -> None:
+        """Makes the current stream wait for the side stream, and a user of its `results`."""
+        if self._stream and self._used:
+            current = torch.cuda.current_stream(self._device)
+            current.wait_stream(self._stream)
+            for tensor in results:
+                tensor.record_stream(current)
+
+    def drain(self) -> None:
+        if self._stream:
+            torch.cuda.synchronize(self._device)
 
 
 class Request(NamedTuple):
     """A batch's ids for the tables of one store, in their order."""
 
     ids: Tensor
-    lanes: Lanes
+    lanes: TableOffsets
     bags: Bags | None
 
     @classmethod
@@ -40,7 +83,7 @@ class Request(NamedTuple):
         bounds = offsets[::samples] if samples else offsets.expand(len(sizes) + 1)
         weights = features.weights_or_none()
         bags = Bags(offsets, len(sizes), None if weights is None else weights.float().contiguous()) if pooled else None
-        return cls(features.values().long().contiguous(), Lanes(sizes, bounds.contiguous()), bags)
+        return cls(features.values().long().contiguous(), TableOffsets(sizes, bounds.contiguous()), bags)
 
 
 class RowStore:
@@ -52,7 +95,7 @@ class RowStore:
         optimizer: TableOptimizer,
         seed: int,
         device: torch.device,
-        share: Share = Share(),
+        share: RowOwnership = RowOwnership(),
         kernels: TableKernels | None = None,
     ) -> None:
         self.specs, self.share, self.device = specs, share, device
@@ -78,7 +121,7 @@ class RowStore:
         )
         self.place()
         self._fill()
-        self.settle()
+        self.synchronize()
 
     def prefetch(self, request: Request) -> None:
         """Gives the next batch its rows, and brings them in, while the batch that was last looked up computes."""
@@ -108,19 +151,19 @@ class RowStore:
         self._side.mark()
         return values
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Waits for the device, and raises any error that it has flagged."""
         self._side.drain()
         self._check()
 
     def end_epoch(self) -> None:
         """If it was cut short, the batch that was prefetched will never be trained."""
-        self.settle()
+        self.synchronize()
         if self.ahead or self.restored_counts:
             self.ahead = self.restored_counts = None
             self.directory.release(self.step + 1)
             self.placement.release(self.step + 1)
-            self.settle()
+            self.synchronize()
 
     def read(self, source: Rows, slots: Tensor, inverse: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
         if bags:
@@ -181,7 +224,7 @@ class RowStore:
             status = torch.full_like(rows, Status.ADDED, dtype=torch.int8)
             for table in range(len(self.specs)):
                 sizes = [len(rows) * (other == table) for other in range(len(self.specs))]
-                lanes = Lanes(sizes, torch.tensor([0, *sizes], device=self.device).cumsum(0, dtype=torch.int32))
+                lanes = TableOffsets(sizes, torch.tensor([0, *sizes], device=self.device).cumsum(0, dtype=torch.int32))
                 self.placement.initialize(self.placement.home, (rows + table * capacity).int(), status, ids, lanes)
 
 

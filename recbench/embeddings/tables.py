@@ -17,13 +17,11 @@ from torchrec import (
 )
 
 from recbench.data import Batch
-from recbench.embeddings.config import Table, TableOptimizer
-from recbench.embeddings.replicated import ReplicatedCollection
-from recbench.embeddings.shards import fused_kernels, local_shards
-from recbench.embeddings.specs import TableSpec
+from recbench.embeddings.config import Table, TableOptimizer, TableSpec
+from recbench.embeddings.sharded_collection import StoredCollection
+from recbench.embeddings.static import ReplicatedCollection, fused_kernels, local_shards
 from recbench.embeddings.store import RowStore
-from recbench.embeddings.stored import StoredCollection
-from recbench.kernels.joining import joined
+from recbench.kernels.jagged import joined
 
 Holder = Literal["fbgemm", "store", "replica"]
 
@@ -111,7 +109,7 @@ class Tables(nn.Module):
 
     def after_evaluation(self) -> None:
         for store in self.stores():
-            store.settle()
+            store.synchronize()
         self.set_optimizer_step(self._steps)  # FBGEMM has counted each evaluation batch as a step.
 
     def sharded_state(self) -> dict[str, Any]:

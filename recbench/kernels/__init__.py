@@ -8,8 +8,8 @@ from recbench.kernels.attention import (
     TritonAttention,
     default_attention,
 )
+from recbench.kernels.jagged import JaggedMask
 from recbench.kernels.layer import FusedOps, LayerOps, PlainOps, default_ops
-from recbench.kernels.mask import JaggedMask
 
 __all__ = [
     "Attention",

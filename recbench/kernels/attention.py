@@ -12,9 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels.blocks import BlockKernel, PlainHSTUBlocks, TritonHSTUBlocks
 from recbench.kernels.devices import is_hopper, require_triton
-from recbench.kernels.jagged import jagged_attention
-from recbench.kernels.mask import JaggedMask
-from recbench.kernels.padding import Padding, attend_padded
+from recbench.kernels.jagged import JaggedMask, Padding, attend_padded, jagged_attention
 
 
 class Attention(ABC):

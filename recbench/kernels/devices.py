@@ -1,13 +1,22 @@
-"""What kernels ask about a device, and how they send it a table."""
+"""What kernels ask of a device, how they send it a table, and the loading of cuBLAS's kernels before training.
+
+It chooses among hundreds by the number of rows, and loads each at its first use. That waits for the device to
+finish all that is queued. With jagged batches, it would happen in about one step of three, long after the warm-up.
+"""
 
 from functools import cache
 from importlib.util import find_spec
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recbench.errors import UsageError
+
+_TRIES = 512, 2048
+"""The fewest and the most. Small weights get more, as theirs cost little."""
+_WEIGHTS_TRIED = 2**30
+_ROWS_APART = 64
 
 
 @cache
@@ -36,3 +45,22 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu", pin_memory=True)
     pinned.numpy()[...] = array  # torch would wake all its threads for this, which can take a millisecond.
     return pinned.to(device, non_blocking=True)
+
+
+@torch.no_grad()
+def load_product_kernels(model: nn.Module, fewest_rows: int, most_rows: int, dtype: torch.dtype) -> None:
+    """Runs the products of each kind of linear layer, forward and backward, at row counts across that range."""
+    linears = [part for part in model.modules() if isinstance(part, nn.Linear)]
+    for linear in {(each.weight.shape, each.bias is None): each for each in linears}.values():
+        weight = torch.zeros_like(linear.weight, dtype=dtype)
+        inputs, outputs = weight.new_zeros(most_rows, weight.shape[1]), weight.new_zeros(most_rows, len(weight))
+        bias = weight.new_zeros(len(weight))
+        tries = min(int(np.clip(_WEIGHTS_TRIED // weight.numel(), *_TRIES)), (most_rows - fewest_rows) // _ROWS_APART)
+        for rows in np.geomspace(max(1, fewest_rows), most_rows, tries, dtype=int).tolist():
+            x, y = inputs[:rows], outputs[:rows]
+            if linear.bias is None:
+                y.addmm_(x, weight.t())
+            else:
+                torch.addmm(bias, x, weight.t(), out=y)
+            torch.mm(y, weight, out=x)
+            torch.mm(y.t(), x, out=weight)

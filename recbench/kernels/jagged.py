@@ -1,13 +1,138 @@
-"""Ties a pair of attention kernels into autograd, and gives them inputs that they can read."""
+"""Jagged batches: which tokens may attend to which, padding them for dense attention, and their autograd function."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recbench.kernels.mask import JaggedMask
+from recbench.kernels.devices import to_device
+
+BEYOND_ANY_LENGTH = 2**30
+
+
+@dataclass(frozen=True)
+class JaggedMask:
+    """Sequences laid end to end, each made of contextual, history and target tokens, in that order."""
+
+    offsets: Tensor
+    """[sequences + 1], on the device: where each sequence starts."""
+    targets: Tensor
+    """[sequences], on the device: how many of its last tokens are targets."""
+    lengths: list[int]
+    """The sequences' lengths again, on the host, so that no kernel has to wait for the device."""
+    context: int = 0
+    """Contextual tokens share one position, and see everything but the targets."""
+    window: int | None = None
+    """How many positions back a token sees."""
+    target_group: int = 1
+    """Targets see each other only within consecutive groups of this size."""
+    host_targets: list[int] | None = None
+    """`targets` again, on the host. Only a mask that is to be joined with other ranks' needs it."""
+    seconds: Tensor | None = None
+    """[tokens]: each one's time. Only an attention with a bias for it needs it."""
+    schedules: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """What kernels have worked out from it, for the other layers to use again."""
+
+    @property
+    def rules(self) -> tuple[int, int | None, int]:
+        """The context, window and group, within what a kernel's 32-bit sums can take."""
+        window = None if self.window is None or self.window >= BEYOND_ANY_LENGTH else self.window
+        return self.context, window, min(self.target_group, BEYOND_ANY_LENGTH)
+
+    def dense(self, sequences: Tensor, size: int) -> Tensor:
+        """[len(sequences), size, size]: whether query i sees key j. Padding sees nothing and is not seen."""
+        token = torch.arange(size, device=self.offsets.device)
+        return self.sees(sequences, token[:, None], token[None, :])
+
+    def sees(self, sequences: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        """The same for any places within the sequences, which broadcast to [len(sequences), queries, keys]."""
+        length = self.offsets.diff()[sequences, None, None]
+        history_end = length - self.targets[sequences, None, None]
+        distance = (i - self.context + 1).clamp(min=0) - (j - self.context + 1).clamp(min=0)
+
+        sees = (i == j) | (distance > 0)
+        if self.window is not None:
+            sees &= distance <= self.window
+        same_group = (i - history_end) // self.target_group == (j - history_end) // self.target_group
+        sees = sees & ((j < history_end) | same_group)
+        sees |= (i < self.context) & (j < history_end)
+        return sees & (i < length) & (j < length)
+
+
+def length_buckets(lengths: list[int], spread: float = 1.25) -> list[list[int]]:
+    """Groups of the non-empty sequences' indices. Each starts with its longest, up to `spread` times its shortest."""
+    buckets: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if buckets and lengths[buckets[-1][0]] <= spread * lengths[index]:
+            buckets[-1].append(index)
+        elif lengths[index]:
+            buckets.append([index])
+    return buckets
+
+
+def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+class Padding(NamedTuple):
+    multiple: int
+    """Lengths are rounded up to a multiple of this."""
+    spread: float
+    """Then the most that a bucket's longest is over its shortest."""
+
+
+class _Layout(NamedTuple):
+    sequences: tuple[Tensor, ...]
+    sizes: list[int]
+    """Those of each bucket."""
+    tokens: Tensor
+    """For each padded place, its token. Padding repeats the sequence's last."""
+    places: Tensor
+    """For each token, its padded place."""
+
+
+def attend_padded(
+    attend: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: JaggedMask,
+    padding: Padding,
+) -> Tensor:
+    """`attend` takes a bucket's Q, K and V as [sequences, size, heads, head_dim], and the sequences' indices."""
+    if not len(q):
+        return q + k + v
+    if padding not in mask.schedules:
+        mask.schedules[padding] = _lay_out(mask, padding)
+    layout: _Layout = mask.schedules[padding]
+    shapes = [(len(sequences), size) for sequences, size in zip(layout.sequences, layout.sizes, strict=True)]
+    # One gather for all buckets: one each would cost a full-size gradient each.
+    gathered = [x.index_select(0, layout.tokens) for x in (q, k, v)]
+    padded = [x.split([count * size for count, size in shapes]) if len(shapes) > 1 else [x] for x in gathered]
+    outputs = []
+    for sequences, shape, *inputs in zip(layout.sequences, shapes, *padded, strict=True):
+        q_b, k_b, v_b = (x.unflatten(0, shape) for x in inputs)
+        outputs.append(attend(q_b, k_b, v_b, sequences).flatten(0, 1))
+    return joined(outputs).index_select(0, layout.places)
+
+
+def _lay_out(mask: JaggedMask, padding: Padding) -> _Layout:
+    lengths = np.array(mask.lengths)
+    rounded = (-(-lengths // padding.multiple) * padding.multiple).tolist()
+    buckets = length_buckets(rounded, padding.spread)
+    counts, sizes = [len(members) for members in buckets], [rounded[members[0]] for members in buckets]
+    order, room = np.concatenate(buckets), np.repeat(sizes, counts)
+    ends, shifts = lengths.cumsum(), np.zeros_like(lengths)  # A token's place is its index plus its sequence's shift.
+    shifts[order] = room.cumsum() - room - (ends - lengths)[order]
+    tokens = np.minimum(np.arange(room.sum()) - shifts[order].repeat(room), (ends[order] - 1).repeat(room))
+    tables = order, tokens, np.arange(ends[-1]) + shifts.repeat(lengths)
+    sent = to_device(np.concatenate(tables), mask.offsets.device).split([len(table) for table in tables])
+    return _Layout(sent[0].split(counts), sizes, *sent[1:])
 
 
 def jagged_attention(kernels: ModuleType, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from recbench.kernels.devices import multiprocessors, to_device
-from recbench.kernels.mask import JaggedMask
+from recbench.kernels.jagged import JaggedMask
 
 WORKSPACE_BYTES = 2**30
 """For the score gradients of one round. Four times as much is hardly faster."""

@@ -1,18 +1,190 @@
-"""Launches the four passes of the portable attention kernel, for a whole batch or for a block of ring attention."""
+"""The portable Triton kernel of HSTU attention, and the launches of its four passes.
+
+A program owns a tile of rows of A (and B), and streams the rows of X and Y past it. With S = α·A·Xᵀ:
+
+    pass   A  B   X  Y    result
+    out    Q      K  V    (mask ⊙ SiLU(S)) · Y
+    dV     K      Q  dO   the same
+    dQ     Q  dO  K  V    (mask ⊙ SiLU'(S) ⊙ B·Yᵀ) · X
+    dK     K  V   Q  dO   the same
+
+With no softmax to carry, each pass keeps one accumulator. So it fits in registers at head dim 256,
+needs no atomics, and is deterministic.
+
+For a block of ring attention, each side holds one of STRIPES stripes of the batch: see `blocks.py`. Masks and bounds
+go by a token's place in its whole sequence, and loads by its row in the stripe.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from recbench.kernels.blocks import Block
 from recbench.kernels.devices import is_hopper
-from recbench.kernels.jagged import aligned, pad_heads
-from recbench.kernels.mask import JaggedMask
+from recbench.kernels.jagged import JaggedMask, aligned, pad_heads
 from recbench.kernels.schedule import BlockSizes, key_tiles
-from recbench.kernels.triton_attention_pass import attention_pass
+from recbench.kernels.triton_common import is_seen, sees, tanh
+
+
+@triton.jit(do_not_specialize=["owned_stripe", "streamed_stripe"])
+def attention_pass(
+    a_desc: tl.tensor_descriptor,
+    b_desc: tl.tensor_descriptor,
+    x_desc: tl.tensor_descriptor,
+    y_desc: tl.tensor_descriptor,
+    out: tl.tensor,
+    schedule: tl.tensor,
+    targets: tl.tensor,
+    alpha: tl.tensor,
+    scale: tl.tensor,
+    owned_stripe: tl.tensor,
+    streamed_stripe: tl.tensor,
+    STRIPES: tl.constexpr,
+    ADD: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    CONTEXT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    OWNS_KEYS: tl.constexpr,
+    OWNED: tl.constexpr,
+    STREAMED: tl.constexpr,
+    APPROXIMATE: tl.constexpr,
+) -> None:
+    place = schedule + tl.program_id(0) * 9  # A row of `key_tiles`.
+    start, length, sequence = tl.load(place), tl.load(place + 1), tl.load(place + 2)
+    column, tile = tl.load(place + 3) * HEAD_DIM, tl.load(place + 4) // (OWNED * STRIPES)
+    if not OWNS_KEYS:  # The last queries have as much work as the first keys.
+        tile = tl.cdiv(length, OWNED * STRIPES) - 1 - tile
+    owned_row, owned_place = _first_in_stripe(start, owned_stripe, STRIPES)
+    streamed_row, streamed_place = _first_in_stripe(start, streamed_stripe, STRIPES)
+    owned_row += tile * OWNED
+    first = owned_place + tile * OWNED * STRIPES
+    if first >= length:
+        return
+    history_end = length - tl.load(targets + sequence).to(tl.int32)
+
+    # Tiles may run into the next sequence. Such rows are masked when streamed, and not stored when owned.
+    a = a_desc.load([owned_row, column])
+    b = None
+    if b_desc is not None:
+        b = b_desc.load([owned_row, column])
+    owned = first + tl.arange(0, OWNED) * STRIPES
+    total = tl.zeros((OWNED, HEAD_DIM), tl.float32)
+
+    SPAN: tl.constexpr = (OWNED - 1) * STRIPES + 1
+    if OWNS_KEYS:
+        lead, low, high, clear_low, clear_high = _queries_of(first, length, history_end, CONTEXT, WINDOW, SPAN)
+    else:
+        lead, low, high, clear_low, clear_high = _keys_of(first, length, history_end, CONTEXT, WINDOW, SPAN)
+    low = tl.cdiv(low - streamed_place, STRIPES) // STREAMED
+    high = tl.cdiv(tl.cdiv(high - streamed_place, STRIPES), STREAMED)
+    lead = tl.minimum(tl.cdiv(tl.cdiv(lead - streamed_place, STRIPES), STREAMED), low)
+    clear_low = tl.minimum(tl.maximum(tl.cdiv(tl.cdiv(clear_low - streamed_place, STRIPES), STREAMED), low), high)
+    clear_high = tl.maximum(tl.cdiv(clear_high - streamed_place, STRIPES) // STREAMED, clear_low)
+
+    for block in range(clear_low, clear_high):
+        row = streamed_row + block * STREAMED
+        x, y = x_desc.load([row, column]), y_desc.load([row, column])
+        total = _accumulate(total, a, b, x, y, None, alpha, APPROXIMATE)
+
+    # The blocks that need the mask: [0, lead), [low, clear_low) and [clear_high, high).
+    for count in range(lead + clear_low - low + high - clear_high):
+        edge = tl.where(count < lead, count, count - lead + low)
+        edge = tl.where(edge < clear_low, edge, edge - clear_low + clear_high) * STREAMED
+        x, y = x_desc.load([streamed_row + edge, column]), y_desc.load([streamed_row + edge, column])
+        streamed = (streamed_place + (edge + tl.arange(0, STREAMED)) * STRIPES)[None, :]
+        if OWNS_KEYS:
+            seen = is_seen(owned[:, None], streamed, length, history_end, CONTEXT, WINDOW, GROUP)
+        else:
+            seen = sees(owned[:, None], streamed, history_end, CONTEXT, WINDOW, GROUP)
+        total = _accumulate(total, a, b, x, y, seen, alpha, APPROXIMATE)
+
+    rows = (owned_row + tl.arange(0, OWNED)).to(tl.int64) * (HEADS * HEAD_DIM)
+    pointers = out + rows[:, None] + column + tl.arange(0, HEAD_DIM)[None, :]
+    total *= scale
+    if ADD:
+        total += tl.load(pointers, mask=owned[:, None] < length)
+    tl.store(pointers, total.to(out.dtype.element_ty), mask=owned[:, None] < length)
+
+
+@triton.jit
+def _first_in_stripe(start: tl.tensor, stripe: tl.tensor, STRIPES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The row and the place of a sequence's first token in the stripe."""
+    row, place = start, start * 0
+    if STRIPES > 1:
+        row = tl.cdiv(start - stripe, STRIPES)
+        place = row * STRIPES + stripe - start
+    return row, place
+
+
+@triton.jit
+def _keys_of(
+    first: tl.tensor,
+    length: tl.tensor,
+    history_end: tl.tensor,
+    CONTEXT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Some query of the tile sees the keys in [low, high), and all see those in [clear_low, clear_high)."""
+    zero = first * 0
+    low, clear_low = zero, zero
+    if WINDOW is not None:
+        low = tl.where(first - WINDOW < CONTEXT, 0, first - WINDOW)
+        clear_low = tl.maximum(first + SPAN - 1 - WINDOW, 0)
+    high = tl.minimum(first + SPAN, length)
+    high = tl.where(first < CONTEXT, tl.maximum(high, history_end), high)
+    return zero, low, high, clear_low, tl.minimum(first, history_end)
+
+
+@triton.jit
+def _queries_of(
+    first: tl.tensor,
+    length: tl.tensor,
+    history_end: tl.tensor,
+    CONTEXT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The same for a tile of keys, which the contextual queries in [0, lead) see as well."""
+    high, clear_high = length, length
+    if WINDOW is not None:
+        high = tl.minimum(tl.maximum(first + SPAN, CONTEXT) + WINDOW, length)
+        clear_high = tl.minimum(first + WINDOW + 1, length)
+    clear_high = tl.where(first + SPAN <= history_end, clear_high, 0)
+    return tl.where(first < history_end, CONTEXT, 0), first, high, first + SPAN, clear_high
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    seen: tl.tensor,
+    alpha: tl.tensor,
+    APPROXIMATE: tl.constexpr,
+) -> tl.tensor:
+    # With h = s/2 and t = tanh(h): SiLU(s) = h + h·t, and SiLU'(s) = (1 + t)(1 + h − h·t)/2.
+    h = tl.dot(a, x.T, input_precision="ieee") * (0.5 * alpha)
+    if b is None:
+        weights = h + h * tanh(h, APPROXIMATE)
+        values = y
+    else:
+        d_weights = tl.dot(b, y.T, input_precision="ieee")
+        t = tanh(h, APPROXIMATE)
+        weights = d_weights * (0.5 + 0.5 * t) * (1.0 + h - h * t)
+        values = x
+    if seen is not None:
+        weights = tl.where(seen, weights, 0.0)
+    return tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
 
 
 class Tiling(NamedTuple):

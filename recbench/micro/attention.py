@@ -2,8 +2,7 @@
 
 from recbench.kernels import Attention
 from recbench.micro.passes import Passes
-from recbench.micro.shapes import Shape
-from recbench.micro.sweep import Sweep
+from recbench.micro.sweep import Shape, Sweep
 
 
 class AttentionSweep(Sweep):

@@ -9,7 +9,7 @@ import numpy as np
 
 from recbench.data import Distribution
 from recbench.models.hstu import HSTUConfig, hstu_flops
-from recbench.parallel.partition import imbalance, partition
+from recbench.parallel.balancer import imbalance, partition
 
 _MODEL = HSTUConfig(layers=8, width=1024, heads=4, head_dim=256)
 _ITEMS = Distribution(min=1, max=4096, exponent=1.2, tail="clamp")

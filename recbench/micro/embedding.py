@@ -19,11 +19,11 @@ from torchrec import KeyedJaggedTensor
 
 from recbench.data import SyntheticClicks
 from recbench.embeddings import Eviction, Table, TableOptimizer
-from recbench.embeddings.host_memory import usable_host_bytes
-from recbench.embeddings.specs import resolve_tables
+from recbench.embeddings.config import resolve_tables
+from recbench.embeddings.placements import usable_host_bytes
 from recbench.embeddings.store import Request, RowStore
 from recbench.errors import UsageError, require_at_least
-from recbench.kernels.tables.rows import Layout
+from recbench.kernels.tables.arguments import Layout
 from recbench.monitor.clocks import Clock, CudaClock, HostClock
 from recbench.records import report
 

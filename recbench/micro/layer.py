@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from recbench.kernels import Attention, LayerOps, default_ops
+from recbench.micro.base import Metrics
 from recbench.micro.passes import Passes
-from recbench.micro.ranks import Figures
-from recbench.micro.shapes import Shape
-from recbench.micro.sweep import DTYPE, Sweep
+from recbench.micro.sweep import DTYPE, Shape, Sweep
 from recbench.models.hstu import HSTUConfig, hstu_flops
 from recbench.models.hstu_layer import HSTULayer, Recompute
 
@@ -57,7 +56,7 @@ class LayerSweep(Sweep):
 
         return Passes(forward, [x.requires_grad_(), *layer.parameters()], d_out)
 
-    def figures(self, passes: Passes) -> Figures:
+    def figures(self, passes: Passes) -> Metrics:
         times = super().figures(passes)  # First, so that no workspace or schedule counts as an activation.
         return times | {"activation_gib": passes.kept_bytes() / 2**30}
 

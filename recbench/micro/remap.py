@@ -19,7 +19,7 @@ from recbench.data import Distribution
 from recbench.embeddings import Recency
 from recbench.embeddings.id_map import IdMap
 from recbench.kernels.tables import plain_kernels
-from recbench.kernels.tables.ids import Lanes
+from recbench.kernels.tables.arguments import TableOffsets
 
 Remap = Callable[[Tensor], Tensor]
 
@@ -30,7 +30,7 @@ def ours(capacity: int) -> Remap:
     id_map, steps = IdMap(["ids"], capacity, Recency(), _CPU, plain_kernels(), "--capacity"), iter(range(1, 2**31))
 
     def remap(ids: Tensor) -> Tensor:
-        lanes = Lanes([len(ids)], torch.tensor([0, len(ids)]))
+        lanes = TableOffsets([len(ids)], torch.tensor([0, len(ids)]))
         distinct = plain_kernels().deduplicate(ids, lanes)
         rows = id_map.assign(distinct.ids, distinct.sightings, lanes, next(steps), in_flight=1).rows
         id_map.check()

@@ -12,13 +12,11 @@ from torch import Tensor
 
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import JaggedMask, default_attention
-from recbench.kernels.blocks import BlockKernel
-from recbench.kernels.softmax_blocks import FlashSoftmaxBlocks, PlainSoftmaxBlocks
-from recbench.micro.ranks import Figures, RankBenchmark
+from recbench.kernels.blocks import BlockKernel, FlashSoftmaxBlocks, PlainSoftmaxBlocks
+from recbench.micro.base import Metrics, RankBenchmark
 from recbench.parallel.config import DTYPES, ContextParallel, TransitDtype, parse_split, splits_of
-from recbench.parallel.group import Arrival, Group
-from recbench.parallel.mesh import Mesh
-from recbench.parallel.ring import Meter, RingAttention
+from recbench.parallel.mesh import Mesh, Pending, RankGroup
+from recbench.parallel.ring import RingAttention, RingHooks
 
 
 class RingBenchmark(RankBenchmark):
@@ -82,25 +80,25 @@ class RingBenchmark(RankBenchmark):
             for split in self.splits
         }
 
-    def prepare(self, step: int) -> Figures:
-        figures: Figures = {}
+    def prepare(self, step: int) -> Metrics:
+        figures: Metrics = {}
         first = None
         for split, ring in self.rings.items():
             ring.meter = meter = _OneAtATime(self)
             totals = self._forward(ring)
             results = [totals[0], *self._backward(ring, totals)]
-            ring.meter = Meter()
+            ring.meter = RingHooks()
             figures |= {f"{split}/{name}": value for name, value in meter.figures().items()}
             self._require_alike(results, first := first or results, split)
         return figures
 
-    def measure(self, prepared: Figures) -> Figures:
+    def measure(self, prepared: Metrics) -> Metrics:
         figures = {}
         for split, ring in self.rings.items():
-            self.line_up()
+            self.barrier()
             started, totals = self.now(), self._forward(ring)
             figures[f"{split}/forward_ms"] = self.now() - started
-            self.line_up()
+            self.barrier()
             started, _ = self.now(), self._backward(ring, totals)
             figures[f"{split}/backward_ms"] = self.now() - started
         pairs = sum(length**2 / 2 for length in self.mask.lengths) / self.trainer.world_size
@@ -142,7 +140,7 @@ class RingBenchmark(RankBenchmark):
         return FlashSoftmaxBlocks()
 
 
-class _OneAtATime(Meter):
+class _OneAtATime(RingHooks):
     """Overlaps nothing. The ranks start each hop together, so that its time holds no wait for a slower one."""
 
     def __init__(self, benchmark: RankBenchmark) -> None:
@@ -156,14 +154,14 @@ class _OneAtATime(Meter):
         yield
         self._times[f"{name}_ms"].append(self._benchmark.now() - started)
 
-    def hop(self, name: str, ring: Group, message: Tensor) -> Arrival:
-        self._benchmark.line_up()
+    def hop(self, name: str, ring: RankGroup, message: Tensor) -> Pending:
+        self._benchmark.barrier()
         with self.block(f"{name}_comm"):
             arrived = ring.pass_on(message)()
         for column in (f"{name}_bytes", f"{name.partition('_')[0]}_bytes"):
             self._bytes[column] = self._bytes.get(column, 0) + message.nbytes
         return lambda: arrived
 
-    def figures(self) -> Figures:
+    def figures(self) -> Metrics:
         """Times are those of one block or hop. Bytes are all that this rank sent."""
         return {name: fmean(times) for name, times in self._times.items()} | self._bytes

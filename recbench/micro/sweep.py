@@ -1,27 +1,95 @@
-"""Times an operation over many shapes, in turns with a yardstick: the same, with torch's softmax attention."""
+"""Times an operation over many shapes, in turns with a baseline: the same, with torch's softmax attention."""
 
 import warnings
 from abc import abstractmethod
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
+from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from recbench.data.workloads.distribution import Distribution
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, JaggedMask, default_attention
+from recbench.micro.base import Benchmark, Metrics
 from recbench.micro.passes import Passes
-from recbench.micro.ranks import Benchmark, Figures
-from recbench.micro.shapes import Grid, Shape
-from recbench.tracking.ranks.failures import is_out_of_memory
+from recbench.tracking.failures import is_out_of_memory
 
 DTYPE = torch.bfloat16
 
 
-class Yardstick(Attention):
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    length: int
+    heads: int
+    head_dim: int
+    zipf: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"b{self.batch}-t{self.length}-h{self.heads}-d{self.head_dim}" + (
+            f"-z{self.zipf:g}" if self.zipf else ""
+        )
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The same in every run."""
+        if self.zipf is None:
+            return np.full(self.batch, self.length)
+        return Distribution(self.length, 1, self.zipf, "clamp").sample(np.random.default_rng(0), self.batch)
+
+    @property
+    def attention_forward_flops(self) -> float:
+        """By NVIDIA's formula: two products over the causal half."""
+        return 2 * self.width * float(np.square(self.lengths, dtype=np.float64).sum())
+
+    def mask(self, device: torch.device) -> JaggedMask:
+        lengths = self.lengths
+        offsets = torch.tensor([0, *lengths.cumsum().tolist()], device=device)
+        return JaggedMask(offsets, torch.zeros_like(offsets[1:]), lengths.tolist(), host_targets=[0] * self.batch)
+
+
+@dataclass(frozen=True)
+class ShapeGrid:
+    """Every combination of these values, which the report draws as one heat map.
+
+    Args:
+        batch: Sequences.
+        length: Tokens in a sequence.
+        heads: Attention heads.
+        head_dim: Width of each head.
+        zipf: Draw the lengths from a power law of this exponent, clamped at `length`. The yardstick cannot run those.
+    """
+
+    batch: list[int] = field(default_factory=lambda: [32])
+    length: list[int] = field(default_factory=lambda: [4096])
+    heads: list[int] = field(default_factory=lambda: [4])
+    head_dim: list[int] = field(default_factory=lambda: [256])
+    zipf: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("batch", "length", "heads", "head_dim"):
+            if not (values := getattr(self, name)) or min(values) < 1:
+                raise UsageError(f"A grid's {name} must be a list of positive numbers, not {values}.")
+        if self.zipf is not None and not 1 < self.zipf < 100:
+            raise UsageError(f"A grid's zipf is an exponent between 1 and 100, such as 1.2, not {self.zipf}.")
+
+    def shapes(self) -> list[Shape]:
+        axes = (sorted(set(values)) for values in (self.batch, self.length, self.heads, self.head_dim))
+        return [Shape(batch, length, heads, dim, self.zipf) for batch, length, heads, dim in product(*axes)]
+
+
+class SdpaBaseline(Attention):
     """Causal softmax attention over sequences of one length: cuDNN's on a GPU, and no other."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
@@ -33,7 +101,7 @@ class Yardstick(Attention):
 class Sweep(Benchmark):
     def __init__(
         self,
-        grids: dict[str, Grid | None],
+        grids: dict[str, ShapeGrid | None],
         attention: Attention | None = None,
         iterations: int = 3,
         least_ms: float = 30,
@@ -58,7 +126,7 @@ class Sweep(Benchmark):
         self.shapes = list(dict.fromkeys(shape for grid in self.grids.values() for shape in grid.shapes()))
         self._masks: dict[Shape, JaggedMask] = {}  # Kept, as a mask holds the kernel's schedule.
         self._random = torch.empty(0)
-        self._lost: Figures = {}
+        self._lost: Metrics = {}
 
     @abstractmethod
     def passes(self, shape: Shape, attention: Attention) -> Passes: ...
@@ -67,7 +135,7 @@ class Sweep(Benchmark):
     def flops(self, shape: Shape) -> tuple[float, float]:
         """Of the forward pass, and of both."""
 
-    def figures(self, passes: Passes) -> Figures:
+    def figures(self, passes: Passes) -> Metrics:
         """For ours."""
         return passes.time(self.iterations, self.least_ms)
 
@@ -76,7 +144,7 @@ class Sweep(Benchmark):
         if self.trainer.world_size > 1:
             raise UsageError(f"{type(self).__name__} times one device. Set trainer.devices to 1.")
         device = self.trainer.strategy.root_device
-        self.attention, self.yardstick = self.wanted_attention or default_attention(device), Yardstick()
+        self.attention, self.yardstick = self.wanted_attention or default_attention(device), SdpaBaseline()
         for shape in self.shapes:
             self.attention.check(device, shape.head_dim)
 
@@ -94,8 +162,8 @@ class Sweep(Benchmark):
         }
         return {"benchmark": {"workload": self.workload(), "sweep": sweep}, "kernels": self.kernels()}
 
-    def prepare(self, step: int) -> Figures:
-        figures: Figures = {}
+    def prepare(self, step: int) -> Metrics:
+        figures: Metrics = {}
         for shape in self.shapes:
             turns = [("", self.attention)] + [("yardstick_", self.yardstick)] * (shape.zipf is None)
             for prefix, attention in turns[:: -1 if step % 2 else 1]:  # The second finds the GPU warmer.
@@ -104,7 +172,7 @@ class Sweep(Benchmark):
             self.passes(shape, self.attention)
         return figures | self._lost
 
-    def measure(self, prepared: Figures) -> Figures:
+    def measure(self, prepared: Metrics) -> Metrics:
         shapes = self._fitting()
         for shape in shapes:
             self.passes(shape, self.attention).run()
@@ -127,7 +195,7 @@ class Sweep(Benchmark):
     def _fitting(self) -> list[Shape]:
         return [shape for shape in self.shapes if f"{shape.name}/out_of_memory" not in self._lost]
 
-    def _try(self, shape: Shape, attention: Attention, prefix: str) -> Figures:
+    def _try(self, shape: Shape, attention: Attention, prefix: str) -> Metrics:
         """What has failed once is not tried again."""
         if {f"{prefix}out_of_memory", f"{prefix}refused"} & self._lost.keys():
             return {}

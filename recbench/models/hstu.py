@@ -11,7 +11,7 @@ from recbench.data import SequenceBatch, SequenceSchema
 from recbench.data.schema import ACTION, ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps
-from recbench.kernels.joining import joined
+from recbench.kernels.jagged import joined
 from recbench.models.base import SampleWork, Work, common_dim
 from recbench.models.hstu_bias import RelativeAttention
 from recbench.models.hstu_layer import HSTULayer, HSTULayers, Recompute

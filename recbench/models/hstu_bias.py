@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recbench.kernels import Attention, JaggedMask
-from recbench.kernels.padding import Padding, attend_padded
+from recbench.kernels.jagged import Padding, attend_padded
 
 PAPER_DEVIATION = 0.02
 _LAST_TIME_BUCKET = 128

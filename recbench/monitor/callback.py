@@ -19,17 +19,14 @@ from recbench.monitor.description import describe_training, flatten, planned_ste
 from recbench.monitor.environment import describe_environment, peak_tflops
 from recbench.monitor.profiler import STEPS_AFTER, TraceWindow
 from recbench.monitor.recorder import StepRecorder
-from recbench.monitor.trainer_watch import TrainerWatch
+from recbench.monitor.trainer_watch import StepHooks
 from recbench.monitor.watched import Watched
 from recbench.monitor.witness import note_failure
 from recbench.records import RunRecord, Status, recording_to
-from recbench.tracking.delivery import upload_timeout
-from recbench.tracking.disk import DiskFull, write_whole
+from recbench.tracking.disk import DiskFull, Lock, write_whole
 from recbench.tracking.location import spool_root, tracking_uri
-from recbench.tracking.locks import Lock
-from recbench.tracking.spool import Spool
-from recbench.tracking.step_file import StepWriter
-from recbench.tracking.uploader import BackgroundUpload
+from recbench.tracking.spool import Spool, StepWriter
+from recbench.tracking.uploader import BackgroundUpload, upload_timeout
 
 
 class PerfCallback(Callback):
@@ -138,7 +135,7 @@ class PerfCallback(Callback):
             if window:
                 resources.callback(window.close, recorder.flush)
             resources.enter_context(recording_to(recorder))
-            self._recorder, self._watch = recorder, TrainerWatch(trainer, recorder, window, resources)
+            self._recorder, self._watch = recorder, StepHooks(trainer, recorder, window, resources)
             self._recording = resources.pop_all()
         trainer.strategy.barrier()  # Or the other ranks' first step would include waiting for the above.
 

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from recbench.fbgemm_build import versions_in_use
+from recbench.install.fbgemm import versions_in_use
 from recbench.records import may_be_secret
 
 _PACKAGES = ("recbench", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "triton", "lightning", "numpy")

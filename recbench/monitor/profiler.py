@@ -1,35 +1,44 @@
-"""Traces a window of one rank's steps with torch.profiler, and stores it among the run's artifacts."""
+"""Traces a window of one rank's steps with torch.profiler, and stores it among the run's artifacts.
+
+torch.profiler's own stacks give only a function's first line, and slow the host severalfold, which changes what
+waits for what.
+"""
 
 import gzip
 import json
 import os
 import pickle
+import sys
+import sysconfig
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from recbench.monitor.lines import LineSampler
 from recbench.monitor.waits import timing_collective_waits, timing_gradient_wait
 from recbench.records import FORMAT_VERSION, StepRow, naming_spans
-from recbench.tracking.spool import PROFILE_FOLDER, memory_name, trace_name
-from recbench.tracking.step_file import StepWriter
-from recbench.tracking.trace import STEP_PREFIX, WAIT_SPAN, Trace
+from recbench.tracking.spool import PROFILE_FOLDER, StepWriter, memory_name, trace_name
+from recbench.tracking.traces import STEP_PREFIX, WAIT_SPAN, Trace
 
 # The first absorbs the other ranks' export. A pipeline's last two steps also fetch nothing, so they are not typical.
 STEPS_AFTER = 2
 _ALLOCATIONS_KEPT = 200_000
 _LINES_THREAD = 2**22 + 1  # Beyond any real thread's id.
+_PERIOD_SECONDS = 0.001
+_PLUMBING = (Path(torch.__file__).parent, Path(__file__).parent)
+_INSTALLED = {"site-packages", "dist-packages"}
 
 
 class TraceWindow:
@@ -167,3 +176,65 @@ class TraceWindow:
                 if entry["action"] in ("segment_alloc", "segment_free")
             ),
         ]
+
+
+class LineSample(NamedTuple):
+    """A run of samples on one line, in Unix nanoseconds."""
+
+    line: str
+    start: int
+    end: int
+
+
+class LineSampler:
+    """Follows the thread that enters it."""
+
+    def __enter__(self) -> Self:
+        self.stays: list[LineSample] = []
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._sample, args=[threading.get_ident()], daemon=True)
+        # A call that blocks while it holds the GIL must hand it over as it returns, while still on its line.
+        self._switch_interval = sys.getswitchinterval()
+        sys.setswitchinterval(_PERIOD_SECONDS / 5)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+        sys.setswitchinterval(self._switch_interval)
+
+    def _sample(self, followed: int) -> None:
+        while True:
+            due = time.time_ns() + round(_PERIOD_SECONDS * 1e9)
+            if self._done.wait(_PERIOD_SECONDS):
+                return
+            line = _describe(sys._current_frames().get(followed))
+            if self.stays and self.stays[-1].line == line:
+                due = self.stays.pop().start
+            self.stays.append(LineSample(line, due, time.time_ns()))
+
+
+def _describe(frame: FrameType | None) -> str:
+    """The innermost line outside torch and, if that is a library's, the line of the user's that led there."""
+    lines: list[str] = []
+    while frame:
+        file, installed = _locate(frame.f_code.co_filename)
+        if file and not (installed and lines):
+            lines.append(f"{file}:{frame.f_lineno} in {frame.f_code.co_name}")
+            if not installed:
+                break
+        frame = frame.f_back
+    return ", from ".join(lines)
+
+
+@cache
+def _locate(filename: str) -> tuple[str | None, bool]:
+    """The file's path from its import root, unless it is plumbing, and whether it belongs to an installed library."""
+    path = Path(filename)
+    installed = not _INSTALLED.isdisjoint(path.parts)
+    standard = filename.startswith("<") or (path.is_relative_to(sysconfig.get_path("stdlib")) and not installed)
+    if standard or any(map(path.is_relative_to, _PLUMBING)):
+        return None, installed
+    roots = [root for root in (Path(entry).absolute() for entry in sys.path) if path.is_relative_to(root)]
+    return min((str(path.relative_to(root)) for root in roots), key=len, default=filename), installed

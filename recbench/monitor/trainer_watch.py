@@ -12,7 +12,7 @@ from recbench.monitor.profiler import TraceWindow
 from recbench.monitor.recorder import StepRecorder
 
 
-class TrainerWatch:
+class StepHooks:
     """PerfCallback forwards its hooks here. For events that have no hook, this wraps the Trainer's methods."""
 
     def __init__(

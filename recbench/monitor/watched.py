@@ -14,8 +14,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from recbench.monitor.witness import answer_questions, hang_timeout
-from recbench.tracking.ranks import watcher
-from recbench.tracking.ranks.link import listen, node_timeout
+from recbench.supervisor import sidecar
+from recbench.supervisor.link import listen, node_timeout
 from recbench.tracking.spool import Spool
 from recbench.tracking.uploader import helper_variables
 
@@ -28,7 +28,7 @@ class Watched:
         listener = listen(trainer.num_nodes) if trainer.is_global_zero else None
         port, token = trainer.strategy.broadcast((listener.getsockname()[1] if listener else 0, secrets.token_hex()))
         cluster = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
-        settings = watcher.Settings(
+        settings = sidecar.Settings(
             str(spool.path),
             uri,
             os.getpid(),
@@ -43,7 +43,7 @@ class Watched:
             hang_timeout(trainer) if ends_job else None,
         )
         self._process = subprocess.Popen(
-            [sys.executable, "-m", watcher.__name__],
+            [sys.executable, "-m", sidecar.__name__],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

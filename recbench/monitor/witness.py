@@ -15,11 +15,11 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from recbench.credentials import hide
 from recbench.errors import UsageError
-from recbench.tracking.credentials import hide
+from recbench.supervisor.probe import answer_file, doorbell, failure_file
 from recbench.tracking.disk import DiskFull, as_disk_full, write_whole
-from recbench.tracking.ranks.failures import Failure, stopped_by
-from recbench.tracking.ranks.probe import answer_file, doorbell, failure_file
+from recbench.tracking.failures import Failure, stopped_by
 from recbench.tracking.spool import Spool
 
 # Gloo raises plain RuntimeErrors.

@@ -1,22 +1,149 @@
-"""Applies tensor and context parallelism to a model, and looks after the weights that it splits."""
+"""Applies tensor and context parallelism to HSTU's layers, and looks after the weights that it splits.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+Each exchange's backward pass is its adjoint. So where a group repeats the activations, each rank has a part of their
+gradient, and the parts add up when DDP averages the weights' gradients over all ranks.
 
+Each rank still loads its own batch, looks up its own rows and computes its own loss. Only between the first layer and
+the last are its tokens elsewhere.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recbench.errors import UsageError
+from recbench.kernels import JaggedMask
+from recbench.kernels.devices import to_device
+from recbench.kernels.layer import Exchange
 from recbench.models.hstu import HSTU
+from recbench.models.hstu_layer import HSTULayer, HSTULayers
 from recbench.parallel.config import ContextParallel, TensorParallel, divisors
-from recbench.parallel.group import Arrival, Group
-from recbench.parallel.mesh import Mesh
+from recbench.parallel.mesh import Mesh, Pending, RankGroup, exchanged
 from recbench.parallel.ring import RingAttention
-from recbench.parallel.shared_layers import SharedLayers
-from recbench.parallel.tensor import CUTS, Cut, split_heads
 
-Reshape = Callable[[Cut, Tensor, Group], Tensor]
+
+class HeadSplit(NamedTuple):
+    """How a weight is split by heads."""
+
+    dim: int
+    parts: int = 1
+    """The equal parts along that dimension, each of which has all the heads."""
+
+    def shard(self, whole: Tensor, group: RankGroup) -> Tensor:
+        return group.shard(whole.unflatten(self.dim, (self.parts, -1)), self.dim + 1).flatten(self.dim, self.dim + 1)
+
+    def unshard(self, part: Tensor, group: RankGroup) -> Tensor:
+        return group.unshard(part.unflatten(self.dim, (self.parts, -1)), self.dim + 1).flatten(self.dim, self.dim + 1)
+
+
+CUTS = {
+    "uvqk.weight": HeadSplit(0, parts=4),
+    "uvqk.bias": HeadSplit(0, parts=4),
+    "attention_norm.weight": HeadSplit(0),
+    "attention_norm.bias": HeadSplit(0),
+    "output.weight": HeadSplit(1),
+}
+
+
+def split_heads(layer: HSTULayer, group: RankGroup, host_group: RankGroup, sequence: bool) -> None:
+    for name, cut in CUTS.items():
+        whole, (owner, _, attribute) = layer.get_parameter(name), name.partition(".")
+        part = cut.shard(whole.detach(), host_group).clone().to(whole.device)
+        layer.get_submodule(owner).register_parameter(attribute, nn.Parameter(part))
+    layer.heads //= group.size
+    layer.exchange = _SequenceExchange(group) if sequence else _HeadExchange(group)
+
+
+class _HeadExchange(Exchange):
+    """Between the layers, every rank holds all the rows."""
+
+    def __init__(self, group: RankGroup) -> None:
+        self._group, self.ranks = group, group.size
+
+    def reduce(self, product: Tensor) -> Tensor:
+        return exchanged(product, self._group.all_reduce, self.reduce_adjoint)
+
+    def reduce_adjoint(self, gradient: Tensor) -> Tensor:
+        return self._group.all_reduce(gradient)
+
+    def average(self, means: Tensor) -> Tensor:
+        return self._group.start_all_reduce(means)().div_(self.ranks)
+
+
+class _SequenceExchange(_HeadExchange):
+    """Between the layers, each rank holds its own share of the rows."""
+
+    def gather(self, normed: Tensor) -> Tensor:
+        return exchanged(normed, self._group.all_gather, self.gather_adjoint)
+
+    def gather_adjoint(self, gradient: Tensor) -> Tensor:
+        return self._group.reduce_scatter(gradient)
+
+    def reduce(self, product: Tensor) -> Tensor:
+        return exchanged(product, self._group.reduce_scatter, self.reduce_adjoint)
+
+    def reduce_adjoint(self, gradient: Tensor) -> Tensor:
+        return self._group.all_gather(gradient)
+
+
+class SharedLayers(HSTULayers):
+    def __init__(self, layers: Iterable[nn.Module], mesh: Mesh, sequence: bool) -> None:
+        super().__init__(layers)
+        self._group = mesh.along("context", "tensor")
+        self._host_group = mesh.along("context", "tensor", on_host=True)
+        self._stripes, self._tensor = mesh.context, mesh.tensor
+        self._pieces = mesh.tensor if sequence else 1
+        """What a stripe is cut into. Ranks of a tensor group hold a piece each, or all the same."""
+
+    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
+        # Between the hosts, so that no rank has to wait for its device to learn the sizes.
+        sequences = self._host_group.gather_arrays(np.array([mask.lengths, mask.host_targets], np.int64).T)
+        starts = np.cumsum([0, *(each[:, 0].sum() for each in sequences)])
+        rows = max(1, -(-starts[-1] // (self._stripes * self._pieces)))  # On each rank.
+        padding = rows * self._stripes * self._pieces - starts[-1]
+        lengths, targets = np.concatenate([*sequences, [[padding, 0]]]).T
+        joined = replace(
+            mask,
+            offsets=to_device(np.cumsum([0, *lengths]), x.device),
+            targets=to_device(targets, x.device),
+            lengths=lengths.tolist(),
+            host_targets=targets.tolist(),
+        )
+
+        # A holder has an owner's tokens in the rows from bounds[holder, owner] to bounds[holder, owner + 1].
+        me, holders = self._group.rank, np.arange(self._group.size)
+        stripes, first_rows = holders // self._tensor, holders % self._pieces * rows
+        bounds = (starts - stripes[:, None] + self._stripes - 1) // self._stripes
+        bounds = bounds.clip(first_rows[:, None], first_rows[:, None] + rows)
+        counts = np.diff(bounds)
+        own = [np.arange(*bounds[at, me : me + 2]) * self._stripes + stripes[at] - starts[me] for at in holders]
+
+        x = self._send(_rows(x, np.concatenate(own)), counts[:, me], counts[me])
+        x = super().forward(F.pad(x, (0, 0, 0, rows - len(x))), joined)
+
+        # Of the ranks that hold the same rows, each owner asks one.
+        asked = (holders[:, None] - holders) % (self._tensor // self._pieces) == 0
+        returned = np.flatnonzero(np.repeat(asked[me], counts[me]))
+        x = self._send(_rows(x, returned), (counts * asked)[me], (counts * asked)[:, me])
+        return _rows(x, np.concatenate([own[at] for at in holders[asked[:, me]]]).argsort(kind="stable"))
+
+    def _send(self, x: Tensor, sent: np.ndarray, received: np.ndarray) -> Tensor:
+        there = partial(self._group.all_to_all, sent=sent.tolist(), received=received.tolist())
+        back = partial(self._group.all_to_all, sent=received.tolist(), received=sent.tolist())
+        return exchanged(x, there, back)
+
+
+def _rows(x: Tensor, indices: np.ndarray) -> Tensor:
+    return x.index_select(0, to_device(indices, x.device))
+
+
+Reshape = Callable[[HeadSplit, Tensor, RankGroup], Tensor]
 
 
 @dataclass(frozen=True)
@@ -60,7 +187,7 @@ class Parallelism:
 
     def apply(self, model: nn.Module, mesh: Mesh) -> "SplitWeights":
         """In place. Every rank must come with the same weights."""
-        cuts: dict[str, Cut] = {}
+        cuts: dict[str, HeadSplit] = {}
         for path, encoder in _encoders(model).items() if self.group_size > 1 else ():
             for number, layer in enumerate(encoder.layers):
                 if self.context.size > 1:
@@ -75,10 +202,10 @@ class Parallelism:
 class SplitWeights:
     """DDP leaves them alone. Checkpoints hold them whole, so that they load under any parallelism."""
 
-    def __init__(self, model: nn.Module, cuts: dict[str, Cut], mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module, cuts: dict[str, HeadSplit], mesh: Mesh) -> None:
         self.cuts, self._ranks = cuts, mesh.ranks
         self._names = {weight: name for name, weight in model.named_parameters() if name in cuts}
-        self._pending: list[Arrival] = []
+        self._pending: list[Pending] = []
         if cuts:
             self._copies, self._parts = mesh.along("data", "context"), mesh.along("tensor", on_host=True)
         for weight in self._names:

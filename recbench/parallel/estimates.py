@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torchrec.distributed.planner import constants
 
-from recbench.embeddings.share import Share
-from recbench.embeddings.specs import TableSpec
-from recbench.kernels.tables.ids import MAP_BYTES_PER_ROW
-from recbench.kernels.tables.rows import Layout, OptimizerName
+from recbench.embeddings.config import TableSpec
+from recbench.embeddings.routing import RowOwnership
+from recbench.kernels.tables.arguments import MAP_BYTES_PER_ROW, Layout, OptimizerName
 
 _WORKING_BYTES_PER_ID = 96
 _GIB = 2**30
@@ -52,7 +51,7 @@ class Estimator(NamedTuple):
     ranks: int
 
     def stored(self, collection: str, spec: TableSpec, owners: range) -> PlannedTable:
-        table, share = spec.table, Share(owners, owners.start)
+        table, share = spec.table, RowOwnership(owners, owners.start)
         layout, rows = Layout(spec.dim, table.torch_dtype, self.optimizer), share.of(spec.rows)
         ids = self._ids(spec) * self.ranks / len(owners)
         results = (self.workload.batch_size * self.ranks if self.pooled else ids) * spec.dim * 4

@@ -15,29 +15,30 @@ from torch import Tensor
 from recbench.kernels import Attention, JaggedMask
 from recbench.kernels.blocks import Block, BlockKernel, zero_total
 from recbench.parallel.config import DTYPES, ContextParallel
-from recbench.parallel.group import Arrival, Group
-from recbench.parallel.mesh import Mesh
+from recbench.parallel.mesh import Mesh, Pending, RankGroup
 
 Tensors = Sequence[Tensor]
 
 _ALIGNMENT = 16
 
 
-class Meter:
+class RingHooks:
     """Every block and hop goes through this, so that a benchmark can count and time them."""
 
     def block(self, name: str) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def hop(self, name: str, ring: Group, message: Tensor) -> Arrival:
+    def hop(self, name: str, ring: RankGroup, message: Tensor) -> Pending:
         return ring.pass_on(message)
 
 
 class RingAttention(Attention):
     """Takes and returns this rank's stripe. The mask is the whole batch's."""
 
-    def __init__(self, kernel: BlockKernel, mesh: Mesh, config: ContextParallel, meter: Meter | None = None) -> None:
-        self.kernel, self.config, self.meter = kernel, config, meter or Meter()
+    def __init__(
+        self, kernel: BlockKernel, mesh: Mesh, config: ContextParallel, meter: RingHooks | None = None
+    ) -> None:
+        self.kernel, self.config, self.meter = kernel, config, meter or RingHooks()
         self._forward_rings, self._backward_rings = map(mesh.rings, config.splits())
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
@@ -50,9 +51,9 @@ class RingAttention(Attention):
         """The output, and the log-sum-exp if the kernel has one."""
         kernel, (query_ring, key_ring) = self.kernel, self._forward_rings
         transit = DTYPES[self.config.output_dtype] if self.config.output_dtype else q.dtype
-        queries = _Circulation(self.meter, "fwd_q", query_ring, [q])
-        keys = _Circulation(self.meter, "fwd_kv", key_ring, [k, v])
-        outputs = _Return(self.meter, "fwd_out", query_ring, lambda: kernel.new_totals(q), kernel.merge, [transit])
+        queries = _InputRing(self.meter, "fwd_q", query_ring, [q])
+        keys = _InputRing(self.meter, "fwd_kv", key_ring, [k, v])
+        outputs = _ResultRing(self.meter, "fwd_out", query_ring, lambda: kernel.new_totals(q), kernel.merge, [transit])
         for visit in _visits(query_ring, key_ring, queries, keys):
             with self.meter.block("fwd_comp"):
                 block = Block(mask, scale, self.config.size, *visit.stripes)
@@ -66,10 +67,10 @@ class RingAttention(Attention):
         """`own_queries` is Q and dO, then O and the log-sum-exp if the kernel needs them."""
         query_ring, key_ring = self._backward_rings
         transit = DTYPES[self.config.gradient_dtype]
-        queries = _Circulation(self.meter, "bwd_dqol", query_ring, own_queries)
-        keys = _Circulation(self.meter, "bwd_kv", key_ring, [k, v])
-        dq = _Return(self.meter, "bwd_dq", query_ring, lambda: [zero_total(k)], _add, [transit])
-        dkv = _Return(self.meter, "bwd_dkv", key_ring, lambda: [zero_total(k), zero_total(v)], _add, [transit] * 2)
+        queries = _InputRing(self.meter, "bwd_dqol", query_ring, own_queries)
+        keys = _InputRing(self.meter, "bwd_kv", key_ring, [k, v])
+        dq = _ResultRing(self.meter, "bwd_dq", query_ring, lambda: [zero_total(k)], _add, [transit])
+        dkv = _ResultRing(self.meter, "bwd_dkv", key_ring, lambda: [zero_total(k), zero_total(v)], _add, [transit] * 2)
         for visit in _visits(query_ring, key_ring, queries, keys):
             with self.meter.block("bwd_comp"):
                 block = Block(mask, scale, self.config.size, *visit.stripes)
@@ -98,12 +99,12 @@ class _RingAttention(torch.autograd.Function):
             return *ctx.ring.backward([q, d_out, *totals], k, v, *ctx.settings), None, None, None
 
 
-class _Circulation:
+class _InputRing:
     """Inputs on their way round a ring. Slot s is those of the rank s places back."""
 
-    def __init__(self, meter: Meter, name: str, ring: Group, own: Tensors) -> None:
+    def __init__(self, meter: RingHooks, name: str, ring: RankGroup, own: Tensors) -> None:
         self._meter, self._name, self._ring, self._own = meter, name, ring, own
-        self._arrival: Arrival | None = None
+        self._arrival: Pending | None = None
 
     def take(self, slot: int) -> Tensors:
         """Call it once for each slot, in order. It starts the next one's hop."""
@@ -113,14 +114,14 @@ class _Circulation:
         return self._own if message is None else _unpack(message, self._own)
 
 
-class _Return:
+class _ResultRing:
     """Partial results on their way to their owners: each rank adds its own, and passes the sum on."""
 
     def __init__(
         self,
-        meter: Meter,
+        meter: RingHooks,
         name: str,
-        ring: Group,
+        ring: RankGroup,
         new_totals: Callable[[], Tensors],
         merge: Callable[[Tensors, Tensors], None],
         transit: list[torch.dtype],
@@ -129,7 +130,7 @@ class _Return:
         self._meter, self._name, self._ring = meter, name, ring
         self._new_totals, self._merge, self._transit = new_totals, merge, transit
         self._totals: dict[int, Tensors] = {}
-        self._arrival: Arrival | None = None
+        self._arrival: Pending | None = None
 
     def totals(self, slot: int) -> Tensors:
         if slot not in self._totals:
@@ -163,7 +164,7 @@ class _Visit(NamedTuple):
     """Whether it is the last block of its slot."""
 
 
-def _visits(query_ring: Group, key_ring: Group, queries: _Circulation, keys: _Circulation) -> Iterator[_Visit]:
+def _visits(query_ring: RankGroup, key_ring: RankGroup, queries: _InputRing, keys: _InputRing) -> Iterator[_Visit]:
     """The queries stay once they have come, and each slot of keys meets them all."""
     a, b, column, row = query_ring.size, key_ring.size, query_ring.rank, key_ring.rank
     held: list[Tensors] = []

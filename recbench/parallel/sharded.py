@@ -13,10 +13,10 @@ from torchrec.distributed.types import ShardedModule
 from recbench.data import Batch
 from recbench.embeddings import Tables
 from recbench.embeddings.routing import allow_unequal_batches, keep_ids_local
-from recbench.embeddings.sharders import make_sharders
+from recbench.embeddings.static import make_sharders
 from recbench.models import Model, Output
 from recbench.parallel.dense import SplitWeights
-from recbench.parallel.plan import Plan
+from recbench.parallel.sharding import Plan
 from recbench.records import phase, span
 
 

@@ -1,6 +1,7 @@
-"""Puts the sharding plan, the traced step and the expected loads together."""
+"""Puts the sharding plan, the traced step, the expected loads and the tables' traffic together."""
 
 import bisect
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,24 +11,43 @@ import torch
 from lightning.pytorch import Trainer
 
 from recbench.data import SequenceBatch, SequenceSchema
-from recbench.data.samples import take_apart
+from recbench.data.batch import take_apart
 from recbench.embeddings import Tables
 from recbench.errors import UsageError
-from recbench.parallel.estimates import Workload
-from recbench.parallel.plan import SHARE_KEPT_FOR_THE_MODEL, Memory, Plan, plan_sharding
+from recbench.parallel.estimates import PlannedTable, Workload
+from recbench.parallel.sharding import SHARE_KEPT_FOR_THE_MODEL, Memory, Plan, plan_sharding
 from recbench.planning.loads import batch_count, batch_of, estimate_loads
 from recbench.planning.tracing import Activations, DenseModel
-from recbench.planning.traffic import table_traffic
 from recbench.training import RecModule, ShardedStrategy
 from recbench.training.checks import check_balancing, limited
 
+_ID_BYTES = 8
+_VALUE_BYTES = 4
 USABLE_SHARE = 0.9
 """The rest is left for the CUDA context, NCCL's buffers and the allocator's gaps."""
-
 _GIB, _MIB = 2**30, 2**20
 _MOMENTS = {"adam": 2, "adamw": 2, "adagrad": 1, "sgd": 0}
 _LARGEST_BATCH = 2**31
 _CUDA = torch.device("cuda")
+
+
+def table_traffic(
+    planned: list[PlannedTable], tables: Tables, ranks: int, batch_size: int, ids_per_sample: Mapping[str, float]
+) -> dict[str, float]:
+    """`ids` to their rows' ranks, `rows` back and their gradients out, and the `gradients` of replicated tables."""
+    sent = dict.fromkeys(("ids", "rows", "gradients"), 0.0)
+    for table in planned:
+        spec, holder = tables.specs[table.name], tables.holders[table.name]
+        if holder == "replica":
+            sent["gradients"] += 2 * spec.rows * spec.dim * _VALUE_BYTES
+            continue
+        # Where rows go by id, every rank gets a length for each sample, and sends back a partial sum for each bag.
+        by_id = holder == "store" or table.sharding == "row_wise"
+        slices = table.shards[:1] if by_id else table.shards
+        ids, bags = batch_size * ids_per_sample.get(table.name, 0), batch_size * (ranks if by_id else 1)
+        sent["ids"] += len(slices) * (ids * (_ID_BYTES + _VALUE_BYTES * spec.weighted) + bags * _VALUE_BYTES)
+        sent["rows"] += 2 * (bags if tables.pooled else ids) * sum(each.shape[1] for each in slices) * _VALUE_BYTES
+    return {name: size * (ranks - 1) / ranks for name, size in sent.items()}
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recbench.data import Batch, RecData
-from recbench.data.workload import mean_lengths
+from recbench.data.module import mean_lengths
 from recbench.models import Model, Work
-from recbench.parallel.partition import assign_ranks, imbalance
+from recbench.parallel.balancer import assign_ranks, imbalance
 
 _BATCHES_DRAWN, _SAMPLES_DRAWN = 256, 2**15
 _MOST_STEPS = 1000

@@ -20,8 +20,8 @@ from recbench.models.hstu_bias import RelativeAttention
 from recbench.models.hstu_layer import HSTULayer
 from recbench.parallel.dense import Parallelism
 from recbench.parallel.ring import RingAttention
+from recbench.planning.fake_ops import FakeMesh, FusedAttention, FusedDropout, MetaRing, UnlaunchedOps
 from recbench.planning.loads import load_of
-from recbench.planning.pretend import FusedAttention, FusedDropout, MetaRing, PretendMesh, UnlaunchedOps
 from recbench.training import RecModule
 from recbench.training.hstu import HSTUModule
 
@@ -72,7 +72,7 @@ class DenseModel:
         with self._fake:
             self.model = module.build_model(module.data.schema, dims, torch.device("cpu"))
             parallelism.check(self.model, ranks)
-            self._mesh = PretendMesh(ranks, parallelism.context.size, parallelism.tensor.size)
+            self._mesh = FakeMesh(ranks, parallelism.context.size, parallelism.tensor.size)
             self._split = parallelism.apply(self.model, self._mesh)
             for layer in self.model.modules():
                 if isinstance(layer, HSTULayer) and isinstance(ring := layer.attention, RingAttention):

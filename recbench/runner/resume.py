@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from recbench.errors import UsageError
 from recbench.records import StudyTag
-from recbench.runner.overrides import Config
+from recbench.runner.config import Config
 from recbench.tracking.spool import Spool, all_spools
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _DIFFERENCES_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class StudyPlan:
+class StudySettings:
     """Each run of an invocation keeps a copy."""
 
     variants: list[str]
@@ -40,7 +40,7 @@ class StudyPlan:
                 values[key].append((variant, value))
         return cls(variants, repeats, {key: _digest(each) for key, each in values.items()})
 
-    def require_same(self, stopped: "StudyPlan") -> None:
+    def require_same(self, stopped: "StudySettings") -> None:
         advice = "Give the arguments and the file that it had, or leave out --resume to start a new one."
         if set(self.variants) != set(stopped.variants):
             raise UsageError(f"The study to resume has other variants: {', '.join(stopped.variants)}. {advice}")
@@ -52,9 +52,9 @@ class StudyPlan:
 
 
 @dataclass(frozen=True)
-class Stopped:
+class ResumeState:
     invocation: str
-    plan: StudyPlan
+    plan: StudySettings
     finished: dict[tuple[int, str], dict[str, float]]
     """The metrics of each finished run, by repeat and variant."""
 
@@ -67,7 +67,9 @@ class Stopped:
         if not (plan := next(filter(None, (run.json(PLAN_ARTIFACT) for run in reversed(runs))), None)):
             raise UsageError(f"The latest runs of {experiment} have no {PLAN_ARTIFACT}.json. Leave out --resume.")
         finished = {(int(run.tags[StudyTag.REPEAT]), run.name): run.metrics for run in runs if run.status == "FINISHED"}
-        return cls(str(runs[0].invocation), StudyPlan(plan["variants"], plan["repeats"], plan["settings"]), finished)
+        return cls(
+            str(runs[0].invocation), StudySettings(plan["variants"], plan["repeats"], plan["settings"]), finished
+        )
 
 
 def nothing_to_resume(experiment: str) -> UsageError:

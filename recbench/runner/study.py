@@ -14,19 +14,17 @@ import yaml
 
 from recbench.errors import UsageError
 from recbench.records import RunRecord, Skip, StudyTag, may_be_secret
-from recbench.runner.crew import Crew
-from recbench.runner.forked import ForkedRanks
-from recbench.runner.overrides import Config, merge
-from recbench.runner.processes import Build, Server
-from recbench.runner.resume import PLAN_ARTIFACT, StudyPlan
-from recbench.runner.worker import Layout
-from recbench.tracking.delivery import UploadQueue
+from recbench.runner.config import Config, merge
+from recbench.runner.forkserver_client import ForkedRanks, ForkServer, PythonEnv
+from recbench.runner.resume import PLAN_ARTIFACT, StudySettings
+from recbench.runner.worker import Topology
+from recbench.supervisor.agents import AgentGroup
+from recbench.supervisor.watch import FollowingWatch, LeadingWatch
 from recbench.tracking.ending import end_run
+from recbench.tracking.failures import Failure, is_out_of_memory
 from recbench.tracking.location import spool_root, tracking_uri
-from recbench.tracking.ranks.failures import Failure, is_out_of_memory
-from recbench.tracking.ranks.watch import FollowingWatch, LeadingWatch
-from recbench.tracking.spool import Flusher, Spool
-from recbench.tracking.step_file import StepReader
+from recbench.tracking.spool import Flusher, Spool, StepReader
+from recbench.tracking.uploader import UploadQueue
 
 _LOG_LINES_SHOWN = 15
 _SECONDS_FOR_AN_UPLOAD = 5  # After that, the next run starts beside it.
@@ -48,10 +46,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Checked:
-    build: Build
+    build: PythonEnv
     config_file: Path
     ranks: int
-    layout: Layout
+    layout: Topology
     tags: dict[str, str]
 
 
@@ -75,15 +73,15 @@ def in_random_blocks(variants: list[str], repeats: range) -> Iterator[tuple[int,
 
 class Study:
     def __init__(
-        self, experiment: str, import_paths: list[Path], crew: Crew | None = None, invocation: str | None = None
+        self, experiment: str, import_paths: list[Path], crew: AgentGroup | None = None, invocation: str | None = None
     ) -> None:
         """`import_paths` are searched last, for the modules that a `class_path` names."""
         self.invocation = invocation or uuid.uuid4().hex
-        self.plan: StudyPlan | None = None
+        self.plan: StudySettings | None = None
         self.uploads = UploadQueue(tracking_uri())
         self.experiment, self._import_paths = experiment, import_paths
-        self._servers: dict[Build, Server] = {}
-        self._crew = crew or Crew()
+        self._servers: dict[PythonEnv, ForkServer] = {}
+        self._crew = crew or AgentGroup()
         self.checked: dict[str, Checked] = {}
         self.skipped: list[Skip] = []
 
@@ -95,13 +93,13 @@ class Study:
         with self._scratch:
             self.release_all()
 
-    def server(self, build: Build) -> Server:
+    def server(self, build: PythonEnv) -> ForkServer:
         """Starts it if need be. Its imports go on in the background."""
         if build not in self._servers:
-            self._servers[build] = Server(build, self._import_paths)
+            self._servers[build] = ForkServer(build, self._import_paths)
         return self._servers[build]
 
-    def release(self, build: Build) -> None:
+    def release(self, build: PythonEnv) -> None:
         if server := self._servers.pop(build, None):
             server.close()
 
@@ -109,7 +107,7 @@ class Study:
         for build in list(self._servers):
             self.release(build)
 
-    def check(self, variant: str, build: Build, config: Config, tags: dict[str, str]) -> list[str]:
+    def check(self, variant: str, build: PythonEnv, config: Config, tags: dict[str, str]) -> list[str]:
         """Raises UsageError if the variant cannot train here, and returns its warnings."""
         naming = {"perf.experiment": _Name(self.experiment), "perf.run_name": _Name(variant), "record": True}
         config_file = Path(self._scratch.name, f"{uuid.uuid4().hex}.yaml")
@@ -120,7 +118,7 @@ class Study:
         except UsageError as error:
             raise UsageError(f"{self.experiment}, variant {variant}: {error}") from None
         own: dict[str, str] = {StudyTag.INVOCATION: self.invocation, StudyTag.POSITION: str(len(self.checked))}
-        self.checked[variant] = Checked(build, config_file, ranks, Layout.read(config_file), {**own, **tags})
+        self.checked[variant] = Checked(build, config_file, ranks, Topology.read(config_file), {**own, **tags})
         return warnings
 
     def skip(self, variant: str, reason: str, extends: str | None) -> None:
@@ -129,7 +127,7 @@ class Study:
 
     def run(self, variant: str, repeat: int, on_progress: OnProgress) -> Outcome:
         """Whatever ends the run, its steps are uploaded. That waits until it is over, so as not to disturb it."""
-        from recbench.tracking.spooled_steps import final_metrics  # Late, so that servers start before pandas loads.
+        from recbench.tracking.summary import final_metrics  # Late, so that servers start before pandas loads.
 
         checked, spool = self.checked[variant], Spool.new(self.uploads.uri)
         variables = self._crew.next_ranks(checked.ranks)
@@ -204,12 +202,12 @@ def _with_log(failure: Failure, spool: Spool) -> Failure:
     return replace(failure, detail="\n".join([f"The run's artifact {log.name} ends:", *tail]))
 
 
-def shown_variables(build: Build) -> dict[str, str]:
+def shown_variables(build: PythonEnv) -> dict[str, str]:
     shown = {name: "(hidden)" if may_be_secret(name, value or "") else value for name, value in build.env}
     return {name: "(unset)" if value is None else value for name, value in shown.items()}
 
 
-def study_tags(build: Build, size: str, threshold: float) -> dict[str, str]:
+def study_tags(build: PythonEnv, size: str, threshold: float) -> dict[str, str]:
     """With what a variant chose of its build, so that `compare` can list it."""
     tags = {f"env.{name}": value for name, value in shown_variables(build).items()}
     tags |= {StudyTag.SIZE: size, StudyTag.THRESHOLD: str(threshold)}

@@ -8,11 +8,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+from recbench.credentials import hide_in_logs, hide_in_output
 from recbench.errors import UsageError
-from recbench.parallel.cluster import Cluster
-from recbench.runner.overrides import merge
-from recbench.runner.yaml_file import read_yaml
-from recbench.tracking.credentials import hide_in_logs, hide_in_output
+from recbench.runner.config import merge, read_yaml
+from recbench.supervisor.cluster import Cluster
 from recbench.tracking.disk import explaining_full_disk
 from recbench.tracking.spool import Spool
 
@@ -20,7 +19,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Topology:
     """What a check finds beside the number of ranks. It goes through a file, which older builds do not write."""
 
     nodes: int = 1
@@ -74,7 +73,7 @@ def check(config_file: Path) -> tuple[int, list[str]]:
     if any(isinstance(logger, MLFlowLogger) for logger in trainer.loggers):
         raise UsageError("`recbench run` makes the MLflow runs itself. Remove the MLFlowLogger from trainer.logger.")
     backend = getattr(trainer.strategy, "_get_process_group_backend", lambda: None)()
-    Layout(trainer.num_nodes, trainer.strategy.root_device.type, backend, hang_timeout(trainer)).write(config_file)
+    Topology(trainer.num_nodes, trainer.strategy.root_device.type, backend, hang_timeout(trainer)).write(config_file)
     return trainer.world_size, [str(each.message) for each in caught if Path(each.filename).is_relative_to(_PACKAGE)]
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from mlflow import MlflowException
 
+from recbench.credentials import hide
 from recbench.errors import UsageError
-from recbench.tracking.credentials import hide
+from recbench.tracking.database import local_path
 from recbench.tracking.location import sqlite_file, without_credentials
-from recbench.tracking.relocation import local_path
-from recbench.tracking.run import Artifacts, Folder, Run
-from recbench.tracking.store import Store
+from recbench.tracking.runs import Artifacts, Folder, Run
+from recbench.tracking.store import MlflowStore
 
 
 class Catalog:
@@ -23,7 +23,7 @@ class Catalog:
             raise UsageError(
                 f"There is no MLflow store at {database}. Go to the folder of your runs, or set MLFLOW_TRACKING_URI."
             )
-        self.store = Store(uri)
+        self.store = MlflowStore(uri)
         self._downloads = tempfile.TemporaryDirectory(prefix="recbench-")
         self._runs: dict[str, list[Run]] = {}
 
@@ -65,7 +65,7 @@ class Catalog:
 
 
 class _Remote:
-    def __init__(self, store: Store, run_id: str, folder: Path) -> None:
+    def __init__(self, store: MlflowStore, run_id: str, folder: Path) -> None:
         self._store, self._run_id, self._folder = store, run_id, folder
         self._listed: dict[str, set[str]] = {}
         self._fetched: dict[str, Path] = {}
@@ -97,7 +97,7 @@ def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
 
 
 @contextmanager
-def _reading(store: Store) -> Iterator[None]:
+def _reading(store: MlflowStore) -> Iterator[None]:
     try:
         yield
     except (MlflowException, OSError) as error:

@@ -1,10 +1,10 @@
 """Writes into a spool how its run ended, also if none of its processes lived to do so."""
 
-from recbench.tracking.credentials import hide, hide_in_logs
+from recbench.credentials import hide, hide_in_logs
+from recbench.supervisor.probe import noted_failure
+from recbench.supervisor.shipping import merge_rank_files
 from recbench.tracking.disk import write_whole
-from recbench.tracking.ranks.failures import Failure, first_failure
-from recbench.tracking.ranks.probe import noted_failure
-from recbench.tracking.ranks.shipping import take_over
+from recbench.tracking.failures import Failure, first_failure
 from recbench.tracking.spool import Spool
 
 _FAILURE_TAG = "recbench.failure"
@@ -16,7 +16,7 @@ def end_run(spool: Spool, failure: Failure | None) -> None:
     spool.end(failure.status if failure else "FINISHED")
 
 
-def settle(spool: Spool) -> None:
+def finalize_spool(spool: Spool) -> None:
     """Readies the spool of a run that is over for its upload. Doing so again changes nothing."""
     record = spool.read_record()
     if record.status == "FINISHED":
@@ -31,7 +31,7 @@ def settle(spool: Spool) -> None:
         _store_failure(spool, failure)
     for rank, part in parts.items():
         if not part.is_written():
-            take_over(part, spool, rank)
+            merge_rank_files(part, spool, rank)
             part.remove()
     hide_in_logs(spool.artifacts)  # The process that does so may have died too.
 

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from recbench.tracking.credentials import without_users
+from recbench.credentials import without_users
 
 _SQLITE = "sqlite:///"
 

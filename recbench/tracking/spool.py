@@ -1,11 +1,16 @@
 """A run on local disk. Training writes it; another process uploads it, and only then removes it.
 
 docs/runs.md describes its files.
+
+The file is a series of entries, each starting with a little-endian int32. A negative one, -n, is followed by
+n bytes of JSON: the column names of the next layout. Any other is a layout's number, followed by one
+float64 for each of its columns. An entry cut short, as by a kill, is ignored, and so is all from a damaged one on.
 """
 
 import json
 import os
 import shutil
+import struct
 import time
 import uuid
 from contextlib import suppress
@@ -13,19 +18,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from recbench.credentials import hide
 from recbench.errors import UsageError
-from recbench.records import FORMAT_VERSION, RunRecord, Status
-from recbench.tracking.credentials import hide
-from recbench.tracking.disk import explaining_full_disk, write_whole
+from recbench.records import FORMAT_VERSION, RunRecord, Status, StepRow
+from recbench.tracking.disk import Lock, explaining_full_disk, is_held, write_whole
 from recbench.tracking.location import spool_root, sqlite_file, without_credentials
-from recbench.tracking.locks import Lock, is_held
 
 PROFILE_FOLDER = "profile"
 REMOVED = ".removed"
 """The suffix of a spool that is being deleted."""
-
 _SECONDS_BETWEEN_FLUSHES = 5
 _RESERVE_BYTES = 2**17
+_TAG = struct.Struct("<i")
+_MOST_LAYOUT_BYTES = 2**24
 
 
 def trace_name(rank: int) -> str:
@@ -205,3 +210,77 @@ def abandoned_spools(tracking_uri: str) -> list[Spool]:
 def _store_name(uri: str) -> str:
     database = sqlite_file(uri)
     return f"sqlite:///{database.resolve()}" if database else without_credentials(uri).rstrip("/")
+
+
+def _row_format(columns: int) -> struct.Struct:
+    return struct.Struct(f"<i{columns}d")
+
+
+class StepWriter:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with explaining_full_disk(path):
+            self._file = path.open("xb")
+        self._layouts: dict[tuple[str, ...], tuple[int, struct.Struct]] = {}
+
+    def write(self, row: StepRow) -> None:
+        try:
+            self._write(row)
+        except OSError:
+            with explaining_full_disk(self._path):  # Only now, as entering it would cost every step time.
+                raise
+
+    def close(self) -> None:
+        with explaining_full_disk(self._path):
+            self._file.close()
+
+    def _write(self, row: StepRow) -> None:
+        columns = tuple(row)
+        if columns not in self._layouts:
+            names = json.dumps(columns).encode()
+            self._file.write(_TAG.pack(-len(names)) + names)
+            self._layouts[columns] = len(self._layouts), _row_format(len(columns))
+        number, row_format = self._layouts[columns]
+        self._file.write(row_format.pack(number, *row.values()))
+        self._file.flush()
+
+
+class StepReader:
+    """Follows a file that may still be growing, or may not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.damaged = False
+        self._path = path
+        self._position = 0
+        self._layouts: list[tuple[list[str], struct.Struct]] = []
+
+    def read_new(self) -> list[StepRow]:
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            data = file.read()
+        rows: list[StepRow] = []
+        try:
+            self._parse(data, rows)
+        except (IndexError, ValueError, TypeError):
+            self.damaged = True
+        return rows
+
+    def _parse(self, data: bytes, rows: list[StepRow]) -> None:
+        at = 0
+        while at + _TAG.size <= len(data):
+            (tag,) = _TAG.unpack_from(data, at)
+            if -tag > _MOST_LAYOUT_BYTES:
+                raise ValueError("No layout is that long.")
+            end = at + (_TAG.size - tag if tag < 0 else self._layouts[tag][1].size)
+            if end > len(data):
+                return
+            if tag < 0:
+                columns = json.loads(data[at + _TAG.size : end])
+                self._layouts.append((columns, _row_format(len(columns))))
+            else:
+                columns, row_format = self._layouts[tag]
+                rows.append(dict(zip(columns, row_format.unpack_from(data, at)[1:], strict=True)))
+            self._position += end - at
+            at = end

@@ -1,23 +1,33 @@
-"""Opens the MLflow store and its experiments."""
+"""Opens the MLflow store and its experiments, or looks at it without opening it."""
 
 import hashlib
 import json
 import logging
 import os
+import re
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 
-from recbench.errors import UsageError
-from recbench.tracking.credentials import hide, hide_in_stream
-from recbench.tracking.location import is_database, sqlite_file, without_credentials
-from recbench.tracking.relocation import ARTIFACTS_FOLDER, as_location, settle
-from recbench.tracking.schema import bring_up_to_date
+from recbench.credentials import hide, hide_in_stream
+from recbench.errors import UsageError, pip_command
+from recbench.tracking.database import (
+    ARTIFACTS_FOLDER,
+    Schema,
+    as_location,
+    bring_up_to_date,
+    read_schema,
+    repoint_artifacts,
+    require_usable,
+)
+from recbench.tracking.location import is_database, is_server, sqlite_file, without_credentials
 
 VIEW_NAME = "recbench"
 _RUN_LIST_METRICS = (
@@ -27,9 +37,11 @@ _RUN_LIST_METRICS = (
     *("plan/hbm_gib", "plan/host_gib", "cache_hit_rate.mean", "lookup_ms.mean"),
     *("rss_gib.max", "tflops", "mfu", "val/auc", "val/hr_at_10", "val/ndcg_at_10"),
 )
+_SECONDS_TO_ANSWER = 8
+_DRIVERS = {"psycopg2": "psycopg2-binary", "psycopg": "psycopg[binary]", "MySQLdb": "mysqlclient"}
 
 
-class Store:
+class MlflowStore:
     def __init__(self, uri: str) -> None:
         self.uri = uri
         self._database = sqlite_file(uri)
@@ -42,7 +54,7 @@ class Store:
                 bring_up_to_date(uri)
             self.client = MlflowClient(uri)
             self.client.search_experiments(max_results=1)  # Only a query shows that the store is there.
-            self._folder = settle(self._database) if self._database else None
+            self._folder = repoint_artifacts(self._database) if self._database else None
 
     def experiment_id(self, name: str) -> str:
         """Creates the experiment if need be."""
@@ -116,3 +128,54 @@ def _make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / ".gitignore").write_text("*\n")
     folder.mkdir(parents=True, exist_ok=True)
+
+
+def look_at_store(uri: str) -> Schema | None:
+    """Raises UsageError if it cannot be used. A server's schema is its own affair, and is None."""
+    shown = without_credentials(uri)
+    if not (is_database(uri) or is_server(uri) or uri.startswith("databricks")):
+        raise UsageError(
+            f"{shown} is neither a database nor a server. "
+            "Set MLFLOW_TRACKING_URI to sqlite:///PATH or http://HOST:PORT, or unset it."
+        )
+    answer: Future[Schema | None] = Future()
+    # A daemon, since a database's driver may wait for minutes.
+    threading.Thread(target=_ask, args=(uri, answer), daemon=True).start()
+    try:
+        schema = answer.result(_SECONDS_TO_ANSWER)
+    except Exception as error:  # Each kind of store raises its own.
+        cause = _first_cause(error) if answer.done() else f"no answer in {_SECONDS_TO_ANSWER} s"
+        raise UsageError(f"Cannot use {shown}: {hide(cause, uri)}. {_advice(uri, error)}") from None
+    if schema:
+        require_usable(uri, schema)
+    return schema
+
+
+def _ask(uri: str, answer: "Future[Schema | None]") -> None:
+    try:
+        if is_database(uri):
+            answer.set_result(read_schema(uri))
+        else:
+            os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
+            MlflowClient(uri).search_experiments(max_results=1)
+            answer.set_result(None)
+    except Exception as error:
+        answer.set_exception(error)
+
+
+def _first_cause(error: BaseException) -> str:
+    while (earlier := error.__cause__ or error.__context__) and not isinstance(earlier, ValueError):
+        error = earlier
+    return str(error).partition("\n")[0][:300].rstrip(".")
+
+
+def _advice(uri: str, error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"Run: {pip_command('install', _DRIVERS.get(error.name, error.name))}"
+    if sqlite_file(uri) and re.search("not a database|malformed", str(error)):
+        return "Put a backup in its place, or move it away to start a new store."
+    if sqlite_file(uri):
+        return "Check that it is a file that you may read, and that no other program keeps it locked."
+    if isinstance(error, MlflowException) and error.error_code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
+        return "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+    return "Start the server, or correct MLFLOW_TRACKING_URI."

@@ -1,15 +1,20 @@
-"""From every rank's raw rows to one series for each column, and to a run's summary."""
+"""From every rank's raw rows to one series for each column, and to a run's summary. None of it needs a store."""
 
+import json
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from recbench.records import EVENT_COLUMNS, INDEX_COLUMNS, StepRow
+from recbench.tracking.disk import write_whole
+from recbench.tracking.spool import Spool, StepReader
 
 STEPS_LOGGED_SINGLY = 2000
 _WINDOWS_PER_DOUBLING = 250
 _IMBALANCES = ("imbalance_before", "imbalance_after")
+_MEASURED = {"gpu_alloc_gib": "measured_gpu_alloc_gib", "rss_gib": "measured_rss_gib"}
 
 
 def to_frame(rows: list[StepRow]) -> pd.DataFrame:
@@ -114,3 +119,68 @@ def _measured(steps: pd.DataFrame) -> list[str]:
 def _mean_keeping_nan(values: pd.Series, groups: pd.Series) -> pd.Series:
     """A loss that went NaN has to show, and pandas would pass over it."""
     return values.groupby(groups).mean().mask(values.isna().groupby(groups).any())
+
+
+def complete_plan(artifacts: Path, rows: pd.DataFrame) -> dict[str, float]:
+    """Adds each rank's peaks to `sharding_plan.json`, if the run has one. Returns the plan's figures as metrics."""
+    path = artifacts / "sharding_plan.json"
+    plan = json.loads(path.read_text()) if path.exists() else None
+    if not isinstance(plan, dict) or not {"ranks", "imbalance"} <= plan.keys():
+        return {}
+    for planned in plan["ranks"]:
+        peaks = rows[rows["rank"] == planned["rank"]].filter(_MEASURED).max().dropna()
+        planned |= {_MEASURED[column]: round(peak, 3) for column, peak in peaks.items()}
+    write_whole(path, json.dumps(plan, indent=2))
+    largest = {f"plan/{name}": max(planned[name] for planned in plan["ranks"]) for name in plan["imbalance"]}
+    return largest | {f"plan/{name.partition('_')[0]}_imbalance": value for name, value in plan["imbalance"].items()}
+
+
+class SpooledSteps:
+    def __init__(self, spool: Spool, earlier: pd.DataFrame | None = None) -> None:
+        """Its steps are numbered on from those of the `earlier` rows."""
+        self.rows = to_frame([]) if earlier is None else earlier
+        self.first_step = int(self.rows["step"].max()) + 1 if len(self.rows) else 0
+        self._spool = spool
+        self._readers = [StepReader(spool.steps_file(rank)) for rank in range(spool.read_record().ranks)]
+
+    @property
+    def ranks(self) -> int:
+        """How many have left rows."""
+        return self.rows["rank"].nunique()
+
+    @property
+    def has_every_rank(self) -> bool:
+        return self.ranks == len(self._readers)
+
+    @property
+    def damaged_ranks(self) -> list[int]:
+        return [rank for rank, reader in enumerate(self._readers) if reader.damaged]
+
+    def read_so_far(self) -> pd.DataFrame:
+        """The steps that every rank has finished."""
+        return self._add([row for reader in self._readers for row in reader.read_new()])
+
+    def read_to_end(self) -> pd.DataFrame:
+        """For a run that is over. One that was killed while it was traced has some rows only among the held ones."""
+        self.read_so_far()
+        held = (StepReader(self._spool.held_steps_file(rank)) for rank in range(len(self._readers)))
+        return self._add([row for reader in held for row in reader.read_new()])
+
+    def summarize(self, steps: pd.DataFrame) -> dict[str, float]:
+        summary = summarize(steps, self.ranks, self._spool.read_record().peak_tflops)
+        return summary | complete_plan(self._spool.artifacts, self.rows)
+
+    def _add(self, rows: list[StepRow]) -> pd.DataFrame:
+        new = to_frame([row for row in rows if row.get("end_time")])  # A power cut can leave zeros at a file's end.
+        new["step"] += self.first_step
+        self.rows = pd.concat([self.rows, new], ignore_index=True).drop_duplicates(["rank", "step"])
+        return across_ranks(self.rows)
+
+
+def final_metrics(spool: Spool) -> dict[str, float]:
+    """The summary and the last quality metrics of a run that is over."""
+    spooled = SpooledSteps(spool)
+    metrics = spooled.summarize(spooled.read_to_end())
+    for entry in spool.read_metrics():
+        metrics |= entry["metrics"]
+    return metrics

@@ -1,28 +1,36 @@
-"""Starts MLflow's UI, and links into it."""
+"""What MLflow's UI shows: starting it, links into it, and the report and verdicts that are put there."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from http.client import HTTPConnection
 
+from mlflow import MlflowException
+
+from recbench.credentials import hide
 from recbench.errors import UsageError
 from recbench.tracking.location import is_server, without_credentials
-from recbench.tracking.store import VIEW_NAME, Store
+from recbench.tracking.store import VIEW_NAME, MlflowStore
 
 _HOST = "127.0.0.1"
+REPORT_ARTIFACT = "report.html"
+_DESCRIPTION = "mlflow.note.content"
+_START, _END = "<!-- recbench verdicts -->", "<!-- end of recbench verdicts -->"
+_MAX_DESCRIPTION = 5000  # The least that any of MLflow's stores takes.
 
 
-def run_list_link(store: Store, experiment_id: str, port: int) -> str:
+def run_list_link(store: MlflowStore, experiment_id: str, port: int) -> str:
     site = without_credentials(store.uri).rstrip("/") if is_server(store.uri) else f"http://{_HOST}:{port}"
     # Without the workflow type, the UI opens in its GenAI mode, which has no run list.
     return f"{site}/#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={VIEW_NAME}"
 
 
-def run_list_links(store: Store, port: int) -> dict[str, str]:
+def run_list_links(store: MlflowStore, port: int) -> dict[str, str]:
     """By name, for each experiment that recbench has written to."""
     return {
         experiment.name: run_list_link(store, experiment.experiment_id, port)
@@ -32,7 +40,7 @@ def run_list_links(store: Store, port: int) -> dict[str, str]:
 
 
 @contextmanager
-def serve(store: Store, port: int) -> Iterator[subprocess.Popen]:
+def serve(store: MlflowStore, port: int) -> Iterator[subprocess.Popen]:
     """Runs the UI on loopback, and yields once it answers."""
     _check_free(port)
     command = [
@@ -73,3 +81,32 @@ def _answers(port: int) -> bool:
         return False
     finally:
         connection.close()
+
+
+def publish(store: MlflowStore, run_ids: Iterable[str], page: str, table: str) -> None:
+    """The description is that of the last run's experiment. What the user wrote there stays."""
+    client = store.client
+    try:
+        for run_id in run_ids:
+            client.log_text(run_id, page, REPORT_ARTIFACT)
+        experiment = client.get_experiment(client.get_run(run_id).info.experiment_id)
+        described = experiment.tags.get(_DESCRIPTION, "")
+        own = re.sub(f"{_START}.*?{_END}", "", described, flags=re.DOTALL).strip()
+        link = f"[Open the report](#{report_route(experiment.experiment_id, run_id)})"
+        store.tag_experiment(experiment.experiment_id, _DESCRIPTION, _describe(own, table, link))
+    except (MlflowException, OSError) as error:
+        cause = hide(str(error), store.uri)
+        raise UsageError(f"The runs are stored, but their report could not be: {cause}") from None
+
+
+def report_route(experiment_id: str, run_id: str) -> str:
+    return f"/experiments/{experiment_id}/runs/{run_id}/artifacts/{REPORT_ARTIFACT}"
+
+
+def _describe(own: str, table: str, link: str) -> str:
+    lines, cut = table.splitlines(), list[str]()
+    while True:
+        description = "\n\n".join(filter(None, [own, _START, "\n".join(lines), *cut, link, _END]))
+        if len(description) <= _MAX_DESCRIPTION or not lines:
+            return description
+        lines, cut = lines[:-1], ["The rest is in the report."]

@@ -2,8 +2,7 @@
 
 from recbench.training.dlrm import DLRM
 from recbench.training.hstu import HSTURanking, HSTURetrieval
-from recbench.training.module import RecModule
-from recbench.training.optimizer import DenseOptimizer
+from recbench.training.module import DenseOptimizer, RecModule
 from recbench.training.strategy import ShardedStrategy
 
 __all__ = ["DLRM", "DenseOptimizer", "HSTURanking", "HSTURetrieval", "RecModule", "ShardedStrategy"]

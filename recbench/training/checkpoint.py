@@ -1,4 +1,4 @@
-"""Sharded checkpoints.
+"""Sharded checkpoints, and what Lightning's own lack for a run to go on exactly where it stopped.
 
 A checkpoint is a folder. `trainer.pt` holds what every rank has a copy of: Lightning's state, and the dense
 weights with their optimizer. `tables/` is a torch.distributed.checkpoint of the static tables on the device, and
@@ -15,11 +15,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 
 from recbench.embeddings import Tables, snapshots
 from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
 from recbench.records import FORMAT_VERSION
+
+RandomState = dict[str, Tensor]
+"""By the type of device."""
 
 
 def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
@@ -27,7 +31,7 @@ def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
     if path.is_dir() and any(path.iterdir()) and not (path / "trainer.pt").exists():
         raise UsageError(f"{path} is a folder with other files in it. Save the checkpoint under another name.")
     draft, previous = path.with_name(f"{path.name}.draft"), path.with_name(f"{path.name}.previous")
-    _for_each_store(tables, RowStore.settle)
+    _for_each_store(tables, RowStore.synchronize)
     if dist.get_rank() == 0:
         _remove(draft)
         draft.mkdir(parents=True)
@@ -108,3 +112,29 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def gather_random_states(device: torch.device) -> list[RandomState]:
+    """Every rank's generators, which draw dropout and negatives."""
+    state = {"cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    states: list[RandomState] = [{} for _ in range(dist.get_world_size())]
+    dist.all_gather_object(states, state)
+    return states
+
+
+def restore_random_state(states: list[RandomState], device: torch.device) -> None:
+    """On another number of ranks, or another kind of device, there is no draw to repeat."""
+    if len(states) == dist.get_world_size() and device.type in (state := states[dist.get_rank()]):
+        torch.set_rng_state(state["cpu"])
+        if device.type == "cuda":
+            torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def reopen_cut_epoch(checkpoint: dict[str, Any], batches_per_epoch: float) -> None:
+    """Lightning counts an epoch that `max_steps` or a stop cut short as done, and would skip the rest of it."""
+    loop = checkpoint.get("loops", {}).get("fit_loop")
+    if loop and 0 < loop["epoch_loop.batch_progress"]["current"]["processed"] < batches_per_epoch:
+        for epochs in loop["epoch_progress"].values():
+            epochs["processed"] = epochs["completed"] = epochs["started"] - 1

@@ -1,33 +1,36 @@
-"""`recbench fit`, `validate` and `test`: Lightning's own command line, with our defaults and checks."""
+"""`recbench fit`, `validate` and `test`: Lightning's own command line, with our defaults, checks and messages."""
 
 import logging
 import os
+import re
 import signal
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from jsonargparse import ArgumentError
+from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from recbench.credentials import hide
 from recbench.data import RecData
-from recbench.errors import UsageError
+from recbench.embeddings import Eviction
+from recbench.errors import UsageError, suggest
+from recbench.kernels import Attention
 from recbench.monitor.callback import PerfCallback
-from recbench.parallel.cluster import Cluster, show_lightning
-from recbench.parallel.launch import RankStrategy
-from recbench.parallel.meeting import Meeting
-from recbench.tracking.credentials import hide
-from recbench.tracking.ranks.link import node_timeout
+from recbench.supervisor.cluster import Cluster, export_launcher_env
+from recbench.supervisor.link import node_timeout
+from recbench.supervisor.rendezvous import Rendezvous
 from recbench.tracking.spool import Spool
 from recbench.training import checkpoint
 from recbench.training.checks import check_precision
-from recbench.training.config_errors import explain_config_error
-from recbench.training.devices import settle_devices
+from recbench.training.devices import resolve_devices
 from recbench.training.module import RecModule
-from recbench.training.strategy import ShardedStrategy
+from recbench.training.strategy import RankStrategy, ShardedStrategy
 
 _TRAINER_DEFAULTS = {
     "strategy": {"class_path": "recbench.training.ShardedStrategy"},
@@ -42,6 +45,12 @@ _IRRELEVANT_WARNINGS = (
     "LightningCLI's args parameter",
     ".*LeafSpec",
 )
+_UNKNOWN_KEY = re.compile(
+    r"Option '(?P<key>[^']*)' is not accepted"
+    r"|(?:Group '(?P<group>[^']*)'|Subcommand '\w+') does not accept option '(?P<member>[^']*)'"
+    r"|nrecognized arguments: --(?P<flag>[^=\s]+)"
+)
+_UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\w+)$")
 
 
 class RecCLI(LightningCLI):
@@ -50,7 +59,7 @@ class RecCLI(LightningCLI):
     def __init__(self, args: list[str] | None = None, spool: Spool | None = None) -> None:
         """Parses `args`, or the process's own, and runs them. A caller that passes `spool` uploads it."""
         self._spool, self._cluster = spool, Cluster.detect()
-        show_lightning(self._cluster)
+        export_launcher_env(self._cluster)
         logging.getLogger("lightning").propagate = False  # TorchRec adds a root handler, which doubles each line.
         for message in _IRRELEVANT_WARNINGS:
             warnings.filterwarnings("ignore", message)
@@ -86,7 +95,7 @@ class RecCLI(LightningCLI):
             raise UsageError(explain_config_error(error, self._subcommand_parsers["fit"])) from None
         config = self.config[self.config.subcommand]
         check_precision(config.trainer.precision)  # As asked for: on a CPU, Lightning would swap 16-mixed for bf16.
-        settle_devices(config.trainer, self._cluster)
+        resolve_devices(config.trainer, self._cluster)
         if config.ckpt_path and config.ckpt_path not in _CHECKPOINT_KEYWORDS:
             checkpoint.check_exists(Path(config.ckpt_path))
         if not config.ckpt_path and self.config.subcommand != "fit":
@@ -132,14 +141,14 @@ class RecCLI(LightningCLI):
         self.trainer.strategy.plan(recommender, self.datamodule)
 
 
-class Command(RecCLI):
+class FitCLI(RecCLI):
     """The process's own command line. Nothing else watches over its ranks, so it ends them if one fails."""
 
     _ends_failed_job = True
 
     def __init__(self) -> None:
         cluster = Cluster.detect()
-        self._meeting = Meeting(cluster) if cluster else None
+        self._meeting = Rendezvous(cluster) if cluster else None
         self._met = False
         try:
             super().__init__()
@@ -169,3 +178,51 @@ class DryRun(RecCLI):
 
     def fit(self, **_: Any) -> None:
         pass
+
+
+def explain_config_error(error: BaseException, parser: ArgumentParser) -> str:
+    causes = list(_causes(error))
+    if ours := next((cause for cause in causes if isinstance(cause, UsageError)), None):
+        return str(ours)
+    message = str(error)
+    # The innermost error that jsonargparse itself chose to show.
+    cause = next(str(cause) for cause in reversed(causes) if str(cause).partition("\n")[0] in message)
+    path = re.findall(r'Parser key "([^"]+)"', message)
+
+    if unknown := _UNKNOWN_KEY.search(message):
+        key = ".".join(filter(None, unknown.groups()))
+        if owners := re.findall(r"given class_path '([\w.]+)'", message[: unknown.start()]):
+            parser = ArgumentParser()
+            parser.add_class_arguments(resolve_name(owners[-1]), fail_untyped=False)
+        valid = {action.dest for action in parser._actions if not action.dest.endswith("help")}
+        place = f" under {'.'.join(path)}" if path else ""
+        return f"Unknown key {key!r}{place}. {suggest(key, valid)}"
+    if unknown := _UNKNOWN_CLASS.search(cause):
+        names = [name for base in (RecModule, RecData, Attention, Eviction) for name in _concrete_subclasses(base)]
+        cause = f"There is no class {unknown[1]!r}. {suggest(unknown[1], names)} Give your own by its import path."
+    if "Union subtypes" in cause:
+        cause = _telling_branch(cause)
+    if "argument after ** must be a mapping" in cause:
+        cause = "A group of settings was given one value. Name the setting within it, as in tensor_parallel.size=2."
+    cause = re.sub(r"<class '([\w.]+)'>", r"\1", cause).replace("typing.Literal", "choice of ")
+    return f"{'.'.join(path)}: {cause}" if path else cause
+
+
+def _telling_branch(union_error: str) -> str:
+    """Of the reasons why each type of a union refused a value, the last that is more than a mismatch of types."""
+    reasons = re.findall(r"^\s*- (.*)", union_error, re.MULTILINE) or [union_error]
+    telling = [each for each in reasons if not re.match(r"Expected a <class '(NoneType|str)'>|Does not validate", each)]
+    return (telling or reasons)[-1]
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _concrete_subclasses(base: type[object]) -> Iterator[str]:
+    for subclass in base.__subclasses__():
+        if not getattr(subclass, "__abstractmethods__", None):
+            yield subclass.__name__
+        yield from _concrete_subclasses(subclass)

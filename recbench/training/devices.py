@@ -6,13 +6,13 @@ from jsonargparse import Namespace
 from lightning.pytorch.accelerators import CUDAAccelerator
 
 from recbench.errors import UsageError
-from recbench.parallel.cluster import Cluster
+from recbench.supervisor.cluster import Cluster
 
 _ALL = ("auto", "-1")
 _ON_GPUS = ("auto", "gpu", "cuda")
 
 
-def settle_devices(trainer: Namespace, cluster: Cluster | None) -> None:
+def resolve_devices(trainer: Namespace, cluster: Cluster | None) -> None:
     """Under a launcher, fills in the devices that the config leaves open."""
     strategy = trainer.strategy
     sharing = max(1, strategy.get("init_args.ranks_per_gpu", 1)) if isinstance(strategy, Namespace) else 1

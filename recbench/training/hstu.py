@@ -11,7 +11,7 @@ from recbench.data import Batch, SequenceBatch, SequenceSchema, keyed_ids
 from recbench.data.schema import ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
-from recbench.kernels.product_loading import load_product_kernels
+from recbench.kernels.devices import load_product_kernels
 from recbench.models.hstu import HSTU, HSTUConfig
 from recbench.models.hstu_layer import HSTULayer, Recompute
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel

@@ -1,33 +1,65 @@
-"""The LightningModule that every model is wrapped in."""
+"""The LightningModule that every model is wrapped in, and the optimizer of its dense weights."""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from itertools import count
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from recbench.data import Batch, RecData, Schema, SequenceSchema
 from recbench.embeddings import Table, TableOptimizer, Tables
-from recbench.embeddings.specs import resolve_tables
-from recbench.errors import UsageError
+from recbench.embeddings.config import resolve_tables
+from recbench.errors import UsageError, require_at_least
 from recbench.models import Model
 from recbench.monitor.waits import timing_gradient_wait
 from recbench.parallel.balancer import Balancer
 from recbench.parallel.sharded import Recommender, ShardedRecommender
 from recbench.records import report
-from recbench.training import quality, resuming
+from recbench.training import quality
+from recbench.training.checkpoint import gather_random_states, reopen_cut_epoch, restore_random_state
 from recbench.training.checks import check_balancing, check_trainer
-from recbench.training.optimizer import DenseOptimizer
 from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
-from recbench.training.selection import Selection
+from recbench.training.quality import Selection
 from recbench.training.strategy import ShardedStrategy
+
+
+@dataclass(frozen=True)
+class DenseOptimizer:
+    """The optimizer of everything but the tables.
+
+    Args:
+        name: The update rule.
+        lr: The learning rate.
+        weight_decay: As the torch optimizer of that name defines it.
+        betas: Adam's decay rates.
+    """
+
+    name: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
+    lr: float = 0.001
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
+
+    def __post_init__(self) -> None:
+        require_at_least(0, lr=self.lr, weight_decay=self.weight_decay)
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise UsageError(f"betas must each be at least 0 and under 1, not {self.betas}.")
+
+    def build(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+        settings: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay}
+        if self.name == "adagrad":  # It has no fused kernel for CUDA.
+            return torch.optim.Adagrad(parameters, **settings)
+        if self.name == "sgd":
+            return torch.optim.SGD(parameters, fused=True, **settings)
+        rule = torch.optim.Adam if self.name == "adam" else torch.optim.AdamW
+        return rule(parameters, betas=self.betas, fused=True, **settings)
 
 
 class RecModule(LightningModule, ABC):
@@ -73,7 +105,7 @@ class RecModule(LightningModule, ABC):
         self._pipeline: Pipeline | None = None
         self._batches: Iterator[Batch] | None = None
         self._ran_ahead: dict[str, Any] = {}
-        self._resumed_random: list[resuming.RandomState] = []
+        self._resumed_random: list[RandomState] = []
         self._predictions: list[dict[str, Tensor]] = []
 
     @abstractmethod
@@ -164,7 +196,7 @@ class RecModule(LightningModule, ABC):
         """Lightning only counts here. The pipeline reads ahead, so it has to own the real iterator."""
         assert self._pipeline is not None
         if self._batches is None:
-            resuming.restore_random_state(self._resumed_random, self.device)
+            restore_random_state(self._resumed_random, self.device)
             self._resumed_random = []
             self._pipeline.reset()
             self._batches = self._training_batches(batch_idx, self._epoch_end(batch_idx))
@@ -192,9 +224,9 @@ class RecModule(LightningModule, ABC):
         del self.train_loader  # Stops its workers now. Left to the garbage collector, each takes five seconds.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["random_states"] = resuming.gather_random_states(self.device)
+        checkpoint["random_states"] = gather_random_states(self.device)
         checkpoint["selection"] = {self.selection.metric: self.selection.chosen} if self.selection else {}
-        resuming.reopen_cut_epoch(checkpoint, self.trainer.num_training_batches)
+        reopen_cut_epoch(checkpoint, self.trainer.num_training_batches)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._resumed_random = checkpoint.get("random_states", [])

@@ -15,7 +15,7 @@ from torchrec.distributed.types import NoWait
 
 from recbench.data import Batch
 from recbench.embeddings import Tables
-from recbench.embeddings.stored import StoredCollection
+from recbench.embeddings.sharded_collection import StoredCollection
 from recbench.errors import UsageError
 from recbench.parallel.sharded import ShardedRecommender
 from recbench.records import report, span

@@ -1,20 +1,28 @@
-"""Quality metrics, computed from every rank's predictions at once so that they are exact."""
+"""Quality metrics, which are exact over all ranks, and the choice of weights by them."""
+
+import math
+import warnings
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc
 
-from recbench.data import Holdout
+from recbench.data import Holdout, InteractionLog, RecData
+from recbench.errors import UsageError, suggest
+from recbench.training.checks import limited
 
 _CUTOFF = 10
-
 PROTOCOL = {"metrics": "from all predictions of all ranks at once, with no binning or sampling"}
 RETRIEVAL_PROTOCOL = {
     "ranking": "the held-out item against all items that its user has not seen before, with no sampling",
     "ties": "count against the held-out item",
 }
+Metrics = dict[str, float]
+_LESS_IS_BETTER = ("val/loss", "val/ne")
 
 
 def gather(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -49,3 +57,47 @@ def holdout_ranks(scores: Tensor, holdout: Holdout) -> Tensor:
 def retrieval_quality(ranks: Tensor) -> dict[str, float]:
     hits = (ranks <= _CUTOFF).double()
     return {"hr_at_10": hits.mean().item(), "ndcg_at_10": (hits / torch.log2(ranks + 1)).mean().item()}
+
+
+class Selection:
+    """Tests whenever validation improves. That spares a copy of the tables, and the test has no say in the choice."""
+
+    def __init__(self, metric: str) -> None:
+        if not metric.startswith("val/"):
+            raise UsageError(f"model.select_by must be a validation metric, such as val/ndcg_at_10, not {metric!r}.")
+        self.metric = metric
+        self.chosen: Metrics = {}
+        """The metrics of the best weights so far."""
+        self._test_batches = 0
+        self._sign = -1 if metric in _LESS_IS_BETTER else 1
+        self._best = metric.replace("val/", "val/best_", 1)
+
+    def check(self, trainer: Trainer, data: RecData) -> None:
+        self._test_batches = limited(data.batch_count("test"), trainer.limit_test_batches)
+        if not (trainer.limit_val_batches and data.batch_count("val") and self._test_batches):
+            raise UsageError("model.select_by needs validation and test data. Add them, or set it to null.")
+        if isinstance(data, InteractionLog) and data.held_out["val"] == data.held_out["test"]:
+            raise UsageError(
+                f"Under {data.holdout}, model.select_by would choose the weights on the test items themselves. "
+                "Set data.holdout to leave_two_out."
+            )
+
+    def consider(self, results: Metrics, step: int, test: Callable[[int], Metrics]) -> Metrics:
+        """Takes a validation's results, which are the same on every rank. `test` takes its number of batches."""
+        if self.metric not in results:
+            raise UsageError(f"model.select_by: validation gave no {self.metric}. {suggest(self.metric, results)}")
+        value = results[self.metric]
+        if self._sign * value > self._sign * self.chosen.get(self._best, -self._sign * math.inf):
+            self.chosen = test(self._test_batches) | {self._best: value, "val/best_step": step}
+        return self.chosen
+
+    def warn_if_none_chosen(self) -> None:
+        if not self.chosen:
+            warnings.warn(
+                f"model.select_by chose no weights, so there are no test metrics: training ended before a validation "
+                f"gave a number for {self.metric}. Train for longer, or validate more often.",
+                stacklevel=1,
+            )
+
+    def protocol(self) -> dict[str, str]:
+        return {"selection": f"test metrics are those of the weights with the best {self.metric}, after val/best_step"}

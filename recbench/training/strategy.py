@@ -1,5 +1,7 @@
-"""The Lightning strategy for TorchRec's DistributedModelParallel."""
+"""The Lightning strategies: one that only joins the ranks, and one for TorchRec's DistributedModelParallel."""
 
+import os
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
@@ -9,25 +11,130 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 
 from recbench.data import RecData
-from recbench.errors import UsageError
+from recbench.errors import UsageError, require_at_least
 from recbench.monitor.waits import timing_collective_waits
 from recbench.parallel.config import ContextParallel, TensorParallel
-from recbench.parallel.dense import Parallelism, SplitWeights
+from recbench.parallel.dense import HeadSplit, Parallelism, SplitWeights
 from recbench.parallel.estimates import Workload
-from recbench.parallel.launch import RankStrategy
 from recbench.parallel.mesh import Mesh
-from recbench.parallel.plan import Plan, check_shared_gpu, plan_sharding
 from recbench.parallel.sharded import Recommender, ShardedRecommender
-from recbench.parallel.tensor import Cut
+from recbench.parallel.sharding import Plan, check_shared_gpu, plan_sharding
 from recbench.training import checkpoint as checkpoints
 
 if TYPE_CHECKING:
     from recbench.training.module import RecModule
+
+# The backend's own timeout comes later, as NCCL's aborts the ranks that wait, and so hides the one that hangs.
+_BACKEND_MARGIN = timedelta(seconds=30)
+
+
+class UnequalBatches(UsageError):
+    rank: int
+    """The first whose count is the odd one."""
+
+
+class EqualBatchCounts(Callback):
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _require_equal(trainer, "training", trainer.num_training_batches)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _require_equal(trainer, "validation", sum(trainer.num_val_batches))
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _require_equal(trainer, "test", sum(trainer.num_test_batches))
+
+
+def _require_equal(trainer: Trainer, stage: str, count: float) -> None:
+    own = torch.tensor(count, dtype=torch.float64, device=trainer.strategy.root_device)  # It may be infinite.
+    gathered = [torch.empty_like(own) for _ in range(trainer.world_size)]
+    dist.all_gather(gathered, own)
+    counts = torch.stack(gathered).tolist()
+    tally = Counter(counts)
+    if len(tally) > 1:
+        usual = max(tally, key=lambda each: (tally[each], each))
+        rank = next(rank for rank, each in enumerate(counts) if each != usual)
+        error = UnequalBatches(
+            f"Rank {rank} has {counts[rank]:.0f} {stage} batches, and rank {counts.index(usual)} has {usual:.0f}. "
+            f"Give every rank the same number, by dropping the rest or with a limit_*_batches of {min(counts):.0f}."
+        )
+        error.rank = rank
+        raise error
+
+
+class RankStrategy(DDPStrategy):
+    strategy_name = "ranks"
+
+    def __init__(
+        self,
+        process_group_backend: Literal["gloo", "nccl"] | None = None,
+        timeout: timedelta = timedelta(minutes=30),
+        ranks_per_gpu: int = 1,
+    ) -> None:
+        """Runs a module on every rank, with DDPStrategy's launcher and process group but without DDP.
+
+        Args:
+            process_group_backend: Leave it out for NCCL on GPUs, and gloo on CPUs or shared GPUs.
+            timeout: How long ranks wait for one that hangs.
+            ranks_per_gpu: Ranks that share each of `trainer.devices`. It is for trying a config out, not for timing it.
+        """
+        require_at_least(1, ranks_per_gpu=ranks_per_gpu, timeout=timeout.total_seconds())
+        if ranks_per_gpu > 1 and process_group_backend == "nccl":
+            raise UsageError("NCCL takes one rank a GPU. Remove process_group_backend, or ranks_per_gpu.")
+        self.ranks_per_gpu = ranks_per_gpu
+        self.timeout = timeout
+        backend = "gloo" if ranks_per_gpu > 1 else process_group_backend
+        super().__init__(process_group_backend=backend, timeout=timeout + _BACKEND_MARGIN)
+
+    @property
+    def parallel_devices(self) -> list[torch.device] | None:
+        return self._parallel_devices
+
+    @parallel_devices.setter
+    def parallel_devices(self, devices: list[torch.device] | None) -> None:
+        if self.ranks_per_gpu > 1 and devices and devices[0].type != "cuda":
+            raise UsageError("There is no GPU to share. Remove ranks_per_gpu, and set trainer.devices to the ranks.")
+        self._parallel_devices = devices and [device for device in devices for _ in range(self.ranks_per_gpu)]
+
+    def check(self) -> None:
+        """Before any rank is started."""
+        if self.root_device.type == "cpu" and self.process_group_backend == "nccl":
+            raise UsageError("NCCL needs GPUs. Remove trainer.strategy.process_group_backend, or set it to gloo.")
+
+    def setup_environment(self) -> None:
+        os.environ["LOCAL_WORLD_SIZE"] = str(self.num_processes)  # TorchRec's only way to know.
+        super().setup_environment()
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if self.world_size > 1 and not any(isinstance(each, EqualBatchCounts) for each in callbacks):
+            callbacks.insert(0, EqualBatchCounts())
+        # Lightning would tell the ranks of a SIGTERM before every step, and wait for the GPU to read the answer.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _nothing  # type: ignore[method-assign]
+        self.model_to_device()
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def teardown(self) -> None:
+        # Lightning would now move the model to the CPU, which shards cannot be.
+        assert self.accelerator is not None
+        assert self.cluster_environment is not None
+        self.cluster_environment.teardown()
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+
+
+def _nothing() -> None:
+    pass
 
 
 class ShardedStrategy(RankStrategy):
@@ -116,19 +223,19 @@ class ShardedStrategy(RankStrategy):
         return {"sharding_plan": self.module.sharded.plan_description}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.split_weights.reshape_weights(self.module.recommender.model.state_dict(), Cut.unshard)
+        return self.split_weights.reshape_weights(self.module.recommender.model.state_dict(), HeadSplit.unshard)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self.split_weights.reshape_moments(super().optimizer_state(optimizer), optimizer, Cut.unshard)
+        return self.split_weights.reshape_moments(super().optimizer_state(optimizer), optimizer, HeadSplit.unshard)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         saved = zip(checkpoint["optimizer_states"], self.optimizers, strict=True)
-        states = [self.split_weights.reshape_moments(state, optimizer, Cut.shard) for state, optimizer in saved]
+        states = [self.split_weights.reshape_moments(state, optimizer, HeadSplit.shard) for state, optimizer in saved]
         super().load_optimizer_state_dict({"optimizer_states": states})
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         try:
-            state = self.split_weights.reshape_weights(checkpoint["state_dict"], Cut.shard)
+            state = self.split_weights.reshape_weights(checkpoint["state_dict"], HeadSplit.shard)
             self.module.recommender.model.load_state_dict(state, strict=strict)
         except RuntimeError as error:
             raise UsageError(f"The checkpoint is of another model. Use the config that made it. {error}") from None

@@ -10,7 +10,7 @@ import pandas as pd
 
 from recbench.analysis.causes.cost import NEVER_HEALTHY, Cost
 from recbench.tracking import intervals
-from recbench.tracking.trace import Trace, spans_of
+from recbench.tracking.traces import Trace, spans_of
 
 _SYNCS = r"cu(?:da)?(?:Stream|Device|Ctx|Event)Synchronize|cudaMemcpy(?:_|$)"
 _MEMORY = r"cuda(?:Malloc|Free|HostAlloc|HostRegister|HostUnregister)|cuMem(?:Alloc|Free|Create|Map|Unmap|Release)"

@@ -1,20 +1,97 @@
-"""What each cause costs a candidate beyond what it costs the baseline. A saving is negative."""
+"""What each cause, and each kernel, costs a candidate beyond what it costs the baseline. A saving is negative."""
 
+import re
 from dataclasses import replace
 from statistics import fmean, median
 
-from recbench.analysis.causes.cost import Cause, Cost
-from recbench.analysis.causes.grid import Grid
-from recbench.analysis.causes.kernels import kernel_change
-from recbench.analysis.causes.ranks import exposed_from_rows
-from recbench.analysis.causes.survey import costs_of
-from recbench.analysis.groups import Group
-from recbench.tracking.trace import Trace
+import numpy as np
+import pandas as pd
 
+from recbench.analysis.causes.cost import Cause, Cost, StepMatrix
+from recbench.analysis.causes.ranks import exposed_from_rows
+from recbench.analysis.causes.run_costs import costs_of
+from recbench.analysis.runsets import RunSet
+from recbench.tracking import intervals
+from recbench.tracking.traces import WAIT_SPAN, Trace, spans_of
+
+# How many times as long a kernel must take to count as changed. A CPU's are at the mercy of the other processes.
+_FACTOR_ON_GPU, _FACTOR_ON_CPU = 1.05, 1.5
+_NO_KERNEL = r"nccl|c10d::|autograd::|record_param_comms|Torch-Compiled|TorchDynamo"
+_KERNELS_SHOWN = 3
 _MOST_MS_TO_TOUCH_A_MIB = 3  # Its 256 page faults, in a slow virtual machine.
 
 
-def changes(baseline: Group, candidate: Group, difference_ms: float) -> dict[Cause, Cost]:
+def kernel_change(baseline: list[Trace], candidate: list[Trace]) -> Cost:
+    """The net of all that changed, as a new kernel often replaces an old one. It is negative for a gain."""
+    before, after = _by_step(baseline), _by_step(candidate)
+    names = before["ms"].columns.union(after["ms"].columns)
+    (old, old_calls), (new, new_calls) = (
+        [side[what].reindex(columns=names, fill_value=0) for what in ("ms", "calls")] for side in (before, after)
+    )
+    factor, drift = _FACTOR_ON_GPU, 1.0
+    if not candidate[0].on_gpu:
+        ratios = (new.mean() / old.mean())[(old.mean() > 0) & (new.mean() > 0)]
+        factor, drift = _FACTOR_ON_CPU, float(ratios.median()) if len(ratios) else 1.0
+    calls = new_calls.mean() / old_calls.mean()
+    more = (calls > 1.2) | (new.quantile(0.25) > factor * max(drift, 1) * old.quantile(0.75))
+    less = (calls < 1 / 1.2) | (factor * new.quantile(0.75) < min(drift, 1) * old.quantile(0.25))
+    changes = (new.mean() - old.mean())[more | less]
+    if changes.empty:
+        return Cost("kernel", 0)
+
+    ms = float(changes.sum())
+    largest = (changes * np.sign(ms)).nlargest(_KERNELS_SHOWN)
+    shown = largest.index[largest >= largest.max() / 10]
+    evidence = " ".join(
+        f"{_shorten(name)} takes {new[name].mean():,.2f} ms a step in {new_calls[name].mean():,.3g} call(s), "
+        f"against {old[name].mean():,.2f} in {old_calls[name].mean():,.3g}."
+        for name in shown
+    )
+    steps = sorted({int(step) for trace in candidate for step in trace.steps.index})
+    return Cost("kernel", ms, evidence, None, steps, _describe(shown[0], (candidate if ms > 0 else baseline)[0]))
+
+
+def _by_step(traces: list[Trace]) -> pd.DataFrame:
+    """A row for each step of each trace, with each kernel's `ms` and `calls`."""
+    tables = []
+    for trace in traces:
+        work = trace.of("kernel") if trace.on_gpu else _operators(trace)
+        work = work[(work["step"] >= 0) & ~work["name"].str.match(_NO_KERNEL)]
+        table = work.groupby(["step", "name"])["ms"].agg(ms="sum", calls="size").unstack()
+        tables.append(table.reindex(trace.steps.index))
+    return pd.concat(tables).fillna(0)
+
+
+def _operators(trace: Trace) -> pd.DataFrame:
+    """With the time that is each one's own: not that of those it calls, nor a wait, nor the making of a batch."""
+    operators = trace.of("cpu_op")
+    operators = operators[operators["thread"] == trace.steps["thread"].iloc[0]]
+    elsewhere = np.concatenate([spans_of(trace.named(name)) for name in (WAIT_SPAN, "data")])
+    spans = spans_of(operators)
+    whole = spans[:, 1] - spans[:, 0] - intervals.covered(spans, elsewhere)
+    own, callers = whole.copy(), list[int]()
+    for at, start in enumerate(spans[:, 0]):
+        while callers and spans[callers[-1], 1] <= start:
+            callers.pop()
+        if callers:
+            own[callers[-1]] -= whole[at]
+        callers.append(at)
+    return operators.assign(ms=np.maximum(own, 0))
+
+
+def _describe(name: str, trace: Trace) -> str:
+    """The kernel, and the operator that launched it."""
+    launches = trace.calls[trace.calls["correlation"].isin(trace.of("kernel").query("name == @name")["correlation"])]
+    operator = next((trace.op_around(launch) for launch in launches.itertuples()), None)
+    return " in ".join(filter(None, [_shorten(name), operator]))
+
+
+def _shorten(name: str) -> str:
+    """Without C++'s return type, template arguments and parameters."""
+    return re.split(r"[<(]", name.removeprefix("void ").replace("(anonymous namespace)::", ""))[0][:80] or name[:80]
+
+
+def changes(baseline: RunSet, candidate: RunSet, difference_ms: float) -> dict[Cause, Cost]:
     before, after = costs_of(baseline), costs_of(candidate)
     if "exposed_comms" not in before or "exposed_comms" not in after:
         old, new = _exposed_by_rows(baseline), _exposed_by_rows(candidate)
@@ -32,7 +109,7 @@ def changes(baseline: Group, candidate: Group, difference_ms: float) -> dict[Cau
     return found
 
 
-def _without_compiling(group: Group) -> list[Trace]:
+def _without_compiling(group: RunSet) -> list[Trace]:
     """The compiler runs operators of its own, which count under `recompile`."""
     return [
         trace.without(run.steps.index[run.steps.filter(["compiles"]).sum(axis=1) > 0])
@@ -58,9 +135,11 @@ def _remark(cost: Cost, sentence: str) -> Cost:
     return replace(cost, evidence=f"{cost.evidence} {sentence}") if cost.evidence else cost
 
 
-def _exposed_by_rows(group: Group) -> Cost | None:
+def _exposed_by_rows(group: RunSet) -> Cost | None:
     found = [
-        exposed_from_rows(Grid(run)) for run in group.examined if len(run.timed_steps) and "comm_wait_ms" in run.steps
+        exposed_from_rows(StepMatrix(run))
+        for run in group.examined
+        if len(run.timed_steps) and "comm_wait_ms" in run.steps
     ]
     return replace(found[0], ms_per_step=fmean(cost.ms_per_step for cost in found)) if found else None
 

@@ -1,14 +1,15 @@
-"""One cause's cost, and what to do about each cause."""
+"""One cause's cost, what to do about each cause, and the arrays of steps by ranks that costs come from."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from recbench.tracking.runs import Run
+
 Cause = Literal[
     "data_wait", "gc", "allocator", "host_sync", "recompile", "exposed_comms", "straggler", "kernel", "memory_growth"
 ]
-
 ADVICE: dict[Cause, str] = {
     "data_wait": "Add loader workers, make each batch cheaper, or make the batches before training (data.pool).",
     "gc": "Call gc.freeze() after set-up, drop any gc.collect() from the step, and make fewer cyclic objects.",
@@ -24,6 +25,8 @@ ADVICE: dict[Cause, str] = {
     "kernel": "Open both traces in Perfetto, and see what launches it and with which shapes.",
     "memory_growth": "Look for tensors that outlive their step, such as outputs kept in a list without .detach().",
 }
+_LEAST_REFERENCE_STEPS = 3
+_PHASES = ("forward_ms", "backward_ms", "optimizer_ms")
 
 
 @dataclass(frozen=True)
@@ -51,3 +54,39 @@ def blamed_rank(amounts: np.ndarray, ranks: list[int]) -> int | None:
     """The rank with over twice any other's amount."""
     order = np.argsort(amounts)
     return ranks[order[-1]] if len(ranks) == 1 or amounts[order[-1]] > 2 * amounts[order[-2]] else None
+
+
+class StepMatrix:
+    def __init__(self, run: Run) -> None:
+        assert run.rows is not None
+        self.ranks, self.steps = run.ranks, run.timed_steps.index.to_numpy()
+        self._rows, self._timed = run.rows, np.isin(run.steps.index, self.steps, kind="table")
+        self.on_gpu = "gpu_ms" in self
+        self.step_ms = self["step_ms"].max(axis=1)
+        self.work = next((self[column].max(axis=1) for column in ("flops", "tokens") if column in self), None)
+
+    def __contains__(self, column: str) -> bool:
+        return column in self._rows and bool(self._rows[column].notna().any())
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        """[steps, ranks], with 0 for what was not measured."""
+        if column not in self._rows:
+            return np.zeros((len(self.steps), len(self.ranks)))
+        values = self._rows[column].to_numpy(float, na_value=0)
+        return values.reshape(-1, len(self.ranks)).compress(self._timed, axis=0)
+
+    def between_phases(self) -> np.ndarray | None:
+        """The time outside the forward, backward and optimizer phases. On a GPU, most of it is idle."""
+        if "forward_ms" not in self or "backward_ms" not in self:
+            return None
+        return np.maximum(self["step_ms"] - sum(self[phase] for phase in _PHASES), 0)
+
+    def excess_over(self, reference: np.ndarray) -> np.ndarray | None:
+        """How much longer each step took than a `reference` step with its work. None if those are too few."""
+        if reference.sum() < _LEAST_REFERENCE_STEPS:
+            return None
+        times = self.step_ms
+        if self.work is not None and np.ptp(work := self.work[reference]) > 0.05 * work.mean():
+            slope = np.cov(work, times[reference])[0, 1] / work.var(ddof=1)
+            times = times - max(slope, 0) * self.work
+        return times - np.median(times[reference])

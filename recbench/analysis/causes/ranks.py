@@ -11,16 +11,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from recbench.analysis.causes.cost import ALWAYS_SOME, Cost
-from recbench.analysis.causes.grid import Grid
+from recbench.analysis.causes.cost import ALWAYS_SOME, Cost, StepMatrix
 from recbench.tracking import intervals
-from recbench.tracking.trace import WAIT_SPAN, Trace, spans_of
+from recbench.tracking.traces import WAIT_SPAN, Trace, spans_of
 
 _FALSE_ALARM_RATE = 0.01
 _PHASES = ("data", "copy", "input distribution", "embedding", "dense forward", "forward", "backward", "optimizer")
 
 
-def straggler_from_rows(grid: Grid) -> Cost | None:
+def straggler_from_rows(grid: StepMatrix) -> Cost | None:
     if "comm_wait_ms" in grid:
         waits = [grid["comm_wait_ms"]]
     elif "backward_ms" in grid:
@@ -34,7 +33,7 @@ def straggler_from_rows(grid: Grid) -> Cost | None:
     return replace(cost, where=_slow_part(pd.DataFrame(own, index=grid.ranks), cost))
 
 
-def exposed_from_rows(grid: Grid) -> Cost:
+def exposed_from_rows(grid: StepMatrix) -> Cost:
     ms = float(grid["comm_wait_ms"].min(axis=1).mean())
     evidence = f"Even the rank that waits least waits {ms:,.2f} ms a step for collectives."
     return Cost("exposed_comms", ms, evidence, steps=grid.steps.tolist(), tolerance=ALWAYS_SOME)

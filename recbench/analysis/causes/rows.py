@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost, blamed_rank
-from recbench.analysis.causes.grid import Grid
+from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost, StepMatrix, blamed_rank
 from recbench.analysis.metrics import STEPS_FOR_A_TAIL
 
 _WINDOWS = 8
 _LEAST_GROWTH_GIB, _LEAST_GROWTH_SHARE = 1 / 32, 0.02
 
 
-def costs_from_rows(grid: Grid) -> Iterator[Cost]:
+def costs_from_rows(grid: StepMatrix) -> Iterator[Cost]:
     """A step that compiles also collects garbage and allocates. It counts for the compilation alone."""
     compiling = (grid["compiles"] + grid["compile_ms"]).any(axis=1)
     growth = _growth(grid, "gpu_alloc_gib")
@@ -28,7 +27,7 @@ def costs_from_rows(grid: Grid) -> Iterator[Cost]:
         yield _memory_growth(grid, compiling, growth)
 
 
-def _recompiles(grid: Grid, compiling: np.ndarray) -> Cost:
+def _recompiles(grid: StepMatrix, compiling: np.ndarray) -> Cost:
     if not compiling.any():
         return Cost("recompile", 0)
     counts = grid["compiles"].sum(axis=0)
@@ -39,7 +38,7 @@ def _recompiles(grid: Grid, compiling: np.ndarray) -> Cost:
     return _event_cost("recompile", grid, compiling, ms, evidence, counts, NEVER_HEALTHY)
 
 
-def _allocator(grid: Grid, compiling: np.ndarray, growing: bool) -> Cost:
+def _allocator(grid: StepMatrix, compiling: np.ndarray, growing: bool) -> Cost:
     retries, mallocs = grid["malloc_retries"], grid["device_mallocs"]
     retrying = retries.any(axis=1) & ~compiling
     # Memory that grows has to come from the driver, so that is the growth's cost.
@@ -56,7 +55,7 @@ def _allocator(grid: Grid, compiling: np.ndarray, growing: bool) -> Cost:
     return _event_cost("allocator", grid, retrying, ms, evidence, retries.sum(axis=0), NEVER_HEALTHY)
 
 
-def _cost_of_steps(grid: Grid, hit: np.ndarray, reference: np.ndarray) -> float | None:
+def _cost_of_steps(grid: StepMatrix, hit: np.ndarray, reference: np.ndarray) -> float | None:
     # A stall empties a GPU's queue, and the step after it is slow too, while the host fills it again.
     after = np.append(False, hit[:-1]) & reference & grid.on_gpu
     for slowed in (hit | after, hit):
@@ -66,7 +65,13 @@ def _cost_of_steps(grid: Grid, hit: np.ndarray, reference: np.ndarray) -> float 
 
 
 def _event_cost(
-    cause: Cause, grid: Grid, hit: np.ndarray, ms: float | None, evidence: str, counts: np.ndarray, tolerance: float
+    cause: Cause,
+    grid: StepMatrix,
+    hit: np.ndarray,
+    ms: float | None,
+    evidence: str,
+    counts: np.ndarray,
+    tolerance: float,
 ) -> Cost:
     if ms is None:
         ms = float(grid.step_ms.mean() - grid.step_ms.min())
@@ -75,7 +80,7 @@ def _event_cost(
     return Cost(cause, ms, evidence, blamed_rank(counts, grid.ranks), grid.steps[hit].tolist(), tolerance=tolerance)
 
 
-def _garbage(grid: Grid, compiling: np.ndarray) -> Cost:
+def _garbage(grid: StepMatrix, compiling: np.ndarray) -> Cost:
     paused = grid["gc_ms"] * ~compiling[:, None]
     held_up = _not_hidden(grid, paused, assume_exposed=True)
     worst = held_up.max(axis=1)
@@ -88,7 +93,7 @@ def _garbage(grid: Grid, compiling: np.ndarray) -> Cost:
     return _host_cost("gc", grid, held_up, evidence, tolerance=10 if once else 1)
 
 
-def _data_wait(grid: Grid) -> Cost:
+def _data_wait(grid: StepMatrix) -> Cost:
     waited, between = grid["data_ms"], grid.between_phases()
     if grid.on_gpu and between is not None:
         held_up = np.minimum(waited, between)
@@ -99,7 +104,7 @@ def _data_wait(grid: Grid) -> Cost:
     return _host_cost("data_wait", grid, held_up, evidence, tolerance=1)
 
 
-def _not_hidden(grid: Grid, host_ms: np.ndarray, assume_exposed: bool) -> np.ndarray:
+def _not_hidden(grid: StepMatrix, host_ms: np.ndarray, assume_exposed: bool) -> np.ndarray:
     """The part of the host's delays that made steps longer. A GPU works on through them, while it has work queued.
 
     What every step has cannot be told from the rows, and counts only if `assume_exposed`.
@@ -113,7 +118,7 @@ def _not_hidden(grid: Grid, host_ms: np.ndarray, assume_exposed: bool) -> np.nda
     return np.minimum(host_ms, np.broadcast_to(shown, worst.shape)[:, None])
 
 
-def _host_cost(cause: Cause, grid: Grid, held_up: np.ndarray, evidence: str, tolerance: float) -> Cost:
+def _host_cost(cause: Cause, grid: StepMatrix, held_up: np.ndarray, evidence: str, tolerance: float) -> Cost:
     worst = held_up.max(axis=1)  # One rank's delay is every rank's.
     rank = blamed_rank(held_up.sum(axis=0), grid.ranks)
     evidence += " The other ranks wait for this one." if rank is not None and len(grid.ranks) > 1 else ""
@@ -121,7 +126,7 @@ def _host_cost(cause: Cause, grid: Grid, held_up: np.ndarray, evidence: str, tol
     return Cost(cause, float(worst.mean()), evidence, rank, steps, tolerance=tolerance)
 
 
-def _memory_growth(grid: Grid, compiling: np.ndarray, on_gpu: np.ndarray | None) -> Cost:
+def _memory_growth(grid: StepMatrix, compiling: np.ndarray, on_gpu: np.ndarray | None) -> Cost:
     # The compiler keeps what it makes.
     growth = on_gpu if on_gpu is not None else None if compiling.any() else _growth(grid, "rss_gib")
     if growth is None:
@@ -138,7 +143,7 @@ def _memory_growth(grid: Grid, compiling: np.ndarray, on_gpu: np.ndarray | None)
     return Cost("memory_growth", ms or 0, evidence, rank, grid.steps.tolist(), column, tolerance=0, mib_per_step=mib)
 
 
-def _growth(grid: Grid, column: str) -> np.ndarray | None:
+def _growth(grid: StepMatrix, column: str) -> np.ndarray | None:
     """Each rank's GiB a step, if any rank's memory rises all through the run."""
     if column not in grid or len(grid.steps) < STEPS_FOR_A_TAIL:
         return None

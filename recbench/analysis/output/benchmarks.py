@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from recbench.analysis.groups import Group
 from recbench.analysis.output.tables import ABSENT, Cell, Section, Table, number
+from recbench.analysis.runsets import RunSet
 from recbench.analysis.splits import TRANSFERS, Split, best_split, transfer_ms
 
 _COLLECTIVE_COLUMNS = ("latency_ms", "bytes", "algbw_gb_per_s", "busbw_gb_per_s")
@@ -13,18 +13,18 @@ _OVERLAP_COLUMNS |= {"together_ms": "Together ms"}
 _HOP_HEADERS = {"q": "Q", "kv": "KV", "out": "Output", "dqol": "dO/Q/O/LSE", "dq": "dQ", "dkv": "dKV"}
 
 
-def sections(groups: list[Group]) -> list[Section]:
+def sections(groups: list[RunSet]) -> list[Section]:
     ranked = [group for group in groups if group.ranked]
     return [_collectives(ranked), _overlaps(ranked), *(part for group in ranked for part in _splits(group))]
 
 
-def best_splits(group: Group) -> dict[str, Split]:
+def best_splits(group: RunSet) -> dict[str, Split]:
     """By pass. Empty unless the runs are of the ring attention benchmark."""
     profile = _ring_profile(group) if group.ranked else {}
     return {direction: best for direction in TRANSFERS if (best := best_split(direction, profile))}
 
 
-def _collectives(groups: list[Group]) -> Section:
+def _collectives(groups: list[RunSet]) -> Section:
     rows = []
     for group in groups:
         for size in _points(group, r"(\d+[KMG]?i?B)/busbw_gb_per_s"):
@@ -38,7 +38,7 @@ def _collectives(groups: list[Group]) -> Section:
     return Section("Collectives", table, "The latency is the slowest rank's mean. A GB is 10⁹ bytes.")
 
 
-def _overlaps(groups: list[Group]) -> Section:
+def _overlaps(groups: list[RunSet]) -> Section:
     rows = []
     for group in groups:
         exchange, compute, together = times = [group.figure(column) for column in _OVERLAP_COLUMNS]
@@ -52,7 +52,7 @@ def _overlaps(groups: list[Group]) -> Section:
     return Section("Overlap", table, note)
 
 
-def _splits(group: Group) -> Iterator[Section]:
+def _splits(group: RunSet) -> Iterator[Section]:
     profile = _ring_profile(group)
     for direction, best in best_splits(group).items():
         hops = [column for ring in TRANSFERS[direction] for column in ring]
@@ -74,7 +74,7 @@ def _splits(group: Group) -> Iterator[Section]:
         yield Section(f"{group.name}, {direction}", Table(headers, rows, frozenset(range(1, len(headers)))), note)
 
 
-def _ring_profile(group: Group) -> dict[Split, dict[str, float]]:
+def _ring_profile(group: RunSet) -> dict[Split, dict[str, float]]:
     profile = {}
     for point in _points(group, r"(\d+x\d+)/fwd_comp_ms"):
         a, b = map(int, point.split("x"))
@@ -83,5 +83,5 @@ def _ring_profile(group: Group) -> dict[Split, dict[str, float]]:
     return profile
 
 
-def _points(group: Group, pattern: str) -> list[str]:
+def _points(group: RunSet, pattern: str) -> list[str]:
     return [found[1] for column in group.ranked[0].steps if (found := re.fullmatch(pattern, column))]

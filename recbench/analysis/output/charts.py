@@ -13,10 +13,10 @@ from matplotlib import colors, rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from recbench.analysis.causes.grid import Grid
-from recbench.analysis.groups import Group
+from recbench.analysis.causes.cost import StepMatrix
+from recbench.analysis.runsets import RunSet
 from recbench.analysis.sparse_ratio import sparse_ratio_of
-from recbench.tracking.run import Run
+from recbench.tracking.runs import Run
 
 _PALETTE = (
     "#475569",
@@ -68,7 +68,7 @@ def keep_extremes(series: pd.Series, points: int) -> pd.Series:
 
 
 class Charts:
-    def __init__(self, groups: list[Group], baselines: dict[Group, Group]) -> None:
+    def __init__(self, groups: list[RunSet], baselines: dict[RunSet, RunSet]) -> None:
         self.colours = {group: _PALETTE[at % len(_PALETTE)] for at, group in enumerate(groups)}
         self._runs = {
             group: runs for group in groups if (runs := [run for run in group.ranked if len(run.timed_steps)])
@@ -186,13 +186,13 @@ class Charts:
         axes.grid(axis="y")
         return figure
 
-    def _times(self, group: Group) -> np.ndarray:
+    def _times(self, group: RunSet) -> np.ndarray:
         return np.concatenate([run.timed_steps["step_ms"] for run in self._runs[group]])
 
 
 def _own_time(run: Run) -> pd.DataFrame:
     """Steps by ranks, less each rank's wait for the others. With it, all ranks' steps are equally long."""
-    grid = Grid(run)
+    grid = StepMatrix(run)
     waits = grid["comm_wait_ms" if "comm_wait_ms" in grid else "backward_ms"]
     return pd.DataFrame(grid["step_ms"] - waits + waits.min(axis=1, keepdims=True), grid.steps)
 

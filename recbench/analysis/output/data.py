@@ -9,11 +9,11 @@ from typing import Any
 from recbench.analysis.causes.cost import ADVICE, Cost
 from recbench.analysis.comparison import Comparison, Judgement, Verdicts, warnings_of
 from recbench.analysis.explanation import Explanation
-from recbench.analysis.groups import Group
 from recbench.analysis.ladder import Rung, ladder_of
 from recbench.analysis.metrics import Metric
 from recbench.analysis.output.benchmarks import best_splits
 from recbench.analysis.output.tables import run_count
+from recbench.analysis.runsets import RunSet
 from recbench.analysis.sparse_ratio import sparse_ratio_of
 from recbench.analysis.sweeps import sweep_of
 
@@ -117,7 +117,7 @@ def _judgement(judgement: Judgement) -> dict[str, Any]:
     }
 
 
-def _group(group: Group, metric: Metric) -> dict[str, Any]:
+def _group(group: RunSet, metric: Metric) -> dict[str, Any]:
     values = group.values(metric)
     runs = [
         {"id": run.id, "status": run.status, "ranked": run in values, "value": _finite(values.get(run))}

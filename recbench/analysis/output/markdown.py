@@ -5,15 +5,15 @@ import re
 
 from recbench.analysis.comparison import Verdicts
 from recbench.analysis.explanation import Explanation
-from recbench.analysis.groups import Group
 from recbench.analysis.output import studies, tables
 from recbench.analysis.output.tables import Table
+from recbench.analysis.runsets import RunSet
 
 # An underscore within a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def summary(verdicts: Verdicts, explanations: dict[Group, Explanation] | None = None) -> str:
+def summary(verdicts: Verdicts, explanations: dict[RunSet, Explanation] | None = None) -> str:
     return "\n\n".join([escape(tables.method(verdicts)), _table(tables.verdict_table(verdicts, explanations))])
 
 

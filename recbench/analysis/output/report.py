@@ -10,9 +10,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from recbench.analysis.causes.cost import ADVICE
 from recbench.analysis.comparison import Comparison, Verdicts
 from recbench.analysis.explanation import Explanation, breakdown, explain
-from recbench.analysis.groups import Group
 from recbench.analysis.output import studies, sweeps, tables
 from recbench.analysis.output.charts import Charts
+from recbench.analysis.runsets import RunSet
 from recbench.records import StudyTag
 
 _WIDEST_RATIO = 4
@@ -29,14 +29,14 @@ class Whisker(NamedTuple):
     band_high: float
 
 
-def explain_all(verdicts: Verdicts) -> dict[Group, Explanation]:
+def explain_all(verdicts: Verdicts) -> dict[RunSet, Explanation]:
     """Each candidate against its baseline, and the others alone."""
     alone = {group: explain(group) for group in verdicts.groups if not verdicts.comparison_of(group)}
     against = {each.candidate: explain(each.candidate, each.baseline, each.threshold) for each in verdicts.comparisons}
     return {group: (alone | against)[group] for group in verdicts.groups}
 
 
-def render(verdicts: Verdicts, explanations: dict[Group, Explanation]) -> str:
+def render(verdicts: Verdicts, explanations: dict[RunSet, Explanation]) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -80,7 +80,7 @@ def _facts(verdicts: Verdicts) -> list[str]:
     return list(filter(None, facts))
 
 
-def _whiskers(comparisons: list[Comparison]) -> dict[Group, Whisker]:
+def _whiskers(comparisons: list[Comparison]) -> dict[RunSet, Whisker]:
     ratios = {}
     for each in comparisons:
         if (estimate := each.main.estimate) and estimate.is_ratio:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from recbench.analysis.groups import Group
 from recbench.analysis.output.tables import ABSENT, Cell, Section, Table, number
+from recbench.analysis.runsets import RunSet
 from recbench.analysis.sweeps import AXES, PASSES, Point, Sweep, sweep_of
 
 _AXIS_HEADERS = {"batch": "Batch", "length": "Length", "heads": "Heads", "head_dim": "Head dim"}
@@ -26,7 +26,7 @@ class HeatMap(NamedTuple):
     rows: dict[str, list[Tile]]
 
 
-def sections(groups: list[Group]) -> Iterator[Section]:
+def sections(groups: list[RunSet]) -> Iterator[Section]:
     for group in groups:
         if sweep := sweep_of(group):
             note = (
@@ -36,7 +36,7 @@ def sections(groups: list[Group]) -> Iterator[Section]:
             yield Section(f"{group.name}, by shape", _table(sweep), note, "sweep", group)
 
 
-def heat_maps(groups: list[Group]) -> dict[Group, dict[str, list[HeatMap]]]:
+def heat_maps(groups: list[RunSet]) -> dict[RunSet, dict[str, list[HeatMap]]]:
     """Each variant's by the caption of their grid. All share one scale."""
     sweeps = {group: sweep for group in groups if (sweep := sweep_of(group))}
     points = [point for sweep in sweeps.values() for point in sweep.points.values()]

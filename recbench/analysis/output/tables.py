@@ -7,8 +7,8 @@ from typing import NamedTuple
 from recbench.analysis.causes.cost import Cost
 from recbench.analysis.comparison import INCONCLUSIVE, Judgement, Verdicts
 from recbench.analysis.explanation import Explanation
-from recbench.analysis.groups import Group
 from recbench.analysis.metrics import CHECKS
+from recbench.analysis.runsets import RunSet
 from recbench.analysis.statistics import CONFIDENCE, MOST_REPEATS
 
 ABSENT = "-"
@@ -38,11 +38,11 @@ class Section(NamedTuple):
     note: str
     kind: str = "benchmark"
     """Tells the report what to draw with it."""
-    group: Group | None = None
+    group: RunSet | None = None
     """If it is about one variant."""
 
 
-def verdict_table(verdicts: Verdicts, explanations: dict[Group, Explanation] | None = None) -> Table:
+def verdict_table(verdicts: Verdicts, explanations: dict[RunSet, Explanation] | None = None) -> Table:
     measure = "Step ms" if verdicts.metric.name == "step_ms" else verdicts.metric.name
     headers = ["Variant", "Baseline", "Runs", measure, "Change", f"{CONFIDENCE:.0%} interval", "Verdict"]
     rows = []
@@ -156,7 +156,7 @@ def largest_cause(explanation: Explanation) -> str:
     return f"{cost.cause}, {cost.ms_per_step:,.1f} ms" if cost.ms_per_step >= 0.05 else cost.cause
 
 
-def run_count(group: Group) -> str:
+def run_count(group: RunSet) -> str:
     states = Counter(
         "out of memory" if run.out_of_memory else _UNRANKED.get(run.status, "unfinished") for run, _ in group.unranked
     )

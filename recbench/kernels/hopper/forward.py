@@ -4,19 +4,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from recbench.kernels.hopper.queues import Queue, fetch, pass_over, queue_for, release, take
 from recbench.kernels.hopper.tiles import (
+    Queue,
     Rules,
     as_operand,
     end_of_history,
+    fetch,
     needs_mask,
+    pass_over,
     places_in,
+    queue_for,
     read_place,
+    release,
     store_rows,
+    take,
     zero_product,
 )
-from recbench.kernels.triton_activation import tanh
-from recbench.kernels.triton_mask import sees
+from recbench.kernels.triton_common import sees, tanh
 
 
 @gluon.jit(do_not_specialize=["context", "window", "group"])

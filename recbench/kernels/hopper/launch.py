@@ -11,7 +11,7 @@ from recbench.kernels import triton_attention as portable
 from recbench.kernels.hopper.forward import attend
 from recbench.kernels.hopper.key_gradients import key_gradients
 from recbench.kernels.hopper.query_gradients import query_gradients
-from recbench.kernels.mask import BEYOND_ANY_LENGTH, JaggedMask
+from recbench.kernels.jagged import BEYOND_ANY_LENGTH, JaggedMask
 from recbench.kernels.schedule import WIDEST_WITHOUT_WORKSPACE, BlockSizes, backward_plan, key_tiles, query_tiles
 
 _GROUP_KEYS = 64  # The rows of one product of four warps.

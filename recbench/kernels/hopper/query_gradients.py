@@ -5,8 +5,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
 from recbench.kernels.hopper.forward import streamed_blocks, visited_blocks
-from recbench.kernels.hopper.queues import Queue, fetch, pass_over, queue_for, release, take
-from recbench.kernels.hopper.tiles import read_place, store_rows, zero_product
+from recbench.kernels.hopper.tiles import (
+    Queue,
+    fetch,
+    pass_over,
+    queue_for,
+    read_place,
+    release,
+    store_rows,
+    take,
+    zero_product,
+)
 
 
 @gluon.jit(do_not_specialize=["first_tile"])

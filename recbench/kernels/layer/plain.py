@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from recbench.kernels.layer.ops import Exchange, LayerOps, LayerSettings, LayerWeights, Projection
-from recbench.kernels.layer.rebuilding import rebuilding
+from recbench.kernels.layer.ops import Exchange, LayerOps, LayerSettings, LayerWeights, Projection, rebuilding
 
 
 class PlainOps(LayerOps):

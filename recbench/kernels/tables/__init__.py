@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recbench.kernels.tables.ids import Assignment, Distinct
+from recbench.kernels.tables.arguments import Assignment, Distinct
 
 
 class TableKernels(NamedTuple):
@@ -43,18 +43,18 @@ def plain_kernels() -> TableKernels:
 
 @cache
 def triton_kernels() -> TableKernels:
-    from recbench.kernels.tables import triton_distinct, triton_lookup, triton_map, triton_transfer, triton_update
+    from recbench.kernels.tables import triton_ids, triton_rows
 
     return TableKernels(
         "triton",
-        triton_distinct.deduplicate,
-        triton_map.find,
-        triton_map.assign,
-        triton_transfer.initialize,
-        triton_transfer.exchange,
-        triton_lookup.gather,
-        triton_lookup.pool,
-        triton_update.update,
+        triton_ids.deduplicate,
+        triton_ids.find,
+        triton_ids.assign,
+        triton_rows.initialize,
+        triton_rows.exchange,
+        triton_rows.gather,
+        triton_rows.pool,
+        triton_rows.update,
     )
 
 

@@ -9,25 +9,36 @@ import torch
 from numba import njit
 from torch import Tensor
 
+from recbench.kernels.tables.arguments import (
+    SAMPLES,
+    Assignment,
+    Clock,
+    Distinct,
+    MapState,
+    Rescore,
+    Status,
+    TableOffsets,
+)
 from recbench.kernels.tables.hashing import MULTIPLIERS
-from recbench.kernels.tables.ids import SAMPLES, Assignment, Clock, Distinct, Lanes, MapState, Rescore, Status
 
 Array = np.ndarray
 Arrays = Any
 """A MapState or an Assignment, with NumPy views in place of its tensors."""
 
 
-def deduplicate(ids: Tensor, lanes: Lanes) -> Distinct:
+def deduplicate(ids: Tensor, lanes: TableOffsets) -> Distinct:
     distinct, sightings, inverse = map(torch.from_numpy, _deduplicate(ids.numpy(), lanes.bounds.long().numpy()))
     return Distinct(distinct, sightings, inverse)
 
 
-def find(state: MapState, keys: Tensor, wanted: Tensor, lanes: Lanes) -> Tensor:
+def find(state: MapState, keys: Tensor, wanted: Tensor, lanes: TableOffsets) -> Tensor:
     """Each wanted key's row, or -1. Changes nothing."""
     return torch.from_numpy(_find(_arrays(state), keys.numpy(), wanted.numpy(), lanes.bounds.long().numpy()))
 
 
-def assign(state: MapState, keys: Tensor, wanted: Tensor, lanes: Lanes, clock: Clock, rescore: Rescore) -> Assignment:
+def assign(
+    state: MapState, keys: Tensor, wanted: Tensor, lanes: TableOffsets, clock: Clock, rescore: Rescore
+) -> Assignment:
     """Gives each wanted key a row. The keys of a table must be distinct."""
     status, evicted = np.zeros(len(keys), np.int8), np.full(len(keys), -1)
     rest = map(torch.from_numpy, (status, evicted, np.zeros((len(lanes.sizes), 4), np.int32)))

@@ -4,14 +4,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recbench.kernels.tables.arguments import (
+    ADAM_BETAS,
+    Bags,
+    FirstValues,
+    Gradient,
+    Rows,
+    Status,
+    TableOffsets,
+    UpdateRule,
+)
 from recbench.kernels.tables.hashing import initial_rows
-from recbench.kernels.tables.ids import Lanes, Status
-from recbench.kernels.tables.rows import ADAM_BETAS, Bags, FirstValues, Gradient, Rows, UpdateRule
 
 _VALUES_WRITTEN_AT_ONCE = 2**22
 
 
-def initialize(target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: Lanes, first: FirstValues) -> None:
+def initialize(
+    target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: TableOffsets, first: FirstValues
+) -> None:
     """Rows whose status says that they are new get their ids' first values, and no optimizer history."""
     new = ((status >= Status.RENEWED) & (rows >= 0)).nonzero()[:, 0]
     columns = range(first.first_column, first.first_column + target.layout.dim)

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from recbench.kernels.tables import hashing
-from recbench.kernels.tables.ids import Lanes
+from recbench.kernels.tables.arguments import TableOffsets
 
 _FIRST_MULTIPLIER = tl.constexpr(hashing.MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(hashing.MULTIPLIERS[1])
 
 
-def grid_over(lanes: Lanes, block: int) -> tuple[int, int]:
+def grid_over(lanes: TableOffsets, block: int) -> tuple[int, int]:
     """A program for each block of each table's lanes."""
     return max(1, -(-max(lanes.sizes) // block)), len(lanes.sizes)
 

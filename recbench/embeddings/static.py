@@ -1,0 +1,131 @@
+"""The static tables that TorchRec holds: how it may shard them, access to their rows, and replicated ones.
+
+Only fused kernels in device memory are offered. Left to itself, the planner would move a table that does
+not fit to slow managed memory, or replicate a small one and train it with the dense optimizer.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embedding_types import EmbeddingComputeKernel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ModuleSharder, NoWait, ShardingType
+
+from recbench.embeddings.config import TableOptimizer, TableSpec
+from recbench.kernels.tables.arguments import Layout
+from recbench.kernels.tables.hashing import initial_rows, table_salt
+from recbench.kernels.tables.plain_rows import stepped
+
+_VALUES_WRITTEN_AT_ONCE = 2**24
+
+
+class _Fused:
+    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        return [EmbeddingComputeKernel.FUSED.value]
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        return [layout.value for layout in (ShardingType.TABLE_WISE, ShardingType.ROW_WISE, ShardingType.COLUMN_WISE)]
+
+
+class _SequenceSharder(_Fused, EmbeddingCollectionSharder):
+    pass
+
+
+class _BagSharder(_Fused, EmbeddingBagCollectionSharder):
+    pass
+
+
+def make_sharders() -> list[ModuleSharder]:
+    # fp16 rows round to nearest everywhere, so that runs repeat and placements agree.
+    return [kind(fused_params={"stochastic_rounding": False}) for kind in (_SequenceSharder, _BagSharder)]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A block of one static table. `weights` is a view of its holder's own."""
+
+    spec: TableSpec
+    seed: int
+    first_row: int
+    first_column: int
+    weights: Tensor
+
+    @torch.no_grad()
+    def fill(self) -> None:
+        """With the same function of the id that a dynamic table uses, whatever the sharding."""
+        salt, (rows, width) = table_salt(self.seed, self.spec.name), self.weights.shape
+        columns, chunk = range(self.first_column, self.first_column + width), max(1, _VALUES_WRITTEN_AT_ONCE // width)
+        for start in range(0, rows, chunk):
+            ids = torch.arange(start, min(start + chunk, rows), device=self.weights.device) + self.first_row
+            self.weights[start : start + chunk] = initial_rows(salt, ids, columns, self.spec.table.init_range)
+
+
+def fused_kernels(collection: nn.Module) -> Iterator[tuple[list[Any], Any]]:
+    """Each FBGEMM kernel of a sharded collection, after the configs of the tables that it holds."""
+    for lookup in collection._lookups:  # type: ignore[union-attr]
+        for group in lookup._emb_modules:
+            yield group.config.embedding_tables, group.emb_module
+
+
+def local_shards(collection: nn.Module, specs: dict[str, TableSpec], seed: int) -> Iterator[Shard]:
+    for tables, kernel in fused_kernels(collection):
+        for table, weights in zip(tables, kernel.split_embedding_weights(), strict=True):
+            first_row, first_column = table.local_metadata.shard_offsets
+            yield Shard(specs[table.name], seed, first_row, first_column, weights)
+
+
+class ReplicatedCollection(nn.Module):
+    """TorchRec's own would leave these tables to the dense optimizer, and cannot look sequences up on a CPU."""
+
+    def __init__(self, specs: list[TableSpec], pooled: bool, optimizer: TableOptimizer) -> None:
+        super().__init__()
+        self.specs, self._pooled, self._optimizer = specs, pooled, optimizer
+        self.weights = nn.ParameterList(torch.empty(spec.rows, spec.dim, device="meta") for spec in specs)
+
+    def initialize(self, seed: int) -> None:
+        self._states = []
+        for spec, weights in zip(self.specs, self.weights, strict=True):
+            Shard(spec, seed, 0, 0, weights).fill()
+            words = Layout(spec.dim, torch.float32, self._optimizer.name).state_words
+            self._states.append(weights.new_zeros(spec.rows, words))
+
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        found = {}
+        for spec, weights in zip(self.specs, self.weights, strict=True):
+            jagged = features[spec.name]
+            ids, offsets, factors = jagged.values(), jagged.offsets(), jagged.weights_or_none()
+            if self._pooled:
+                found[spec.name] = F.embedding_bag(
+                    ids,
+                    weights,
+                    offsets.to(ids.dtype),
+                    mode="sum",
+                    per_sample_weights=factors,
+                    include_last_offset=True,
+                )
+            else:
+                found[spec.name] = F.embedding(ids, weights)
+        return NoWait(found)
+
+    @torch.no_grad()
+    def step(self, number: int) -> None:
+        """After the backward pass. As in the other tables, only rows with a gradient move."""
+        for weights, state in zip(self.weights, self._states, strict=True):
+            if weights.grad is not None:
+                touched = weights.grad.any(dim=1, keepdim=True)
+                results = stepped(weights, state, weights.grad, self._optimizer.rule(number))
+                for old, new in zip((weights, state), results, strict=True):
+                    old.copy_(torch.where(touched, new, old))
+                weights.grad = None
+
+    def live_state(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for spec, weights, state in zip(self.specs, self.weights, self._states, strict=True):
+            tensors |= {f"{spec.name}.weight": weights.data, f"{spec.name}.optimizer": state}
+        return {name: tensor for name, tensor in tensors.items() if tensor.numel()}

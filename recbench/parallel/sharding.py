@@ -1,0 +1,215 @@
+"""Decides which rank holds which rows: we for the row stores, and TorchRec's planner for its own tables.
+
+It deep-copies each proposal that beats the best so far, which takes half a minute for 100 tables on 128 ranks.
+"""
+
+import logging
+import math
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
+from torchrec.distributed.planner.stats import Stats
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import PlannerError, Shard
+from torchrec.distributed.types import ShardingPlan
+
+from recbench.embeddings import Tables
+from recbench.embeddings.config import TableSpec
+from recbench.embeddings.placements import usable_host_bytes
+from recbench.embeddings.static import make_sharders
+from recbench.errors import UsageError
+from recbench.parallel.estimates import Estimator, PlannedShard, PlannedTable, Workload, describe_plan
+
+SHARE_KEPT_FOR_THE_MODEL = 0.15
+_MAX_ROWS_IN_A_STORE = 2**31 - 1
+_GIB = 2**30
+
+
+class QuickPartitioner(GreedyPerfPartitioner):
+    def partition(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return _Placed(super().partition(*args, **kwargs))
+
+
+class _Placed(list):
+    def __deepcopy__(self, _: object) -> list[Any]:
+        """Later proposals change only the shards' ranks."""
+        options = list(map(copy, self))
+        for option in options:
+            option.shards = [Shard(**vars(shard)) for shard in option.shards]
+        return options
+
+
+# TorchRec warns that a Topology should come from a factory, which looks the hardware up as we do here.
+logging.getLogger("torchrec.distributed.planner.types").addFilter(lambda record: "TopologyFactory" not in record.msg)
+
+
+class Plan(NamedTuple):
+    fused: ShardingPlan
+    owners: dict[str, range]
+    """The ranks of each stored collection."""
+    description: dict[str, Any]
+    tables: list[PlannedTable]
+
+
+class Memory(NamedTuple):
+    gpu: int | None
+    host: int
+    """Of a machine."""
+
+
+class _Machine(NamedTuple):
+    device: torch.device
+    ranks: int
+    local_ranks: int
+    hbm: int | None
+    host: int
+    """For each rank."""
+
+
+def plan_sharding(
+    module: nn.Module,
+    device: torch.device,
+    ranks: int,
+    local_ranks: int,
+    workload: Workload,
+    memory: Memory | None = None,
+) -> Plan:
+    """For a module that holds `Tables`, and by default for machines like this one. Nothing is allocated."""
+    (tables,) = (part for part in module.modules() if isinstance(part, Tables))
+    if memory is None:
+        hbm = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        memory = Memory(hbm, usable_host_bytes())
+    machine = _Machine(device, ranks, local_ranks, memory.gpu, memory.host // local_ranks)
+    owners = _choose_owners(tables, ranks)
+    estimator = Estimator(workload, tables.optimizer.name, tables.pooled, device, ranks)
+    ours = [
+        estimator.stored(name, spec, owners[name]) if name in owners else estimator.replicated(name, spec)
+        for name, specs in tables.members.items()
+        for spec in specs
+        if tables.holders[spec.name] != "fbgemm"
+    ]
+    left = _room_left(machine, ours, tables)
+    fused, theirs = _plan_fused(module, tables, left, workload)
+    planned = [*(estimator.itemized(table, tables.specs[table.name]) for table in theirs), *ours]
+    return Plan(fused, owners, describe_plan(planned, ranks), planned)
+
+
+def check_shared_gpu(tables: Tables) -> None:
+    if fused := [spec for spec in tables.specs.values() if tables.holders[spec.name] == "fbgemm"]:
+        raise UsageError(
+            f"TorchRec shards {fused[0].setting} only with a GPU for each rank, and ranks_per_gpu is set. "
+            "Choose from: sharding data_parallel, dynamic true, or placement host or cached."
+        )
+
+
+def _choose_owners(tables: Tables, ranks: int) -> dict[str, range]:
+    """Row-wise, unless the config says otherwise. Then the largest goes first, to the emptiest rank."""
+    owners, values = {}, [0] * ranks
+    stored = {name: tables.members[name] for name in tables.stored()}
+    for name, specs in sorted(stored.items(), key=lambda item: -item[1][0].rows * item[1][0].dim):
+        spec = specs[0]
+        owners[name] = range(ranks)
+        if spec.table.sharding in ("table_wise", "column_wise"):
+            rank = values.index(min(values))
+            owners[name], values[rank] = range(rank, rank + 1), values[rank] + spec.rows * spec.dim
+    return owners
+
+
+def _room_left(machine: _Machine, planned: list[PlannedTable], tables: Tables) -> _Machine:
+    shards = [(table, shard) for table in planned for shard in table.shards]
+    hbm, host = (
+        [sum(getattr(shard, memory) for _, shard in shards if shard.rank == rank) for rank in range(machine.ranks)]
+        for memory in ("hbm", "host")
+    )
+    by_machine = max(
+        sum(host[first : first + machine.local_ranks]) for first in range(0, len(host), machine.local_ranks)
+    )
+    if by_machine > (room := machine.host * machine.local_ranks * (1 - SHARE_KEPT_FOR_THE_MODEL)):
+        spec = tables.specs[max(shards, key=lambda pair: pair[1].host)[0].name]
+        raise UsageError(
+            f"The tables do not fit in host memory: they take {by_machine / _GIB:,.1f} GiB of the {room / _GIB:,.1f} "
+            f"that a machine can spare. Lower {spec.rows_setting} or its dim, set its dtype to fp16, or add machines."
+        )
+    if machine.hbm and max(hbm) > (room := machine.hbm * (1 - SHARE_KEPT_FOR_THE_MODEL)):
+        spec = tables.specs[max(shards, key=lambda pair: pair[1].hbm)[0].name]
+        raise UsageError(
+            f"The tables do not fit on the GPU: they take {max(hbm) / _GIB:,.1f} GiB of the {room / _GIB:,.1f} that "
+            f"it can spare. Lower {spec.rows_setting} or its cache, set its placement to cached, or add ranks."
+        )
+    for table, shard in shards:
+        specs = tables.members[table.collection]
+        if len(specs) * max(shard.shape[0], specs[0].waiting_rows // len(table.shards)) > _MAX_ROWS_IN_A_STORE:
+            raise UsageError(f"{specs[0].setting} has over 2^31 rows on one rank. Lower its rows, or add ranks.")
+    # The planner keeps its share of whatever it is given, so what is taken here is scaled to match.
+    scale = 1 / (1 - SHARE_KEPT_FOR_THE_MODEL)
+    return machine._replace(
+        hbm=machine.hbm and max(1, machine.hbm - math.ceil(max(hbm) * scale)),
+        host=max(1, machine.host - by_machine // machine.local_ranks),
+    )
+
+
+def _plan_fused(
+    module: nn.Module, tables: Tables, machine: _Machine, workload: Workload
+) -> tuple[ShardingPlan, list[PlannedTable]]:
+    device, ranks, local_ranks, hbm, host = machine
+    specs = [spec for spec in tables.specs.values() if tables.holders[spec.name] == "fbgemm"]
+    if not specs:
+        return ShardingPlan({}), []
+    chosen = _Chosen()
+    planner = EmbeddingShardingPlanner(
+        Topology(ranks, device.type, hbm_cap=hbm, ddr_cap=host, local_world_size=local_ranks),
+        workload.batch_size,
+        storage_reservation=FixedPercentageStorageReservation(SHARE_KEPT_FOR_THE_MODEL),
+        constraints={spec.name: _constraints(spec, ranks, workload.ids_per_sample) for spec in specs},
+        partitioner=QuickPartitioner(),
+        stats=[chosen],
+        debug=False,
+    )
+    try:
+        return planner.plan(module, make_sharders()), chosen.tables
+    except PlannerError as error:
+        gib = sum(spec.rows * spec.dim * spec.table.torch_dtype.itemsize for spec in specs) / _GIB
+        raise UsageError(
+            f"The tables do not fit: they take {gib:,.1f} GiB before optimizer state and buffers, and {ranks} "
+            f"{device.type} rank(s) have {(hbm or host) / _GIB:.1f} GiB each for them. In model.tables, lower the rows "
+            f"or dim, set a placement of cached, or make a table dynamic with fewer rows; or add ranks. "
+            f"(TorchRec: {error.error_type.value})"
+        ) from None
+
+
+def _constraints(spec: TableSpec, ranks: int, ids_per_sample: Mapping[str, float]) -> ParameterConstraints:
+    leaves_a_rank_empty = (ranks - 1) * math.ceil(spec.rows / ranks) >= spec.rows  # Which FBGEMM fails on.
+    if spec.table.sharding == "row_wise" and leaves_a_rank_empty:
+        raise UsageError(f"{spec.rows} rows are too few to split over {ranks} ranks. Change {spec.setting}.sharding.")
+    # On one rank, row-wise routing would sort the ids and wait for the device, all for nothing.
+    free_choice = ["table_wise"] if ranks == 1 or leaves_a_rank_empty else ["table_wise", "row_wise"]
+    return ParameterConstraints(
+        sharding_types=[spec.table.sharding] if spec.table.sharding else free_choice,
+        min_partition=spec.slices()[0].dim,
+        pooling_factors=[max(ids_per_sample.get(spec.name, 1.0), 0.01)],
+        is_weighted=spec.weighted,
+    )
+
+
+class _Chosen(Stats):
+    """The planner hands its estimates only to such a listener."""
+
+    def log(self, *, best_plan: list[Any], **_: Any) -> None:
+        self.tables = [
+            PlannedTable(
+                option.name,
+                option.path.rpartition(".")[2],
+                option.sharding_type,
+                option.compute_kernel,
+                [
+                    PlannedShard(each.rank, each.offset, each.size, each.storage.hbm, each.storage.ddr, each.perf.total)
+                    for each in option.shards
+                ],
+            )
+            for option in best_plan
+        ]

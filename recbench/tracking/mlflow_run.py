@@ -1,0 +1,149 @@
+"""Copies a spool into an MLflow run, in parts while it grows or all at once."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from mlflow.entities import Metric, Param, RunTag
+
+from recbench.records import FORMAT_VERSION, RunRecord
+from recbench.tracking.disk import explaining_full_disk
+from recbench.tracking.runs import STEPS_ARTIFACT
+from recbench.tracking.spool import Spool
+from recbench.tracking.store import MlflowStore
+from recbench.tracking.summary import SpooledSteps, series_points, to_frame, window_start, with_index_types
+
+_SPOOL_TAG = "recbench.spool"
+_MAX_KEY_LENGTH = 250
+_MAX_VALUE_LENGTH = 6000
+
+
+class RunWriter:
+    """Safe to repeat after a failure at any point.
+
+    The run is found again by a tag, and points keep their timestamps, so MLflow stores each once.
+    """
+
+    def __init__(self, store: MlflowStore, spool: Spool) -> None:
+        self._client, self._spool = store.client, spool
+        record = spool.read_record()
+        if record.logger_run_id:
+            self.run_id = record.logger_run_id
+            self._experiment_id = self._client.get_run(self.run_id).info.experiment_id
+        else:
+            self._experiment_id = store.experiment_id(record.experiment)
+            self.run_id = next(iter(self._own_runs()), None) or self._create_run(record)
+        store.preset_run_list(self._experiment_id)
+        self._spooled = SpooledSteps(spool, self._rows_of_earlier_fits(record))
+        self._next_step = self._spooled.first_step
+        self._metrics_sent = 0
+        self._described = False
+
+    def push(self) -> None:
+        """Send the windows of steps that are complete by now."""
+        steps = self._spooled.read_so_far()
+        if len(steps) and self._spooled.has_every_rank:
+            if not self._described:
+                self._describe()
+            self._send_series(steps, before=int(window_start(np.array(steps.index[-1] + 1))))
+
+    def finish(self) -> None:
+        """Send the rest of a spool that has been ended, end the run, and remove the spool."""
+        record, steps = self._spool.read_record(), self._spooled.read_to_end()
+        assert record.end_time is not None
+        summary = self._spooled.summarize(steps)
+        if len(steps):
+            last = int(steps.index[-1])
+            self._send_series(steps, before=last + 1)
+            self._log([_metric(key, value, record.end_time, last) for key, value in summary.items()])
+        self._warn_of_gaps(record)
+        self._describe()
+        self._send_rows()
+        if not record.logger_run_id:
+            for twin in set(self._own_runs()) - {self.run_id}:
+                self._client.delete_run(twin)
+        if not (record.logger_run_id and record.status == "FINISHED"):  # A logger ends its own run.
+            self._client.set_terminated(self.run_id, record.status, round(record.end_time * 1000))
+        self._spool.remove()
+
+    def _own_runs(self) -> list[str]:
+        """There are twins if a request to create it took effect only after it had been given up on."""
+        found = self._client.search_runs([self._experiment_id], f"tags.`{_SPOOL_TAG}` = '{self._mark()}'")
+        return [run.info.run_id for run in found]
+
+    def _create_run(self, record: RunRecord) -> str:
+        started, tags = round(record.start_time * 1000), {_SPOOL_TAG: self._mark()}
+        return self._client.create_run(self._experiment_id, started, tags, record.name).info.run_id
+
+    def _mark(self) -> str:
+        return re.sub(r"\W", "_", self._spool.path.name)
+
+    def _rows_of_earlier_fits(self, record: RunRecord) -> pd.DataFrame:
+        """A logger's run can span several calls of `fit`. Each one's steps follow the last's."""
+        artifacts = self._client.list_artifacts(self.run_id) if record.logger_run_id else []
+        if not any(artifact.path == STEPS_ARTIFACT for artifact in artifacts):
+            return to_frame([])
+        with tempfile.TemporaryDirectory() as folder:
+            rows = pd.read_parquet(self._client.download_artifacts(self.run_id, STEPS_ARTIFACT, folder))
+        return with_index_types(rows[rows["end_time"] < record.start_time])
+
+    def _warn_of_gaps(self, record: RunRecord) -> None:
+        warnings = []
+        if 0 < self._spooled.ranks < record.ranks:
+            warnings.append(f"Only {self._spooled.ranks} of {record.ranks} ranks left rows.")
+        for rank in self._spooled.damaged_ranks:
+            kept = Path(shutil.copy(self._spool.steps_file(rank), self._spool.artifacts))
+            warnings.append(f"The rows of rank {rank} end where their file, the artifact {kept.name}, is damaged.")
+        if warnings:
+            self._client.set_tag(self.run_id, "recbench.warning", " ".join(warnings))
+
+    def _send_rows(self) -> None:
+        table = pa.Table.from_pandas(self._spooled.rows.sort_values(["step", "rank"]), preserve_index=False)
+        table = table.replace_schema_metadata({"recbench.format_version": str(FORMAT_VERSION)})
+        # Not in the spool, whose disk may be full.
+        with explaining_full_disk(STEPS_ARTIFACT), tempfile.TemporaryDirectory(prefix="recbench-") as folder:
+            pq.write_table(table, path := Path(folder, STEPS_ARTIFACT))
+            self._client.log_artifact(self.run_id, str(path))
+
+    def _describe(self) -> None:
+        record = self._spool.read_record()
+        stored = self._client.get_run(self.run_id).data.params
+        wanted = dict(_fit(key, value) for key, value in record.params.items())
+        params = [Param(key, value) for key, value in wanted.items() if key not in stored]
+        # A param cannot change, but a later fit into a logger's run may have another value.
+        changed = {f"changed.{key}": value for key, value in wanted.items() if stored.get(key, value) != value}
+        tags = [RunTag(*_fit(key, value)) for key, value in (record.tags | self._spool.tags() | changed).items()]
+        self._client.log_batch(self.run_id, params=params, tags=tags)
+        self._client.log_artifacts(self.run_id, str(self._spool.artifacts))
+        self._described = True
+
+    def _send_series(self, steps: pd.DataFrame, before: int) -> None:
+        points = [_metric(*point) for point in series_points(steps.loc[self._next_step : before - 1])]
+        entries = self._spool.read_metrics()
+        for entry in entries[self._metrics_sent :]:
+            points += [_metric(key, value, entry["time"], entry["step"]) for key, value in entry["metrics"].items()]
+        self._log(points)
+        self._next_step, self._metrics_sent = max(before, self._next_step), len(entries)
+
+    def _log(self, metrics: list[Metric]) -> None:
+        self._client.log_batch(self.run_id, metrics=metrics)
+
+
+def _metric(key: str, value: float, seconds: float, step: int) -> Metric:
+    return Metric(_valid_key(key), value, round(seconds * 1000), step)
+
+
+def _fit(key: str, value: Any) -> tuple[str, str]:
+    return _valid_key(key), str(value)[:_MAX_VALUE_LENGTH]
+
+
+def _valid_key(key: str) -> str:
+    """MLflow rejects a whole batch for one bad key. It also refuses keys that read as relative paths."""
+    parts = [part if part.strip(".") else "_" for part in re.sub(r"[^\w .:/-]", "_", key).split("/")]
+    return "/".join(parts)[:_MAX_KEY_LENGTH]
