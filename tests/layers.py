@@ -4,8 +4,7 @@ import torch
 from test_attention import KERNEL_DEVICE
 
 from recbench.kernels import Attention
-from recbench.models.hstu import HSTUConfig
-from recbench.models.hstu_layer import HSTULayer
+from recbench.models.hstu import HSTUConfig, HSTULayer
 
 
 class Mixing(Attention):

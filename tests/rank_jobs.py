@@ -114,7 +114,7 @@ def held_values(tables):
             ids = (
                 store.directory.id_map.entries(table).keys
                 if dynamic
-                else store.share.static_ids(torch.arange(len(weights)))
+                else store.ownership.static_ids(torch.arange(len(weights)))
             )
             blocks.append((spec, ids, spec.columns.start, weights[: len(ids)]))
     values = {name: {} for name in tables.specs}

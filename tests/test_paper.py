@@ -14,8 +14,7 @@ from recbench.data import Feature, SequenceBatch, SequenceSchema, keyed_ids
 from recbench.errors import UsageError
 from recbench.kernels import BucketedAttention, FusedOps, PlainOps
 from recbench.models.hstu import HSTU, HSTUConfig
-from recbench.models.hstu_tasks import RetrievalModel
-from recbench.models.negatives import LARGEST_POOL, with_pool
+from recbench.models.hstu_tasks import LARGEST_POOL, RetrievalModel, with_pool
 from recbench.parallel.config import TensorParallel
 from recbench.parallel.dense import Parallelism
 

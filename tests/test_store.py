@@ -303,10 +303,12 @@ def test_a_full_table_loads_whole_on_other_ranks(before, after, dynamic, tmp_pat
             store.placement.flush()
             records = store.placement.home.records[:, :9].tolist()
             if not dynamic:
-                ids = store.share.static_ids(torch.arange(len(records))).tolist()
+                ids = store.ownership.static_ids(torch.arange(len(records))).tolist()
                 found |= {id_: record for id_, record in zip(ids, records, strict=True) if id_ < 101}
                 continue
-            assert (store.share.owner_of(store.directory.id_map.entries(0).keys, True) == store.share.rank).all()
+            assert (
+                store.ownership.owner_of(store.directory.id_map.entries(0).keys, True) == store.ownership.rank
+            ).all()
             columns = [column.tolist() for column in store.directory.id_map.entries(0)]
             found |= {id_: rest for id_, *rest in zip(*columns, records, strict=False)}
             waiting = store.directory.waiting
@@ -320,7 +322,7 @@ def test_a_full_table_loads_whole_on_other_ranks(before, after, dynamic, tmp_pat
     )
     batches = torch.randint(300 if dynamic else 101, (40, 40), generator=torch.Generator().manual_seed(0))
     for store in old:
-        train(store, *(ids[store.share.owner_of(ids, dynamic) == store.share.rank] for ids in batches))
+        train(store, *(ids[store.ownership.owner_of(ids, dynamic) == store.ownership.rank] for ids in batches))
         snapshots.save(store, tmp_path, "id")
     for store in new:
         snapshots.load(store, tmp_path, "id", snapshots.describe(old[0]))

@@ -34,7 +34,7 @@ _ROWS_COPIED_AT_ONCE = 2**16
 
 def describe(store: RowStore) -> dict[str, Saved]:
     """For each table, what `load` needs to know beside its files. It is the same on every rank."""
-    owners = [store.share.owners.start, store.share.owners.stop]
+    owners = [store.ownership.owners.start, store.ownership.owners.stop]
     return {
         _key(spec): {"step": store.step, "owners": owners, "rows": spec.rows, "form": _form(store)}
         for spec in store.specs
@@ -45,7 +45,7 @@ def save(store: RowStore, folder: Path, save_id: str) -> None:
     store.synchronize()
     store.placement.flush()
     store.synchronize()
-    if store.share.rank not in store.share.owners:
+    if store.ownership.rank not in store.ownership.owners:
         return
     directory, placement, capacity = store.directory, store.placement, store.directory.capacity
     folder.mkdir(parents=True, exist_ok=True)
@@ -62,7 +62,7 @@ def save(store: RowStore, folder: Path, save_id: str) -> None:
         counts = store.ahead.counts if store.ahead else store.restored_counts
         pending = [(list(names), values.tolist()) for names, values in counts] if counts and not table else None
         records = _alone(placement.home.records[used])
-        path = _file(folder, spec, store.share.rank)
+        path = _file(folder, spec, store.ownership.rank)
         torch.save({**saved, "records": records, "counts": pending, "origin": f"{save_id}/{path.name}"}, path)
 
 
@@ -93,12 +93,12 @@ class _Source:
     def __init__(self, store: RowStore, spec: TableSpec, folder: Path, save_id: str, described: Saved) -> None:
         if described["form"] != _form(store):
             raise UsageError(f"Table {spec.name!r} was saved as {described['form']}, not {_form(store)}.")
-        self.spec, self.step, self._share = spec, described["step"], store.share
+        self.spec, self.step, self._share = spec, described["step"], store.ownership
         self.shrunk = spec.rows < described["rows"]
         if not spec.table.dynamic and spec.rows != described["rows"]:
             raise UsageError(f"Table {spec.name!r} was saved with {described['rows']:,} rows, not {spec.rows:,}.")
-        owners, rank = range(*described["owners"]), store.share.rank
-        self.same_share = owners == store.share.owners and rank in owners
+        owners, rank = range(*described["owners"]), store.ownership.rank
+        self.same_share = owners == store.ownership.owners and rank in owners
         self._savers = [RowOwnership(owners, saver) for saver in ([rank] if self.same_share else owners)]
         self.files = [_read(_file(folder, spec, saver.rank), save_id) for saver in self._savers]
 

@@ -98,7 +98,7 @@ class RowStore:
         share: RowOwnership = RowOwnership(),
         kernels: TableKernels | None = None,
     ) -> None:
-        self.specs, self.share, self.device = specs, share, device
+        self.specs, self.ownership, self.device = specs, share, device
         self.kernels = kernels or kernels_for(device)
         self.spec = spec = specs[0]
         self.layout = Layout(spec.dim, spec.table.torch_dtype, optimizer.name)
@@ -182,7 +182,7 @@ class RowStore:
         self.placement: OnDevice
         if table.placement == "cached":
             setting = f"{self.spec.setting}.{'cache_rows' if table.cache_rows else 'cache_share'}"
-            names, slots = [spec.name for spec in self.specs], self.share.of(self.spec.cache_rows)
+            names, slots = [spec.name for spec in self.specs], self.ownership.of(self.spec.cache_rows)
             self.placement = Cached(*common, IdMap(names, slots, Recency(), self.device, self.kernels, setting))
         else:
             self.placement = (OnHost if table.placement == "host" else OnDevice)(*common)
@@ -207,7 +207,7 @@ class RowStore:
         report(**{self._prefix + "bytes_looked_up": ids * self.spec.dim * self.spec.table.torch_dtype.itemsize})
         for names, values in counts:
             report_each([self._prefix + name for name in names], values)
-        if self.spec.table.dynamic and self.share.rank in self.share.owners:
+        if self.spec.table.dynamic and self.ownership.rank in self.ownership.owners:
             report(**{self._prefix + "capacity": len(self.specs) * self.directory.capacity})
 
     def _fill(self) -> None:
@@ -215,12 +215,12 @@ class RowStore:
         capacity = self.directory.capacity
         if isinstance(self.directory, DynamicDirectory):
             known = torch.arange(self.spec.table.prefill, device=self.device)
-            known = known[self.share.owner_of(known, dynamic=True) == self.share.rank][:capacity]
+            known = known[self.ownership.owner_of(known, dynamic=True) == self.ownership.rank][:capacity]
             self.directory.prefill(known)
         count = len(known) if self.spec.table.dynamic else capacity
         for start in range(0, count, _ROWS_FILLED_AT_ONCE):
             rows = torch.arange(start, min(start + _ROWS_FILLED_AT_ONCE, count), device=self.device)
-            ids = known[rows] if self.spec.table.dynamic else self.share.static_ids(rows)
+            ids = known[rows] if self.spec.table.dynamic else self.ownership.static_ids(rows)
             status = torch.full_like(rows, Status.ADDED, dtype=torch.int8)
             for table in range(len(self.specs)):
                 sizes = [len(rows) * (other == table) for other in range(len(self.specs))]

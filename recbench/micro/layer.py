@@ -10,8 +10,7 @@ from recbench.kernels import Attention, LayerOps, default_ops
 from recbench.micro.base import Metrics
 from recbench.micro.passes import Passes
 from recbench.micro.sweep import DTYPE, Shape, Sweep
-from recbench.models.hstu import HSTUConfig, hstu_flops
-from recbench.models.hstu_layer import HSTULayer, Recompute
+from recbench.models.hstu import HSTUConfig, HSTULayer, Recompute, hstu_flops
 
 
 class LayerSweep(Sweep):

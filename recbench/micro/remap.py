@@ -30,9 +30,9 @@ def ours(capacity: int) -> Remap:
     id_map, steps = IdMap(["ids"], capacity, Recency(), _CPU, plain_kernels(), "--capacity"), iter(range(1, 2**31))
 
     def remap(ids: Tensor) -> Tensor:
-        lanes = TableOffsets([len(ids)], torch.tensor([0, len(ids)]))
-        distinct = plain_kernels().deduplicate(ids, lanes)
-        rows = id_map.assign(distinct.ids, distinct.sightings, lanes, next(steps), in_flight=1).rows
+        offsets = TableOffsets([len(ids)], torch.tensor([0, len(ids)]))
+        distinct = plain_kernels().deduplicate(ids, offsets)
+        rows = id_map.assign(distinct.ids, distinct.sightings, offsets, next(steps), in_flight=1).rows
         id_map.check()
         return rows.index_select(0, distinct.inverse)
 

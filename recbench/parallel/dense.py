@@ -21,8 +21,7 @@ from recbench.errors import UsageError
 from recbench.kernels import JaggedMask
 from recbench.kernels.devices import to_device
 from recbench.kernels.layer import Exchange
-from recbench.models.hstu import HSTU
-from recbench.models.hstu_layer import HSTULayer, HSTULayers
+from recbench.models.hstu import HSTU, HSTULayer, HSTULayers
 from recbench.parallel.config import ContextParallel, TensorParallel, divisors
 from recbench.parallel.mesh import Mesh, Pending, RankGroup, exchanged
 from recbench.parallel.ring import RingAttention

@@ -16,8 +16,7 @@ from recbench.data import Batch
 from recbench.embeddings import Tables
 from recbench.errors import UsageError
 from recbench.kernels import FusedOps, TritonAttention
-from recbench.models.hstu_bias import RelativeAttention
-from recbench.models.hstu_layer import HSTULayer
+from recbench.models.hstu import HSTULayer, RelativeAttention
 from recbench.parallel.dense import Parallelism
 from recbench.parallel.ring import RingAttention
 from recbench.planning.fake_ops import FakeMesh, FusedAttention, FusedDropout, MetaRing, UnlaunchedOps

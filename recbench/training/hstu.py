@@ -12,10 +12,8 @@ from recbench.data.schema import ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
 from recbench.kernels.devices import load_product_kernels
-from recbench.models.hstu import HSTU, HSTUConfig
-from recbench.models.hstu_layer import HSTULayer, Recompute
-from recbench.models.hstu_tasks import RankingModel, RetrievalModel
-from recbench.models.negatives import with_pool
+from recbench.models.hstu import HSTU, HSTUConfig, HSTULayer, Recompute
+from recbench.models.hstu_tasks import RankingModel, RetrievalModel, with_pool
 from recbench.training import quality
 from recbench.training.module import RecModule
 
