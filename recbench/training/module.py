@@ -24,7 +24,7 @@ from recbench.parallel.balancer import Balancer
 from recbench.parallel.sharded import Recommender, ShardedRecommender
 from recbench.records import report
 from recbench.training import quality
-from recbench.training.checkpoint import gather_random_states, reopen_cut_epoch, restore_random_state
+from recbench.training.checkpoint import RandomState, gather_random_states, reopen_cut_epoch, restore_random_state
 from recbench.training.checks import check_balancing, check_trainer
 from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
 from recbench.training.quality import Selection
