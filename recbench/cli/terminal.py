@@ -1,11 +1,14 @@
-"""Printing in which users' text stays text."""
+"""Printing in which users' text stays text, and the one way to print a table."""
 
 import re
+from collections.abc import Container, Iterable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+_COLUMN_GAP = 2
 
 log = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -25,3 +28,29 @@ def text(words: str, style: str = "") -> Text:
 
 def plain_table() -> Table:
     return Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
+
+
+def print_table(
+    title: str | None,
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str | Text]],
+    numeric: Container[int] = (),
+    max_cell_width: int | None = None,
+) -> None:
+    """To stdout, with an empty line after it. The `numeric` columns are set to the right. A header may have lines."""
+    table = plain_table()
+    for at, header in enumerate(headers):
+        lines = Text("\n").join(map(text, header.split("\n")))
+        table.add_column(lines, justify="right" if at in numeric else "left", overflow="fold", max_width=max_cell_width)
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
+    console = results()
+    if title:
+        console.print(text(title, "bold"))
+    console.print(table, "")
+
+
+def table_width(columns: Iterable[Sequence[str]]) -> int:
+    """What `print_table` takes, unfolded, for columns that are each a header and its cells."""
+    widths = [max(text(line).cell_len for line in (*header.split("\n"), *cells)) for header, *cells in columns]
+    return sum(widths) + _COLUMN_GAP * (len(widths) - 1)

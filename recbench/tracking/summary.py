@@ -7,20 +7,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from recbench.records import EVENT_COLUMNS, INDEX_COLUMNS, StepRow
+from recbench import columns
+from recbench.columns import INDEX_COLUMNS, QUANTILES
+from recbench.records import StepRow
 from recbench.tracking.disk import write_whole
 from recbench.tracking.spool import Spool, StepReader
 
 STEPS_LOGGED_SINGLY = 2000
 _WINDOWS_PER_DOUBLING = 250
-_IMBALANCES = ("imbalance_before", "imbalance_after")
+_LOGGED_STATISTICS = ("mean", "p50", "p90", "max")
 _MEASURED = {"gpu_alloc_gib": "measured_gpu_alloc_gib", "rss_gib": "measured_rss_gib"}
 
 
 def to_frame(rows: list[StepRow]) -> pd.DataFrame:
-    columns = dict.fromkeys([*INDEX_COLUMNS, *(column for row in rows for column in row)])
-    frame = pd.DataFrame(rows, columns=list(columns), dtype=float)
-    return with_index_types(frame)
+    names = dict.fromkeys([*INDEX_COLUMNS, *(column for row in rows for column in row)])
+    return with_index_types(pd.DataFrame(rows, columns=list(names), dtype=float))
 
 
 def with_index_types(rows: pd.DataFrame) -> pd.DataFrame:
@@ -31,39 +32,47 @@ def with_index_types(rows: pd.DataFrame) -> pd.DataFrame:
 
 def timed(rows: pd.DataFrame) -> pd.DataFrame:
     """Those that summaries and verdicts use."""
-    return rows[~(rows["warmup"] | rows["traced"])]
+    return rows[_is_timed(rows)]
 
 
 def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
-    """A row for each step that every rank finished: the worst time, memory and rate, the mean loss, the summed rest."""
+    """One record for each step that every rank finished, with each column reduced as `columns.py` says."""
     if rows["rank"].nunique() == 1:  # A tenth of the time.
         alone = dict(rows.drop(columns="rank").set_index("step").sort_index().items())
         return pd.DataFrame(alone | _table_rates(alone))
     by_step = rows.groupby("step")
     combined = {}
     for column in rows.columns.drop(["rank", "step"]):
-        if column == "loss":
-            combined[column] = _mean_keeping_nan(rows[column], rows["step"])
-        elif column.endswith(("_ms", "_gib")) or column in (*EVENT_COLUMNS, *INDEX_COLUMNS, *_IMBALANCES):
-            combined[column] = by_step[column].max()
-        elif column.endswith(("bw_gb_per_s", "hidden_share")):
-            combined[column] = by_step[column].min()
-        else:
-            combined[column] = by_step[column].sum(min_count=1)
+        match columns.reduction(column):
+            case "mean":
+                combined[column] = _mean_keeping_nan(rows[column], rows["step"])
+            case "sum":
+                combined[column] = by_step[column].sum(min_count=1)
+            case extreme:
+                combined[column] = by_step[column].agg(extreme)
     return pd.DataFrame(combined | _table_rates(combined))[by_step.size() == rows["rank"].nunique()]
 
 
-def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dict[str, float]:
-    """Statistics of the steps after warm-up. Traced steps give only `gpu_busy_ms`."""
-    every, steps = steps, timed(steps)
-    summary: dict[str, float] = {}
-    for column in _measured(steps):
-        values = (every if column == "gpu_busy_ms" else steps)[column].dropna()
-        if len(values) and column != "loss":
-            p50, p90 = values.quantile([0.5, 0.9])
-            statistics = {"mean": values.mean(), "p50": p50, "p90": p90, "max": values.max()}
-            summary |= {f"{column}.{name}": value for name, value in statistics.items()}
+def statistic_of(steps: pd.DataFrame, column: str, statistic: str) -> float | None:
+    """Over the steps after warm-up. What MLflow shows and what `compare` judges both come from here."""
+    values = steps[column]
+    if not columns.column(column).traced_only:
+        values = values[_is_timed(steps)]
+    if (values := values.dropna().astype(float)).empty:
+        return None
+    return float(values.mean() if statistic == "mean" else values.quantile(QUANTILES[statistic]))
 
+
+def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dict[str, float]:
+    """The metrics that are logged for a run: each column's statistics, and its throughput."""
+    summary = {
+        f"{column}.{statistic}": value
+        for column in _measured(steps)
+        for statistic in _LOGGED_STATISTICS
+        if column != "loss" and (value := statistic_of(steps, column, statistic)) is not None
+    }
+
+    steps = timed(steps)
     rates = {
         "samples": ("samples_per_s", 1),
         "tokens": ("tokens_per_s", 1),
@@ -110,6 +119,10 @@ def _table_rates(counts: dict[str, pd.Series]) -> dict[str, pd.Series]:
             misses.append(counts[f"{table}/cache_misses"])
             rates[f"{table}/hit_rate"] = hits[-1] / (hits[-1] + misses[-1])
     return rates | ({"cache_hit_rate": sum(hits) / sum(hits + misses)} if hits else {})
+
+
+def _is_timed(rows: pd.DataFrame) -> pd.Series:
+    return ~(rows["warmup"] | rows["traced"])
 
 
 def _measured(steps: pd.DataFrame) -> list[str]:
