@@ -49,13 +49,14 @@ def built(name, variant, size):
 
 def test_flops_are_those_of_nvidias_published_rates():
     forward, both = built("attention", "default", "full").model.flops(REFERENCE)
-    assert (forward / 1.77e9, (both - forward) / 7.63e9) == pytest.approx((622, 360), rel=0.002)
+    assert forward / 1.77e9 == pytest.approx(622, rel=0.002)
+    assert (both - forward) / 7.63e9 == pytest.approx(360, rel=0.002)
     forward, both = built("hstu-layer", "plain", "full").model.flops(REFERENCE)
     assert forward == pytest.approx(32 * (2 * 1024 * 4096**2 + 10 * 4096 * 1024**2), rel=0.001)
     assert 8 * both == pytest.approx(63.89e12, rel=0.003)  # The reference model's step, at 4,099 tokens.
 
 
-def test_the_yardstick_attends_causally_within_each_sequence(device):
+def test_the_baseline_attends_causally_within_each_sequence(device):
     shape = Shape(2, 64, 3, 32)
     q, k, v = torch.randn(3, 128, 3, 32, device=device, dtype=torch.bfloat16)
     token = torch.arange(128, device=device)
@@ -82,8 +83,11 @@ def test_a_shape_that_runs_out_of_memory_is_kept_and_the_sweep_goes_on(device, e
     sweep = as_json(capsys, "compare", "study")["sweeps"]["mine"]
     assert sweep["yardstick"] == {"cpu": "torch SDPA", "cuda": "cuDNN"}[device]
     lost, fine, zipf = (sweep["points"][name] for name in ("b2-t32-h1-d64", "b2-t64-h1-d64", "b8-t24-h1-d32-z1.2"))
-    assert (lost["problem"], lost["ms"], len(lost["yardstick_ms"])) == ("out of memory", {}, 3)
-    assert (len(zipf["tflops"]), zipf["time_over_yardstick"]) == (3, {})
+    assert lost["problem"] == "out of memory"
+    assert lost["ms"] == {}
+    assert lost["yardstick_ms"].keys() == {"forward", "backward", "both"}
+    assert zipf["tflops"].keys() == {"forward", "backward", "both"}
+    assert zipf["time_over_yardstick"] == {}
     ours, theirs = (rows[f"b2-t64-h1-d64/{whose}backward_ms"].mean() for whose in ("", "yardstick_"))
     assert fine["time_over_yardstick"]["backward"] == pytest.approx(ours / theirs)
     assert fine["tflops"]["backward"] == pytest.approx(2.5 * 2 * 2 * 64 * 64**2 / ours / 1e9)
@@ -108,7 +112,8 @@ def test_recompute_keeps_less_of_a_layer(device):
             recompute=recompute, grids={"one": ShapeGrid([64], [32], [2], [32])}, iterations=1, least_ms=0
         )
         rows, _ = measure(sweep, device)
-        assert (rows["b64-t32-h2-d32/yardstick_both_ms"] > 0).all()
+        baseline_columns = {name.partition("/yardstick_")[2] for name in rows.filter(like="yardstick").dropna(axis=1)}
+        assert baseline_columns == {"forward_ms", "backward_ms", "both_ms"}
         return rows["b64-t32-h2-d32/activation_gib"].iloc[-1] * 2**30 / (64 * 32 * 64 * 2)
 
     none, selective, layer = map(kept, ["none", "selective", "layer"])
@@ -160,7 +165,8 @@ def test_embedding_bound_counts_the_bytes_looked_up():
 def test_rows_per_rank_grow_with_the_ranks():
     schema, table = Schema((Feature("item", 2**62),)), Table(8, dynamic=True, rows_per_rank=3_125_000)
     (spec,) = resolve_tables({"item": table}, schema, 16)
-    assert (spec.rows, spec.rows_setting) == (50_000_000, "model.tables.item.rows_per_rank")
+    assert spec.rows == 50_000_000
+    assert spec.rows_setting == "model.tables.item.rows_per_rank"
     with pytest.raises(UsageError, match="both rows and rows_per_rank"):
         Table(8, 10, dynamic=True, rows_per_rank=10)
     with pytest.raises(UsageError, match="rows_per_rank is for dynamic tables"):

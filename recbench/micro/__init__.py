@@ -1,1 +1,4 @@
-"""Benchmarks of single parts. An experiment names a class here, and a file with a `main` runs with `python -m`."""
+"""Benchmarks of single parts.
+
+An experiment names a subclass of `base.Benchmark`, and a file with a `main` runs with `python -m`. Both use `timer`.
+"""

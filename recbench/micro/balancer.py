@@ -1,13 +1,13 @@
 """The imbalance that the balancer leaves on the reference Zipf workload, and how long it takes to solve."""
 
 import argparse
-import time
 from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
 
 from recbench.data import Distribution
+from recbench.micro.timer import Timer
 from recbench.models.hstu import HSTUConfig, hstu_flops
 from recbench.parallel.balancer import imbalance, partition
 
@@ -26,9 +26,9 @@ def trials(ranks: int, batch_size: int, steps: int) -> list[Trial]:
     rng, sources, found = np.random.default_rng(0), np.arange(ranks).repeat(batch_size), []
     for _ in range(steps):
         costs = hstu_flops(_MODEL, _CONTEXT, 2 * _ITEMS.sample(rng, len(sources)), np.zeros(len(sources)))
-        started = time.perf_counter()
+        timer = Timer()
         targets = partition(costs, ranks)
-        elapsed = (time.perf_counter() - started) * 1000
+        elapsed = timer.elapsed_ms()
         found.append(Trial(imbalance(costs, sources, ranks, 1), imbalance(costs, targets, ranks, 1), elapsed))
     return found
 

@@ -1,16 +1,15 @@
-"""What the benchmarks that sweep within a run share, on one rank or several."""
+"""The base class of the benchmarks of parts, and the data of those that make their own inputs."""
 
-import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 from lightning.pytorch import LightningModule
 
 from recbench.data import Batch, RecData, Schema, Split
 from recbench.errors import UsageError, require_at_least
+from recbench.micro.timer import synchronize, time_ms
 from recbench.records import report, restart_step
 from recbench.training.strategy import RankStrategy
 
@@ -39,66 +38,61 @@ class Steps(RecData):
 
 
 class Benchmark(LightningModule, ABC):
-    """A step is `measure` alone. The clocks start after `prepare`."""
+    """Each step calls `prepare`, which does not count in the step's time, and then `measure`."""
+
+    data_class: ClassVar[type[RecData]] = Steps
+    distributed: ClassVar[bool] = False
+    """Whether it times the ranks of a process group, or one device."""
 
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False
 
-    @abstractmethod
-    def prepare(self, step: int) -> Metrics:
-        """Checks the results, and takes any times that are not to count as the step's."""
+    def prepare(self, step: int) -> Metrics | None:
+        """Checks the results, and takes any separate times. If it returns None, the step is not started again."""
+        return None
 
     @abstractmethod
     def measure(self, prepared: Metrics) -> Metrics: ...
 
-    @abstractmethod
     def workload(self) -> dict[str, Any]:
-        """Variants are set against each other only if this is the same."""
+        """The work, as far as the data does not describe it. Only variants with the same are set against each other."""
+        return {}
 
     def setup(self, stage: str) -> None:
-        if stage != "fit" or not isinstance(getattr(self.trainer, "datamodule", None), Steps):
-            raise UsageError(f"{type(self).__name__} only fits, with the data recbench.micro.ranks.Steps.")
+        name, data, ranks = type(self).__name__, self.data_class, self.trainer.world_size
+        if self.distributed and not isinstance(self.trainer.strategy, RankStrategy):
+            raise UsageError(
+                f"{name} needs a process group. Set trainer.strategy to recbench.training.strategy.RankStrategy."
+            )
+        if stage != "fit" or not isinstance(getattr(self.trainer, "datamodule", None), data):
+            raise UsageError(f"{name} only fits, with the data {data.__module__}.{data.__name__}.")
+        if not self.distributed and ranks > 1:
+            raise UsageError(f"{name} times one device. Set trainer.devices to 1.")
+        if self.distributed and ranks == 1:
+            warnings.warn("One rank has no other to send to. Use more GPUs, or --size small.", stacklevel=1)
 
     def configure_optimizers(self) -> None:
         pass
 
     def run_artifacts(self) -> dict[str, Any]:
-        return {"benchmark": {"workload": self.workload()}}
+        return {"benchmark": {"workload": workload}} if (workload := self.workload()) else {}
 
-    def training_step(self, _: Batch, batch_idx: int) -> None:
+    def training_step(self, _: Any, batch_idx: int) -> None:
         prepared = self.prepare(batch_idx)
-        self.barrier()
-        restart_step()
-        report(**prepared | self.measure(prepared))
+        if prepared is None:
+            report(**self.measure({}))
+        else:
+            self.barrier()
+            restart_step()
+            report(**prepared | self.measure(prepared))
 
     def barrier(self) -> None:
-        self.now()
+        """Waits for this rank's device, and then for the other ranks."""
+        synchronize(self.device)
         self.trainer.strategy.barrier()
 
-    def now(self) -> float:
-        """In milliseconds, once the device has done all that it was given."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter() * 1000
-
-
-class RankBenchmark(Benchmark):
-    """Its clocks start on all ranks together."""
-
-    def setup(self, stage: str) -> None:
-        if not isinstance(self.trainer.strategy, RankStrategy):
-            raise UsageError(
-                f"{type(self).__name__} needs a process group. "
-                "Set trainer.strategy to recbench.parallel.launch.RankStrategy."
-            )
-        super().setup(stage)
-        if self.trainer.world_size == 1:
-            warnings.warn("One rank has no other to send to. Use more GPUs, or --size small.", stacklevel=1)
-
     def mean_ms(self, action: Callable[[], object], iterations: int) -> float:
+        """Of calls in a row, which all ranks start together."""
         self.barrier()
-        started = self.now()
-        for _ in range(iterations):
-            action()
-        return (self.now() - started) / iterations
+        return time_ms(action, iterations, self.device)

@@ -1,4 +1,7 @@
-"""Times collectives over sizes, and how much of an all-to-all hides behind compute. Every result is checked."""
+"""Times collectives over sizes, and how much of an all-to-all hides behind compute.
+
+Every result is checked: each collective has a payload whose right result every rank can work out for itself.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,7 +14,7 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed.dist_data import KJTAllToAll, PooledEmbeddingsAllToAll
 
 from recbench.errors import UsageError, require_at_least
-from recbench.micro.base import Metrics, RankBenchmark
+from recbench.micro.base import Benchmark, Metrics
 from recbench.parallel.mesh import ALL_GATHER, REDUCE_SCATTER
 
 CollectiveName = Literal[
@@ -25,141 +28,9 @@ _LONGEST_BAG = 15
 _POOLED_DIM = 128
 
 
-class Call(NamedTuple):
-    run: Callable[[], object]
-    wrong_elements: Callable[[], int]
-    """Runs it once, into a spoilt buffer, and counts them."""
-    size: int
-    """In bytes, as nccl-tests counts them: a rank's larger buffer."""
+class CollectiveBenchmark(Benchmark):
+    distributed = True
 
-
-class Payloads:
-    """Builds the calls. Sizes are rounded to a whole number of elements for each rank."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._rank, self._ranks = device, dist.get_rank(), dist.get_world_size()
-
-    def all_to_all(self, size: int) -> Call:
-        return self._all_to_all([self._share(size)] * self._ranks)
-
-    def all_to_all_skewed(self, size: int) -> Call:
-        """Every rank sends to rank r in proportion to 1/(r + 1), as to the holders of hot rows."""
-        weights = [1 / (rank + 1) for rank in range(self._ranks)]
-        return self._all_to_all([max(1, round(size / 4 * weight / sum(weights))) for weight in weights])
-
-    def all_reduce(self, size: int) -> Call:
-        count = max(1, size // 4)
-        buffer = self.values(self._rank, 0, count)
-
-        def wrong_elements() -> int:
-            dist.all_reduce(buffer.copy_(self.values(self._rank, 0, count)))
-            return count_wrong(buffer, self._sum_for(0, count))
-
-        return Call(lambda: dist.all_reduce(buffer), wrong_elements, buffer.nbytes)
-
-    def all_gather(self, size: int) -> Call:
-        own = self.values(self._rank, 0, count := self._share(size))
-        out = own.new_empty(count * self._ranks)
-        return _call_into(out, lambda: ALL_GATHER(out, own), lambda: self.from_all(0, count), out.nbytes)
-
-    def reduce_scatter(self, size: int) -> Call:
-        own = self.for_all([count := self._share(size)] * self._ranks)
-        out = own.new_empty(count)
-        return _call_into(out, lambda: REDUCE_SCATTER(out, own), lambda: self._sum_for(self._rank, count), own.nbytes)
-
-    def jagged(self, size: int) -> Call:
-        """TorchRec's exchange of ids: the sizes, then the lengths and the values, which are put in order."""
-        samples = max(1, size // (self._ranks * _FEATURES_A_RANK * (4 + 8 * (_LONGEST_BAG + 1) // 2)))
-        features = range(self._ranks * _FEATURES_A_RANK)
-        lengths, ids = self._bags([(self._rank, feature) for feature in features], samples)
-        batch = KeyedJaggedTensor([f"f{feature}" for feature in features], ids, lengths=lengths).sync()
-        exchange = KJTAllToAll(dist.group.WORLD, [_FEATURES_A_RANK] * self._ranks)
-
-        def wrong_elements() -> int:
-            own = features[self._rank * _FEATURES_A_RANK :][:_FEATURES_A_RANK]
-            expected = self._bags([(source, feature) for feature in own for source in range(self._ranks)], samples)
-            found = exchange(batch).wait().wait()
-            return count_wrong(found.lengths(), expected[0]) + count_wrong(found.values(), expected[1])
-
-        return Call(lambda: exchange(batch).wait().wait(), wrong_elements, lengths.nbytes + ids.nbytes)
-
-    def pooled(self, size: int) -> Call:
-        """TorchRec's exchange of pooled rows, with the copy that lays them side by side."""
-        count = max(1, self._share(size) // _POOLED_DIM) * _POOLED_DIM
-        own = self.for_all([count] * self._ranks).view(-1, _POOLED_DIM)
-        exchange = PooledEmbeddingsAllToAll(dist.group.WORLD, [_POOLED_DIM] * self._ranks, self._device)
-
-        def wrong_elements() -> int:
-            by_source = self.from_all(self._rank, count).view(self._ranks, -1, _POOLED_DIM)
-            return count_wrong(exchange(own).wait(), by_source.transpose(0, 1).flatten(1))
-
-        return Call(lambda: exchange(own).wait(), wrong_elements, own.nbytes)
-
-    def values(self, source: int, target: int, count: int) -> Tensor:
-        """Whole numbers that tell their sender, receiver and place."""
-        first = source * 131 + target * 1009
-        return torch.arange(first, first + count, device=self._device).remainder_(_PRIME).float()
-
-    def for_all(self, counts: list[int]) -> Tensor:
-        return torch.cat([self.values(self._rank, target, count) for target, count in enumerate(counts)])
-
-    def from_all(self, target: int, count: int) -> Tensor:
-        return torch.cat([self.values(source, target, count) for source in range(self._ranks)])
-
-    def _all_to_all(self, sent: list[int]) -> Call:
-        own, count = self.for_all(sent), sent[self._rank]
-        out = own.new_empty(count * self._ranks)
-        splits = (None, None) if len(set(sent)) == 1 else ([count] * self._ranks, sent)
-        return _call_into(
-            out, lambda: dist.all_to_all_single(out, own, *splits), lambda: self.from_all(self._rank, count), own.nbytes
-        )
-
-    def _sum_for(self, target: int, count: int) -> Tensor:
-        total = self.values(0, target, count)
-        for source in range(1, self._ranks):
-            total += self.values(source, target, count)
-        return total
-
-    def _bags(self, parts: list[tuple[int, int]], samples: int) -> tuple[Tensor, Tensor]:
-        """The lengths and the ids of each (source, feature)."""
-        lengths = [self.values(*part, samples).int() % _LONGEST_BAG + 1 for part in parts]
-        ids = [self.values(*part, int(each.sum())).long() for part, each in zip(parts, lengths, strict=True)]
-        return torch.cat(lengths), torch.cat(ids)
-
-    def _share(self, size: int) -> int:
-        return max(1, size // 4 // self._ranks)
-
-
-def bus_factor(collective: CollectiveName, ranks: int) -> float:
-    """Bus bandwidth over algorithm bandwidth: the share of its buffer that a rank has to send."""
-    return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
-
-
-def count_wrong(found: Tensor, expected: Tensor) -> int:
-    return int((found != expected).sum()) if found.shape == expected.shape else expected.numel()
-
-
-def parse_size(size: int | str) -> int:
-    found = re.fullmatch(rf"([0-9]{{1,12}}) ?({'|'.join(_UNITS)})?", str(size))
-    if not found or not 0 < (count := int(found[1]) * _UNITS[found[2] or "B"]) <= _LARGEST:
-        raise UsageError(f"A size is from 1B to 4GiB: a whole number of {', '.join(_UNITS)}. It cannot be {size!r}.")
-    return count
-
-
-def size_label(size: int) -> str:
-    return next(f"{size // unit}{name}" for name, unit in _UNITS.items() if size % unit == 0)
-
-
-def _call_into(out: Tensor, run: Callable[[], object], expected: Callable[[], Tensor], size: int) -> Call:
-    def wrong_elements() -> int:
-        out.fill_(torch.nan)
-        run()
-        return count_wrong(out, expected())
-
-    return Call(run, wrong_elements, size)
-
-
-class CollectiveBenchmark(RankBenchmark):
     def __init__(
         self,
         collective: CollectiveName = "all_to_all",
@@ -194,20 +65,22 @@ class CollectiveBenchmark(RankBenchmark):
         return {}
 
     def measure(self, prepared: Metrics) -> Metrics:
-        figures: Metrics = {}
+        metrics: Metrics = {}
         for label, call in self.calls.items():
             latency = self.mean_ms(call.run, self.iterations)
             bandwidth = call.size / latency / 1e6
-            figures |= {
+            metrics |= {
                 f"{label}/latency_ms": latency,
                 f"{label}/algbw_gb_per_s": bandwidth,
                 f"{label}/busbw_gb_per_s": bandwidth * bus_factor(self.collective, self.trainer.world_size),
                 f"{label}/bytes": call.size,
             }
-        return figures
+        return metrics
 
 
-class OverlapBenchmark(RankBenchmark):
+class OverlapBenchmark(Benchmark):
+    distributed = True
+
     def __init__(
         self,
         mode: Literal["sync", "async", "side_stream", "host_read"] = "async",
@@ -243,7 +116,7 @@ class OverlapBenchmark(RankBenchmark):
 
     def on_train_start(self) -> None:
         ranks, on_gpu, payloads = self.trainer.world_size, self.device.type == "cuda", Payloads(self.device)
-        count = max(1, self.size // 4 // ranks)
+        count = payloads.share(self.size)
         self.payload, self.expected = payloads.for_all([count] * ranks), payloads.from_all(self.global_rank, count)
         self.outgoing, self.incoming = torch.empty_like(self.payload), torch.empty_like(self.payload)
         dtype = torch.bfloat16 if on_gpu else torch.float32
@@ -306,6 +179,141 @@ class OverlapBenchmark(RankBenchmark):
     def _multiply(self, times: int) -> None:
         for _ in range(times):
             torch.mm(self.matrix, self.matrix)
+
+
+class Call(NamedTuple):
+    run: Callable[[], object]
+    wrong_elements: Callable[[], int]
+    """Runs it once, into a spoilt buffer, and counts them."""
+    size: int
+    """In bytes, as nccl-tests counts them: a rank's larger buffer."""
+
+
+class Payloads:
+    """Builds the calls. Sizes are rounded to a whole number of elements for each rank."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._rank, self._ranks = device, dist.get_rank(), dist.get_world_size()
+
+    def all_to_all(self, size: int) -> Call:
+        return self._all_to_all([self.share(size)] * self._ranks)
+
+    def all_to_all_skewed(self, size: int) -> Call:
+        """Every rank sends to rank r in proportion to 1/(r + 1), as to the holders of hot rows."""
+        weights = [1 / (rank + 1) for rank in range(self._ranks)]
+        return self._all_to_all([max(1, round(size / 4 * weight / sum(weights))) for weight in weights])
+
+    def all_reduce(self, size: int) -> Call:
+        count = max(1, size // 4)
+        buffer = self.values(self._rank, 0, count)
+
+        def wrong_elements() -> int:
+            dist.all_reduce(buffer.copy_(self.values(self._rank, 0, count)))
+            return count_wrong(buffer, self._sum_for(0, count))
+
+        return Call(lambda: dist.all_reduce(buffer), wrong_elements, buffer.nbytes)
+
+    def all_gather(self, size: int) -> Call:
+        own = self.values(self._rank, 0, count := self.share(size))
+        out = own.new_empty(count * self._ranks)
+        return _call_into(out, lambda: ALL_GATHER(out, own), lambda: self.from_all(0, count), out.nbytes)
+
+    def reduce_scatter(self, size: int) -> Call:
+        own = self.for_all([count := self.share(size)] * self._ranks)
+        out = own.new_empty(count)
+        return _call_into(out, lambda: REDUCE_SCATTER(out, own), lambda: self._sum_for(self._rank, count), own.nbytes)
+
+    def jagged(self, size: int) -> Call:
+        """TorchRec's exchange of ids: the sizes, then the lengths and the values, which are put in order."""
+        samples = max(1, size // (self._ranks * _FEATURES_A_RANK * (4 + 8 * (_LONGEST_BAG + 1) // 2)))
+        features = range(self._ranks * _FEATURES_A_RANK)
+        lengths, ids = self._bags([(self._rank, feature) for feature in features], samples)
+        batch = KeyedJaggedTensor([f"f{feature}" for feature in features], ids, lengths=lengths).sync()
+        exchange = KJTAllToAll(dist.group.WORLD, [_FEATURES_A_RANK] * self._ranks)
+
+        def wrong_elements() -> int:
+            own = features[self._rank * _FEATURES_A_RANK :][:_FEATURES_A_RANK]
+            expected = self._bags([(source, feature) for feature in own for source in range(self._ranks)], samples)
+            found = exchange(batch).wait().wait()
+            return count_wrong(found.lengths(), expected[0]) + count_wrong(found.values(), expected[1])
+
+        return Call(lambda: exchange(batch).wait().wait(), wrong_elements, lengths.nbytes + ids.nbytes)
+
+    def pooled(self, size: int) -> Call:
+        """TorchRec's exchange of pooled rows, with the copy that lays them side by side."""
+        count = max(1, self.share(size) // _POOLED_DIM) * _POOLED_DIM
+        own = self.for_all([count] * self._ranks).view(-1, _POOLED_DIM)
+        exchange = PooledEmbeddingsAllToAll(dist.group.WORLD, [_POOLED_DIM] * self._ranks, self._device)
+
+        def wrong_elements() -> int:
+            by_source = self.from_all(self._rank, count).view(self._ranks, -1, _POOLED_DIM)
+            return count_wrong(exchange(own).wait(), by_source.transpose(0, 1).flatten(1))
+
+        return Call(lambda: exchange(own).wait(), wrong_elements, own.nbytes)
+
+    def share(self, size: int) -> int:
+        """The elements for each rank."""
+        return max(1, size // 4 // self._ranks)
+
+    def values(self, source: int, target: int, count: int) -> Tensor:
+        """Whole numbers that tell their sender, receiver and place."""
+        first = source * 131 + target * 1009
+        return torch.arange(first, first + count, device=self._device).remainder_(_PRIME).float()
+
+    def for_all(self, counts: list[int]) -> Tensor:
+        return torch.cat([self.values(self._rank, target, count) for target, count in enumerate(counts)])
+
+    def from_all(self, target: int, count: int) -> Tensor:
+        return torch.cat([self.values(source, target, count) for source in range(self._ranks)])
+
+    def _all_to_all(self, sent: list[int]) -> Call:
+        own, count = self.for_all(sent), sent[self._rank]
+        out = own.new_empty(count * self._ranks)
+        splits = (None, None) if len(set(sent)) == 1 else ([count] * self._ranks, sent)
+        return _call_into(
+            out, lambda: dist.all_to_all_single(out, own, *splits), lambda: self.from_all(self._rank, count), own.nbytes
+        )
+
+    def _sum_for(self, target: int, count: int) -> Tensor:
+        total = self.values(0, target, count)
+        for source in range(1, self._ranks):
+            total += self.values(source, target, count)
+        return total
+
+    def _bags(self, parts: list[tuple[int, int]], samples: int) -> tuple[Tensor, Tensor]:
+        """The lengths and the ids of each (source, feature)."""
+        lengths = [self.values(*part, samples).int() % _LONGEST_BAG + 1 for part in parts]
+        ids = [self.values(*part, int(each.sum())).long() for part, each in zip(parts, lengths, strict=True)]
+        return torch.cat(lengths), torch.cat(ids)
+
+
+def bus_factor(collective: CollectiveName, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth: the share of its buffer that a rank has to send."""
+    return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
+
+
+def count_wrong(found: Tensor, expected: Tensor) -> int:
+    return int((found != expected).sum()) if found.shape == expected.shape else expected.numel()
+
+
+def parse_size(size: int | str) -> int:
+    found = re.fullmatch(rf"([0-9]{{1,12}}) ?({'|'.join(_UNITS)})?", str(size))
+    if not found or not 0 < (count := int(found[1]) * _UNITS[found[2] or "B"]) <= _LARGEST:
+        raise UsageError(f"A size is from 1B to 4GiB: a whole number of {', '.join(_UNITS)}. It cannot be {size!r}.")
+    return count
+
+
+def size_label(size: int) -> str:
+    return next(f"{size // unit}{name}" for name, unit in _UNITS.items() if size % unit == 0)
+
+
+def _call_into(out: Tensor, run: Callable[[], object], expected: Callable[[], Tensor], size: int) -> Call:
+    def wrong_elements() -> int:
+        out.fill_(torch.nan)
+        run()
+        return count_wrong(out, expected())
+
+    return Call(run, wrong_elements, size)
 
 
 def _require_intact(wrong_elements: int, what: str) -> None:

@@ -1,4 +1,4 @@
-"""Times the forward and backward passes of tables alone: ours, and FBGEMM's as the yardstick.
+"""Times the forward and backward passes of tables alone: ours, and FBGEMM's as the baseline.
 
 A step is one pass over all the batches, which wait on the device. With a step for each batch, Lightning would take
 longer than the lookup.
@@ -12,7 +12,6 @@ from typing import Any, Literal
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 from torchrec import KeyedJaggedTensor
@@ -24,8 +23,8 @@ from recbench.embeddings.placements import usable_host_bytes
 from recbench.embeddings.store import Request, RowStore
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels.tables.arguments import Layout
-from recbench.monitor.clocks import Clock, CudaClock, HostClock
-from recbench.records import report
+from recbench.micro.base import Benchmark, Metrics
+from recbench.micro.timer import Timer
 
 LookUp = Callable[[KeyedJaggedTensor], Tensor]
 
@@ -49,7 +48,9 @@ class LookupPasses(SyntheticClicks):
         return DataLoader(range(self.passes), batch_size=None)  # type: ignore[arg-type]
 
 
-class EmbeddingBenchmark(LightningModule):
+class EmbeddingBenchmark(Benchmark):
+    data_class = LookupPasses
+
     def __init__(
         self,
         kernel: Literal["recbench", "fbgemm"] = "recbench",
@@ -83,24 +84,14 @@ class EmbeddingBenchmark(LightningModule):
         require_at_least(
             1e-6, cached_share_of_touched=cached_share_of_touched, rows_share_of_touched=rows_share_of_touched
         )
-        self.automatic_optimization = False
         self.kernel, self.placement, self.cached_share = kernel, placement, cached_share_of_touched
         self.dim, self.dtype_name, self.pooled = dim, dtype, pooled
         self.rows_share, self.eviction, self.optimizer = rows_share_of_touched, eviction, optimizer
 
-    @property
-    def data(self) -> LookupPasses:
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, LookupPasses):
-            raise UsageError(
-                "EmbeddingBenchmark needs its own data. Set data to recbench.micro.embedding.LookupPasses."
-            )
-        return data
-
     def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.data: LookupPasses = self.trainer.datamodule  # type: ignore[attr-defined]
         on_gpu, table = self.trainer.strategy.root_device.type == "cuda", self._table(touched=1)
-        if self.trainer.world_size > 1:
-            raise UsageError("EmbeddingBenchmark times one device. Set trainer.devices to 1.")
         if self.kernel == "fbgemm" and not on_gpu and (self.placement != "device" or self.optimizer.name == "adam"):
             raise UsageError("On a CPU, FBGEMM has only the placement device, and no Adam.")
         if self.kernel == "fbgemm" and (self.optimizer.name, self.dtype_name) == ("adam", "fp16"):
@@ -110,26 +101,30 @@ class EmbeddingBenchmark(LightningModule):
         if (self.placement != "device" or not on_gpu) and size > usable_host_bytes():
             raise UsageError(f"The tables take {size / 2**30:,.1f} GiB, more than the host has. Lower the ids' max.")
 
-    def configure_optimizers(self) -> None:
-        pass
-
     def on_train_start(self) -> None:
         data = self.data
         self.batches = [batch.ids.to(self.device) for batch in data.make_pool(data.batches) if batch.ids is not None]
-        self.look_up = self.build(self.batches)
+        self.look_up = self._build()
         longest = max(len(batch.values()) for batch in self.batches)
         results = len(data.schema.features) * data.batch_size if self.pooled else longest
         self.gradients = torch.randn(results * self.dim, device=self.device)
 
-    def build(self, batches: list[KeyedJaggedTensor]) -> LookUp:
-        names = batches[0].keys()
-        touched = fmean(len(torch.cat([batch[name].values() for batch in batches]).unique()) for name in names)
-        return (self._ours if self.kernel == "recbench" else self._fbgemms)(self._table(max(touched, 1)))
-
-    def training_step(self, _: int) -> None:
+    def measure(self, prepared: Metrics) -> Metrics:
+        """On a GPU, the times are the compute stream's, with any wait for the host."""
         with torch.autograd.set_multithreading_enabled(False):  # As in training.
-            report(**time_pass(self.look_up, self.batches, self.gradients))
-        report(samples=sum(len(batch.values()) for batch in self.batches))
+            timer = Timer(self.device, on_stream=True)
+            for batch in self.batches:
+                values = self.look_up(batch)
+                timer.lap("lookup_forward_ms")
+                values.backward(self.gradients[: values.numel()].view_as(values))
+                timer.lap("lookup_backward_ms")
+        means, ids = timer.means(), sum(len(batch.values()) for batch in self.batches)
+        return {"lookup_ms": sum(means.values()), **means, "samples": ids}
+
+    def _build(self) -> LookUp:
+        names = self.batches[0].keys()
+        touched = fmean(len(torch.cat([batch[name].values() for batch in self.batches]).unique()) for name in names)
+        return (self._ours if self.kernel == "recbench" else self._fbgemms)(self._table(max(touched, 1)))
 
     def _table(self, touched: float) -> Table:
         rows = math.ceil(self.rows_share * touched) if self.rows_share else self.data.schema.features[0].id_count
@@ -161,18 +156,3 @@ class EmbeddingBenchmark(LightningModule):
         )
         offsets = {id(batch): batch.offsets().long() for batch in self.batches}
         return lambda batch: kernel(batch.values(), offsets[id(batch)])
-
-
-def time_pass(look_up: LookUp, batches: list[KeyedJaggedTensor], gradients: Tensor) -> dict[str, float]:
-    """On a GPU, the times are the compute stream's, with any wait for the host."""
-    clock: Clock = CudaClock(gradients.device) if gradients.is_cuda else HostClock()
-    marks = [clock.mark()]
-    for batch in batches:
-        values = look_up(batch)
-        marks.append(clock.mark())
-        values.backward(gradients[: values.numel()].view_as(values))
-        marks.append(clock.mark())
-    if gradients.is_cuda:
-        torch.cuda.synchronize(gradients.device)
-    forward, backward = (fmean(map(clock.ms_between, marks[first:-1:2], marks[first + 1 :: 2])) for first in (0, 1))
-    return {"lookup_ms": forward + backward, "lookup_forward_ms": forward, "lookup_backward_ms": backward}

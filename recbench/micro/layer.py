@@ -43,7 +43,7 @@ class LayerSweep(Sweep):
 
     def passes(self, shape: Shape, attention: Attention) -> Passes:
         (x, d_out), mask = self.random(2, shape), self.mask(shape)
-        if (key := (shape, attention is self.yardstick)) not in self._layers:
+        if (key := (shape, attention is self.baseline)) not in self._layers:
             with self.device:
                 layer = HSTULayer(self.configs[shape], attention, 1 / shape.length, self.ops, self.recompute)
             self._layers[key] = layer
@@ -55,9 +55,8 @@ class LayerSweep(Sweep):
 
         return Passes(forward, [x.requires_grad_(), *layer.parameters()], d_out)
 
-    def figures(self, passes: Passes) -> Metrics:
-        times = super().figures(passes)  # First, so that no workspace or schedule counts as an activation.
-        return times | {"activation_gib": passes.kept_bytes() / 2**30}
+    def memory(self, passes: Passes) -> Metrics:
+        return {"activation_gib": passes.kept_bytes() / 2**30}
 
     def flops(self, shape: Shape) -> tuple[float, float]:
         both = float(hstu_flops(self.configs[shape], 0, shape.lengths, np.zeros(shape.batch)).sum())

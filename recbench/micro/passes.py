@@ -1,11 +1,9 @@
-"""Times the forward and backward passes of one operation."""
+"""The forward and backward passes of one operation: how long they take, and how much memory the first keeps."""
 
 import gc
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,6 +11,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from recbench.micro.timer import Timer, time_ms
 
 _MOST_ITERATIONS = 50
 _LONGEST_HEAD_START_MS = 50
@@ -35,29 +35,22 @@ class Passes:
 
     def time(self, iterations: int, least_ms: float) -> dict[str, float]:
         """The means of iterations in a row, after one of warm-up. There are more if they would not last `least_ms`."""
-        on_gpu = self.d_out.is_cuda
-        wait = torch.cuda.synchronize if on_gpu else lambda: None
-        wait()
-        started = _host_ms()
-        self.run()
-        launch_ms = _host_ms() - started
-        wait()
-        iterations = max(iterations, min(math.ceil(least_ms / (_host_ms() - started)), _MOST_ITERATIONS))
+        device = self.d_out.device
+        warm_up = Timer(device)
+        launch_ms = time_ms(self.run)  # The host's time alone.
+        iterations = max(iterations, min(math.ceil(least_ms / warm_up.elapsed_ms()), _MOST_ITERATIONS))
 
-        if on_gpu:  # It spins while the host queues the work, or short kernels would be timed by their launches.
+        if self.d_out.is_cuda:  # It spins while the host queues the work, or short kernels would be timed by launches.
             torch.cuda._sleep(int(min(1.5 * iterations * launch_ms, _LONGEST_HEAD_START_MS) * _CYCLES_PER_MS))
-        mark: Callable[[], Any] = _event if on_gpu else _host_ms
-        marks = [mark()]
+        timer = Timer(device, on_stream=True)
         for _ in range(iterations):
             out = self.forward()
-            marks.append(mark())
+            timer.lap("forward_ms")
             self.backward(out)
             del out
-            marks.append(mark())
-        wait()
-        spans = [start.elapsed_time(end) if on_gpu else end - start for start, end in pairwise(marks)]
-        forward, backward = sum(spans[::2]) / iterations, sum(spans[1::2]) / iterations
-        return {"forward_ms": forward, "backward_ms": backward, "both_ms": forward + backward}
+            timer.lap("backward_ms")
+        means = timer.means()
+        return means | {"both_ms": sum(means.values())}
 
     def kept_bytes(self) -> int:
         """What the forward pass allocates and still holds at its end, with its output."""
@@ -91,13 +84,3 @@ class _Allocations(TorchDispatchMode):
 def _storages(nested: Any) -> dict[StorageWeakRef, int]:
     storages = (leaf.untyped_storage() for leaf in tree_leaves(nested) if isinstance(leaf, Tensor))
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
-
-
-def _host_ms() -> float:
-    return time.perf_counter() * 1000
-
-
-def _event() -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event

@@ -5,8 +5,8 @@ Both deduplicate, find, insert and evict by recency, on the same batches, and st
 
 import argparse
 import logging
-import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -20,14 +20,15 @@ from recbench.embeddings import Recency
 from recbench.embeddings.id_map import IdMap
 from recbench.kernels.tables import plain_kernels
 from recbench.kernels.tables.arguments import TableOffsets
+from recbench.micro.timer import CPU, alternate, time_ms
 
 Remap = Callable[[Tensor], Tensor]
 
-_CPU = torch.device("cpu")
+_WARMUP_BATCHES = 3
 
 
 def ours(capacity: int) -> Remap:
-    id_map, steps = IdMap(["ids"], capacity, Recency(), _CPU, plain_kernels(), "--capacity"), iter(range(1, 2**31))
+    id_map, steps = IdMap(["ids"], capacity, Recency(), CPU, plain_kernels(), "--capacity"), iter(range(1, 2**31))
 
     def remap(ids: Tensor) -> Tensor:
         offsets = TableOffsets([len(ids)], torch.tensor([0, len(ids)]))
@@ -41,7 +42,7 @@ def ours(capacity: int) -> Remap:
 
 def mch(capacity: int) -> Remap:
     # Only with an interval of 1 does a new id get a row in its first batch, as it does in ours.
-    module = MCHManagedCollisionModule(capacity, _CPU, LRU_EvictionPolicy(), eviction_interval=1)
+    module = MCHManagedCollisionModule(capacity, CPU, LRU_EvictionPolicy(), eviction_interval=1)
 
     def remap(ids: Tensor) -> Tensor:
         rows = module({"ids": JaggedTensor(ids, lengths=torch.tensor([len(ids)]))})["ids"].values()
@@ -49,6 +50,13 @@ def mch(capacity: int) -> Remap:
         return rows
 
     return remap
+
+
+def timed(build: Callable[[int], Remap], capacity: int, batches: list[Tensor]) -> Callable[[], float]:
+    """Fills a table. Each call of the result times it on the next batch."""
+    remap, unseen = build(capacity), iter(batches)
+    remap(torch.arange(capacity) + 2**41)
+    return lambda: time_ms(partial(remap, next(unseen)))
 
 
 def main() -> None:
@@ -61,19 +69,11 @@ def main() -> None:
         parser.error("--ids must be from 1 to --capacity, and --batches at least 1.")
     logging.disable(logging.WARNING)
     rng, ids = np.random.default_rng(0), Distribution(max=2**40, exponent=1.05, tail="truncate")
-    batches = [torch.from_numpy(ids.sample(rng, args.ids)) for _ in range(args.batches + 3)]
+    batches = [torch.from_numpy(ids.sample(rng, args.ids)) for _ in range(_WARMUP_BATCHES + args.batches)]
 
     capacities = small, large = args.capacity, 10 * args.capacity
-    remaps = {(build, capacity): build(capacity) for capacity in capacities for build in (ours, mch)}
-    for (_, capacity), remap in remaps.items():
-        remap(torch.arange(capacity) + 2**41)
-    times: dict[tuple[Callable[[int], Remap], int], list[float]] = {case: [] for case in remaps}
-    for batch in batches:  # All four in turns, so that a drift in the machine's speed meets them alike.
-        for case, remap in remaps.items():
-            started = time.perf_counter()
-            remap(batch)
-            times[case].append((time.perf_counter() - started) * 1000)
-    ms = {case: median(taken[-args.batches :]) for case, taken in times.items()}
+    cases = {(build, capacity): timed(build, capacity, batches) for capacity in capacities for build in (ours, mch)}
+    ms = {case: median(times) for case, times in alternate(cases, args.batches, _WARMUP_BATCHES).items()}
 
     print(f"{args.ids:,} ids a batch, {len(batches[0].unique()):,} distinct; medians of {args.batches} batches")
     print(f"{'capacity':>12}{'recbench, ms':>15}{'M ids/s':>10}{'MCH, ms':>12}{'M ids/s':>10}{'ratio':>9}")

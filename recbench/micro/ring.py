@@ -1,9 +1,7 @@
 """Times tiled ring attention under each split of the ranks: every block and hop alone, and the passes as they run."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from statistics import fmean
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import numpy as np
@@ -13,13 +11,16 @@ from torch import Tensor
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import JaggedMask, default_attention
 from recbench.kernels.blocks import BlockKernel, FlashSoftmaxBlocks, PlainSoftmaxBlocks
-from recbench.micro.base import Metrics, RankBenchmark
+from recbench.micro.base import Benchmark, Metrics
+from recbench.micro.timer import Timer
 from recbench.parallel.config import DTYPES, ContextParallel, TransitDtype, parse_split, splits_of
 from recbench.parallel.mesh import Mesh, Pending, RankGroup
 from recbench.parallel.ring import RingAttention, RingHooks
 
 
-class RingBenchmark(RankBenchmark):
+class RingBenchmark(Benchmark):
+    distributed = True
+
     def __init__(
         self,
         attention: Literal["hstu", "softmax"] = "hstu",
@@ -81,29 +82,29 @@ class RingBenchmark(RankBenchmark):
         }
 
     def prepare(self, step: int) -> Metrics:
-        figures: Metrics = {}
+        metrics: Metrics = {}
         first = None
         for split, ring in self.rings.items():
             ring.meter = meter = _OneAtATime(self)
             totals = self._forward(ring)
             results = [totals[0], *self._backward(ring, totals)]
             ring.meter = RingHooks()
-            figures |= {f"{split}/{name}": value for name, value in meter.figures().items()}
+            metrics |= {f"{split}/{name}": value for name, value in meter.metrics().items()}
             self._require_alike(results, first := first or results, split)
-        return figures
+        return metrics
 
     def measure(self, prepared: Metrics) -> Metrics:
-        figures = {}
+        timer = Timer(self.device)
         for split, ring in self.rings.items():
             self.barrier()
-            started, totals = self.now(), self._forward(ring)
-            figures[f"{split}/forward_ms"] = self.now() - started
+            with timer.span(f"{split}/forward_ms"):
+                totals = self._forward(ring)
             self.barrier()
-            started, _ = self.now(), self._backward(ring, totals)
-            figures[f"{split}/backward_ms"] = self.now() - started
+            with timer.span(f"{split}/backward_ms"):
+                _gradients = self._backward(ring, totals)
         pairs = sum(length**2 / 2 for length in self.mask.lengths) / self.trainer.world_size
         flops = 3.5 * 4 * self.shape[1] * self.shape[2] * pairs
-        return figures | {"tokens": len(self.rings) * self.shape[0], "flops": len(self.rings) * flops}
+        return timer.means() | {"tokens": len(self.rings) * self.shape[0], "flops": len(self.rings) * flops}
 
     @property
     def _transit_dtypes(self) -> tuple[TransitDtype | None, TransitDtype]:
@@ -143,25 +144,21 @@ class RingBenchmark(RankBenchmark):
 class _OneAtATime(RingHooks):
     """Overlaps nothing. The ranks start each hop together, so that its time holds no wait for a slower one."""
 
-    def __init__(self, benchmark: RankBenchmark) -> None:
-        self._benchmark = benchmark
-        self._times: defaultdict[str, list[float]] = defaultdict(list)
+    def __init__(self, benchmark: Benchmark) -> None:
+        self._barrier, self._timer = benchmark.barrier, Timer(benchmark.device)
         self._bytes = {"fwd_bytes": 0, "bwd_bytes": 0}
 
-    @contextmanager
-    def block(self, name: str) -> Iterator[None]:
-        started = self._benchmark.now()
-        yield
-        self._times[f"{name}_ms"].append(self._benchmark.now() - started)
+    def block(self, name: str) -> AbstractContextManager[None]:
+        return self._timer.span(f"{name}_ms")
 
     def hop(self, name: str, ring: RankGroup, message: Tensor) -> Pending:
-        self._benchmark.barrier()
+        self._barrier()
         with self.block(f"{name}_comm"):
             arrived = ring.pass_on(message)()
         for column in (f"{name}_bytes", f"{name.partition('_')[0]}_bytes"):
             self._bytes[column] = self._bytes.get(column, 0) + message.nbytes
         return lambda: arrived
 
-    def figures(self) -> Metrics:
+    def metrics(self) -> Metrics:
         """Times are those of one block or hop. Bytes are all that this rank sent."""
-        return {name: fmean(times) for name, times in self._times.items()} | self._bytes
+        return self._timer.means() | self._bytes

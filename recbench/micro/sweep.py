@@ -1,4 +1,4 @@
-"""Times an operation over many shapes, in turns with a baseline: the same, with torch's softmax attention."""
+"""Sweeps of an operation over grids of shapes. At each, it takes turns with a baseline that has torch's attention."""
 
 import warnings
 from abc import abstractmethod
@@ -21,6 +21,8 @@ from recbench.micro.passes import Passes
 from recbench.tracking.failures import is_out_of_memory
 
 DTYPE = torch.bfloat16
+
+_BASELINE = "yardstick"  # Its name in the stored columns, and in benchmark.json.
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class ShapeGrid:
         length: Tokens in a sequence.
         heads: Attention heads.
         head_dim: Width of each head.
-        zipf: Draw the lengths from a power law of this exponent, clamped at `length`. The yardstick cannot run those.
+        zipf: Draw the lengths from a power law of this exponent, clamped at `length`. The baseline cannot run those.
     """
 
     batch: list[int] = field(default_factory=lambda: [32])
@@ -108,7 +110,7 @@ class Sweep(Benchmark):
     ) -> None:
         """Each shape's columns start with its name, as in `b32-t4096-h4-d256/both_ms`.
 
-        The step itself is one forward and backward pass at each shape, without the yardstick.
+        The step itself is one forward and backward pass at each shape, without the baseline.
 
         Args:
             grids: The shapes, by the title of their heat map. One that two share is timed once. Null leaves one out.
@@ -135,16 +137,14 @@ class Sweep(Benchmark):
     def flops(self, shape: Shape) -> tuple[float, float]:
         """Of the forward pass, and of both."""
 
-    def figures(self, passes: Passes) -> Metrics:
-        """For ours."""
-        return passes.time(self.iterations, self.least_ms)
+    def memory(self, passes: Passes) -> Metrics:
+        """Any further columns of a shape. The baseline has none."""
+        return {}
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if self.trainer.world_size > 1:
-            raise UsageError(f"{type(self).__name__} times one device. Set trainer.devices to 1.")
         device = self.trainer.strategy.root_device
-        self.attention, self.yardstick = self.wanted_attention or default_attention(device), SdpaBaseline()
+        self.attention, self.baseline = self.wanted_attention or default_attention(device), SdpaBaseline()
         for shape in self.shapes:
             self.attention.check(device, shape.head_dim)
 
@@ -156,21 +156,21 @@ class Sweep(Benchmark):
 
     def run_artifacts(self) -> dict[str, Any]:
         sweep = {
-            "yardstick": "cuDNN" if self.trainer.strategy.root_device.type == "cuda" else "torch SDPA",
+            _BASELINE: "cuDNN" if self.trainer.strategy.root_device.type == "cuda" else "torch SDPA",
             "grids": {title: [shape.name for shape in grid.shapes()] for title, grid in self.grids.items()},
             "shapes": {shape.name: asdict(shape) | {"flops": self.flops(shape)} for shape in self.shapes},
         }
         return {"benchmark": {"workload": self.workload(), "sweep": sweep}, "kernels": self.kernels()}
 
     def prepare(self, step: int) -> Metrics:
-        figures: Metrics = {}
+        metrics: Metrics = {}
         for shape in self.shapes:
-            turns = [("", self.attention)] + [("yardstick_", self.yardstick)] * (shape.zipf is None)
+            turns = [("", self.attention)] + [(f"{_BASELINE}_", self.baseline)] * (shape.zipf is None)
             for prefix, attention in turns[:: -1 if step % 2 else 1]:  # The second finds the GPU warmer.
-                figures |= self._try(shape, attention, f"{shape.name}/{prefix}")
+                metrics |= self._try(shape, attention, f"{shape.name}/{prefix}")
         for shape in self._fitting():  # So that `measure` draws no numbers.
             self.passes(shape, self.attention)
-        return figures | self._lost
+        return metrics | self._lost
 
     def measure(self, prepared: Metrics) -> Metrics:
         shapes = self._fitting()
@@ -195,22 +195,23 @@ class Sweep(Benchmark):
     def _fitting(self) -> list[Shape]:
         return [shape for shape in self.shapes if f"{shape.name}/out_of_memory" not in self._lost]
 
+    def _time(self, shape: Shape, attention: Attention) -> Metrics:
+        passes = self.passes(shape, attention)
+        times = passes.time(self.iterations, self.least_ms)  # First, or a workspace or schedule would count as memory.
+        return times if attention is self.baseline else times | self.memory(passes)
+
     def _try(self, shape: Shape, attention: Attention, prefix: str) -> Metrics:
         """What has failed once is not tried again."""
         if {f"{prefix}out_of_memory", f"{prefix}refused"} & self._lost.keys():
             return {}
         try:
-            if attention is self.yardstick:
-                figures = self.passes(shape, attention).time(self.iterations, self.least_ms)
-            else:
-                figures = self.figures(self.passes(shape, attention))
-            return {prefix + name: value for name, value in figures.items()}
+            return {prefix + name: value for name, value in self._time(shape, attention).items()}
         except RuntimeError as error:
             if is_out_of_memory(str(error)):
                 self._lost[f"{prefix}out_of_memory"] = 1
-            elif attention is self.yardstick:  # cuDNN's shapes depend on its version and the GPU.
+            elif attention is self.baseline:  # cuDNN's shapes depend on its version and the GPU.
                 self._lost[f"{prefix}refused"] = 1
-                warnings.warn(f"The yardstick refused {shape.name}: {error}", stacklevel=1)
+                warnings.warn(f"The baseline refused {shape.name}: {error}", stacklevel=1)
             else:
                 raise
         self._random = torch.empty(0)  # It may be what fills the memory.
