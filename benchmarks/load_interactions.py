@@ -32,7 +32,7 @@ ROWS_A_USER, ROWS_AN_ITEM, BLOCK_ROWS = 20, 40, 500_000
 READ = """
 import json, sys, time
 from pathlib import Path
-from recbench.readers import read_interactions
+from recbench.data.files import read_interactions
 start = time.perf_counter()
 rows = len(read_interactions(Path(sys.argv[1])).items)
 read = time.perf_counter() - start

@@ -18,8 +18,7 @@ from recbench.cli import describe as command
 from recbench.cli.main import build_parser
 from recbench.cli.running import overrides
 from recbench.data import Distribution, SyntheticSequences
-from recbench.data.workloads.fitting import fit_ids, fit_lengths, ks_distance
-from recbench.data.workloads.shape import Skew
+from recbench.data.workloads.fitting import Skew, fit_ids, fit_lengths, ks_distance
 from recbench.errors import UsageError
 from recbench.runner import experiment
 from recbench.training.cli import DryRun

@@ -19,16 +19,16 @@ LOG = "user,item,time\na,x,2\na,y,1\n"
 READER = """
 import os, signal, sys
 from pathlib import Path
-from recbench.readers import read_interactions, reading
+from recbench.data.files import logs, read_interactions
 
-def convert(*args, real=reading.convert_histories):
+def convert(*args, real=logs.convert_histories):
     fields = real(*args)
     print("converted", flush=True)
     if sys.argv[1] == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     return fields
 
-reading.convert_histories = convert
+logs.convert_histories = convert
 print("ready", flush=True)
 sys.stdin.read()
 print(read_interactions(Path("log.csv")).items.sum())

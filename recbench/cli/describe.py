@@ -8,9 +8,9 @@ from pathlib import Path
 from rich.table import Table
 
 from recbench.cli.terminal import log, plain_table, results, text
-from recbench.data.files import ClickColumns, Clicks, Histories, InteractionColumns, read_any
+from recbench.data.files import ClickColumns, Clicks, ColumnsError, Histories, InteractionColumns, read_any
 from recbench.data.workloads.distribution import Distribution
-from recbench.data.workloads.shape import TOP_PERCENTS
+from recbench.data.workloads.fitting import TOP_PERCENTS
 from recbench.data.workloads.summary import ClicksSummary, Fit, HistoriesSummary, Summary, summarise, synthetic_config
 from recbench.errors import UsageError
 from recbench.runner.config import SUFFIXES
@@ -52,9 +52,7 @@ def _check_options(target: Path | None, scale: float | None) -> None:
 def _read(path: Path, args: Namespace) -> Histories | Clicks:
     try:
         return read_any(path, _columns(args))
-    except UsageError as error:
-        if "data.columns" not in str(error):
-            raise
+    except ColumnsError as error:
         raise UsageError(f"{error} Here, the keys of data.columns are flags: see `recbench describe -h`.") from None
 
 

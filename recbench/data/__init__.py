@@ -1,4 +1,7 @@
-"""Batches, and the generators and readers that make them."""
+"""Batches, and the generators and readers that make them.
+
+The names below load on first use, so that `files` and `workloads` can be imported without torch.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -36,8 +39,8 @@ _MODULES = ("batch", "clicks", "interactions", "module", "schema", "synthetic", 
 
 
 def __getattr__(name: str) -> Any:
-    """On demand, so that `files` and `workloads` load without torch. All at once, so that configs can name any."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # All at once: jsonargparse finds a bare class name, such as ClickLog, only among the subclasses that are loaded.
     modules = [import_module(f"{__name__}.{module}") for module in _MODULES]
     return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -161,7 +161,7 @@ class Ragged:
 
 
 def take_apart(batch: SequenceBatch, schema: SequenceSchema) -> Ragged:
-    """A row for each field, and a column for each sample."""
+    """The batch as plain integers, with a row for each field and a column for each sample."""
     if len(fields(batch)) > len(fields(SequenceBatch)) or batch.weighted_ids is not None or batch.ids is None:
         raise UsageError("The balancer moves only the unweighted fields of a SequenceBatch. Remove model.balance.")
     items, candidates = batch.host_item_counts, batch.host_candidate_counts

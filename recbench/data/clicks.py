@@ -12,8 +12,7 @@ import torch
 from recbench.data.batch import ClickBatch, keyed_ids
 from recbench.data.files import ClickColumns, Clicks, read_clicks
 from recbench.data.module import RecData, Split
-from recbench.data.schema import ClickSchema, Feature
-from recbench.data.workloads.summary import CLICK_GROUP
+from recbench.data.schema import CLICK_GROUP, ClickSchema, Feature
 from recbench.errors import UsageError, require_at_least
 
 _SHUFFLE_ROUNDS = 4
@@ -33,16 +32,16 @@ class ClickLog(RecData):
         shuffle: bool = True,
         **kwargs: Any,
     ) -> None:
-        """One sample for each row. The file's first rows train, the next validate, and the last test.
+        """One sample for each line. The file's first samples train, the next validate, and the last test.
 
         Args:
             path: Criteo's TSV, or a CSV or Parquet file of clicks.
             columns: The names of the label, dense and categorical columns, where they cannot be found.
-            val_share: The share of the rows to validate on.
-            test_share: The share of the rows to test on.
+            val_share: The share of the samples to validate on.
+            test_share: The share of the samples to test on.
             max_ids: Hash the values of a categorical column that has more than this many into as many ids.
             log_dense: Give the model sign(x) log(1 + |x|) for a dense value x. A missing one is 0 either way.
-            shuffle: Train on the rows in a new order each epoch, instead of the file's.
+            shuffle: Train on the samples in a new order each epoch, instead of the file's.
         """
         super().__init__(**kwargs)
         require_at_least(0, val_share=val_share, test_share=test_share)

@@ -17,56 +17,14 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recbench.data.batch import Batch
 from recbench.data.schema import Schema
-from recbench.data.workloads.shape import Skew
+from recbench.data.workloads.fitting import Skew
 from recbench.errors import UsageError, require_at_least
 
-_ENOUGH_IDS = 10_000_000
 Split = Literal["train", "val", "test"]
+
+# A run's workload is described from this many batches, or from fewer that have this many ids.
 _BATCHES_DESCRIBED = 8
-
-
-def mean_lengths(batch: Batch) -> dict[str, float]:
-    return {
-        name: count / ids.stride()
-        for ids in _id_fields(batch)
-        for name, count in zip(ids.keys(), ids.length_per_key(), strict=True)
-    }
-
-
-def describe_workload(batches: Iterable[Batch]) -> dict[str, Any]:
-    """Each feature's length percentiles, key skew and share of distinct ids."""
-    features, described, id_count = defaultdict(list), 0, 0
-    for batch in batches:
-        described += 1
-        for ids in _id_fields(batch):
-            id_count += len(ids.values())
-            for name, feature in ids.to_dict().items():
-                features[name].append(feature)
-        if id_count >= _ENOUGH_IDS:
-            break
-    return {
-        "batches_described": described,
-        "features": {name: _describe_feature(parts) for name, parts in features.items()},
-    }
-
-
-def _id_fields(batch: Batch) -> list[KeyedJaggedTensor]:
-    return [ids for ids in (batch.ids, batch.weighted_ids) if ids is not None and ids.stride()]
-
-
-def _describe_feature(batches: list[JaggedTensor]) -> dict[str, float]:
-    lengths = np.concatenate([batch.lengths().numpy() for batch in batches])
-    ids = [batch.values().numpy() for batch in batches]
-    description = {
-        "length_mean": lengths.mean(),
-        **{f"length_p{percent}": np.percentile(lengths, percent) for percent in (50, 90, 99)},
-        "length_max": lengths.max(),
-    }
-    if total := lengths.sum():
-        counts = np.unique(np.concatenate(ids), return_counts=True)[1]
-        description["top_1_percent_share"] = Skew.of(counts).top_shares[1]
-        description["unique_share"] = sum(len(pd.unique(part)) for part in ids) / total
-    return {name: round(float(value), 4) for name, value in description.items()}
+_IDS_DESCRIBED = 10_000_000
 
 
 class RecData(LightningDataModule, ABC):
@@ -152,7 +110,7 @@ class RecData(LightningDataModule, ABC):
 
     def run_artifacts(self) -> dict[str, Any]:
         count = min(_BATCHES_DESCRIBED, self.batch_count("train"), self.pool or _BATCHES_DESCRIBED)
-        return {"workload": describe_workload(self.batch("train", 0, index) for index in range(count))}
+        return {"workload": _describe_workload(self.batch("train", 0, index) for index in range(count))}
 
     def make_pool(self, size: int) -> Iterable[Batch]:
         """The first training batches, over as many epochs as that takes."""
@@ -208,3 +166,47 @@ class _Positions(DistributedSampler):
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return ((self.epoch, index) for index in range(self._start, len(self)))
+
+
+def mean_lengths(batch: Batch) -> dict[str, float]:
+    return {
+        name: count / ids.stride()
+        for ids in _id_fields(batch)
+        for name, count in zip(ids.keys(), ids.length_per_key(), strict=True)
+    }
+
+
+def _describe_workload(batches: Iterable[Batch]) -> dict[str, Any]:
+    """Each feature's length percentiles, key skew and share of distinct ids, as they were really generated or read."""
+    features, described, id_count = defaultdict(list), 0, 0
+    for batch in batches:
+        described += 1
+        for ids in _id_fields(batch):
+            id_count += len(ids.values())
+            for name, feature in ids.to_dict().items():
+                features[name].append(feature)
+        if id_count >= _IDS_DESCRIBED:
+            break
+    return {
+        "batches_described": described,
+        "features": {name: _describe_feature(parts) for name, parts in features.items()},
+    }
+
+
+def _describe_feature(batches: list[JaggedTensor]) -> dict[str, float]:
+    lengths = np.concatenate([batch.lengths().numpy() for batch in batches])
+    ids = [batch.values().numpy() for batch in batches]
+    description = {
+        "length_mean": lengths.mean(),
+        **{f"length_p{percent}": np.percentile(lengths, percent) for percent in (50, 90, 99)},
+        "length_max": lengths.max(),
+    }
+    if total := lengths.sum():
+        counts = np.unique(np.concatenate(ids), return_counts=True)[1]
+        description["top_1_percent_share"] = Skew.of(counts).top_shares[1]
+        description["unique_share"] = sum(len(pd.unique(part)) for part in ids) / total
+    return {name: round(float(value), 4) for name, value in description.items()}
+
+
+def _id_fields(batch: Batch) -> list[KeyedJaggedTensor]:
+    return [ids for ids in (batch.ids, batch.weighted_ids) if ids is not None and ids.stride()]

@@ -5,6 +5,8 @@ from typing import ClassVar
 
 ITEM = "item"
 ACTION = "action"
+CLICK_GROUP = "categorical"
+"""The entry of model.tables that serves all features of a click log, real or fitted."""
 
 
 @dataclass(frozen=True)

@@ -2,5 +2,15 @@
 
 from recbench.data.files.columns import ClickColumns, InteractionColumns
 from recbench.data.files.logs import Clicks, Histories, read_any, read_clicks, read_interactions
+from recbench.data.files.tables import ColumnsError
 
-__all__ = ["ClickColumns", "Clicks", "Histories", "InteractionColumns", "read_any", "read_clicks", "read_interactions"]
+__all__ = [
+    "ClickColumns",
+    "Clicks",
+    "ColumnsError",
+    "Histories",
+    "InteractionColumns",
+    "read_any",
+    "read_clicks",
+    "read_interactions",
+]

@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from recbench.data.files.tables import SourceTable, quoted
-from recbench.errors import UsageError, suggest
+from recbench.data.files.tables import ColumnsError, SourceTable, quoted
+from recbench.errors import suggest
+
+INTERACTION_PARTS = ("user", "item", "time")
 
 # For each part, its usual names, and then those that count only if none of the usual ones is there.
 _COMMON_NAMES = {
@@ -51,7 +53,6 @@ class ClickColumns:
 
 
 Columns = InteractionColumns | ClickColumns
-INTERACTION_PARTS = ("user", "item", "time")
 
 
 def plain_name(name: str) -> str:
@@ -90,12 +91,12 @@ def find_column(table: SourceTable, part: str, chosen: int | str | None) -> int:
             f"none of the columns {listed(table.names)} is named as the {part}. "
             f"Call it {part!r}, or give its name in data.columns.{part}."
         )
-    raise UsageError(f"{table.header_place}: {problem}")
+    raise ColumnsError(f"{table.header_place}: {problem}")
 
 
 def require_distinct(table: SourceTable, columns: Sequence[int]) -> None:
     if twice := [column for column in set(columns) if columns.count(column) > 1]:
-        raise UsageError(f"{table.header_place}: {table.names[twice[0]]!r} is used twice. Check data.columns.")
+        raise ColumnsError(f"{table.header_place}: {table.names[twice[0]]!r} is used twice. Check data.columns.")
 
 
 def listed(names: Sequence[str]) -> str:

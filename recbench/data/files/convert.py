@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recbench.data.files import values
-from recbench.data.files.cache import ArrayWriter
+from recbench.data.files.cache import ArrayWriter, Fields
 from recbench.data.files.columns import (
     INTERACTION_PARTS,
     ClickColumns,
@@ -23,8 +22,7 @@ from recbench.data.files.columns import (
     plain_name,
     require_distinct,
 )
-from recbench.data.files.tables import SourceTable
-from recbench.data.files.values import TimeParser, is_text
+from recbench.data.files.tables import ColumnsError, SourceTable
 from recbench.errors import UsageError
 
 _BUCKETS = 64  # Then the hash table of each stays in the processor's cache, which is several times as fast.
@@ -32,6 +30,8 @@ _FEWEST_IDS_NUMBERED_AT_ONCE = 2**18
 _UNNUMBERED = -1
 # These stay in the processor's cache, so the time grows linearly with the rows. Their users fit in 16 bits.
 _ROWS_SORTED_AT_ONCE = 2**14
+_ROWS_JOINED_AT_ONCE = 2**16
+
 _KINDS = ("dense", "categorical")
 _NAMED_AS = {
     "dense": re.compile(r"^(i|int|dense|num|numeric|cont)_?(feature_?)?\d+$|^dense_|:float$", re.IGNORECASE),
@@ -43,80 +43,9 @@ _DRESSED_NUMBER = (
     r"^[-−(]?\p{Sc}?-?\d+([.,\pZ]\d+)?([.,\pZ]\d{3})*([.,]\d+)?[-)]?(\pZ?[%\p{Sc}]|\pZ\pL{1,3})?$"  # $1,234.5 or 7 kg
 )
 _ROW_NUMBERS = ("", "id", "index", "unnamed0", "indexlevel0")
-_ROWS_JOINED_AT_ONCE = 2**16
 
 
-@dataclass
-class _Bucket:
-    ids: list[pa.Array] = field(default_factory=list)
-    """The distinct ones so far, and then those that wait."""
-    numbers: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
-    """Of the distinct ids."""
-    rows: list[np.ndarray] = field(default_factory=list)
-    """Of those that wait."""
-
-    def encode(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that waited, and each one's index into `numbers`."""
-        encoded = pa.chunked_array(self.ids).dictionary_encode(null_encoding="encode")
-        distinct, known = encoded.chunks[-1].dictionary, len(self.numbers)
-        rows, indices = np.concatenate(self.rows), np.concatenate([chunk.indices for chunk in encoded.chunks])
-        self.numbers = np.pad(self.numbers, (0, len(distinct) - known), constant_values=_UNNUMBERED)
-        self.ids, self.rows = [distinct], []
-        return rows, indices[known:]
-
-
-class Numbering:
-    def __init__(self, write: Callable[[np.ndarray], object]) -> None:
-        """`write` gets the numbers in order, in blocks of any size."""
-        self._write = write
-        self._buckets = [_Bucket() for _ in range(_BUCKETS)]
-        self._distinct = self._waiting = 0
-
-    def add(self, ids: pa.Array) -> None:
-        buckets = _spread(ids) if is_text(ids) else np.zeros(len(ids), np.uint8)
-        order = np.argsort(buckets, kind="stable")
-        grouped, rows = ids.take(order), order + self._waiting
-        counts = np.bincount(buckets)
-        for bucket, count, end in zip(self._buckets, counts.tolist(), counts.cumsum().tolist(), strict=False):
-            if count:
-                bucket.ids.append(grouped.slice(end - count, count))
-                bucket.rows.append(rows[end - count : end])
-        self._waiting += len(ids)
-        # Each round hashes the known ids again. Waiting for twice as many new ones keeps the whole linear.
-        if self._waiting >= max(_FEWEST_IDS_NUMBERED_AT_ONCE, 2 * self._distinct):
-            self.flush()
-
-    def flush(self) -> int:
-        """Writes the numbers of the ids that wait, and returns how many distinct ids there have been."""
-        slots, starts = np.empty(self._waiting, np.int32), [0]
-        for bucket in self._buckets:
-            if bucket.rows:
-                rows, indices = bucket.encode()
-                slots[rows] = starts[-1] + indices
-            starts.append(starts[-1] + len(bucket.numbers))
-        numbers = np.concatenate([bucket.numbers for bucket in self._buckets])
-        new = np.asarray(pc.unique(slots[numbers[slots] == _UNNUMBERED]))  # In order of appearance.
-        numbers[new] = self._distinct + np.arange(len(new))
-        for bucket, own in zip(self._buckets, np.split(numbers, starts[1:-1]), strict=True):
-            bucket.numbers = own
-        self._write(numbers[slots])
-        self._distinct, self._waiting = len(numbers), 0
-        return self._distinct
-
-
-def _spread(ids: pa.Array) -> np.ndarray:
-    """A bucket for each id, from a few of its bytes. An uneven spread costs only time."""
-    offsets = np.frombuffer(ids.buffers()[1], np.int32)[ids.offset : ids.offset + len(ids) + 1]
-    starts, ends = offsets[:-1], offsets[1:]
-    mixed = np.zeros(len(ids), np.uint8)
-    if ends[-1] > starts[0]:
-        data = np.frombuffer(ids.buffers()[2], np.uint8)
-        for positions in (starts, starts + (ends - starts) // 2, np.maximum(starts, ends - 2), ends - 1):
-            mixed = mixed * np.uint8(11) + data.take(positions, mode="clip")
-    return np.where(ends > starts, mixed % _BUCKETS, 0)
-
-
-def convert_histories(table: SourceTable, columns: InteractionColumns, arrays: ArrayWriter) -> dict[str, Any]:
+def convert_histories(table: SourceTable, columns: InteractionColumns, arrays: ArrayWriter) -> Fields:
     """Writes the arrays of Histories, and returns its other fields."""
     parts = INTERACTION_PARTS if table.has_times else INTERACTION_PARTS[:2]
     positions = [find_column(table, part, getattr(columns, part)) for part in parts]
@@ -126,12 +55,12 @@ def convert_histories(table: SourceTable, columns: InteractionColumns, arrays: A
     item_blocks: list[np.ndarray] = []
     tick_blocks: list[np.ndarray] = []
     users, items = Numbering(user_blocks.append), Numbering(item_blocks.append)
-    clock = TimeParser(columns.time_format, table.notes)
+    times = values.TimeParser(columns.time_format, table.notes)
     is_empty = True
     for user_cells, item_cells, *time_cells in table.read_ahead(positions):
         users.add(values.ids(user_cells, "the user"))
         items.add(values.ids(item_cells, "the item"))
-        tick_blocks += map(clock.ticks, time_cells)
+        tick_blocks += map(times.ticks, time_cells)
         is_empty = False
     if is_empty:
         raise table.no_rows()
@@ -154,7 +83,7 @@ def convert_histories(table: SourceTable, columns: InteractionColumns, arrays: A
         ticks = all_ticks[rows]
         by_time = np.lexsort((ticks, owners))  # Stable: rows of one time keep the file's order.
         arrays.append("items", all_items[rows[by_time]])
-        arrays.append("seconds", (ticks[by_time] // clock.ticks_a_second).astype(np.int64))
+        arrays.append("seconds", (ticks[by_time] // times.ticks_a_second).astype(np.int64))
     return {"item_count": item_count}
 
 
@@ -179,7 +108,7 @@ def _group(users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return keys, offsets
 
 
-def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWriter) -> dict[str, Any]:
+def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWriter) -> Fields:
     """Writes the arrays of Clicks, and returns its other fields."""
     label = find_column(table, "label", columns.label)
     dense, categorical = _features(table, columns, label)
@@ -228,7 +157,7 @@ def _features(table: SourceTable, columns: ClickColumns, label: int) -> tuple[li
     dense, categorical = (chosen.get(kind, [each for each in kinds if kinds[each] == kind]) for kind in _KINDS)
     names = [table.names[column] for column in dense + categorical]
     if not names:
-        raise UsageError(f"{table.header_place}: there is no dense or categorical column. List some in data.columns.")
+        raise ColumnsError(f"{table.header_place}: there is no dense or categorical column. List some in data.columns.")
     if twice := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"{table.header_place}: several columns are named {twice[0]!r}. Rename all but one.")
     if unsure := [
@@ -265,3 +194,75 @@ def _kind_by_values(cells: pa.Array) -> str | None:
     numbers = pc.match_substring_regex(present, f"{values.NUMBER}|{_DRESSED_NUMBER}")
     is_padded = pc.match_substring_regex(present, r"^0\d+$").true_count > 0
     return "dense" if 2 * numbers.true_count > len(present) and not is_padded else "categorical"
+
+
+class Numbering:
+    """Numbers a stream of ids from 0, as they first appear, and holds little more than the distinct ones."""
+
+    def __init__(self, write: Callable[[np.ndarray], object]) -> None:
+        """`write` gets the numbers in order, in blocks of any size."""
+        self._write = write
+        self._buckets = [_Bucket() for _ in range(_BUCKETS)]
+        self._distinct = self._waiting = 0
+
+    def add(self, ids: pa.Array) -> None:
+        buckets = _spread(ids) if values.is_text(ids) else np.zeros(len(ids), np.uint8)
+        order = np.argsort(buckets, kind="stable")
+        grouped, rows = ids.take(order), order + self._waiting
+        counts = np.bincount(buckets)
+        for bucket, count, end in zip(self._buckets, counts.tolist(), counts.cumsum().tolist(), strict=False):
+            if count:
+                bucket.ids.append(grouped.slice(end - count, count))
+                bucket.rows.append(rows[end - count : end])
+        self._waiting += len(ids)
+        # Each round hashes the known ids again. Waiting for twice as many new ones keeps the whole linear.
+        if self._waiting >= max(_FEWEST_IDS_NUMBERED_AT_ONCE, 2 * self._distinct):
+            self.flush()
+
+    def flush(self) -> int:
+        """Writes the numbers of the ids that wait, and returns how many distinct ids there have been."""
+        slots, starts = np.empty(self._waiting, np.int32), [0]
+        for bucket in self._buckets:
+            if bucket.rows:
+                rows, indices = bucket.encode()
+                slots[rows] = starts[-1] + indices
+            starts.append(starts[-1] + len(bucket.numbers))
+        numbers = np.concatenate([bucket.numbers for bucket in self._buckets])
+        new = np.asarray(pc.unique(slots[numbers[slots] == _UNNUMBERED]))  # In order of appearance.
+        numbers[new] = self._distinct + np.arange(len(new))
+        for bucket, own in zip(self._buckets, np.split(numbers, starts[1:-1]), strict=True):
+            bucket.numbers = own
+        self._write(numbers[slots])
+        self._distinct, self._waiting = len(numbers), 0
+        return self._distinct
+
+
+@dataclass
+class _Bucket:
+    ids: list[pa.Array] = field(default_factory=list)
+    """The distinct ones so far, and then those that wait."""
+    numbers: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+    """Of the distinct ids."""
+    rows: list[np.ndarray] = field(default_factory=list)
+    """Of those that wait."""
+
+    def encode(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that waited, and each one's index into `numbers`."""
+        encoded = pa.chunked_array(self.ids).dictionary_encode(null_encoding="encode")
+        distinct, known = encoded.chunks[-1].dictionary, len(self.numbers)
+        rows, indices = np.concatenate(self.rows), np.concatenate([chunk.indices for chunk in encoded.chunks])
+        self.numbers = np.pad(self.numbers, (0, len(distinct) - known), constant_values=_UNNUMBERED)
+        self.ids, self.rows = [distinct], []
+        return rows, indices[known:]
+
+
+def _spread(ids: pa.Array) -> np.ndarray:
+    """A bucket for each id, from a few of its bytes. An uneven spread costs only time."""
+    offsets = np.frombuffer(ids.buffers()[1], np.int32)[ids.offset : ids.offset + len(ids) + 1]
+    starts, ends = offsets[:-1], offsets[1:]
+    mixed = np.zeros(len(ids), np.uint8)
+    if ends[-1] > starts[0]:
+        data = np.frombuffer(ids.buffers()[2], np.uint8)
+        for positions in (starts, starts + (ends - starts) // 2, np.maximum(starts, ends - 2), ends - 1):
+            mixed = mixed * np.uint8(11) + data.take(positions, mode="clip")
+    return np.where(ends > starts, mixed % _BUCKETS, 0)

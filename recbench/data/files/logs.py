@@ -1,10 +1,13 @@
-"""From a path to a log: recognise the layout, convert it unless the cache has it, and warn of what was assumed."""
+"""From a path to a log: recognise the layout, convert it unless the cache has it, and warn of what was assumed.
+
+There are two kinds of log, `Histories` and `Clicks`. Their arrays are read-only, and mapped from the cache.
+"""
 
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,11 +26,11 @@ class Histories:
     """Every interaction, by user and then by time. Users and items are numbered from 0, as they first appear."""
 
     items: np.ndarray
-    """[rows], int32"""
+    """[events], int32"""
     seconds: np.ndarray | None
-    """[rows], int64, or None if the file has no times."""
+    """[events], int64, or None if the file has no times."""
     offsets: np.ndarray
-    """[users + 1], int64: user u has the rows from offsets[u] to offsets[u + 1]."""
+    """[users + 1], int64: user u has the events from offsets[u] to offsets[u + 1]."""
     item_count: int
     layout: str
     """What the file was taken for, in words."""
@@ -35,14 +38,14 @@ class Histories:
 
 @dataclass(frozen=True)
 class Clicks:
-    """Every row, in the file's order."""
+    """Every sample, in the file's order."""
 
     labels: np.ndarray
-    """[rows], uint8: 0 or 1."""
+    """[samples], uint8: 0 or 1."""
     dense: np.ndarray
-    """[rows, dense columns], float32: the file's values, and NaN where one is missing."""
+    """[samples, dense columns], float32: the file's values, and NaN where one is missing."""
     categorical: np.ndarray
-    """[rows, categorical columns], int32: each column's values numbered from 0. Missing is a value like any other."""
+    """[samples, categorical columns], int32: each column's values numbered from 0. Missing is a value like any other."""
     dense_names: tuple[str, ...]
     categorical_names: tuple[str, ...]
     id_counts: tuple[int, ...]
@@ -68,9 +71,7 @@ def read_any(path: Path, columns: Columns | None = None) -> Histories | Clicks:
     return read_clicks(path, columns) if isinstance(columns, ClickColumns) else read_interactions(path, columns)
 
 
-def _read(
-    path: Path, columns: _Columns, convert: Callable[[SourceTable, _Columns, ArrayWriter], Fields]
-) -> dict[str, Any]:
+def _read(path: Path, columns: _Columns, convert: Callable[[SourceTable, _Columns, ArrayWriter], Fields]) -> Fields:
     source = find_source(path)
 
     def recognise_and_convert(arrays: ArrayWriter) -> Fields:

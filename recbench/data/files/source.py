@@ -18,14 +18,15 @@ import pyarrow as pa
 
 from recbench.errors import UsageError
 
+MAX_LINE_BYTES = 4 * 2**20
+BLOCK_CHARACTERS = 4 * 2**20
+
 _MOVIELENS_FILES = ("u.data", "ratings.dat", "ratings.csv")
 _DATA_SUFFIXES = {".csv", ".tsv", ".txt", ".dat", ".data", ".inter", ".parquet"}
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _BYTES_FINGERPRINTED = 2**20
-MAX_LINE_BYTES = 4 * 2**20
-BLOCK_CHARACTERS = 4 * 2**20
-_SAMPLE_CHARACTERS = 2**17
-_SAMPLE_LINES = 200
+_PREVIEW_CHARACTERS = 2**17
+_PREVIEW_LINES = 200
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ class Block:
 
 
 def blocks(source: Source, first_line: int = 1, characters: int | None = None) -> Iterator[Block]:
+    """The text in blocks of whole lines, so that a file of any size takes little memory."""
     number = 1
     with source.open() as file:
         is_wide = starts_with(file, codecs.BOM_UTF16_LE) or starts_with(file, codecs.BOM_UTF16_BE)
@@ -150,13 +152,13 @@ def blocks(source: Source, first_line: int = 1, characters: int | None = None) -
 def first_lines(source: Source) -> list[Line]:
     """Enough lines to tell the layout by, without the blank ones."""
     lines: list[Line] = []
-    for block in blocks(source, characters=_SAMPLE_CHARACTERS):
+    for block in blocks(source, characters=_PREVIEW_CHARACTERS):
         if block.data.strip():
             texts = enumerate(block.data.decode().split("\n"), int(block.numbers[0]))
             lines += [Line(number, text) for number, text in texts if text.strip(" \t,;|")]
-        if len(lines) >= _SAMPLE_LINES or sum(len(line.text) for line in lines) > MAX_LINE_BYTES:
+        if len(lines) >= _PREVIEW_LINES or sum(len(line.text) for line in lines) > MAX_LINE_BYTES:
             break
-    return lines[:_SAMPLE_LINES]
+    return lines[:_PREVIEW_LINES]
 
 
 def _read_lines(source: Source, stream: io.TextIOWrapper, characters: int, first_number: int) -> bytes:

@@ -18,14 +18,19 @@ import pyarrow.parquet
 from recbench.data.files.source import MAX_LINE_BYTES, Block, Source, blocks
 from recbench.errors import UsageError
 
+PARQUET_MAGIC = b"PAR1"
+ITEM_SEPARATORS = ',;|"[]'  # Besides white space.
+
 _CHARACTERS_QUOTED = 60
 _BLOCKS_READ_AHEAD = 24
-MAGIC = b"PAR1"
-_BLOCK_ROWS = 2**17
-_BUFFER_BYTES = 2**20  # Without a buffer, a whole row group is read at once.
+_PARQUET_BLOCK_ROWS = 2**17
+_PARQUET_BUFFER_BYTES = 2**20  # Without a buffer, a whole row group is read at once.
 _UNIT_SEPARATOR = "\x1f"  # Stands in for a delimiter of several characters, which pyarrow does not take.
-SEPARATORS = ',;|"[]'  # Besides white space.
-_AS_SPACES = bytes.maketrans(SEPARATORS.encode(), b" " * len(SEPARATORS))
+_AS_SPACES = bytes.maketrans(ITEM_SEPARATORS.encode(), b" " * len(ITEM_SEPARATORS))
+
+
+class ColumnsError(UsageError):
+    """A refusal whose message points to data.columns. `recbench describe` has flags in the place of those keys."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +43,12 @@ class Cells:
     place: str
     """What goes before such a number in a message: `log.csv, line`."""
 
-    def refuse_first(self, is_bad: np.ndarray | pa.Array, what: str, problem: str) -> None:
+    def refuse_first(
+        self, is_bad: np.ndarray | pa.Array, what: str, problem: str, error: type[UsageError] = UsageError
+    ) -> None:
         if (is_bad := np.asarray(is_bad)).any():
             row = int(is_bad.argmax())
-            raise UsageError(f"{self.place} {self.numbers[row]}: {what} {quoted(self.values[row].as_py())} {problem}.")
+            raise error(f"{self.place} {self.numbers[row]}: {what} {quoted(self.values[row].as_py())} {problem}.")
 
 
 @dataclass(kw_only=True)
@@ -66,11 +73,11 @@ class SourceTable(ABC):
 
     def read_ahead(self, columns: Sequence[int]) -> Iterator[list[Cells]]:
         """The same, parsed on a second thread while the caller converts. Errors still come in the file's order."""
-        blocks, thread = self.read(columns), ThreadPoolExecutor(1)
+        parsed, thread = self.read(columns), ThreadPoolExecutor(1)
         try:
-            coming = deque(thread.submit(next, blocks, None) for _ in range(_BLOCKS_READ_AHEAD))
+            coming = deque(thread.submit(next, parsed, None) for _ in range(_BLOCKS_READ_AHEAD))
             while block := coming.popleft().result():
-                coming.append(thread.submit(next, blocks, None))
+                coming.append(thread.submit(next, parsed, None))
                 yield block
         finally:
             thread.shutdown(cancel_futures=True)
@@ -89,13 +96,13 @@ def quoted(value: object) -> str:
 class Parquet(SourceTable):
     @classmethod
     def of(cls, source: Source) -> Self:
-        with _open(source) as file:
+        with _open_parquet(source) as file:
             return cls(source=source, layout="Parquet", names=file.schema_arrow.names)
 
     def read(self, columns: Sequence[int]) -> Iterator[list[Cells]]:
         names, first = [self.names[column] for column in columns], 1
-        with _open(self.source) as file:
-            for batch in file.iter_batches(_BLOCK_ROWS, columns=names):
+        with _open_parquet(self.source) as file:
+            for batch in file.iter_batches(_PARQUET_BLOCK_ROWS, columns=names):
                 numbers = np.arange(first, first + len(batch))
                 first += len(batch)
                 if len(batch):
@@ -111,7 +118,7 @@ class Parquet(SourceTable):
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
         if pa.types.is_nested(values.type):
-            raise UsageError(
+            raise ColumnsError(
                 f"{self.source}: the column {name!r} holds {values.type}, and a cell must be one value. "
                 "Flatten it, or name the columns to read in data.columns."
             )
@@ -123,16 +130,18 @@ class Parquet(SourceTable):
 
 
 @contextmanager
-def _open(source: Source) -> Iterator[pyarrow.parquet.ParquetFile]:
+def _open_parquet(source: Source) -> Iterator[pyarrow.parquet.ParquetFile]:
     with source.open() as file:
         try:
-            yield pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            yield pyarrow.parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeDecodeError) as error:
             raise UsageError(f"Cannot read {source} as Parquet: {error}") from None
 
 
 @dataclass(kw_only=True)
 class Delimited(SourceTable):
+    """Text with a delimiter. pyarrow parses the rows; this keeps their line numbers, which pyarrow does not."""
+
     delimiter: str
     first_line: int
     ragged: bool = False
@@ -165,11 +174,11 @@ class Delimited(SourceTable):
         """Also returns the lines from a quote that this block does not close."""
         delimiter = re.escape(self.delimiter)
         plain = rf'(?:[^"{delimiter}\n][^{delimiter}\n]*)?'
-        field = rf'(?:"(?:[^"\n]|"")*")?{plain}'
-        is_whole = np.asarray(pc.match_substring_regex(block.lines, rf"^{field}(?:{delimiter}{field})*\n$"))
+        cell = rf'(?:"(?:[^"\n]|"")*")?{plain}'
+        is_whole = np.asarray(pc.match_substring_regex(block.lines, rf"^{cell}(?:{delimiter}{cell})*\n$"))
         # Across lines, a closing quote has to end its field. Otherwise two stray quotes would swallow the rows between.
-        field = rf'(?:"(?:[^"]++|"")*+"|{plain})'
-        long_row = re.compile(rf"{field}(?:{delimiter}{field})*+\n".encode())
+        cell = rf'(?:"(?:[^"]++|"")*+"|{plain})'
+        long_row = re.compile(rf"{cell}(?:{delimiter}{cell})*+\n".encode())
 
         starts_row = np.ones(len(block.offsets), bool)
         unfinished = None
@@ -237,6 +246,8 @@ class Delimited(SourceTable):
 
 @dataclass(kw_only=True)
 class ItemLines(SourceTable):
+    """A line for each user: the user's id, and then the items, oldest first."""
+
     layout: str = "a line of items for each user"
     names: Sequence[str] = ("user", "item")
     has_times: bool = False

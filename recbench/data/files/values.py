@@ -8,14 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recbench.data.files.tables import Cells
+from recbench.data.files.tables import Cells, ColumnsError
 from recbench.errors import UsageError
 
 NUMBER = r"^[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
+
 _NO_VALUE = ["", "NaN", "nan", "NULL", "null", "None", "NA", "N/A", "n/a", "<NA>", "NaT", r"\N", "#N/A"]
 _SPREADSHEET_ERRORS = ["#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"]
 _LEAST_ROUNDED = 1e11  # Spreadsheets write numbers from here on with six digits and an exponent.
 _LABELS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
+
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _EARLIEST_EPOCH = 1e8  # 1973. Counted in milliseconds and read as seconds, that would be the year 5138.
@@ -78,6 +80,7 @@ def dense_values(cells: Cells, name: str) -> np.ndarray:
         ~(np.abs(floats) <= np.finfo(np.float32).max) & ~np.asarray(is_absent),
         f"the dense column {name!r} has",
         "for a number. Write one such as 1234.5, leave it empty, or list the column in data.columns.categorical",
+        ColumnsError,
     )
     return floats.astype(np.float32)
 
@@ -95,11 +98,14 @@ def labels(cells: Cells) -> np.ndarray:
 
 
 class TimeParser:
-    """Reads one column's blocks as ticks, which keep the order of events within a second."""
+    """Reads one column's blocks as ticks, which keep the order of events within a second.
+
+    The first rows settle how the times are written, and every other row has to agree.
+    """
 
     def __init__(self, time_format: str | None, notes: list[str]) -> None:
         if time_format is not None and time_format not in _TICKS_A_SECOND and "%" not in time_format:
-            raise UsageError(f"{time_format!r} is not a format of times: {_GIVE_FORMAT}.")
+            raise ColumnsError(f"{time_format!r} is not a format of times: {_GIVE_FORMAT}.")
         self._notes = notes
         self._is_guess = time_format is None
         self._format = time_format
@@ -119,7 +125,7 @@ class TimeParser:
             return self._numbers(cells, self._format)
         ticks = _dates(values.cast(pa.string()), self._format)
         problem = f"cannot be read as a date in the format {self._format}. Mend it, or {_GIVE_FORMAT}"
-        cells.refuse_first(ticks == _NOT_A_DATE, "the time", problem)
+        cells.refuse_first(ticks == _NOT_A_DATE, "the time", problem, ColumnsError)
         return ticks
 
     def _numbers(self, cells: Cells, unit: str) -> np.ndarray:
@@ -133,7 +139,7 @@ class TimeParser:
             seconds = ticks / self.ticks_a_second
             is_stray = (seconds >= 1000 * _EARLIEST_EPOCH) | ((ticks >= _EARLIEST_EPOCH) & (seconds < _EARLIEST_EPOCH))
             problem = f"is not in {_UNIT_NAMES[unit]}, as the first rows are. Use one unit, or {_GIVE_FORMAT}"
-            cells.refuse_first(is_stray, "the time", problem)
+            cells.refuse_first(is_stray, "the time", problem, ColumnsError)
         return ticks
 
     def _guess_format(self, cells: Cells) -> str:
@@ -151,7 +157,7 @@ class TimeParser:
         numbers = as_floats(texts)
         if np.nanmin(numbers) >= _SPREADSHEET_DAYS.start and np.nanmax(numbers) < _SPREADSHEET_DAYS.stop:
             problem = "could be a spreadsheet's count of days. Write it as a date, or set data.columns.time_format to s"
-            cells.refuse_first(np.array([True]), "the time", problem)
+            cells.refuse_first(np.array([True]), "the time", problem, ColumnsError)
         typical = np.nanmedian(numbers)
         for unit in ("ns", "us", "ms"):
             if typical / _TICKS_A_SECOND[unit] >= _EARLIEST_EPOCH:
@@ -173,7 +179,8 @@ def _guess_date_format(cells: Cells) -> str:
     best = [pattern for pattern, count in failures.items() if count == min(failures.values())]
     if len(best) != 1:
         problem = f"could be {' or '.join(best)}" if best else "is neither a number nor a date"
-        cells.refuse_first(np.array([True]), "the time", f"{problem}. Write it as 2024-01-31, or {_GIVE_FORMAT}")
+        problem += f". Write it as 2024-01-31, or {_GIVE_FORMAT}"
+        cells.refuse_first(np.array([True]), "the time", problem, ColumnsError)
     return best[0]
 
 
@@ -193,7 +200,9 @@ def _dates(texts: pa.Array, pattern: str) -> np.ndarray:
     try:
         dates = pd.to_datetime(distinct.dictionary.to_pandas(), format=pattern, utc=True, errors="coerce")
     except (ValueError, re.error) as error:
-        raise UsageError(f"data.columns.time_format is {pattern!r}, which is not a pattern of dates: {error}") from None
+        raise ColumnsError(
+            f"data.columns.time_format is {pattern!r}, which is not a pattern of dates: {error}"
+        ) from None
     dates = dates.where(dates.between(pd.Timestamp.min.tz_localize("UTC"), pd.Timestamp.max.tz_localize("UTC")))
     is_word = np.asarray(pc.is_in(distinct.dictionary, pa.array(["now", "today"])))  # pandas would read the clock.
     ticks = dates.dt.tz_localize(None).to_numpy("datetime64[ns]").view(np.int64)

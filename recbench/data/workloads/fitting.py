@@ -1,16 +1,17 @@
-"""Finds the simplest distribution that reproduces a log's lengths, or the skew of its ids."""
+"""Measures lengths and the skew of ids, and finds the simplest distribution that reproduces a log's."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from scipy.optimize import least_squares
 from scipy.special import gammaln, softmax, xlogy
 
 from recbench.data.workloads.distribution import Distribution
-from recbench.data.workloads.shape import TOP_PERCENTS, Skew, length_figures, top_count
+
+TOP_PERCENTS = (0.1, 1, 10, 50)
 
 _CLOSE = 0.03
 """A fit within this share of the source's figures is taken, without trying laws of more parameters."""
@@ -32,6 +33,35 @@ _SHORT = 12
 """Up to this length, a percentile that is off by one is off by too much."""
 _RANK_BINS = 200
 _COUNTS_PER_BIN = 32
+
+
+@dataclass(frozen=True)
+class Skew:
+    """How events are spread over ids."""
+
+    events: int
+    distinct: float
+    top_shares: dict[float, float]
+    """By percent: the share of the events that fall on so many of the distinct ids, rounded up."""
+
+    @classmethod
+    def of(cls, counts: np.ndarray) -> Self:
+        """From the events of each id."""
+        covered = np.sort(counts[counts > 0])[::-1].cumsum()
+        shares = {percent: covered[_top_count(len(covered), percent) - 1] / covered[-1] for percent in TOP_PERCENTS}
+        return cls(int(covered[-1]), len(covered), shares)
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, events=max(1, round(self.events * factor)), distinct=max(1, round(self.distinct * factor)))
+
+    def figures(self) -> dict[str, float]:
+        shares = {f"top_{percent}_percent_share": float(share) for percent, share in self.top_shares.items()}
+        return {"distinct": round(self.distinct), **shares}
+
+
+def length_figures(lengths: np.ndarray) -> dict[str, float]:
+    percentiles = {f"p{percent}": float(np.percentile(lengths, percent)) for percent in (10, 50, 90, 99)}
+    return {"min": int(lengths.min()), **percentiles, "max": int(lengths.max()), "mean": float(lengths.mean())}
 
 
 def fit_lengths(lengths: np.ndarray) -> Distribution:
@@ -97,7 +127,7 @@ def expected_skew(law: Distribution, events: int, like: Skew | None = None) -> S
     covered = np.append(0, (having * counts).ravel()[order].cumsum())
     distinct = max(1, ranks[-1])
     counted = like.distinct if like else distinct
-    tops = {top: top_count(counted, top) * distinct / counted for top in TOP_PERCENTS}
+    tops = {top: _top_count(counted, top) * distinct / counted for top in TOP_PERCENTS}
     return Skew(events, distinct, {top: np.interp(rank, ranks, covered) / covered[-1] for top, rank in tops.items()})
 
 
@@ -174,7 +204,9 @@ def _id_laws(source: Skew) -> Iterator[Distribution]:
         yield _solve(errors, lambda exponent, shift: build(0, exponent, shift), exponent, shift)
         yield _solve(errors, build, size, (0, 1.5, _MAX_EXPONENT), shift)
 
-    heads = {top_count(seen, top) - 1: share for top, share in source.top_shares.items() if top_count(seen, top) < seen}
+    heads = {
+        _top_count(seen, top) - 1: share for top, share in source.top_shares.items() if _top_count(seen, top) < seen
+    }
 
     def piecewise(size: float, *weights: float) -> Distribution:
         shares = softmax([*weights, 0]).cumsum().round(7).tolist()
@@ -214,3 +246,7 @@ def _solve(
 
 def _shares_up_to(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.bincount(lengths).cumsum()[values] / len(lengths)
+
+
+def _top_count(distinct: float, percent: float) -> int:
+    return max(1, math.ceil(round(distinct) * percent / 100))

@@ -1,6 +1,10 @@
-"""A log boiled down to counts and fitted distributions, and a synthetic config of that shape. Neither holds an id."""
+"""A log boiled down to counts and fitted distributions, and a synthetic config of that shape.
+
+Neither holds an id. The config holds none of the log's text: no column name and no path either.
+"""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,14 +12,22 @@ import numpy as np
 import yaml
 
 from recbench.data.files import Clicks, Histories
+from recbench.data.schema import CLICK_GROUP
 from recbench.data.workloads.distribution import Distribution
-from recbench.data.workloads.fitting import drawn_length_figures, expected_skew, fit_ids, fit_lengths, ks_distance
-from recbench.data.workloads.shape import Skew, chunks, count_ids, length_figures
+from recbench.data.workloads.fitting import (
+    Skew,
+    drawn_length_figures,
+    expected_skew,
+    fit_ids,
+    fit_lengths,
+    ks_distance,
+    length_figures,
+)
 from recbench.errors import UsageError
 
 _TOLERANCE = 0.1
-CLICK_GROUP = "categorical"
-"""The entry of model.tables that serves all features of a click log, real or fitted."""
+"""A fit that is further than this share from one of the log's main figures gets a warning."""
+_COUNTED_AT_ONCE = 2**17
 _SEQUENCES_PER_BATCH = 32
 _CLICKS_PER_BATCH = 128
 _EVALUATED_SHARE = 0.1
@@ -52,7 +64,7 @@ class HistoriesSummary:
     def __init__(self, log: Histories) -> None:
         lengths = np.diff(log.offsets)
         self.layout, self.rows, self.users = log.layout, len(log.items), len(lengths)
-        self.skew = Skew.of(count_ids(log.items[:, None], [log.item_count])[0])
+        self.skew = Skew.of(_count_ids(log.items[:, None], [log.item_count])[0])
         law = fit_lengths(lengths)
         reproduced = drawn_length_figures(law) | {"ks_distance": ks_distance(law, lengths)}
         self.lengths = Fit(law, length_figures(lengths), reproduced)
@@ -70,9 +82,9 @@ class HistoriesSummary:
 class ClicksSummary:
     def __init__(self, log: Clicks) -> None:
         self.layout, self.rows, self.clicks = log.layout, len(log.labels), int(np.count_nonzero(log.labels))
-        missing = np.sum([np.isnan(chunk).sum(axis=0) for chunk in chunks(log.dense)], axis=0)
+        missing = np.sum([np.isnan(chunk).sum(axis=0) for chunk in _chunks(log.dense)], axis=0)
         self.missing_shares = dict(zip(log.dense_names, (missing / self.rows).tolist(), strict=True))
-        counts = count_ids(log.categorical, log.id_counts)
+        counts = _count_ids(log.categorical, log.id_counts)
         self.skews = {name: Skew.of(each) for name, each in zip(log.categorical_names, counts, strict=True)}
         self.features = {name: Fit.of_ids(skew) for name, skew in self.skews.items()}
 
@@ -133,3 +145,17 @@ def _epoch(samples: float, batch_size: int) -> dict[str, Any]:
 
 def _ids(fit: Fit, skew: Skew, scale: float) -> Distribution:
     return fit.law if scale == 1 else fit_ids(skew.scaled(scale))
+
+
+def _count_ids(ids: np.ndarray, id_counts: Sequence[int]) -> list[np.ndarray]:
+    """The events of each id, for each column of `ids`."""
+    counts = [np.zeros(count, np.int64) for count in id_counts]
+    for chunk in _chunks(ids):
+        for counted, column in zip(counts, chunk.T, strict=True):
+            np.add.at(counted, column.astype(np.intp), 1)
+    return counts
+
+
+def _chunks(rows: np.ndarray) -> Iterable[np.ndarray]:
+    """So that a log which is mapped from disk is never copied whole."""
+    return (rows[start : start + _COUNTED_AT_ONCE] for start in range(0, len(rows), _COUNTED_AT_ONCE))
