@@ -24,7 +24,7 @@ from recbench.embeddings import Table, TableOptimizer
 from recbench.kernels import BucketedAttention, FusedOps, PlainOps, ReferenceAttention
 from recbench.kernels.blocks import FlashSoftmaxBlocks, PlainHSTUBlocks, PlainSoftmaxBlocks, TritonHSTUBlocks
 from recbench.parallel.config import ContextParallel, TensorParallel, splits_of
-from recbench.parallel.dense import CUTS, HeadSplit, split_heads
+from recbench.parallel.dense import HEAD_SPLITS, HeadSplit, split_heads
 from recbench.parallel.mesh import Mesh
 from recbench.parallel.ring import RingAttention
 from recbench.training import DenseOptimizer, ShardedStrategy
@@ -142,7 +142,7 @@ def split_layers():
         share = (0.25, 0.75)[group.rank]
         inputs = (each.chunk(2)[group.rank] for each in (x, d_out)) if sequence else (x, share * d_out)
         own = one_pass(layer, *inputs, mask, seed=group.rank)
-        joined = {name: cut.unshard(own.pop(name), host_group).to(x.device) for name, cut in CUTS.items()}
+        joined = {name: split.unshard(own.pop(name), host_group).to(x.device) for name, split in HEAD_SPLITS.items()}
         out, dx = own.pop("out"), own.pop("x")
         joined["out"] = group.all_gather(out) if sequence else out
         joined["x"] = group.all_gather(dx) if sequence else group.all_reduce(dx)

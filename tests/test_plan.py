@@ -9,8 +9,7 @@ from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.config import resolve_tables
 from recbench.errors import UsageError
-from recbench.parallel.estimates import Workload
-from recbench.parallel.sharding import plan_sharding
+from recbench.parallel.sharding import Workload, plan_sharding
 
 GIB = 2**30
 ROWS_IN_A_GIB = 2**21  # Of dim 128, under SGD.

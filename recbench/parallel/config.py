@@ -8,7 +8,8 @@ import torch
 
 from recbench.errors import UsageError, require_at_least
 
-Split = tuple[int, int]
+RingSplit = tuple[int, int]
+"""a×b: queries go round a ring of a ranks, and keys and values round a ring of b."""
 TransitDtype = Literal["bf16", "fp16", "fp32"]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -55,7 +56,7 @@ class ContextParallel:
         require_at_least(1, **{"context_parallel.size": self.size})
         self.splits()
 
-    def splits(self) -> tuple[Split, Split]:
+    def splits(self) -> tuple[RingSplit, RingSplit]:
         forward = parse_split(self.forward or f"1x{self.size}", self.size, "context_parallel.forward")
         return forward, parse_split(self.backward, self.size, "context_parallel.backward") if self.backward else forward
 
@@ -65,11 +66,11 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
-def splits_of(ranks: int) -> list[Split]:
+def splits_of(ranks: int) -> list[RingSplit]:
     return [(a, ranks // a) for a in divisors(ranks)]
 
 
-def parse_split(text: str, ranks: int, setting: str) -> Split:
+def parse_split(text: str, ranks: int, setting: str) -> RingSplit:
     found = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×]\s*([0-9]{1,9})\s*", text)
     if not found or int(found[1]) * int(found[2]) != ranks:
         choices = ", ".join(f"{a}x{b}" for a, b in splits_of(ranks))

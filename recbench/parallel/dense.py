@@ -1,10 +1,7 @@
 """Applies tensor and context parallelism to HSTU's layers, and looks after the weights that it splits.
 
-Each exchange's backward pass is its adjoint. So where a group repeats the activations, each rank has a part of their
-gradient, and the parts add up when DDP averages the weights' gradients over all ranks.
-
-Each rank still loads its own batch, looks up its own rows and computes its own loss. Only between the first layer and
-the last are its tokens elsewhere.
+`Parallelism.apply` has a group of ranks run the layers on all their batches together (`SharedLayers`). Under tensor
+parallelism it leaves each layer some of its heads (`split_heads`), and under context parallelism it gives it a ring.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -41,7 +38,9 @@ class HeadSplit(NamedTuple):
         return group.unshard(part.unflatten(self.dim, (self.parts, -1)), self.dim + 1).flatten(self.dim, self.dim + 1)
 
 
-CUTS = {
+Reshape = Callable[[HeadSplit, Tensor, RankGroup], Tensor]
+
+HEAD_SPLITS = {
     "uvqk.weight": HeadSplit(0, parts=4),
     "uvqk.bias": HeadSplit(0, parts=4),
     "attention_norm.weight": HeadSplit(0),
@@ -50,48 +49,75 @@ CUTS = {
 }
 
 
-def split_heads(layer: HSTULayer, group: RankGroup, host_group: RankGroup, sequence: bool) -> None:
-    for name, cut in CUTS.items():
-        whole, (owner, _, attribute) = layer.get_parameter(name), name.partition(".")
-        part = cut.shard(whole.detach(), host_group).clone().to(whole.device)
-        layer.get_submodule(owner).register_parameter(attribute, nn.Parameter(part))
-    layer.heads //= group.size
-    layer.exchange = _SequenceExchange(group) if sequence else _HeadExchange(group)
+@dataclass(frozen=True)
+class Parallelism:
+    tensor: TensorParallel = TensorParallel()
+    context: ContextParallel = ContextParallel()
+
+    def __post_init__(self) -> None:
+        self.tensor.check()
+        self.context.check()
+
+    @property
+    def group_size(self) -> int:
+        """The ranks that work on each other's batches."""
+        return self.tensor.size * self.context.size
+
+    def check(self, model: nn.Module, ranks: int) -> None:
+        if self.group_size == 1:
+            return
+        if not (encoders := _encoders(model)):
+            raise UsageError(
+                f"Tensor and context parallelism split HSTU's layers, and {type(model).__name__} has none. "
+                "Remove tensor_parallel and context_parallel from trainer.strategy."
+            )
+        for encoder in encoders.values():
+            if encoder.config.variant == "paper":
+                raise UsageError("The paper's HSTU cannot be split. Set model.network.variant to nvidia.")
+            if (heads := encoder.config.heads) % self.tensor.size:
+                raise UsageError(
+                    f"tensor_parallel.size is {self.tensor.size}, which does not divide the {heads} heads. "
+                    f"Choose from: {_listed(size for size in divisors(heads) if ranks % size == 0)} "
+                    f"(on {ranks} rank(s))."
+                )
+            if self.context.size > 1:
+                encoder.layers[0].attention.blocks()
+        if ranks % self.group_size:
+            raise UsageError(
+                f"tensor_parallel.size times context_parallel.size is {self.group_size}, which does not divide the "
+                f"{ranks} rank(s). Choose their product from: {_listed(divisors(ranks))}; or change the ranks."
+            )
+
+    def apply(self, model: nn.Module, mesh: Mesh) -> "SplitWeights":
+        """In place. Every rank must come with the same weights."""
+        splits: dict[str, HeadSplit] = {}
+        for path, encoder in _encoders(model).items() if self.group_size > 1 else ():
+            for number, layer in enumerate(encoder.layers):
+                if self.context.size > 1:
+                    layer.attention = RingAttention(layer.attention.blocks(), mesh, self.context)
+                if self.tensor.size > 1:
+                    split_heads(layer, mesh.along("tensor"), mesh.along("tensor", on_host=True), self.tensor.sequence)
+                    prefix = f"{path}.layers.{number}.".lstrip(".")
+                    splits |= {prefix + name: split for name, split in HEAD_SPLITS.items()}
+            encoder.layers = SharedLayers(encoder.layers, mesh, self.tensor.sequence)
+        return SplitWeights(model, splits, mesh)
 
 
-class _HeadExchange(Exchange):
-    """Between the layers, every rank holds all the rows."""
-
-    def __init__(self, group: RankGroup) -> None:
-        self._group, self.ranks = group, group.size
-
-    def reduce(self, product: Tensor) -> Tensor:
-        return exchanged(product, self._group.all_reduce, self.reduce_adjoint)
-
-    def reduce_adjoint(self, gradient: Tensor) -> Tensor:
-        return self._group.all_reduce(gradient)
-
-    def average(self, means: Tensor) -> Tensor:
-        return self._group.start_all_reduce(means)().div_(self.ranks)
+def _encoders(model: nn.Module) -> dict[str, Any]:
+    return {path: part for path, part in model.named_modules() if isinstance(part, HSTU)}
 
 
-class _SequenceExchange(_HeadExchange):
-    """Between the layers, each rank holds its own share of the rows."""
-
-    def gather(self, normed: Tensor) -> Tensor:
-        return exchanged(normed, self._group.all_gather, self.gather_adjoint)
-
-    def gather_adjoint(self, gradient: Tensor) -> Tensor:
-        return self._group.reduce_scatter(gradient)
-
-    def reduce(self, product: Tensor) -> Tensor:
-        return exchanged(product, self._group.reduce_scatter, self.reduce_adjoint)
-
-    def reduce_adjoint(self, gradient: Tensor) -> Tensor:
-        return self._group.all_gather(gradient)
+def _listed(numbers: Iterable[int]) -> str:
+    return ", ".join(map(str, numbers))
 
 
 class SharedLayers(HSTULayers):
+    """Runs the layers on all the batches of a group of ranks.
+
+    Each rank still loads its own batch, looks up its own rows and computes its own loss. Only between the first layer
+    and the last are its tokens elsewhere.
+    """
+
     def __init__(self, layers: Iterable[nn.Module], mesh: Mesh, sequence: bool) -> None:
         super().__init__(layers)
         self._group = mesh.along("context", "tensor")
@@ -142,70 +168,60 @@ def _rows(x: Tensor, indices: np.ndarray) -> Tensor:
     return x.index_select(0, to_device(indices, x.device))
 
 
-Reshape = Callable[[HeadSplit, Tensor, RankGroup], Tensor]
+def split_heads(layer: HSTULayer, group: RankGroup, host_group: RankGroup, sequence: bool) -> None:
+    """Leaves the layer this rank's heads, and gives its ops the exchanges with the other ranks.
+
+    Each exchange's backward pass is its adjoint. So where a group repeats the activations, each rank has a part of
+    their gradient, and the parts add up when DDP averages the weights' gradients over all ranks.
+    """
+    for name, split in HEAD_SPLITS.items():
+        whole, (owner, _, attribute) = layer.get_parameter(name), name.partition(".")
+        part = split.shard(whole.detach(), host_group).clone().to(whole.device)
+        layer.get_submodule(owner).register_parameter(attribute, nn.Parameter(part))
+    layer.heads //= group.size
+    layer.exchange = _SequenceExchange(group) if sequence else _HeadExchange(group)
 
 
-@dataclass(frozen=True)
-class Parallelism:
-    tensor: TensorParallel = TensorParallel()
-    context: ContextParallel = ContextParallel()
+class _HeadExchange(Exchange):
+    """Between the layers, every rank holds all the rows."""
 
-    def __post_init__(self) -> None:
-        self.tensor.check()
-        self.context.check()
+    def __init__(self, group: RankGroup) -> None:
+        self._group, self.ranks = group, group.size
 
-    @property
-    def group_size(self) -> int:
-        """The ranks that work on each other's batches."""
-        return self.tensor.size * self.context.size
+    def reduce(self, product: Tensor) -> Tensor:
+        return exchanged(product, self._group.all_reduce, self.reduce_adjoint)
 
-    def check(self, model: nn.Module, ranks: int) -> None:
-        if self.group_size == 1:
-            return
-        if not (encoders := _encoders(model)):
-            raise UsageError(
-                f"Tensor and context parallelism split HSTU's layers, and {type(model).__name__} has none. "
-                "Remove tensor_parallel and context_parallel from trainer.strategy."
-            )
-        for encoder in encoders.values():
-            if encoder.config.variant == "paper":
-                raise UsageError("The paper's HSTU cannot be split. Set model.network.variant to nvidia.")
-            if (heads := encoder.config.heads) % self.tensor.size:
-                raise UsageError(
-                    f"tensor_parallel.size is {self.tensor.size}, which does not divide the {heads} heads. "
-                    f"Choose from: {_listed(size for size in divisors(heads) if ranks % size == 0)} "
-                    f"(on {ranks} rank(s))."
-                )
-            if self.context.size > 1:
-                encoder.layers[0].attention.blocks()
-        if ranks % self.group_size:
-            raise UsageError(
-                f"tensor_parallel.size times context_parallel.size is {self.group_size}, which does not divide the "
-                f"{ranks} rank(s). Choose their product from: {_listed(divisors(ranks))}; or change the ranks."
-            )
+    def reduce_adjoint(self, gradient: Tensor) -> Tensor:
+        return self._group.all_reduce(gradient)
 
-    def apply(self, model: nn.Module, mesh: Mesh) -> "SplitWeights":
-        """In place. Every rank must come with the same weights."""
-        cuts: dict[str, HeadSplit] = {}
-        for path, encoder in _encoders(model).items() if self.group_size > 1 else ():
-            for number, layer in enumerate(encoder.layers):
-                if self.context.size > 1:
-                    layer.attention = RingAttention(layer.attention.blocks(), mesh, self.context)
-                if self.tensor.size > 1:
-                    split_heads(layer, mesh.along("tensor"), mesh.along("tensor", on_host=True), self.tensor.sequence)
-                    cuts |= {f"{path}.layers.{number}.{name}".lstrip("."): cut for name, cut in CUTS.items()}
-            encoder.layers = SharedLayers(encoder.layers, mesh, self.tensor.sequence)
-        return SplitWeights(model, cuts, mesh)
+    def average(self, means: Tensor) -> Tensor:
+        return self._group.start_all_reduce(means)().div_(self.ranks)
+
+
+class _SequenceExchange(_HeadExchange):
+    """Between the layers, each rank holds its own share of the rows."""
+
+    def gather(self, normed: Tensor) -> Tensor:
+        return exchanged(normed, self._group.all_gather, self.gather_adjoint)
+
+    def gather_adjoint(self, gradient: Tensor) -> Tensor:
+        return self._group.reduce_scatter(gradient)
+
+    def reduce(self, product: Tensor) -> Tensor:
+        return exchanged(product, self._group.reduce_scatter, self.reduce_adjoint)
+
+    def reduce_adjoint(self, gradient: Tensor) -> Tensor:
+        return self._group.all_gather(gradient)
 
 
 class SplitWeights:
     """DDP leaves them alone. Checkpoints hold them whole, so that they load under any parallelism."""
 
-    def __init__(self, model: nn.Module, cuts: dict[str, HeadSplit], mesh: Mesh) -> None:
-        self.cuts, self._ranks = cuts, mesh.ranks
-        self._names = {weight: name for name, weight in model.named_parameters() if name in cuts}
+    def __init__(self, model: nn.Module, splits: dict[str, HeadSplit], mesh: Mesh) -> None:
+        self.splits, self._ranks = splits, mesh.ranks
+        self._names = {weight: name for name, weight in model.named_parameters() if name in splits}
         self._pending: list[Pending] = []
-        if cuts:
+        if splits:
             self._copies, self._parts = mesh.along("data", "context"), mesh.along("tensor", on_host=True)
         for weight in self._names:
             weight.register_post_accumulate_grad_hook(self._start_averaging)
@@ -215,8 +231,10 @@ class SplitWeights:
             self._pending.pop(0)()
 
     def reshape_weights(self, state: Mapping[str, Any], reshape: Reshape) -> dict[str, Any]:
-        """`reshape` is Cut.shard or Cut.unshard."""
-        changed = {name: reshape(cut, state[name], self._parts) for name, cut in self.cuts.items() if name in state}
+        """`reshape` is HeadSplit.shard or HeadSplit.unshard."""
+        changed = {
+            name: reshape(split, state[name], self._parts) for name, split in self.splits.items() if name in state
+        }
         return {**state, **changed}
 
     def reshape_moments(self, state: dict[str, Any], optimizer: Optimizer, reshape: Reshape) -> dict[str, Any]:
@@ -225,9 +243,9 @@ class SplitWeights:
         moments = dict(state["state"])
         for number, weight in enumerate(weights):
             if weight in self._names and number in moments:
-                cut = self.cuts[self._names[weight]]
+                split = self.splits[self._names[weight]]
                 moments[number] = {
-                    key: reshape(cut, value, self._parts) if getattr(value, "ndim", 0) else value
+                    key: reshape(split, value, self._parts) if getattr(value, "ndim", 0) else value
                     for key, value in moments[number].items()
                 }
         return state | {"state": moments}
@@ -238,11 +256,3 @@ class SplitWeights:
         weight.grad.div_(self._ranks)
         if self._copies.size > 1:
             self._pending.append(self._copies.start_all_reduce(weight.grad))
-
-
-def _encoders(model: nn.Module) -> dict[str, Any]:
-    return {path: part for path, part in model.named_modules() if isinstance(part, HSTU)}
-
-
-def _listed(numbers: Any) -> str:
-    return ", ".join(map(str, numbers))

@@ -1,6 +1,7 @@
 """The ranks as a grid of data × context × tensor, the groups along its axes, and the exchanges within a group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Literal, get_args
 
@@ -11,15 +12,17 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from recbench.parallel.config import Split
+from recbench.errors import UsageError
+from recbench.parallel.config import RingSplit
 
-Exchange = Callable[[Tensor], Tensor]
+Axis = Literal["data", "context", "tensor"]
+Collective = Callable[[Tensor], Tensor]
 Pending = Callable[[], Tensor]
 """Waits for a transfer, and returns what came."""
+
 # torch 2.13 renamed them.
 ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-Axis = Literal["data", "context", "tensor"]
 
 
 class RankGroup:
@@ -33,19 +36,19 @@ class RankGroup:
 
     def start_all_reduce(self, x: Tensor) -> Pending:
         """Sums in place."""
-        return _arrival(x, dist.all_reduce(x, group=self._group, async_op=True))
+        return _pending(x, dist.all_reduce(x, group=self._group, async_op=True))
 
     def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Pending:
         out = x.new_empty(sum(received), *x.shape[1:])
-        return _arrival(out, dist.all_to_all_single(out, x.contiguous(), received, sent, self._group, async_op=True))
+        return _pending(out, dist.all_to_all_single(out, x.contiguous(), received, sent, self._group, async_op=True))
 
     def all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size * len(x), *x.shape[1:])
-        return _arrival(out, ALL_GATHER(out, x.contiguous(), self._group, async_op=True))()
+        return _pending(out, ALL_GATHER(out, x.contiguous(), self._group, async_op=True))()
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        return _arrival(out, REDUCE_SCATTER(out, x.contiguous(), group=self._group, async_op=True))()
+        return _pending(out, REDUCE_SCATTER(out, x.contiguous(), group=self._group, async_op=True))()
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self.start_all_reduce(x.clone(memory_format=torch.contiguous_format))()
@@ -62,7 +65,7 @@ class RankGroup:
         out = torch.empty_like(x)
         sides = (dist.isend, x, after), (dist.irecv, out, before)
         transfers = [dist.P2POp(op, tensor, group=self._group, group_peer=peer) for op, tensor, peer in sides]
-        return _arrival(out, *dist.batch_isend_irecv(transfers))
+        return _pending(out, *dist.batch_isend_irecv(transfers))
 
     def gather_arrays(self, own: np.ndarray) -> list[np.ndarray]:
         """Every rank's array, whatever their lengths. For a group on the host."""
@@ -83,23 +86,7 @@ class RankGroup:
         return DeviceMesh.from_group(self._group, "cpu")
 
 
-def exchanged(x: Tensor, forward: Exchange, backward: Exchange) -> Tensor:
-    """`forward(x)`, whose gradient goes through `backward`."""
-    return _Exchanged.apply(x, forward, backward)
-
-
-class _Exchanged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Exchange, backward: Exchange) -> Tensor:
-        ctx.exchange = backward
-        return forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.exchange(gradient), None, None
-
-
-def _arrival(result: Tensor, *works: Any) -> Pending:
+def _pending(result: Tensor, *works: Any) -> Pending:
     def wait() -> Tensor:
         for work in works:
             work.wait()
@@ -121,7 +108,7 @@ class Mesh:
         """The ranks that differ from this one only on these axes. `on_host` gives a group for CPU tensors."""
         return self._group_among(self._rows(*axes), on_host)
 
-    def rings(self, split: Split) -> tuple[RankGroup, RankGroup]:
+    def rings(self, split: RingSplit) -> tuple[RankGroup, RankGroup]:
         """Within the context group: the a neighbours that pass queries round, and the b that pass keys and values."""
         a, b = split
         tiles = self._rows("context").reshape(-1, b, a)
@@ -143,3 +130,38 @@ class Mesh:
         if key not in self._groups:
             self._groups[key] = self.new_group(rows, on_host) if rows.shape[1] > 1 else RankGroup(None, 1, 0)
         return self._groups[key]
+
+
+def exchanged(x: Tensor, forward: Collective, backward: Collective) -> Tensor:
+    """`forward(x)`, whose gradient goes through `backward`."""
+    return _Exchanged.apply(x, forward, backward)
+
+
+class _Exchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
+        ctx.exchange = backward
+        return forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.exchange(gradient), None, None
+
+
+def gather_objects(own: Any) -> list[Any]:
+    """From every rank of the job, in their order."""
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, own)
+    return gathered
+
+
+@contextmanager
+def raising_on_all_ranks() -> Iterator[None]:
+    """Every rank of the job enters it. A UsageError on one is raised on all, so that none is left waiting."""
+    message = None
+    try:
+        yield
+    except UsageError as error:
+        message = str(error)
+    if messages := [each for each in gather_objects(message) if each is not None]:
+        raise UsageError(messages[0])

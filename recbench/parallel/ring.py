@@ -36,9 +36,9 @@ class RingAttention(Attention):
     """Takes and returns this rank's stripe. The mask is the whole batch's."""
 
     def __init__(
-        self, kernel: BlockKernel, mesh: Mesh, config: ContextParallel, meter: RingHooks | None = None
+        self, kernel: BlockKernel, mesh: Mesh, config: ContextParallel, hooks: RingHooks | None = None
     ) -> None:
-        self.kernel, self.config, self.meter = kernel, config, meter or RingHooks()
+        self.kernel, self.config, self.meter = kernel, config, hooks or RingHooks()
         self._forward_rings, self._backward_rings = map(mesh.rings, config.splits())
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
@@ -102,15 +102,15 @@ class _RingAttention(torch.autograd.Function):
 class _InputRing:
     """Inputs on their way round a ring. Slot s is those of the rank s places back."""
 
-    def __init__(self, meter: RingHooks, name: str, ring: RankGroup, own: Tensors) -> None:
-        self._meter, self._name, self._ring, self._own = meter, name, ring, own
-        self._arrival: Pending | None = None
+    def __init__(self, hooks: RingHooks, name: str, ring: RankGroup, own: Tensors) -> None:
+        self._hooks, self._name, self._ring, self._own = hooks, name, ring, own
+        self._pending: Pending | None = None
 
     def take(self, slot: int) -> Tensors:
         """Call it once for each slot, in order. It starts the next one's hop."""
-        message = self._arrival() if self._arrival else None
+        message = self._pending() if self._pending else None
         if slot < self._ring.size - 1:
-            self._arrival = self._meter.hop(self._name, self._ring, _pack(self._own) if message is None else message)
+            self._pending = self._hooks.hop(self._name, self._ring, _pack(self._own) if message is None else message)
         return self._own if message is None else _unpack(message, self._own)
 
 
@@ -119,7 +119,7 @@ class _ResultRing:
 
     def __init__(
         self,
-        meter: RingHooks,
+        hooks: RingHooks,
         name: str,
         ring: RankGroup,
         new_totals: Callable[[], Tensors],
@@ -127,10 +127,10 @@ class _ResultRing:
         transit: list[torch.dtype],
     ) -> None:
         """`transit` has the dtypes that the first totals travel in. Any others keep theirs."""
-        self._meter, self._name, self._ring = meter, name, ring
+        self._hooks, self._name, self._ring = hooks, name, ring
         self._new_totals, self._merge, self._transit = new_totals, merge, transit
         self._totals: dict[int, Tensors] = {}
-        self._arrival: Pending | None = None
+        self._pending: Pending | None = None
 
     def totals(self, slot: int) -> Tensors:
         if slot not in self._totals:
@@ -141,15 +141,15 @@ class _ResultRing:
         """When a slot's last block is done. Slots from 1 up must come in order; slot 0 stays here."""
         if slot:
             totals = self._with_arrivals(slot)
-            self._arrival = self._meter.hop(self._name, self._ring, _pack(totals, self._transit))
+            self._pending = self._hooks.hop(self._name, self._ring, _pack(totals, self._transit))
 
     def own(self) -> Tensors:
         return self._with_arrivals(0)
 
     def _with_arrivals(self, slot: int) -> Tensors:
         totals = self._totals.pop(slot)
-        if self._arrival:
-            self._merge(totals, _unpack(self._arrival(), totals, self._transit))
+        if self._pending:
+            self._merge(totals, _unpack(self._pending(), totals, self._transit))
         return totals
 
 

@@ -1,17 +1,18 @@
 """Decides which rank holds which rows: we for the row stores, and TorchRec's planner for its own tables.
 
-It deep-copies each proposal that beats the best so far, which takes half a minute for 100 tables on 128 ranks.
+The plan comes with estimates of each shard's memory and time, also for the tables that the planner does not see.
 """
 
 import logging
 import math
 from collections.abc import Mapping
 from copy import copy
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology, constants
 from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
 from torchrec.distributed.planner.stats import Stats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
@@ -21,31 +22,45 @@ from torchrec.distributed.types import ShardingPlan
 from recbench.embeddings import Tables
 from recbench.embeddings.config import TableSpec
 from recbench.embeddings.placements import usable_host_bytes
+from recbench.embeddings.routing import RowOwnership
 from recbench.embeddings.static import make_sharders
 from recbench.errors import UsageError
-from recbench.parallel.estimates import Estimator, PlannedShard, PlannedTable, Workload, describe_plan
+from recbench.kernels.tables.arguments import MAP_BYTES_PER_ROW, Layout, OptimizerName
 
+GIB = 2**30
 SHARE_KEPT_FOR_THE_MODEL = 0.15
+
 _MAX_ROWS_IN_A_STORE = 2**31 - 1
-_GIB = 2**30
-
-
-class QuickPartitioner(GreedyPerfPartitioner):
-    def partition(self, *args: Any, **kwargs: Any) -> list[Any]:
-        return _Placed(super().partition(*args, **kwargs))
-
-
-class _Placed(list):
-    def __deepcopy__(self, _: object) -> list[Any]:
-        """Later proposals change only the shards' ranks."""
-        options = list(map(copy, self))
-        for option in options:
-            option.shards = [Shard(**vars(shard)) for shard in option.shards]
-        return options
-
+_WORKING_BYTES_PER_ID = 96
 
 # TorchRec warns that a Topology should come from a factory, which looks the hardware up as we do here.
 logging.getLogger("torchrec.distributed.planner.types").addFilter(lambda record: "TopologyFactory" not in record.msg)
+
+
+class Workload(NamedTuple):
+    batch_size: int
+    ids_per_sample: Mapping[str, float]
+
+
+class PlannedShard(NamedTuple):
+    rank: int
+    offset: list[int] | None
+    """None where rows go by hash."""
+    shape: list[int]
+    hbm: float
+    host: float
+    ms: float
+    state: float = 0
+    buffers: float = 0
+    """The parts of `hbm` that are the optimizer's, and that grow with the batch."""
+
+
+class PlannedTable(NamedTuple):
+    name: str
+    collection: str
+    sharding: str
+    kernel: str
+    shards: list[PlannedShard]
 
 
 class Plan(NamedTuple):
@@ -86,7 +101,7 @@ def plan_sharding(
         memory = Memory(hbm, usable_host_bytes())
     machine = _Machine(device, ranks, local_ranks, memory.gpu, memory.host // local_ranks)
     owners = _choose_owners(tables, ranks)
-    estimator = Estimator(workload, tables.optimizer.name, tables.pooled, device, ranks)
+    estimator = _Estimator(workload, tables.optimizer.name, tables.pooled, device, ranks)
     ours = [
         estimator.stored(name, spec, owners[name]) if name in owners else estimator.replicated(name, spec)
         for name, specs in tables.members.items()
@@ -96,7 +111,7 @@ def plan_sharding(
     left = _room_left(machine, ours, tables)
     fused, theirs = _plan_fused(module, tables, left, workload)
     planned = [*(estimator.itemized(table, tables.specs[table.name]) for table in theirs), *ours]
-    return Plan(fused, owners, describe_plan(planned, ranks), planned)
+    return Plan(fused, owners, _describe_plan(planned, ranks), planned)
 
 
 def check_shared_gpu(tables: Tables) -> None:
@@ -132,13 +147,13 @@ def _room_left(machine: _Machine, planned: list[PlannedTable], tables: Tables) -
     if by_machine > (room := machine.host * machine.local_ranks * (1 - SHARE_KEPT_FOR_THE_MODEL)):
         spec = tables.specs[max(shards, key=lambda pair: pair[1].host)[0].name]
         raise UsageError(
-            f"The tables do not fit in host memory: they take {by_machine / _GIB:,.1f} GiB of the {room / _GIB:,.1f} "
+            f"The tables do not fit in host memory: they take {by_machine / GIB:,.1f} GiB of the {room / GIB:,.1f} "
             f"that a machine can spare. Lower {spec.rows_setting} or its dim, set its dtype to fp16, or add machines."
         )
     if machine.hbm and max(hbm) > (room := machine.hbm * (1 - SHARE_KEPT_FOR_THE_MODEL)):
         spec = tables.specs[max(shards, key=lambda pair: pair[1].hbm)[0].name]
         raise UsageError(
-            f"The tables do not fit on the GPU: they take {max(hbm) / _GIB:,.1f} GiB of the {room / _GIB:,.1f} that "
+            f"The tables do not fit on the GPU: they take {max(hbm) / GIB:,.1f} GiB of the {room / GIB:,.1f} that "
             f"it can spare. Lower {spec.rows_setting} or its cache, set its placement to cached, or add ranks."
         )
     for table, shard in shards:
@@ -173,10 +188,10 @@ def _plan_fused(
     try:
         return planner.plan(module, make_sharders()), chosen.tables
     except PlannerError as error:
-        gib = sum(spec.rows * spec.dim * spec.table.torch_dtype.itemsize for spec in specs) / _GIB
+        gib = sum(spec.rows * spec.dim * spec.table.torch_dtype.itemsize for spec in specs) / GIB
         raise UsageError(
             f"The tables do not fit: they take {gib:,.1f} GiB before optimizer state and buffers, and {ranks} "
-            f"{device.type} rank(s) have {(hbm or host) / _GIB:.1f} GiB each for them. In model.tables, lower the rows "
+            f"{device.type} rank(s) have {(hbm or host) / GIB:.1f} GiB each for them. In model.tables, lower the rows "
             f"or dim, set a placement of cached, or make a table dynamic with fewer rows; or add ranks. "
             f"(TorchRec: {error.error_type.value})"
         ) from None
@@ -196,6 +211,25 @@ def _constraints(spec: TableSpec, ranks: int, ids_per_sample: Mapping[str, float
     )
 
 
+class QuickPartitioner(GreedyPerfPartitioner):
+    """Makes TorchRec's planner quick on many ranks, without changing its plan.
+
+    The planner deep-copies each proposal that beats the best so far: half a minute for 100 tables on 128 ranks.
+    """
+
+    def partition(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return _Placed(super().partition(*args, **kwargs))
+
+
+class _Placed(list):
+    def __deepcopy__(self, _: object) -> list[Any]:
+        """Later proposals change only the shards' ranks."""
+        options = list(map(copy, self))
+        for option in options:
+            option.shards = [Shard(**vars(shard)) for shard in option.shards]
+        return options
+
+
 class _Chosen(Stats):
     """The planner hands its estimates only to such a listener."""
 
@@ -213,3 +247,98 @@ class _Chosen(Stats):
             )
             for option in best_plan
         ]
+
+
+class _Estimator(NamedTuple):
+    """Times are bytes over TorchRec's nominal bandwidths, as if all ids were distinct and none were commoner."""
+
+    workload: Workload
+    optimizer: OptimizerName
+    pooled: bool
+    device: torch.device
+    ranks: int
+
+    def stored(self, collection: str, spec: TableSpec, owners: range) -> PlannedTable:
+        table, ownership = spec.table, RowOwnership(owners, owners.start)
+        layout, rows = Layout(spec.dim, table.torch_dtype, self.optimizer), ownership.of(spec.rows)
+        ids = self._ids(spec) * self.ranks / len(owners)
+        results = (self.workload.batch_size * self.ranks if self.pooled else ids) * spec.dim * 4
+        near_rows = rows if table.placement == "device" else ownership.of(spec.cache_rows)
+        mapped = rows * table.dynamic + ownership.of(spec.waiting_rows) + ownership.of(spec.cache_rows)
+        staged = ids * layout.without_state().row_bytes * (table.placement == "host")
+
+        near = near_rows * layout.row_bytes + mapped * MAP_BYTES_PER_ROW
+        buffers = ids * _WORKING_BYTES_PER_ID + staged + 2 * results
+        far = 0 if table.placement == "device" else rows * layout.row_bytes
+        crossing = 2 * ids * layout.row_bytes * (1 - near_rows / rows)
+        cost = self._cost(near + buffers, far, ids * (8 * spec.dim + 2 * layout.row_bytes), crossing)
+        offset = [0, spec.columns.start] if len(owners) == 1 else None
+        kernel = ("dynamic_" if table.dynamic else "static_") + table.placement
+        parts = self._on_gpu(near_rows * _state_bytes(layout), buffers)
+        shards = [PlannedShard(rank, offset, [rows, spec.dim], *cost, *parts) for rank in owners]
+        return PlannedTable(spec.name, collection, table.sharding or "row_wise", kernel, shards)
+
+    def replicated(self, collection: str, spec: TableSpec) -> PlannedTable:
+        layout = Layout(spec.dim, torch.float32, self.optimizer)
+        size = spec.rows * (layout.row_bytes + 4 * spec.dim)  # With gradients.
+        cost = self._cost(size, 0, 2 * size + self._ids(spec) * 8 * spec.dim, 0)
+        parts = self._on_gpu(spec.rows * _state_bytes(layout), 0)
+        shards = [PlannedShard(rank, [0, 0], [spec.rows, spec.dim], *cost, *parts) for rank in range(self.ranks)]
+        return PlannedTable(spec.name, collection, "data_parallel", "dense", shards)
+
+    def itemized(self, table: PlannedTable, spec: TableSpec) -> PlannedTable:
+        """One of TorchRec's, whose planner gives only each shard's total."""
+        shards = []
+        for shard in table.shards:
+            rows, layout = shard.shape[0], Layout(shard.shape[1], spec.table.torch_dtype, self.optimizer)
+            beyond_rows = max(0, shard.hbm - rows * layout.without_state().row_bytes)
+            state = min(beyond_rows, rows * 4 * layout.state_words)
+            shards.append(shard._replace(state=state, buffers=beyond_rows - state))
+        return table._replace(shards=shards)
+
+    def _on_gpu(self, state: float, buffers: float) -> tuple[float, float]:
+        return (state, buffers) if self.device.type == "cuda" else (0, 0)
+
+    def _ids(self, spec: TableSpec) -> float:
+        return self.workload.batch_size * self.workload.ids_per_sample.get(spec.name, 1.0)
+
+    def _cost(self, near: float, far: float, traffic: float, crossing: float) -> tuple[float, float, float]:
+        if self.device.type == "cuda":
+            return near, far, traffic / constants.HBM_MEM_BW + crossing / constants.HBM_TO_DDR_MEM_BW
+        return 0, near + far, (traffic + crossing) / constants.DDR_MEM_BW
+
+
+def _state_bytes(layout: Layout) -> int:
+    return layout.row_bytes - layout.without_state().row_bytes
+
+
+def _describe_plan(tables: list[PlannedTable], ranks: int) -> dict[str, Any]:
+    """Every figure in it is an estimate. An imbalance is the largest rank's figure over the mean."""
+    whole: dict[str, PlannedTable] = {}
+    for table in tables:  # A stored table's column slices are planned one by one.
+        whole.setdefault(table.name, table._replace(shards=[])).shards.extend(table.shards)
+    shards = [shard for table in tables for shard in table.shards]
+    by_rank = [_totals([shard for shard in shards if shard.rank == rank]) for rank in range(ranks)]
+    figures = {name: [totals[name] for totals in by_rank] for name in by_rank[0]}
+    return {
+        "tables": [_describe_table(table) for table in whole.values()],
+        "ranks": [{"rank": rank, **totals} for rank, totals in enumerate(by_rank)],
+        "imbalance": {name: round(max(values) / fmean(values), 3) for name, values in figures.items() if any(values)},
+    }
+
+
+def _describe_table(table: PlannedTable) -> dict[str, Any]:
+    shards = [
+        {"rank": each.rank, "offset": each.offset, "shape": each.shape, **_totals([each])} for each in table.shards
+    ]
+    ranks = sorted({shard.rank for shard in table.shards})
+    return table._asdict() | {"ranks": ranks, **_totals(table.shards), "shards": shards}
+
+
+def _totals(shards: list[PlannedShard]) -> dict[str, float]:
+    totals = {
+        "hbm_gib": sum(shard.hbm for shard in shards) / GIB,
+        "host_gib": sum(shard.host for shard in shards) / GIB,
+        "ms": sum(shard.ms for shard in shards),
+    }
+    return {name: float(f"{value:.4g}") for name, value in totals.items()}

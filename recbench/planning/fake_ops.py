@@ -24,10 +24,10 @@ class FakeMesh(Mesh):
     bytes_sent = 0.0
 
     def new_group(self, rows: np.ndarray, on_host: bool) -> RankGroup:
-        return _PretendGroup(self, rows.shape[1])
+        return _FakeGroup(self, rows.shape[1])
 
 
-class _PretendGroup(RankGroup):
+class _FakeGroup(RankGroup):
     """Counts the bytes of ring algorithms, which send the least."""
 
     def __init__(self, mesh: FakeMesh, size: int) -> None:

@@ -14,40 +14,29 @@ from recbench.data import SequenceBatch, SequenceSchema
 from recbench.data.batch import take_apart
 from recbench.embeddings import Tables
 from recbench.errors import UsageError
-from recbench.parallel.estimates import PlannedTable, Workload
-from recbench.parallel.sharding import SHARE_KEPT_FOR_THE_MODEL, Memory, Plan, plan_sharding
+from recbench.parallel.sharding import (
+    GIB,
+    SHARE_KEPT_FOR_THE_MODEL,
+    Memory,
+    Plan,
+    PlannedTable,
+    Workload,
+    plan_sharding,
+)
 from recbench.planning.loads import batch_count, batch_of, estimate_loads
 from recbench.planning.tracing import Activations, DenseModel
 from recbench.training import RecModule, ShardedStrategy
 from recbench.training.checks import check_balancing, limited
 
+USABLE_SHARE = 0.9
+"""Of a GPU's memory. The rest is left for the CUDA context, NCCL's buffers and the allocator's gaps."""
+
+_MIB = 2**20
 _ID_BYTES = 8
 _VALUE_BYTES = 4
-USABLE_SHARE = 0.9
-"""The rest is left for the CUDA context, NCCL's buffers and the allocator's gaps."""
-_GIB, _MIB = 2**30, 2**20
 _MOMENTS = {"adam": 2, "adamw": 2, "adagrad": 1, "sgd": 0}
 _LARGEST_BATCH = 2**31
 _CUDA = torch.device("cuda")
-
-
-def table_traffic(
-    planned: list[PlannedTable], tables: Tables, ranks: int, batch_size: int, ids_per_sample: Mapping[str, float]
-) -> dict[str, float]:
-    """`ids` to their rows' ranks, `rows` back and their gradients out, and the `gradients` of replicated tables."""
-    sent = dict.fromkeys(("ids", "rows", "gradients"), 0.0)
-    for table in planned:
-        spec, holder = tables.specs[table.name], tables.holders[table.name]
-        if holder == "replica":
-            sent["gradients"] += 2 * spec.rows * spec.dim * _VALUE_BYTES
-            continue
-        # Where rows go by id, every rank gets a length for each sample, and sends back a partial sum for each bag.
-        by_id = holder == "store" or table.sharding == "row_wise"
-        slices = table.shards[:1] if by_id else table.shards
-        ids, bags = batch_size * ids_per_sample.get(table.name, 0), batch_size * (ranks if by_id else 1)
-        sent["ids"] += len(slices) * (ids * (_ID_BYTES + _VALUE_BYTES * spec.weighted) + bags * _VALUE_BYTES)
-        sent["rows"] += 2 * (bags if tables.pooled else ids) * sum(each.shape[1] for each in slices) * _VALUE_BYTES
-    return {name: size * (ranks - 1) / ranks for name, size in sent.items()}
 
 
 @dataclass(frozen=True)
@@ -100,7 +89,7 @@ class Forecast:
             "problem": problem,
             "largest_batch": self._largest_batch(),
             "ranks": [
-                {"rank": rank} | {f"{name}_gib": _rounded(sizes[rank] / _GIB) for name, sizes in memory.items()}
+                {"rank": rank} | {f"{name}_gib": _rounded(sizes[rank] / GIB) for name, sizes in memory.items()}
                 for rank in range(self._cluster.gpus)
             ],
             "tables": self._plan.description["tables"],
@@ -129,14 +118,14 @@ class Forecast:
         }
 
     def _problem(self) -> str | None:
-        peak, usable = np.max(sum(self._parts(self._batch_size).values())) / _GIB, USABLE_SHARE * self._cluster.gpu_gib
+        peak, usable = np.max(sum(self._parts(self._batch_size).values())) / GIB, USABLE_SHARE * self._cluster.gpu_gib
         if self._refusal or peak <= usable:
             return self._refusal
         return f"A rank needs {peak:,.1f} GiB, and a GPU can spare {usable:,.1f} of its {self._cluster.gpu_gib:g}."
 
     def _largest_batch(self) -> int:
         def too_large(batch_size: int) -> bool:
-            parts, capacity = self._parts(batch_size), self._cluster.gpu_gib * _GIB
+            parts, capacity = self._parts(batch_size), self._cluster.gpu_gib * GIB
             tables = parts["tables"] + self._table_bytes["state"] + parts["lookups"]
             refused = tables.max() > (1 - SHARE_KEPT_FOR_THE_MODEL) * capacity
             return refused or np.max(sum(parts.values())) > USABLE_SHARE * capacity
@@ -147,7 +136,7 @@ class Forecast:
 
     def _traffic(self) -> dict[str, float]:
         ranks, loads, schema = self._cluster.gpus, self._loads, self._module.data.schema
-        sent = table_traffic(self._plan.tables, self._tables, ranks, self._batch_size, loads.ids_per_sample)
+        sent = _table_traffic(self._plan.tables, self._tables, ranks, self._batch_size, loads.ids_per_sample)
         sent["gradients"] += 2 * (ranks - 1) / ranks * self._dense.replicated_bytes
         if self._parallelism.group_size > 1:
             sent["layers"] = self._activations.bytes_sent(loads.mean)
@@ -162,13 +151,35 @@ def _plan_tables(tables: Tables, cluster: PlannedCluster, workload: Workload) ->
     """If the tables do not fit: the plan for machines on which they would, and the refusal."""
     refusals: list[UsageError] = []
     for times in (1, 2, 16, 2**20):
-        memory = Memory(int(times * cluster.gpu_gib * _GIB), int(times * cluster.host_gib * _GIB))
+        memory = Memory(int(times * cluster.gpu_gib * GIB), int(times * cluster.host_gib * GIB))
         try:
             plan = plan_sharding(tables, _CUDA, cluster.gpus, cluster.gpus_per_node, workload, memory)
             return plan, str(refusals[0]) if refusals else None
         except UsageError as error:
             refusals.append(error)
     raise refusals[-1]
+
+
+def _table_traffic(
+    planned: list[PlannedTable], tables: Tables, ranks: int, batch_size: int, ids_per_sample: Mapping[str, float]
+) -> dict[str, float]:
+    """The bytes that a rank sends for the tables in a step, on average over the ranks.
+
+    They are `ids` to their rows' ranks, `rows` back and their gradients out, and the `gradients` of replicated tables.
+    """
+    sent = dict.fromkeys(("ids", "rows", "gradients"), 0.0)
+    for table in planned:
+        spec, holder = tables.specs[table.name], tables.holders[table.name]
+        if holder == "replica":
+            sent["gradients"] += 2 * spec.rows * spec.dim * _VALUE_BYTES
+            continue
+        # Where rows go by id, every rank gets a length for each sample, and sends back a partial sum for each bag.
+        by_id = holder == "store" or table.sharding == "row_wise"
+        slices = table.shards[:1] if by_id else table.shards
+        ids, bags = batch_size * ids_per_sample.get(table.name, 0), batch_size * (ranks if by_id else 1)
+        sent["ids"] += len(slices) * (ids * (_ID_BYTES + _VALUE_BYTES * spec.weighted) + bags * _VALUE_BYTES)
+        sent["rows"] += 2 * (bags if tables.pooled else ids) * sum(each.shape[1] for each in slices) * _VALUE_BYTES
+    return {name: size * (ranks - 1) / ranks for name, size in sent.items()}
 
 
 def _planned_steps(trainer: Trainer, batches: int) -> int:

@@ -22,7 +22,7 @@ from recbench.parallel.ring import RingAttention
 from recbench.planning.fake_ops import FakeMesh, FusedAttention, FusedDropout, MetaRing, UnlaunchedOps
 from recbench.planning.loads import load_of
 from recbench.training import RecModule
-from recbench.training.hstu import HSTUModule
+from recbench.training.models import HSTUModule
 
 
 class StepTrace(NamedTuple):
@@ -72,7 +72,7 @@ class DenseModel:
             self.model = module.build_model(module.data.schema, dims, torch.device("cpu"))
             parallelism.check(self.model, ranks)
             self._mesh = FakeMesh(ranks, parallelism.context.size, parallelism.tensor.size)
-            self._split = parallelism.apply(self.model, self._mesh)
+            self._split_weights = parallelism.apply(self.model, self._mesh)
             for layer in self.model.modules():
                 if isinstance(layer, HSTULayer) and isinstance(ring := layer.attention, RingAttention):
                     layer.attention = MetaRing(ring.kernel, self._mesh, ring.config)
@@ -82,7 +82,7 @@ class DenseModel:
                 weight.grad = torch.zeros_like(weight)  # So that they do not count as activations.
         sizes = {name: weight.numel() * weight.itemsize for name, weight in self.model.named_parameters()}
         self.weight_bytes = sum(sizes.values())
-        self.replicated_bytes = sum(size for name, size in sizes.items() if name not in self._split.cuts)
+        self.replicated_bytes = sum(size for name, size in sizes.items() if name not in self._split_weights.splits)
 
     def trace(self, batch: Batch) -> StepTrace:
         shapes, sent_before = self._embedding_shapes(batch), self._mesh.bytes_sent
@@ -93,7 +93,7 @@ class DenseModel:
                     with torch.autocast("cpu", torch.bfloat16, self._mixed), FusedDropout():
                         loss = self.model(batch, embeddings).loss_sum
                     loss.backward()
-                    self._split.after_backward()
+                    self._split_weights.after_backward()
         except RuntimeError as error:
             raise UsageError(
                 f"Cannot follow {type(self.model).__name__} on tensors without values: it must not read them, nor take "

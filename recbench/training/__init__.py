@@ -1,7 +1,6 @@
 """Lightning modules, the strategy that shards them, and the pipelines that step them."""
 
-from recbench.training.dlrm import DLRM
-from recbench.training.hstu import HSTURanking, HSTURetrieval
+from recbench.training.models import DLRM, HSTURanking, HSTURetrieval
 from recbench.training.module import DenseOptimizer, RecModule
 from recbench.training.strategy import ShardedStrategy
 

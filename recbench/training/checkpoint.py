@@ -1,4 +1,4 @@
-"""Sharded checkpoints, and what Lightning's own lack for a run to go on exactly where it stopped.
+"""Sharded checkpoints, with what Lightning's checkpoints lack for a run to go on exactly where it stopped.
 
 A checkpoint is a folder. `trainer.pt` holds what every rank has a copy of: Lightning's state, and the dense
 weights with their optimizer. `tables/` is a torch.distributed.checkpoint of the static tables on the device, and
@@ -20,6 +20,7 @@ from torch import Tensor
 from recbench.embeddings import Tables, snapshots
 from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
+from recbench.parallel.mesh import gather_objects, raising_on_all_ranks
 from recbench.records import FORMAT_VERSION
 
 RandomState = dict[str, Tensor]
@@ -88,40 +89,12 @@ def check_exists(path: Path) -> None:
         raise UsageError(f"{path} is not a checkpoint. Give the folder that holds trainer.pt.")
 
 
-def _for_each_store(tables: Tables, action: Callable[[RowStore], None]) -> None:
-    """If it fails on one rank, it raises on all, and none is left waiting."""
-    failure, failures = None, [None] * dist.get_world_size()
-    try:
-        for store in tables.stores():
-            action(store)
-    except UsageError as error:
-        failure = str(error)
-    except (OSError, RuntimeError) as error:  # Such as a full disk.
-        failure = f"Rank {dist.get_rank()} failed on its part of the checkpoint: {error}"
-    dist.all_gather_object(failures, failure)
-    if any(failures):
-        raise UsageError(next(filter(None, failures)))
-
-
-def _stored(tables: Tables) -> dict[str, Any]:
-    return {name: table for store in tables.stores() for name, table in snapshots.describe(store).items()}
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 def gather_random_states(device: torch.device) -> list[RandomState]:
     """Every rank's generators, which draw dropout and negatives."""
     state = {"cpu": torch.get_rng_state()}
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
-    states: list[RandomState] = [{} for _ in range(dist.get_world_size())]
-    dist.all_gather_object(states, state)
-    return states
+    return gather_objects(state)
 
 
 def restore_random_state(states: list[RandomState], device: torch.device) -> None:
@@ -138,3 +111,23 @@ def reopen_cut_epoch(checkpoint: dict[str, Any], batches_per_epoch: float) -> No
     if loop and 0 < loop["epoch_loop.batch_progress"]["current"]["processed"] < batches_per_epoch:
         for epochs in loop["epoch_progress"].values():
             epochs["processed"] = epochs["completed"] = epochs["started"] - 1
+
+
+def _for_each_store(tables: Tables, action: Callable[[RowStore], None]) -> None:
+    with raising_on_all_ranks():
+        try:
+            for store in tables.stores():
+                action(store)
+        except (OSError, RuntimeError) as error:  # Such as a full disk.
+            raise UsageError(f"Rank {dist.get_rank()} failed on its part of the checkpoint: {error}") from None
+
+
+def _stored(tables: Tables) -> dict[str, Any]:
+    return {name: table for store in tables.stores() for name, table in snapshots.describe(store).items()}
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

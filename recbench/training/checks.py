@@ -8,7 +8,9 @@ from lightning.pytorch import Trainer
 from recbench.data import RecData, Schema, SequenceSchema
 from recbench.errors import UsageError
 from recbench.models import Model
-from recbench.training.strategy import ShardedStrategy
+
+SHARDED = "sharded"
+"""ShardedStrategy's `strategy_name`. The strategy imports the module, so the module knows it only by this."""
 
 _FUSED = "The tables' optimizer steps inside the backward pass"
 
@@ -31,6 +33,17 @@ def check_precision(precision: str | int | None) -> None:
         )
 
 
+def check_optimization(trainer: Trainer) -> None:
+    if trainer.accumulate_grad_batches != 1:
+        raise UsageError(f"{_FUSED}, so gradients cannot accumulate. Remove trainer.accumulate_grad_batches.")
+    if trainer.gradient_clip_val:
+        raise UsageError(f"{_FUSED}, before gradients could be clipped. Remove trainer.gradient_clip_val.")
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
+        raise UsageError("trainer.overfit_batches is not supported. Set data.pool to replay a few batches.")
+    if trainer.strategy._layer_sync:  # type: ignore[attr-defined]
+        raise UsageError("trainer.sync_batchnorm is not supported. Use torch.nn.SyncBatchNorm in the model itself.")
+
+
 def check_balancing(model: Model, schema: Schema, ranks: int) -> None:
     if type(model).sample_work is Model.sample_work or not isinstance(schema, SequenceSchema):
         raise UsageError(
@@ -48,7 +61,7 @@ def limited(batches: int, limit: int | float) -> int:
 
 def _check_hardware(trainer: Trainer) -> None:
     strategy, device = trainer.strategy, trainer.strategy.root_device.type
-    if not isinstance(strategy, ShardedStrategy):
+    if getattr(strategy, "strategy_name", None) != SHARDED:
         found = type(strategy).__name__
         raise UsageError(f"{found} cannot shard tables. Set trainer.strategy to recbench.training.ShardedStrategy.")
     if device not in ("cpu", "cuda"):
@@ -58,18 +71,6 @@ def _check_hardware(trainer: Trainer) -> None:
             "This run is on a GPU, but FBGEMM's CPU build is installed. "
             "`recbench doctor` gives the command that swaps it. Or set trainer.accelerator to cpu."
         )
-    strategy.check()
-
-
-def check_optimization(trainer: Trainer) -> None:
-    if trainer.accumulate_grad_batches != 1:
-        raise UsageError(f"{_FUSED}, so gradients cannot accumulate. Remove trainer.accumulate_grad_batches.")
-    if trainer.gradient_clip_val:
-        raise UsageError(f"{_FUSED}, before gradients could be clipped. Remove trainer.gradient_clip_val.")
-    if trainer.overfit_batches:  # type: ignore[attr-defined]
-        raise UsageError("trainer.overfit_batches is not supported. Set data.pool to replay a few batches.")
-    if trainer.strategy._layer_sync:  # type: ignore[attr-defined]
-        raise UsageError("trainer.sync_batchnorm is not supported. Use torch.nn.SyncBatchNorm in the model itself.")
 
 
 def _check_schedule(trainer: Trainer, data: RecData) -> None:

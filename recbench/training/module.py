@@ -21,14 +21,12 @@ from recbench.errors import UsageError, require_at_least
 from recbench.models import Model
 from recbench.monitor.waits import timing_gradient_wait
 from recbench.parallel.balancer import Balancer
-from recbench.parallel.sharded import Recommender, ShardedRecommender
+from recbench.parallel.recommender import Recommender, ShardedRecommender
 from recbench.records import report
 from recbench.training import quality
 from recbench.training.checkpoint import RandomState, gather_random_states, reopen_cut_epoch, restore_random_state
 from recbench.training.checks import check_balancing, check_trainer
 from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
-from recbench.training.quality import Selection
-from recbench.training.strategy import ShardedStrategy
 
 
 @dataclass(frozen=True)
@@ -65,9 +63,10 @@ class DenseOptimizer:
 class RecModule(LightningModule, ABC):
     schema_type: ClassVar[type[Schema]]
 
-    # Set by ShardedStrategy.
     sharded: ShardedRecommender | None = None
+    """From `adopt_sharded` on."""
     train_loader: DataLoader
+    """From `adopt_loader` to the end of training."""
 
     def __init__(
         self,
@@ -100,7 +99,7 @@ class RecModule(LightningModule, ABC):
         self.table_optimizer = table_optimizer
         self.inplace_copy = inplace_copy
         self.balance = balance
-        self.selection = Selection(select_by) if select_by else None
+        self.selection = quality.Selection(select_by) if select_by else None
         self._balancer: Balancer | None = None
         self._pipeline: Pipeline | None = None
         self._batches: Iterator[Batch] | None = None
@@ -166,6 +165,15 @@ class RecModule(LightningModule, ABC):
         if not hasattr(self, "recommender"):
             self.recommender = self.build_recommender(self.trainer.strategy.broadcast(torch.initial_seed()))
 
+    def adopt_sharded(self, sharded: ShardedRecommender) -> None:
+        """The strategy has sharded `recommender` in place, and hands over what wraps it."""
+        vars(self)["sharded"] = sharded  # Not as a child module: it wraps one that already is.
+
+    def adopt_loader(self, loader: DataLoader) -> range:
+        """The pipeline reads ahead, so the module takes the training loader, and Lightning gets the step numbers."""
+        self.train_loader = loader
+        return range(len(loader))
+
     def configure_optimizers(self) -> Optimizer:
         return self.dense_optimizer.build(self.recommender.model.parameters())
 
@@ -190,10 +198,11 @@ class RecModule(LightningModule, ABC):
         optimizer: Any = self.optimizers()
         self._pipeline = PIPELINES[self.pipeline_name](self.sharded, optimizer, self._backward, self.inplace_copy)
         if self._balances:
-            self._balancer = self._build_balancer()
+            schema = cast(SequenceSchema, self.data.schema)
+            self._balancer = Balancer(self.sharded.mesh, self.recommender.model, schema, self.device)
 
     def training_step(self, _: int, batch_idx: int) -> Tensor:
-        """Lightning only counts here. The pipeline reads ahead, so it has to own the real iterator."""
+        """Lightning only counts here: see `adopt_loader`."""
         assert self._pipeline is not None
         if self._batches is None:
             restore_random_state(self._resumed_random, self.device)
@@ -273,10 +282,6 @@ class RecModule(LightningModule, ABC):
     @property
     def _balances(self) -> bool:
         return self.balance and self.trainer.world_size > 1
-
-    def _build_balancer(self) -> Balancer:
-        mesh = cast(ShardedStrategy, self.trainer.strategy).mesh
-        return Balancer(mesh, self.recommender.model, cast(SequenceSchema, self.data.schema), self.device)
 
     def _training_batches(self, start: int, stop: int) -> Iterator[Batch]:
         batches = timed_batches(self.train_loader, self.current_epoch, start, stop)

@@ -17,7 +17,7 @@ from recbench.data import Batch
 from recbench.embeddings import Tables
 from recbench.embeddings.sharded_collection import StoredCollection
 from recbench.errors import UsageError
-from recbench.parallel.sharded import ShardedRecommender
+from recbench.parallel.recommender import ShardedRecommender
 from recbench.records import report, span
 
 PipelineName = Literal["base", "sparse_dist", "prefetch"]

@@ -1,11 +1,10 @@
-"""Quality metrics, which are exact over all ranks, and the choice of weights by them."""
+"""Quality metrics, and the choice of weights by them. They are exact, as they take all ranks' predictions at once."""
 
 import math
 import warnings
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -13,27 +12,28 @@ from torchmetrics.functional.classification import binary_auroc
 
 from recbench.data import Holdout, InteractionLog, RecData
 from recbench.errors import UsageError, suggest
+from recbench.parallel.mesh import gather_objects
 from recbench.training.checks import limited
 
-_CUTOFF = 10
+Metrics = dict[str, float]
+
 PROTOCOL = {"metrics": "from all predictions of all ranks at once, with no binning or sampling"}
 RETRIEVAL_PROTOCOL = {
     "ranking": "the held-out item against all items that its user has not seen before, with no sampling",
     "ties": "count against the held-out item",
 }
-Metrics = dict[str, float]
+
+_CUTOFF = 10
 _LESS_IS_BETTER = ("val/loss", "val/ne")
 
 
 def gather(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     """Each key's tensors, from all batches of all ranks, joined."""
-    by_rank: list[list[dict[str, Tensor]]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(by_rank, batches)
-    everything = [batch for rank_batches in by_rank for batch in rank_batches]
+    everything = [batch for rank_batches in gather_objects(batches) for batch in rank_batches]
     return {key: torch.cat([batch[key] for batch in everything]) for key in everything[0]}
 
 
-def click_quality(logits: Tensor, labels: Tensor) -> dict[str, float]:
+def click_quality(logits: Tensor, labels: Tensor) -> Metrics:
     """Means over tasks. AUC and normalised entropy need both outcomes, so they skip a task that has one."""
     logits, labels = logits.double(), labels.double()
     losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=0)
@@ -54,13 +54,16 @@ def holdout_ranks(scores: Tensor, holdout: Holdout) -> Tensor:
     return rivals.scatter_(1, target, False).sum(dim=1) + 1
 
 
-def retrieval_quality(ranks: Tensor) -> dict[str, float]:
+def retrieval_quality(ranks: Tensor) -> Metrics:
     hits = (ranks <= _CUTOFF).double()
     return {"hr_at_10": hits.mean().item(), "ndcg_at_10": (hits / torch.log2(ranks + 1)).mean().item()}
 
 
 class Selection:
-    """Tests whenever validation improves. That spares a copy of the tables, and the test has no say in the choice."""
+    """Chooses the weights on the validation split, and reports them on the test split.
+
+    It tests whenever validation improves. That spares a copy of the tables, and the test has no say in the choice.
+    """
 
     def __init__(self, metric: str) -> None:
         if not metric.startswith("val/"):

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
 from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 
@@ -22,50 +23,15 @@ from recbench.errors import UsageError, require_at_least
 from recbench.monitor.waits import timing_collective_waits
 from recbench.parallel.config import ContextParallel, TensorParallel
 from recbench.parallel.dense import HeadSplit, Parallelism, SplitWeights
-from recbench.parallel.estimates import Workload
-from recbench.parallel.mesh import Mesh
-from recbench.parallel.sharded import Recommender, ShardedRecommender
-from recbench.parallel.sharding import Plan, check_shared_gpu, plan_sharding
+from recbench.parallel.mesh import Mesh, raising_on_all_ranks
+from recbench.parallel.recommender import Recommender, ShardedRecommender
+from recbench.parallel.sharding import Plan, Workload, check_shared_gpu, plan_sharding
 from recbench.training import checkpoint as checkpoints
-
-if TYPE_CHECKING:
-    from recbench.training.module import RecModule
+from recbench.training.checks import SHARDED
+from recbench.training.module import RecModule
 
 # The backend's own timeout comes later, as NCCL's aborts the ranks that wait, and so hides the one that hangs.
 _BACKEND_MARGIN = timedelta(seconds=30)
-
-
-class UnequalBatches(UsageError):
-    rank: int
-    """The first whose count is the odd one."""
-
-
-class EqualBatchCounts(Callback):
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _require_equal(trainer, "training", trainer.num_training_batches)
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _require_equal(trainer, "validation", sum(trainer.num_val_batches))
-
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _require_equal(trainer, "test", sum(trainer.num_test_batches))
-
-
-def _require_equal(trainer: Trainer, stage: str, count: float) -> None:
-    own = torch.tensor(count, dtype=torch.float64, device=trainer.strategy.root_device)  # It may be infinite.
-    gathered = [torch.empty_like(own) for _ in range(trainer.world_size)]
-    dist.all_gather(gathered, own)
-    counts = torch.stack(gathered).tolist()
-    tally = Counter(counts)
-    if len(tally) > 1:
-        usual = max(tally, key=lambda each: (tally[each], each))
-        rank = next(rank for rank, each in enumerate(counts) if each != usual)
-        error = UnequalBatches(
-            f"Rank {rank} has {counts[rank]:.0f} {stage} batches, and rank {counts.index(usual)} has {usual:.0f}. "
-            f"Give every rank the same number, by dropping the rest or with a limit_*_batches of {min(counts):.0f}."
-        )
-        error.rank = rank
-        raise error
 
 
 class RankStrategy(DDPStrategy):
@@ -108,6 +74,7 @@ class RankStrategy(DDPStrategy):
             raise UsageError("NCCL needs GPUs. Remove trainer.strategy.process_group_backend, or set it to gloo.")
 
     def setup_environment(self) -> None:
+        self.check()
         os.environ["LOCAL_WORLD_SIZE"] = str(self.num_processes)  # TorchRec's only way to know.
         super().setup_environment()
 
@@ -133,12 +100,8 @@ class RankStrategy(DDPStrategy):
         self.accelerator.teardown()
 
 
-def _nothing() -> None:
-    pass
-
-
 class ShardedStrategy(RankStrategy):
-    strategy_name = "sharded"
+    strategy_name = SHARDED
 
     def __init__(
         self,
@@ -171,8 +134,8 @@ class ShardedStrategy(RankStrategy):
         self._while_training = ExitStack()
 
     @property
-    def module(self) -> "RecModule":
-        return cast("RecModule", self.lightning_module)
+    def module(self) -> RecModule:
+        return cast(RecModule, self.lightning_module)
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -195,20 +158,12 @@ class ShardedStrategy(RankStrategy):
         return plan_sharding(recommender, self.root_device, self.world_size, self.num_processes, workload)
 
     def model_to_device(self) -> None:
-        module = self.module
-        if module.sharded is None:
-            plan, split = self._agreed_plan(), self._split_dense_model()
-            replication = self._replication(params_to_ignore=[f"model.{name}" for name in split.cuts])
-            sharded = ShardedRecommender(module.recommender, plan, self.root_device, replication, split)
-            vars(module)["sharded"] = sharded  # Not as a child module: it wraps one that already is.
-        module._device = self.root_device
+        if self.module.sharded is None:  # A module that has been trained or evaluated before stays as it is.
+            self.module.adopt_sharded(self._shard(self.module.recommender))
+        self.module._device = self.root_device  # Lightning sets it only in `to`, and shards cannot be moved.
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        """In training, the module gets the loader and Lightning gets the step numbers."""
-        if not self.module.trainer.training:
-            return dataloader
-        self.module.train_loader = dataloader
-        return range(len(dataloader))
+        return self.module.adopt_loader(dataloader) if self.module.trainer.training else dataloader
 
     def on_train_start(self) -> None:
         if self.world_size > 1:
@@ -249,8 +204,15 @@ class ShardedStrategy(RankStrategy):
             raise UsageError(f"{checkpoint_path} was saved with save_weights_only, so it can only be evaluated.")
         return checkpoint
 
-    def _split_dense_model(self) -> SplitWeights:
-        model = self.module.recommender.model.to(self.root_device)
+    def _shard(self, recommender: Recommender) -> ShardedRecommender:
+        with raising_on_all_ranks():  # TorchRec's own way would leave the other ranks with a closed connection.
+            first_ranks_plan = self.plan(recommender, self.module.data) if self.is_global_zero else None
+        plan = cast(Plan, self.broadcast(first_ranks_plan))
+        split_weights = self._split_dense_model(recommender.model.to(self.root_device))
+        replication = self._replication(params_to_ignore=[f"model.{name}" for name in split_weights.splits])
+        return ShardedRecommender(recommender, plan, self.root_device, self.mesh, replication, split_weights)
+
+    def _split_dense_model(self, model: nn.Module) -> SplitWeights:
         if self.parallelism.tensor.size > 1:
             for weight in model.parameters():  # DDP does this too, but not for the weights that are split.
                 dist.broadcast(weight.detach(), 0)
@@ -258,16 +220,41 @@ class ShardedStrategy(RankStrategy):
             torch.manual_seed((torch.initial_seed() + self.global_rank) % 2**64)
         return self.parallelism.apply(model, self.mesh)
 
-    def _agreed_plan(self) -> Plan:
-        """Rank 0's plan, or its error: TorchRec would leave the other ranks with a closed connection."""
-        outcome: Plan | UsageError | None = None
-        if self.is_global_zero:
-            try:
-                outcome = self.plan(self.module.recommender, self.module.data)
-            except UsageError as error:
-                outcome = error
-        outcome = self.broadcast(outcome)
-        if isinstance(outcome, UsageError):
-            raise outcome
-        assert outcome is not None
-        return outcome
+
+class EqualBatchCounts(Callback):
+    """Refuses loaders of unequal lengths, whose ranks would wait for each other in different collectives."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _require_equal(trainer, "training", trainer.num_training_batches)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _require_equal(trainer, "validation", sum(trainer.num_val_batches))
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _require_equal(trainer, "test", sum(trainer.num_test_batches))
+
+
+class UnequalBatches(UsageError):
+    rank: int
+    """The first whose count is the odd one."""
+
+
+def _require_equal(trainer: Trainer, stage: str, count: float) -> None:
+    own = torch.tensor(count, dtype=torch.float64, device=trainer.strategy.root_device)  # It may be infinite.
+    gathered = [torch.empty_like(own) for _ in range(trainer.world_size)]
+    dist.all_gather(gathered, own)
+    counts = torch.stack(gathered).tolist()
+    tally = Counter(counts)
+    if len(tally) > 1:
+        usual = max(tally, key=lambda each: (tally[each], each))
+        rank = next(rank for rank, each in enumerate(counts) if each != usual)
+        error = UnequalBatches(
+            f"Rank {rank} has {counts[rank]:.0f} {stage} batches, and rank {counts.index(usual)} has {usual:.0f}. "
+            f"Give every rank the same number, by dropping the rest or with a limit_*_batches of {min(counts):.0f}."
+        )
+        error.rank = rank
+        raise error
+
+
+def _nothing() -> None:
+    pass

@@ -45,7 +45,7 @@ class Clicks:
     dense: np.ndarray
     """[samples, dense columns], float32: the file's values, and NaN where one is missing."""
     categorical: np.ndarray
-    """[samples, categorical columns], int32: each column's values numbered from 0. Missing is a value like any other."""
+    """[samples, categorical columns], int32: each column's values numbered from 0. Missing counts as a value."""
     dense_names: tuple[str, ...]
     categorical_names: tuple[str, ...]
     id_counts: tuple[int, ...]

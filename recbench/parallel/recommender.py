@@ -1,4 +1,4 @@
-"""A model and its tables, spread over the ranks."""
+"""A model with its tables, on one device and spread over the ranks."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from recbench.embeddings.routing import allow_unequal_batches, keep_ids_local
 from recbench.embeddings.static import make_sharders
 from recbench.models import Model, Output
 from recbench.parallel.dense import SplitWeights
+from recbench.parallel.mesh import Mesh
 from recbench.parallel.sharding import Plan
 from recbench.records import phase, span
 
@@ -48,6 +49,7 @@ class ShardedRecommender(DistributedModelParallel):
         recommender: Recommender,
         plan: Plan,
         device: torch.device,
+        mesh: Mesh,
         replication: DataParallelWrapper,
         split_weights: SplitWeights,
     ) -> None:
@@ -62,7 +64,7 @@ class ShardedRecommender(DistributedModelParallel):
                 data_parallel_wrapper=replication,
             )
         recommender.tables.initialize(device, plan.owners)
-        self.plan_description, self.split_weights = plan.description, split_weights
+        self.plan_description, self.mesh, self.split_weights = plan.description, mesh, split_weights
         # A pipeline calls this method itself, a batch ahead.
         for collection in recommender.tables.collections.values():
             if isinstance(collection, ShardedModule):

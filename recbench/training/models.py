@@ -1,4 +1,4 @@
-"""HSTU's two tasks as LightningModules."""
+"""DLRM, and HSTU's two tasks, as LightningModules."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, cast
@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbench.data import Batch, SequenceBatch, SequenceSchema, keyed_ids
+from recbench.data import Batch, ClickSchema, SequenceBatch, SequenceSchema, keyed_ids
 from recbench.data.schema import ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
 from recbench.kernels.devices import load_product_kernels
+from recbench.models.dlrm import DLRMConfig, DLRMModel
 from recbench.models.hstu import HSTU, HSTUConfig, HSTULayer, Recompute
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel, with_pool
 from recbench.training import quality
@@ -19,6 +20,22 @@ from recbench.training.module import RecModule
 
 _MAX_SCORES_IN_A_BATCH = 2**31
 _BATCHES_SIZED = 8
+
+
+class DLRM(RecModule):
+    schema_type = ClickSchema
+
+    def __init__(self, network: DLRMConfig = DLRMConfig(), **kwargs: Any) -> None:
+        """Predicts clicks from dense features and bags of ids.
+
+        Args:
+            network: The dense part of the model.
+        """
+        super().__init__(**kwargs)
+        self.network = network
+
+    def build_model(self, schema: ClickSchema, dims: dict[str, int], device: torch.device) -> DLRMModel:
+        return DLRMModel(self.network, schema.dense, dims)
 
 
 class HSTUModule(RecModule):
