@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc
 
+from recbench.columns import known_column
 from recbench.data import Holdout, InteractionLog, RecData
 from recbench.errors import UsageError, suggest
 from recbench.parallel.mesh import gather_objects
@@ -24,7 +25,6 @@ RETRIEVAL_PROTOCOL = {
 }
 
 _CUTOFF = 10
-_LESS_IS_BETTER = ("val/loss", "val/ne")
 
 
 def gather(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -72,7 +72,8 @@ class Selection:
         self.chosen: Metrics = {}
         """The metrics of the best weights so far."""
         self._test_batches = 0
-        self._sign = -1 if metric in _LESS_IS_BETTER else 1
+        known = known_column(metric)
+        self._sign = 1 if known is None or known.more_is_better else -1  # A user's own metric is maximised.
         self._best = metric.replace("val/", "val/best_", 1)
 
     def check(self, trainer: Trainer, data: RecData) -> None:
