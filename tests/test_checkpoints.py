@@ -19,8 +19,7 @@ SAMPLE = ROOT / "tests/samples/v1/checkpoint"
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize("kind", tiny.KINDS)
-@pytest.mark.parametrize("step", [4, 6])
-def test_a_checkpoint_continues_like_an_unbroken_run(step, kind, pipeline, device):
+def test_a_checkpoint_continues_like_an_unbroken_run(kind, pipeline, device):
     def run(**settings):
         optimizer = TableOptimizer("adam" if device == "cuda" else "rowwise_adagrad")
         rows = 33 if kind == "dlrm" else 80  # Few enough to evict.
@@ -29,7 +28,8 @@ def test_a_checkpoint_continues_like_an_unbroken_run(step, kind, pipeline, devic
 
     saver = ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
     unbroken = run(callbacks=[saver], enable_checkpointing=True)
-    assert_same_losses(run(ckpt_path=f"step={step}.ckpt"), unbroken[step:], device)
+    for step in (4, 6):  # Within an epoch, and at its end.
+        assert_same_losses(run(ckpt_path=f"step={step}.ckpt"), unbroken[step:], device)
 
 
 def test_a_checkpoint_gives_the_same_quality_and_refuses_another_model():
@@ -51,19 +51,19 @@ def test_a_checkpoint_gives_the_same_quality_and_refuses_another_model():
 
 
 @pytest.mark.parametrize("validation", [{}, {"val_check_interval": 2}, {"limit_val_batches": 0}], ids=str)
-@pytest.mark.parametrize("step", [1, 4, 5, 6, 8])
-def test_a_run_that_max_steps_ended_goes_on_within_its_epoch(step, validation, tmp_path, device):
+def test_a_run_that_max_steps_ended_goes_on_within_its_epoch(validation, tmp_path, device):
     def run(**settings):
         module, data = tiny.paper_module(pipeline="sparse_dist"), tiny.log(tmp_path / "log.csv", tiny.histories())
         return fit(module, data, device, max_epochs=2, **validation, **settings)
 
-    trainer, first = run(max_steps=step, enable_checkpointing=True)
-    trainer.save_checkpoint("after")
     unbroken = run()[1]
     assert len(unbroken) == 12
-    for path in filter(None, [trainer.checkpoint_callback.best_model_path, "after"]):
-        saved_at = torch.load(Path(path, "trainer.pt"))["global_step"]
-        assert_same_losses(first[:saved_at] + run(ckpt_path=path)[1], unbroken, device)
+    for step in (1, 4, 5, 6, 8):
+        trainer, first = run(max_steps=step, enable_checkpointing=True, default_root_dir=str(step))
+        trainer.save_checkpoint(after := f"{step}/after")
+        for path in filter(None, [trainer.checkpoint_callback.best_model_path, after]):
+            saved_at = torch.load(Path(path, "trainer.pt"))["global_step"]
+            assert_same_losses(first[:saved_at] + run(ckpt_path=path)[1], unbroken, device)
 
 
 def test_a_resumed_run_does_not_make_the_batches_that_it_skips():

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import yaml
 from click_logs import write_ruled_clicks
-from helpers import artifact, fit, recbench, stored_rows, stored_runs
+from helpers import ROOT, artifact, fit, recbench, stored_rows, stored_runs
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu
@@ -112,7 +113,9 @@ def test_every_row_of_the_criteo_sample_is_used_once():
     data = ClickLog(str(path), log_dense=False, batch_size=64)
     batches = [batch for split in SPLITS for batch in epoch_of(data, split, ranks=3)]
     used = np.concatenate([np.column_stack([batch.labels, batch.dense]) for batch in batches])
-    assert (len(used), used[:, 0].sum(), len(data.schema.features)) == (1000, 205, 26)
+    assert len(used) == 1000
+    assert used[:, 0].sum() == 205
+    assert len(data.schema.features) == 26
     assert sorted(used.tolist()) == sorted([float(field or 0) for field in line[:14]] for line in lines)
 
 
@@ -143,12 +146,16 @@ def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, request, monkeypatch
 @pytest.mark.slow
 def test_criteo_gives_the_same_quality_on_one_rank_and_on_three_uneven_ones():
     write_ruled_clicks("clicks.csv", 2001)
-    tables = {"site": "row_wise", "segment": "table_wise", "ad": "data_parallel"}
-    flags = [f"--set=model.tables.{name}={{dim: 16, sharding: {sharding}}}" for name, sharding in tables.items()]
+    shardings = {"site": "row_wise", "segment": "table_wise", "ad": "data_parallel"}
+    flags = [f"--set=model.tables.{name}={{dim: 16, sharding: {sharding}}}" for name, sharding in shardings.items()]
     flags += ["--data=clicks.csv", "--size=small", "--set=model.tables.noise={dim: 16, dynamic: true, rows: 3000}"]
-    for ranks in (1, 3):
-        recbench("run", "criteo", *flags, f"--set=trainer.devices={ranks}", f"--set=data.batch_size={96 // ranks}")
-    alone, shared = stored_runs("criteo")
+    criteo = yaml.safe_load((ROOT / "experiments/criteo.yaml").read_text())
+    del criteo["small"]["data"]["batch_size"]
+    criteo["variants"] = {f"on-{ranks}": {"trainer.devices": ranks, "data.batch_size": 96 // ranks} for ranks in (1, 3)}
+    Path("criteo.yaml").write_text(yaml.safe_dump(criteo, sort_keys=False))
+    recbench("run", "criteo.yaml", *flags)
+    alone, shared = sorted(stored_runs("criteo"), key=lambda run: run.info.run_name)
+    assert stored_rows(shared).groupby("rank").size().tolist() == [17] * 3
     for metric in ("val/auc", "val/ne"):
         assert shared.data.metrics[metric] == pytest.approx(alone.data.metrics[metric], rel=1e-3)
     assert json.loads(artifact(shared, "split.json").read_text())["rows"] == {"train": 1601, "val": 200, "test": 200}

@@ -50,7 +50,8 @@ def test_the_workload_is_described_from_the_batches():
     described = tiny.data("dlrm", batch_size=500).run_artifacts()["workload"]["features"]
     assert list(described) == ["plain_0", "plain_1", "plain_2", "weighted"]
     feature = described["weighted"]
-    assert (feature["length_p50"], feature["length_max"]) == (2, 4)
+    assert feature["length_p50"] == 2
+    assert feature["length_max"] == 4
     assert 0.3 < feature["top_1_percent_share"] < 0.5
     assert 0.2 < feature["unique_share"] < 0.4
 
@@ -120,14 +121,24 @@ def test_the_manuals_columns_reach_the_reader_through_a_config():
     )
     Path("config.yaml").write_text(yaml.safe_dump(config))
     batch = DryRun(["fit", "--config=config.yaml"]).datamodule.batch("val", 0, 0)
-    assert (batch.ids.values().tolist(), batch.timestamps.tolist()) == ([1], [1_704_067_200])
+    assert batch.ids.values().tolist() == [1]
+    assert batch.timestamps.tolist() == [1_704_067_200]
+
+
+def test_a_bare_class_name_is_found_and_recorded_by_its_short_path():
+    data = {"class_path": "InteractionLog", "init_args": {"path": histories(2, 3), "batch_size": 4}}
+    config = experiment.load(experiment.find("movielens")).config("hstu", "small", []) | {"data": data}
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    assert DryRun(["fit", "--config=config.yaml"]).config.fit.data.class_path == "recbench.data.InteractionLog"
 
 
 def test_a_log_without_times_gives_batches_without():
     data = InteractionLog(str(write("7 1 2 3 4\n9 5 2 1\n")), batch_size=4)
     batch = data.batch("test", 0, 0)
-    assert (data.schema.timestamps, batch.timestamps) == (False, None)
-    assert (batch.ids.values().tolist(), batch.holdout.items.tolist()) == ([0, 1, 2, 4, 1], [3, 0])
+    assert data.schema.timestamps is False
+    assert batch.timestamps is None
+    assert batch.ids.values().tolist() == [0, 1, 2, 4, 1]
+    assert batch.holdout.items.tolist() == [3, 0]
 
 
 @pytest.mark.skipif(not MOVIELENS.exists(), reason="needs MovieLens 100K in RECBENCH_DATA_DIR")

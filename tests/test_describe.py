@@ -90,8 +90,11 @@ def test_a_fitted_workload_reproduces_a_generated_log(shape, describe):
     lengths, items = write_log(shape)
     source, printed = figures(lengths, items), describe("log.csv", "--json", "--write-config=fitted.yaml")
     report = json.loads(printed.out)
-    assert (report["rows"], report["users"], report["items"]) == (len(items), len(lengths), source["items"])
-    assert (report["lengths"]["p50"], report["lengths"]["p90"]) == (source["p50"], source["p90"])
+    assert report["rows"] == len(items)
+    assert report["users"] == len(lengths)
+    assert report["items"] == source["items"]
+    assert report["lengths"]["p50"] == source["p50"]
+    assert report["lengths"]["p90"] == source["p90"]
     assert report["item_skew"]["top_1_percent_share"] == pytest.approx(source["top"])
     assert "Warning" not in printed.err
 
@@ -131,7 +134,8 @@ def test_short_percentiles_on_the_brink_hold_in_every_epoch():
 @given(st.lists(st.integers(1, 9) | st.integers(1, 10**5), min_size=1, max_size=60).map(np.array))
 def test_any_counts_can_be_fitted(counts):
     law = fit_lengths(counts)
-    assert (law.min, law.max) == (counts.min(), counts.max())
+    assert law.min == counts.min()
+    assert law.max == counts.max()
     assert ks_distance(law, counts) <= 0.06
     assert fit_ids(Skew.of(counts)).max >= len(counts) - 1
 
@@ -163,14 +167,17 @@ def built(name, variant, *flags):
 def test_a_click_log_is_described_and_its_shape_runs_in_criteo(describe):
     labels, _ = write_ruled_clicks("clicks.csv", 20_000)
     report = json.loads(describe("clicks.csv", "--json", "--write-config=fitted.yaml").out)
-    assert (report["rows"], report["users"], report["clicks"]) == (20_000, None, labels.sum())
+    assert report["rows"] == 20_000
+    assert report["users"] is None
+    assert report["clicks"] == labels.sum()
     assert report["dense"]["age"]["missing_share"] == pytest.approx(0.2, abs=0.01)
     assert [column["distinct"] for column in report["categorical"].values()] == [200, 20, 20, 500]
     assert "site" not in Path("fitted.yaml").read_text()
     assert "1 dense and 2 categorical" in describe("clicks.csv", "--dense=age", "--categorical=ad, site").out
 
     schema = built("criteo", "dlrm", "--data=fitted.yaml").schema
-    assert (schema.dense, [feature.id_count for feature in schema.features]) == (2, [200, 20, 20, 500])
+    assert schema.dense == 2
+    assert [feature.id_count for feature in schema.features] == [200, 20, 20, 500]
 
 
 def test_a_fitted_shape_takes_the_place_of_an_experiments_own(describe):
@@ -178,7 +185,8 @@ def test_a_fitted_shape_takes_the_place_of_an_experiments_own(describe):
     describe("log.csv", "--write-config=fitted.yaml")
     for name, variant in [("hstu", "base"), ("movielens", "hstu")]:
         data = built(name, variant, "--data=fitted.yaml", "--set=data.batch_size=5")
-        assert (data.lengths, data.batch_size) == (fit_lengths(lengths), 5)
+        assert data.lengths == fit_lengths(lengths)
+        assert data.batch_size == 5
     with pytest.raises(UsageError, match="only `data`"):
         built("hstu", "base", "--data=config.yaml")
 
@@ -220,4 +228,6 @@ def test_columns_can_be_given_by_position_with_a_time_format(describe):
     with pytest.raises(UsageError, match=r"time_format.*are flags"):
         describe("log.csv", *positions)
     found = json.loads(describe("log.csv", *positions, "--time-format=%d/%m/%Y", "--json").out)
-    assert (found["rows"], found["users"], found["items"]) == (7, 2, 3)
+    assert found["rows"] == 7
+    assert found["users"] == 2
+    assert found["items"] == 3

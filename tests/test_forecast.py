@@ -32,7 +32,9 @@ def command(monkeypatch, capsys):
 
 def test_128_gpus_are_planned_without_allocating_the_model(command):
     plan = command("hstu", "--gpus=128", "--json", "--set=model.tables.item.rows_per_rank=15625000")
-    assert (plan["fits"], plan["estimates"], len(plan["ranks"])) == (True, True, 128)
+    assert plan["fits"] is True
+    assert plan["estimates"] is True
+    assert len(plan["ranks"]) == 128
     assert {"name": "item", "sharding": "row_wise", "kernel": "dynamic_device"}.items() <= plan["tables"][-1].items()
     rank, rows_gib = plan["ranks"][1], (2e9 / 128 + 3_125_000) * 128 * 4 / 2**30  # Items and users.
     assert rank["optimizer_gib"] == pytest.approx(2 * rows_gib + rank["dense_gib"], rel=0.01)

@@ -81,7 +81,9 @@ def test_a_change_is_noticed_though_size_and_mtime_stay(log):
 def test_another_format_version_is_converted_again(log, conversions, monkeypatch):
     items(log)
     monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
-    assert (items(log), len(conversions), len(entries())) == ([1, 0], 2, 1)
+    assert items(log) == [1, 0]
+    assert len(conversions) == 2
+    assert len(entries()) == 1
 
 
 @pytest.mark.parametrize("name", ["items", "offsets", "manifest.json"])
@@ -97,7 +99,8 @@ def test_a_damaged_entry_is_converted_again(log, conversions, name, damage):
     items(log)
     file = entries()[0] / name
     file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
-    assert (items(log), len(conversions)) == ([1, 0], 2)
+    assert items(log) == [1, 0]
+    assert len(conversions) == 2
 
 
 def test_entries_of_files_that_are_gone_are_removed(log):
@@ -147,5 +150,7 @@ def test_of_four_ranks_one_converts(log):
 def test_a_killed_conversion_is_done_again(log):
     reader = start_reader("die")
     reader.communicate()
-    assert (reader.returncode, len(entries())) == (-signal.SIGKILL, 1)
-    assert (items(log), len(entries())) == ([1, 0], 1)
+    assert reader.returncode == -signal.SIGKILL
+    assert len(entries()) == 1
+    assert items(log) == [1, 0]
+    assert len(entries()) == 1

@@ -46,7 +46,8 @@ def test_a_cache_moves_the_rows_to_the_host_and_a_lone_table_shows_as_imbalance(
     assert [rank["host_gib"] for rank in spread["ranks"]] == [1, 1]
     assert [rank["hbm_gib"] for rank in spread["ranks"]] == pytest.approx([0.25 * (512 + 36) / 512] * 2, rel=0.01)
     assert [rank["host_gib"] for rank in lone["ranks"]] == [2, 0]
-    assert (spread["imbalance"]["host_gib"], lone["imbalance"]["host_gib"]) == (1, 2)
+    assert spread["imbalance"]["host_gib"] == 1
+    assert lone["imbalance"]["host_gib"] == 2
 
 
 def test_stores_and_fbgemms_tables_share_the_gpu(plan_for_gpus):

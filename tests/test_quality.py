@@ -11,6 +11,7 @@ from lightning.pytorch import Callback
 from recbench.embeddings import TableOptimizer
 from recbench.errors import UsageError
 from recbench.training import DenseOptimizer, ShardedStrategy
+from recbench.training.quality import Selection
 
 QUICK = {"optimizer": DenseOptimizer(lr=0.02), "table_optimizer": TableOptimizer("sgd", 0.05)}
 
@@ -107,6 +108,16 @@ def test_the_test_metrics_are_those_of_the_best_validation(pipeline, tmp_path, d
 def test_a_selection_that_cannot_be_made_is_refused(metric, eval_batches, message):
     with pytest.raises(UsageError, match=message):
         fit(tiny.module("dlrm", select_by=metric), tiny.data("dlrm", eval_batches=eval_batches))
+
+
+@pytest.mark.parametrize(
+    ("name", "best_step"), [("loss", 1), ("ne", 1), ("auc", 2), ("hr_at_10", 2), ("ndcg_at_10", 2), ("my_own", 2)]
+)
+def test_a_loss_is_minimised_and_any_other_metric_maximised(name, best_step):
+    selection = Selection(f"val/{name}")
+    for step, value in enumerate([0.5, 0.1, 0.9, 0.5]):
+        chosen = selection.consider({f"val/{name}": value}, step, lambda _: {})
+    assert chosen["val/best_step"] == best_step
 
 
 def test_the_weights_cannot_be_chosen_on_the_test_items(tmp_path):

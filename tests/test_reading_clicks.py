@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from recbench.data.files import ClickColumns, Clicks, Histories, convert, read_any, read_clicks, source
+from recbench.data.files import ClickColumns, Clicks, ColumnsError, Histories, convert, read_any, read_clicks, source
 from recbench.errors import UsageError
 
 ROWS = [
@@ -55,8 +55,10 @@ def test_columns_are_told_apart_by_name_and_type(is_parquet, recwarn):
     if is_parquet:
         pd.read_csv(path, dtype={"zip": str, "Click": bool}).to_parquet(path)
     log = read_any(path)
-    assert (log.dense_names, log.categorical_names) == (("price",), ("city", "ad_id", "zip"))
-    assert (log.labels.tolist(), log.categorical.tolist()) == ([1, 0, 1], [[0, 0, 0], [1, 1, 1], [0, 0, 0]])
+    assert log.dense_names == ("price",)
+    assert log.categorical_names == ("city", "ad_id", "zip")
+    assert log.labels.tolist() == [1, 0, 1]
+    assert log.categorical.tolist() == [[0, 0, 0], [1, 1, 1], [0, 0, 0]]
     np.testing.assert_array_equal(log.dense, [[2.5], [np.nan], [4]])
     said = " ".join(str(each.message) for each in recwarn)
     assert "'id', 'timestamp': left out" in said
@@ -67,9 +69,12 @@ def test_columns_are_told_apart_by_name_and_type(is_parquet, recwarn):
 def test_the_config_names_the_columns():
     path = write(TABLE.replace("Click", "bought"))
     log = read_clicks(path, ClickColumns("bought", dense=(), categorical=("zip", "ID")))
-    assert (log.dense.shape, log.categorical_names, log.id_counts) == ((3, 0), ("zip", "id"), (2, 3))
+    assert log.dense.shape == (3, 0)
+    assert log.categorical_names == ("zip", "id")
+    assert log.id_counts == (2, 3)
     log = read_clicks(path, ClickColumns("bought", dense=("zip",), categorical=()))
-    assert (log.dense.tolist(), log.categorical.shape) == ([[1234], [99999], [1234]], (3, 0))
+    assert log.dense.tolist() == [[1234], [99999], [1234]]
+    assert log.categorical.shape == (3, 0)
 
 
 def test_a_labelled_log_of_users_items_and_times_can_be_either_kind():
@@ -87,7 +92,8 @@ def test_codes_do_not_depend_on_the_blocks(monkeypatch):
         np.random.default_rng(0).integers([2, 9, 3, 200], size=(500, 4)), columns=["y", "I1", "C1", "C2"]
     )
     log = read_clicks(write(table.to_csv(index=False)))
-    assert (log.labels.tolist(), log.dense[:, 0].tolist()) == (table["y"].tolist(), table["I1"].tolist())
+    assert log.labels.tolist() == table["y"].tolist()
+    assert log.dense[:, 0].tolist() == table["I1"].tolist()
     assert log.categorical.T.tolist() == [pd.factorize(table[name])[0].tolist() for name in ("C1", "C2")]
 
 
@@ -112,8 +118,9 @@ BROKEN = [
 
 @pytest.mark.parametrize(("content", "message"), BROKEN, ids=[message for _, message in BROKEN])
 def test_a_broken_click_log_is_refused_with_its_line(content, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(UsageError, match=message) as refusal:
         read_clicks(write(content))
+    assert isinstance(refusal.value, ColumnsError) == ("data.columns" in str(refusal.value))
 
 
 def test_every_row_of_the_criteo_sample_is_read():
@@ -121,7 +128,9 @@ def test_every_row_of_the_criteo_sample_is_read():
         pytest.skip("needs criteo-sample.tsv in RECBENCH_DATA_DIR")
     log = read_any(path)
     assert isinstance(log, Clicks)
-    assert (log.dense.shape, log.categorical.shape, log.labels.sum()) == ((1000, 13), (1000, 26), 205)
+    assert log.dense.shape == (1000, 13)
+    assert log.categorical.shape == (1000, 26)
+    assert log.labels.sum() == 205
     expected = pd.read_csv(path, sep="\t", names=NAMES, dtype=dict.fromkeys(NAMES[14:], str))
     np.testing.assert_array_equal(log.dense, expected[NAMES[1:14]])
     assert log.id_counts == tuple(expected[NAMES[14:]].nunique(dropna=False))

@@ -18,7 +18,15 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from recbench.data.files import Histories, InteractionColumns, convert, read_any, read_interactions, source
+from recbench.data.files import (
+    ColumnsError,
+    Histories,
+    InteractionColumns,
+    convert,
+    read_any,
+    read_interactions,
+    source,
+)
 from recbench.errors import UsageError
 
 CLEAN = "user_id,item_id,timestamp\nann,007,120\nbob,7,60\nann,7,60\n"
@@ -101,7 +109,8 @@ AMBIGUOUS_DAY = InteractionColumns(time_format="%m/%d/%Y %H:%M:%S")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_histories(layout):
     log = read_any(write(LAYOUTS[layout]), AMBIGUOUS_DAY if layout == "american dates" else None)
-    assert (by_user(log), log.item_count) == (HISTORIES, 3)
+    assert by_user(log) == HISTORIES
+    assert log.item_count == 3
     assert all(isinstance(each, np.memmap) and not each.flags.writeable for each in (log.items, log.seconds))
 
 
@@ -146,7 +155,8 @@ def test_a_log_reads_the_same_however_it_was_saved(content, encoding):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_line_of_items_for_each_user_keeps_their_order(content):
     log = read_any(write(content))
-    assert (by_user(log), log.seconds) == ([[0, 1, 2], [2], [1, 3]], None)
+    assert by_user(log) == [[0, 1, 2], [2], [1, 3]]
+    assert log.seconds is None
 
 
 @pytest.mark.parametrize(
@@ -236,8 +246,9 @@ BROKEN = [
 
 @pytest.mark.parametrize(("content", "message"), BROKEN, ids=[message for _, message in BROKEN])
 def test_a_broken_log_is_refused_with_its_line(content, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(UsageError, match=message) as refusal:
         read_interactions(write(content))
+    assert isinstance(refusal.value, ColumnsError) == ("data.columns" in str(refusal.value))
 
 
 @pytest.mark.parametrize(
@@ -251,7 +262,7 @@ def test_a_broken_log_is_refused_with_its_line(content, message):
     ],
 )
 def test_wrong_columns_are_refused(columns, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(ColumnsError, match=message):
         read_interactions(write(CLEAN), columns)
 
 
