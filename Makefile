@@ -3,16 +3,19 @@ NAME := $(or $(filter-out $(shell uname -n),$(NAME)),smoke)
 PYTHON ?= python3
 # FBGEMM's CUDA build cannot be imported without an NVIDIA driver. Override with BUILD=cpu or BUILD=cuda.
 BUILD ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),cuda,cpu)
+# Of pytest. With 0, the tests run in pytest's own process, as a debugger needs.
+WORKERS ?= 2
 
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(BUILD)
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 FBGEMM_cpu := fbgemm-gpu-cpu==1.8.0
 FBGEMM_cuda := fbgemm-gpu==1.8.0
 
 # The recipe reads these from the environment, so that a path may hold spaces and quotes.
 export NAME DATA
 
-.PHONY: experiment ui test test-slow test-install lint setup
+.PHONY: experiment ui test test-slow test-all test-install lint setup
 
 experiment: $(INSTALLED)
 	@$(BIN)/recbench run "$$NAME" $${DATA:+--data "$$DATA"} $(ARGS)
@@ -21,10 +24,13 @@ ui: $(INSTALLED)
 	@$(BIN)/recbench ui $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: $(INSTALLED)
+	$(PYTEST) $(ARGS)
 
 test-install: $(INSTALLED)
 	$(BIN)/pytest -m install tests/test_install.py $(ARGS)

@@ -1,27 +1,49 @@
 import os
 import shutil
+import signal
 from unittest.mock import patch
 
+# Before the imports that read them.
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", RECBENCH_OFFLINE="1", OMP_NUM_THREADS="1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts would compile recbench.
+
 import pytest
+import store_template
 import torch
+import warm
 from hypothesis import settings
 
 from recbench.tracking.store import MlflowStore
 
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-os.environ["RECBENCH_OFFLINE"] = "1"
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
+# The workers take whole files, so that a module's fixtures are built once. These go first, so that both end together.
+LONGEST_FILES = ("survival", "nodes", "cli", "parallel", "builds", "ranks", "docs", "failures", "explain")
+MARKERS = {
+    "cold": (warm.COLD, "its processes start as a user's do, and are not forked by tests/warm.py"),
+    "real_migration": (store_template.REAL_MIGRATION, "MLflow creates its stores, which are not copies of a template"),
+}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    for name, (_, meaning) in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    # A test run started in the background ignores SIGINT, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    store_template.install()
+    if not torch.cuda.is_available():  # With a GPU, importing the libraries starts CUDA, which does not survive a fork.
+        os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
+        warm.install()
+
+
 def pytest_collection_modifyitems(config, items):
-    """Tests that download gigabytes run only if `-m` names them."""
+    # Tests that download gigabytes run only if `-m` names them.
     if "install" not in config.option.markexpr:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("install")])
         items[:] = [item for item in items if not item.get_closest_marker("install")]
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_runtest_setup(item):
@@ -36,12 +58,14 @@ def session_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def isolation(tmp_path, tmp_path_factory, monkeypatch):
+def isolation(request, tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own working directory, cache and MLflow store, and leaves no process group behind."""
     monkeypatch.chdir(tmp_path)
+    marked = request.node.get_closest_marker
     with patch.dict(os.environ):  # Lightning's launcher writes to it.
         os.environ.pop("MLFLOW_TRACKING_URI", None)
         os.environ["RECBENCH_CACHE_DIR"] = str(tmp_path_factory.getbasetemp() / "caches" / tmp_path.name)
+        os.environ |= {variable: "1" for name, (variable, _) in MARKERS.items() if marked(name)}
         yield
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
@@ -61,6 +85,6 @@ def store_file(tmp_path_factory):
 
 @pytest.fixture
 def empty_store(store_file, tmp_path):
-    """A copy, as creating one takes seconds."""
+    """For a test that needs the store to be there already, or whose processes start cold."""
     (tmp_path / "mlruns").mkdir()
     shutil.copy(store_file, tmp_path / "mlruns")

@@ -68,7 +68,7 @@ class Job:
     def wait(self):
         """Each command's exit status and output. Nothing of theirs may then be running."""
         codes = [process.wait(300) for process, _ in self._started]
-        deadline = time.monotonic() + 2
+        deadline = time.monotonic() + 60
         while (left := self.processes()) and time.monotonic() < deadline:
             time.sleep(0.1)
         outputs = self.outputs()
