@@ -16,6 +16,7 @@ from contextlib import chdir, closing
 import psutil
 
 from recbench.records import RunRecord
+from recbench.supervisor.session import StudySession
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.spool import Spool, StepWriter
 
@@ -39,8 +40,7 @@ def train(spool: Spool, steps: int) -> None:
             memory = psutil.Process().memory_info()  # Without the libraries' pages, which the system may drop.
             print(f"Own memory after {trainer.global_step:,} steps: {(memory.rss - memory.shared) / 2**20:.2f} MiB")
 
-    perf = PerfCallback(EXPERIMENT)
-    perf.borrowed_spool = spool  # So that all of the upload is left for the end.
+    perf = PerfCallback(EXPERIMENT).with_session(StudySession(spool))  # So that all of the upload is left for the end.
     callbacks = [perf, LambdaCallback(on_train_batch_end=show_memory)]
     torch.set_num_threads(1)
     batch = torch.randn(2, 32)

@@ -1,9 +1,8 @@
-"""Keeps the credentials of the environment and of URIs out of all that is stored or printed."""
+"""What counts as a credential, and keeping those out of all that is stored or printed."""
 
 import json
 import os
 import re
-import sys
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,33 +15,63 @@ Content = TypeVar("Content")
 
 HIDDEN = "(hidden)"
 
-_SECRET_NAME = re.compile(
-    r"(TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|SIGNATURE|AUTHORIZATION|(API|ACCESS|SECRET|ACCOUNT)KEY"
-    r"|(?<![A-Z])(KEY|PASS|PWD|PAT|AUTH|SIG|JWT|COOKIE))(?![A-Z])(?!.*[_-](FILE|PATH|DIR|SOCK|NAME|TYPE|UR[LI])$)",
-    re.IGNORECASE,
+# These are searched for in a name such as X_AMZ_SIGNATURE: in capitals, with `_` between its words.
+_ALWAYS = re.compile(
+    r"(PASSWORD|PASSWD|PASSPHRASE|SECRETS?|CREDENTIALS?|AUTHORIZATION|WEBHOOK"
+    r"|(API|ACCESS|ACCOUNT|AUTH|ENCRYPTION|LICENSE|PRIVATE|SECRET|SIGNING)_?KEY)(?![A-Z])"
+    r"|(TOKEN|(?<![A-Z])(PASS|PAT)|_PWD|^PWD)[_\d]*$"
 )
-# The second form is for a password with a bare `/`, `?` or `#`, which a port cannot be mistaken for.
-_USER = re.compile(r"(?<=://)(?:[^\s/?#\"]{1,4096}|[^\s/:\"\[]{0,256}:(?!\d+[/?#])[^\s@\"]{1,256}+)@")
-_SETTING = re.compile(r"(?<=[?&;])([\w.-]{1,64})=([^\s&;#'\"]+)")
-_SHORTEST, _SHORTEST_WITHIN_WORDS, _SHORTEST_TOKEN_AS_USER = 6, 12, 16
+_SOMETIMES = re.compile(r"(TOKEN|SIGNATURE|(?<![A-Z])(KEY|PASS|PWD|PAT|AUTH|SIG|JWT|COOKIE))(?![A-Z])")
+_NEVER = re.compile(
+    r"_(FILE|PATH|DIR|SOCK|NAME|TYPE|MODE)$|(?<!WEBHOOK)_UR[LI]$"
+    r"|(?<![A-Z])((CACHE|SORT|PARTITION|SHARD|GROUP|INDEX|LABEL)_?KEY|(PAD|BOS|EOS|UNK|MASK|SEP|CLS)_TOKEN"
+    r"|(FORWARD|BACKWARD|FIRST|SECOND|SINGLE)_PASS)$"
+)
+_WORD = r"(?:[A-Za-z][a-z]{0,14}|[A-Z]{1,15}|[a-z]{1,2}\d{1,2}|\d{1,8})"
+_PLAIN_SETTING = re.compile(rf"{_WORD}(?:[-_.,:/ ]{_WORD})*")
 # As passwords, these are defaults. Hiding them wherever they occur would break configs and paths, and give them away.
-_ORDINARY = re.compile(r"recbench|mlflow|postgres(ql)?|password|secret|default|enabled|disabled|[\d.]{1,11}", re.I)
+_DEFAULT_PASSWORD = re.compile(
+    r"recbench|mlflow|postgres(ql)?|password|secret|default|enabled|disabled|[\d.]{1,11}", re.IGNORECASE
+)
+
+# The second form is for a password with a bare `/`, `?` or `#`, which a port cannot be mistaken for.
+_USERINFO = re.compile(
+    r"(?:(?<=http://)|(?<=https://)|(?<=://)(?P<other_scheme>))"
+    r"(?P<userinfo>[^\s/?#\"]{1,4096}|[^\s/:\"\[]{0,256}:(?!\d+[/?#])[^\s@\"]{1,256}+)@"
+)
+_PARAMETER = re.compile(r"(?<=[?&;])([\w.-]{1,64})=([^\s&;#'\"]+)")
+_SHORTEST, _SHORTEST_WITHIN_WORDS, _SHORTEST_TOKEN = 6, 12, 16
 
 
-def without_users(text: str) -> str:
-    """With `user:password@` taken out of its URLs."""
-    return _USER.sub("", text) if "@" in text else text
+def is_credential(name: str, value: str) -> bool:
+    """The one rule, for variables and for the parameters of URLs.
+
+    Some names always mean one, such as HF_TOKEN. Others, such as STORAGE_KEY, do unless their value reads as a setting.
+    """
+    name = re.sub(r"\W", "_", name).upper()
+    if _NEVER.search(name) or (value.startswith("/") and (name == "PWD" or os.path.lexists(value))):
+        return False
+    return bool(_ALWAYS.search(name) or (_SOMETIMES.search(name) and not _PLAIN_SETTING.fullmatch(value)))
+
+
+def shown_value(variable: str, value: str) -> str:
+    return HIDDEN if is_credential(variable, value) else hide(value)
+
+
+def without_credentials(uri: str) -> str:
+    """The address of a store or a mirror. Its user and its whole query go, as either may stand for a token."""
+    return uri if uri.startswith(("sqlite:///", "file:")) else _USERINFO.sub("", uri).partition("?")[0]
 
 
 def hide(content: Content, uri: str = "") -> Content:
-    """Text, or all the text among the values of lists and dictionaries. `uri` may have further credentials."""
+    """Text, or all the text among the values of lists and dictionaries. `uri` is the store's, which may have more."""
     return _map_text(_hider(uri), content)
 
 
-def hide_in_stream(stream: TextIO, uri: str = "") -> None:
-    """From now on. The stream itself is changed, since logging's handlers hold on to it."""
+def hide_in_stream(stream: TextIO) -> None:
+    """For recbench's own processes, from now on. The stream itself is changed, as logging's handlers hold on to it."""
     with suppress(AttributeError):  # The process has no such stream.
-        write, hidden = getattr(stream.write, "unfiltered", stream.write), _hider(uri)
+        write, hidden = getattr(stream.write, "unfiltered", stream.write), _hider("")
 
         def filtered(text: str) -> int:
             write(hidden(text) if isinstance(text, str) else text)
@@ -50,11 +79,6 @@ def hide_in_stream(stream: TextIO, uri: str = "") -> None:
 
         filtered.unfiltered = write  # type: ignore[attr-defined]
         stream.write = filtered  # type: ignore[method-assign]
-
-
-def hide_in_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        hide_in_stream(stream)
 
 
 def hide_in_logs(folder: Path) -> None:
@@ -85,25 +109,32 @@ def _map_text(change: Callable[[str], str], content: Any) -> Any:
 
 
 def _hider(uri: str) -> Callable[[str], str]:
-    known = _known_secrets((*os.environ.items(), ("URI", uri)))
+    known = _known_secrets((*os.environ.items(), ("MLFLOW_TRACKING_URI", uri)))
 
     def hidden(text: str) -> str:
-        text = without_users(text)
+        if "@" in text:
+            text = _USERINFO.sub(lambda url: "" if _logs_in(url) else url[0], text)
         if known:
             text = known.sub(HIDDEN, text)
-        return _SETTING.sub(_hide_setting, text) if "=" in text else text
+        return _PARAMETER.sub(_hide_parameter, text) if "=" in text else text
 
     return hidden
 
 
-def _hide_setting(setting: re.Match[str]) -> str:
-    return f"{setting[1]}={HIDDEN}" if _SECRET_NAME.search(setting[1]) else setting[0]
+def _logs_in(url: re.Match[str]) -> bool:
+    """With a password, or with a token as the user of HTTP. A mere name, as in abfss://container@account, does not."""
+    userinfo = url["userinfo"]
+    return ":" in userinfo or (url["other_scheme"] is None and not _PLAIN_SETTING.fullmatch(userinfo))
+
+
+def _hide_parameter(parameter: re.Match[str]) -> str:
+    return f"{parameter[1]}={HIDDEN}" if is_credential(parameter[1], parameter[2]) else parameter[0]
 
 
 @lru_cache(maxsize=4)
 def _known_secrets(variables: tuple[tuple[str, str], ...]) -> re.Pattern[str] | None:
     secrets = {secret for name, value in variables for secret in _secrets_of(name, value.strip())}
-    telling = (secret for secret in secrets if len(secret) >= _SHORTEST and not _ORDINARY.fullmatch(secret))
+    telling = (secret for secret in secrets if len(secret) >= _SHORTEST and not _DEFAULT_PASSWORD.fullmatch(secret))
     spellings = {spelling for secret in telling for spelling in _spellings(secret)}
     patterns = [
         re.escape(each) if len(each) >= _SHORTEST_WITHIN_WORDS else rf"(?<![^\W_]){re.escape(each)}(?![^\W_])"
@@ -113,20 +144,20 @@ def _known_secrets(variables: tuple[tuple[str, str], ...]) -> re.Pattern[str] | 
 
 
 def _secrets_of(name: str, value: str) -> Iterator[str]:
-    if _SECRET_NAME.search(name) and name != "PWD" and not (value.startswith("/") and os.path.lexists(value)):
+    if is_credential(name, value):
         yield value
-        yield from (line for line in value.splitlines() if len(line) >= _SHORTEST_TOKEN_AS_USER)  # Of a key file.
-    for found in _USER.finditer(value):
-        user, colon, password = found[0].removesuffix("@").partition(":")
+        yield from (line for line in value.splitlines() if len(line) >= _SHORTEST_TOKEN)  # Of a key file.
+    for url in filter(_logs_in, _USERINFO.finditer(value)):
+        user, colon, password = url["userinfo"].partition(":")
         if colon:
             yield password
             yield b64encode(os.fsencode(unquote(f"{user}:{password}"))).decode()  # As HTTP sends it.
-        if not password and len(user) >= _SHORTEST_TOKEN_AS_USER:
+        if not password and len(user) >= _SHORTEST_TOKEN:
             yield user
-    for setting, secret in _SETTING.findall(value):
-        of_the_store = name in ("URI", "MLFLOW_TRACKING_URI") and len(secret) >= _SHORTEST_TOKEN_AS_USER
-        if _SECRET_NAME.search(setting) or (of_the_store and not secret.startswith("/")):
-            yield secret
+    for parameter, setting in _PARAMETER.findall(value):
+        may_be_the_stores = name == "MLFLOW_TRACKING_URI" and len(setting) >= _SHORTEST_TOKEN
+        if is_credential(parameter, setting) or (may_be_the_stores and not setting.startswith("/")):
+            yield setting
 
 
 def _spellings(secret: str) -> Iterator[str]:

@@ -3,11 +3,18 @@
 import shlex
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 
 
 class UsageError(ValueError):
     """The message names the cause and the fix."""
+
+
+def say(words: object) -> None:
+    """For what goes wrong where nothing can be raised."""
+    with suppress(OSError):  # The terminal may have gone with the training process.
+        print(f"recbench: {words}", file=sys.stderr, flush=True)
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -41,7 +41,7 @@ class StudyTag(StrEnum):
 
 @dataclass(frozen=True)
 class Skip:
-    """A variant that `recbench run` left out. Each of the invocation's runs lists them in its `skipped.json`."""
+    """A variant that `recbench run` left out. Each of the study's runs lists them in its `skipped.json`."""
 
     name: str
     reason: str
@@ -49,13 +49,6 @@ class Skip:
     extends: str | None
     position: int
     """How many of the variants that ran come before it."""
-
-
-def may_be_secret(variable: str, value: str) -> bool:
-    """Whether an environment variable has to stay out of a run."""
-    return bool(
-        re.search(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|UR[LI]", variable.upper()) or re.search(r"//.*@", value)
-    )
 
 
 @dataclass
@@ -75,6 +68,15 @@ class RunRecord:
     logger_run_id: str | None = None
     """The run of the Trainer's MLFlowLogger, which is written to instead of a new one."""
     format_version: int = FORMAT_VERSION
+
+
+def dotted_items(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A config's values under dotted keys, spelt as overrides and params are: without `init_args`."""
+    for key, value in nested.items():
+        if isinstance(value, Mapping) and value:
+            yield from dotted_items(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 class StepSink(Protocol):

@@ -11,6 +11,7 @@ import pytest
 from lightning.pytorch import Callback, Trainer, seed_everything
 
 from recbench import PerfCallback
+from recbench.supervisor.session import StudySession
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.spool import Spool, StepReader
 from recbench.tracking.store import MlflowStore
@@ -56,13 +57,11 @@ def assert_same_losses(actual, expected, device):
 
 def spooling_callback(spool=None, **settings):
     """A PerfCallback that leaves its rows in a spool, for tests that are not about the upload."""
-    callback = PerfCallback(**settings)
-    callback.borrowed_spool = spool or Spool.new(tracking_uri())
-    return callback
+    return PerfCallback(**settings).with_session(StudySession(spool or Spool.new(tracking_uri())))
 
 
 def spool_of(callback):
-    return callback.borrowed_spool
+    return callback.session.spool
 
 
 def spooled_rows(callback, rank=0):

@@ -124,7 +124,7 @@ def test_an_editable_install_is_imported_from_the_worktree(tmp_path):
     program = """if True:
         import os, sys, types
         from importlib.machinery import PathFinder
-        from recbench.runner.server import _FromWorktree
+        from recbench.runner.forkserver import _FromWorktree
         sys.path.append("checkout/on_path")
         sys.meta_path.append(types.SimpleNamespace(find_spec=lambda name, *_: PathFinder.find_spec(name, [hooked])))
         hooked = os.path.abspath("checkout/hooked")

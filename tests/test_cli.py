@@ -14,9 +14,7 @@ import pytest
 import yaml
 from helpers import artifact, child_environment, recbench, start, stored_rows, stored_runs
 
-from recbench.cli.results import print_table
 from recbench.runner import experiment
-from recbench.runner.study import Outcome
 from recbench.tracking.location import spool_root, tracking_uri
 from recbench.tracking.spool import StepReader
 
@@ -114,19 +112,6 @@ def test_smoke_ends_with_a_table_and_its_configs_rerun_it():
     assert rerun.info.run_id != original.info.run_id
     assert stored_rows(rerun).loss.tolist() == stored_rows(original).loss.tolist()
     assert rerun.data.params == original.data.params
-
-
-@pytest.mark.parametrize("width", [60, 200])
-def test_the_table_keeps_every_figure_and_takes_names_as_text(width, capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", str(width))
-    retries = {"malloc_retries.p50": 0, "malloc_retries.p90": 1, "malloc_retries.max": 1234}
-    runs = [Outcome({"step_ms.mean": ms, "rss_gib.max": ms / 8, **retries}, None) for ms in (10, 14)]
-    print_table("title", {"[red]a[/x]": [*runs, Outcome({"step_ms.mean": 900}, "it broke")]})
-    printed = capsys.readouterr().out
-    for cell in ("[red]a[/x]", "1 of 3 failed", "12.00", "2.83", "1.75", "0/1/1234"):
-        assert cell in printed
 
 
 @pytest.mark.slow

@@ -17,12 +17,17 @@ from helpers import recbench, start, stored_runs
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import free_port
+from spools import dead_spool
 
-from recbench.credentials import hide, hide_in_logs
+from recbench.credentials import hide, hide_in_logs, without_credentials
+from recbench.errors import UsageError
 from recbench.runner import experiment
-from recbench.tracking.location import tracking_uri, without_credentials
+from recbench.runner.forkserver_client import PythonEnv
+from recbench.runner.resume import StudySettings
+from recbench.tracking.location import tracking_uri
 from recbench.tracking.store import MlflowStore
 from recbench.tracking.ui import serve
+from recbench.tracking.uploader import sync
 
 MARK = "s3cr3t"
 PLANTED = {
@@ -79,6 +84,61 @@ def test_what_is_no_secret_stays(monkeypatch, tmp_path):
     text = f"recbench.training.DLRM parallel 1000000 /run/agent {tmp_path} Someone dvorak /gone/folder /home/ubuntu"
     text += " 0.123456 http://host:5000/#/runs?workflowType=ml&viewStateShareKey=recbench me@example.org"
     assert hide(text) == text
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        *("HF_TOKEN=hunter", "PGPASSWORD=hunter", "DB_PASS=correcthorse", "MYSQL_PWD=hunter", "GITHUB_PAT=hunter"),
+        *("WANDB_API_KEY=hunter", "SECRET_KEY_BASE=hunter", "AWS_ACCESS_KEY_ID=AKIAEXAMPLE", "MY_TOKEN_2=hunter"),
+        *("OPENAI_KEY=sk-4fT9xQ2mL8", "AZURE_STORAGE_KEY=Zm9vYmFy+/==", "TOKEN_PROD=ghp_9aX2bY3c", "AUTH=hunter2"),
+        *("COSMOS_PRIMARY_KEY=a1b2c3d4e5f6", "SLACK_WEBHOOK_URL=https://hooks.invalid/T0/B0/x"),
+    ],
+)
+def test_a_credential_is_hidden(variable, monkeypatch):
+    name, _, value = variable.partition("=")
+    monkeypatch.setenv(name, value)
+    assert PythonEnv(changes=((name, value),)).shown_variables() == {name: "(hidden)"}
+    assert hide(f"it is {value}.") == "it is (hidden)."
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        *("CACHE_KEY=baseline", "CACHE_KEY=3f9a0c7e11d2", "SORT_KEY=timestamp", "JOIN_KEY=user_id", "KEY=baseline-v2"),
+        *("MAX_TOKENS=1000000", "TOKEN_BUDGET=1000000", "EOS_TOKEN=<|endoftext|>", "FIRST_PASS=forward"),
+        *("AUTH_MODE=oauth2pkce", "DATA_URL=https://data.invalid/a?sort_key=timestamp&key=user_id"),
+        *("DATA=abfss://container@account.dfs.core.windows.net/log", "REMOTE=ssh://git@git.invalid/x.git"),
+    ],
+)
+def test_a_setting_is_left_alone(variable, monkeypatch):
+    name, _, value = variable.partition("=")
+    monkeypatch.setenv(name, value)
+    assert PythonEnv(changes=((name, value),)).shown_variables() == {name: value}
+    assert hide(f"it is {value}") == f"it is {value}"
+
+
+def test_a_token_in_the_place_of_a_user_is_left_out():
+    assert hide("https://ghp_9aX2bY3c@git.invalid/x") == "https://git.invalid/x"
+    assert hide("https://me@git.invalid/x") == "https://me@git.invalid/x"
+
+
+def test_resume_notices_a_changed_setting_unless_the_stored_study_hid_it():
+    def settings(value):
+        return StudySettings.of(["a"], 1, {"a": {"env": PythonEnv(changes=(("MAX_TOKENS", value),)).shown_variables()}})
+
+    with pytest.raises(UsageError, match=r"in env\.MAX_TOKENS"):
+        settings("2048").require_same(settings("1024"))
+    settings("2048").require_same(settings("(hidden)"))
+
+
+def test_no_credential_can_change_the_keys_of_json(empty_store, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "baseline")
+    for name in "ab":
+        dead_spool(name=name, steps=8, status="FINISHED", end_time=2e9)
+    list(sync(tracking_uri()))
+    (comparison,) = json.loads(recbench("compare", "study", "--json")[0])["comparisons"]
+    assert "baseline" in comparison
 
 
 def test_a_log_keeps_its_lines_in_place(monkeypatch):

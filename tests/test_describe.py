@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 
 from recbench.cli import describe as command
 from recbench.cli.main import build_parser
-from recbench.cli.running import overrides
 from recbench.data import Distribution, SyntheticSequences
 from recbench.data.workloads.fitting import Skew, fit_ids, fit_lengths, ks_distance
 from recbench.errors import UsageError
 from recbench.runner import experiment
+from recbench.runner.resolve import Options
 from recbench.training.cli import DryRun
 
 
@@ -158,7 +158,8 @@ def test_a_log_more_even_than_chance_gets_a_warning(describe):
 
 
 def built(name, variant, *flags):
-    layers = overrides(build_parser().parse_args(["run", name, "--set=trainer.accelerator=cpu", *flags]))
+    args = build_parser().parse_args(["run", name, "--set=trainer.accelerator=cpu", *flags])
+    layers = Options(settings=args.set, data=args.data).layers()
     config = experiment.load(experiment.find(name)).config(variant, "small", layers)
     Path("config.yaml").write_text(yaml.safe_dump(config))
     return DryRun(["fit", "--config=config.yaml"]).datamodule

@@ -8,7 +8,8 @@ from helpers import artifact, stored_rows, stored_runs
 from launching import BATCHES, RECBENCH, TORCHRUN, config, mishap, rows_by_rank, run_alone, strategy, write
 from mishaps import STEP
 
-from recbench.tracking.failures import Failure, State, find_hang, first_failure
+from recbench.supervisor.rank_status import State, find_hang
+from recbench.tracking.failures import Failure, first_failure
 from recbench.tracking.location import spool_root, tracking_uri
 
 TIMEOUT = 6

@@ -52,7 +52,7 @@ def load(text):
     ],
 )
 def test_later_rungs_go_on_without_the_overrides_of_a_skipped_one(resources, skipped, kept):
-    fitted = load(NEEDY).fitted(["e"], "full", [], lambda _: resources)
+    fitted = load(NEEDY).without_unrunnable(["e"], "full", [], lambda _: resources)
     assert list(fitted.skipped) == list(skipped)
     assert fitted.config("e", "full", []) == {"x": 2} | dict.fromkeys(kept, True)
 
@@ -70,7 +70,7 @@ def test_a_variant_is_judged_by_its_own_ranks_and_one_without_the_size_keeps_its
           more: {extends: heir, needs: {ranks: 2}, trainer.devices: 2}
         grid: {y: [5]}
     """)
-    fitted = loaded.fitted(list(loaded.variants), "small", [], resources)
+    fitted = loaded.without_unrunnable(list(loaded.variants), "small", [], resources)
     assert fitted.skipped == {"big+y=5": "has no small size", "heir+y=5": "needs at least 2 ranks, and would have 1"}
     assert fitted.config("more+y=5", "small", []) == {"trainer": {"accelerator": "cpu", "devices": 2}, "x": 1, "y": 5}
 
@@ -179,7 +179,7 @@ def test_every_rung_trains_to_the_same_loss_on_one_device(device):
         "model.tables": {"item.rows_per_rank": 100_000, "user.rows_per_rank": 100_000},
         "data": {"batch_size": 8, "lengths.max": 300 if device == "cuda" else 40},
     }
-    ladder = ladder.fitted(list(ladder.variants), size, [], lambda _: Resources(1, on_gpu=device == "cuda"))
+    ladder = ladder.without_unrunnable(list(ladder.variants), size, [], lambda _: Resources(1, on_gpu=device == "cuda"))
 
     def train(rung, *overrides):
         Path("config.yaml").write_text(yaml.safe_dump(ladder.config(rung, size, [LEARNING, modest, *overrides])))

@@ -29,7 +29,7 @@ from network import two_nodes
 from recbench.errors import UsageError
 from recbench.supervisor import link
 from recbench.supervisor.cluster import Cluster
-from recbench.supervisor.shipping import FILE, FileSender, store_part
+from recbench.supervisor.supervise import FILE, FileSender, store_part
 from recbench.tracking.spool import Spool
 from recbench.tracking.store import MlflowStore
 from recbench.tracking.traces import Trace
@@ -101,17 +101,17 @@ def test_files_arrive_in_parts_and_only_where_rank_0_puts_them(tmp_path):
     for spool in (theirs, ours):
         spool.create().close()
     before = set(tmp_path.rglob("*"))
-    listener = link.listen(nodes=1)
+    listener, invitation = link.invite("unused", nodes=1)
     address = listener.getsockname()
     with socket.create_connection(address) as stray, ThreadPoolExecutor() as pool:
         stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        accepted = pool.submit(link.accept, listener, "token", 2)
-        other_job, sender = link.connect(*address, "other", 1), link.connect(*address, "token", 1)
+        accepted = pool.submit(link.accept, listener, invitation, 2)
+        other_job, sender = link.connect(invitation._replace(token="other"), 1), link.connect(invitation, 1)
         assert other_job.receive(10).kind == link.LOST
     shipper, content = FileSender(theirs, 1, sender), b""
     for part in (b"first", bytes(link.MOST_BYTES + 1)):
         theirs.steps_file(1).write_bytes(content := content + part)
-        shipper.ship()
+        shipper.send_new()
     sender.send(FILE, ["../elsewhere", 0], b"x")
     sender.close()
     while (message := accepted.result()[1].receive(10)).kind == FILE:

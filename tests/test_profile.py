@@ -93,7 +93,7 @@ def test_the_sampler_finds_the_line_of_a_call_that_holds_the_gil():
             line = sys._getframe().f_lineno - 1
             time.sleep(0.003)
     spent = Counter()
-    for stay in sampler.stays:
-        spent[stay.line] += stay.end - stay.start
+    for sample in sampler.samples:
+        spent[sample.line] += sample.end - sample.start
     assert f"{Path(__file__).name}:{line} in " in spent.most_common(1)[0][0]
     assert sys.getswitchinterval() == interval

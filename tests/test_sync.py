@@ -115,7 +115,7 @@ def test_rows_that_were_held_or_not_yet_sent_are_found():
     spool = dead_spool(steps=4, ranks=2)
     write_rows(spool.held_steps_file(0), range(3, 6))
     write_rows(spool.steps_file(1), range(2), rank=1)
-    with (part := spool.part(1)).create():
+    with (part := spool.for_rank(1)).create():
         write_rows(part.steps_file(1), range(6), rank=1)
     assert (abandoned_spools(tracking_uri()), run_sync(), left()) == ([spool], 0, [])
     check_whole(only_run("study"), "KILLED", 6, ranks=2)

@@ -1,4 +1,5 @@
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from spools import dead_spool, row
 
+from recbench.credentials import without_credentials
 from recbench.errors import UsageError
-from recbench.tracking.location import tracking_uri, without_credentials
+from recbench.runner.forkserver_client import PythonEnv
+from recbench.tracking.location import tracking_uri, use_mlflow_defaults
 from recbench.tracking.mlflow_run import RunWriter
 from recbench.tracking.spool import StepReader, StepWriter
 from recbench.tracking.store import MlflowStore
@@ -111,12 +114,26 @@ def test_a_broken_store_is_named():
     assert without_credentials("sqlite:////a@b/c.db") == "sqlite:////a@b/c.db"
 
 
-@pytest.mark.parametrize(("setting", "expected"), [({}, "true"), ({"MLFLOW_DISABLE_TELEMETRY": "false"}, "false")])
-def test_telemetry_is_off_unless_the_user_turns_it_on(setting, expected):
-    environment = child_environment()
-    del environment["MLFLOW_DISABLE_TELEMETRY"]
-    script = "import os, recbench.tracking; print(os.environ['MLFLOW_DISABLE_TELEMETRY'])"
-    assert (
-        subprocess.check_output([sys.executable, "-c", script], env=environment | setting, text=True).strip()
-        == expected
-    )
+def test_importing_recbench_and_opening_a_store_change_none_of_mlflows_settings(empty_store):
+    script = """if True:
+        import os, sys
+        before = dict(os.environ), sys.stderr.write
+        import recbench.supervisor.session
+        from recbench.tracking.catalog import Catalog
+        from recbench.tracking.location import tracking_uri
+        Catalog(tracking_uri())
+        assert (dict(os.environ), sys.stderr.write) == before
+    """
+    subprocess.run([sys.executable, "-c", script], env=child_environment(), check=True)
+
+
+def test_our_own_processes_have_defaults_which_reach_none_of_the_users_code(monkeypatch):
+    monkeypatch.setattr("recbench.tracking.location._defaulted", set())
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    monkeypatch.delenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", raising=False)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "500")
+    use_mlflow_defaults()
+    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"
+    assert os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] == "3"
+    assert "MLFLOW_HTTP_REQUEST_MAX_RETRIES" not in PythonEnv().variables()
+    assert os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] == PythonEnv().variables()["MLFLOW_HTTP_REQUEST_TIMEOUT"] == "500"

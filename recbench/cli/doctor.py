@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
+from recbench.credentials import hide
 from recbench.install import software
 from recbench.install.builds import check_builds
 from recbench.install.software import Finding
@@ -13,7 +14,7 @@ def main(args: Namespace) -> int:
         check_builds()
     problems = 0
     for finding in _findings():
-        print(f"{finding.level:8}{finding.subject:10}{finding.text}", flush=True)
+        print(f"{finding.level:8}{finding.subject:10}{hide(finding.text)}", flush=True)
         if finding.fix:
             print(f"{'':18}{finding.fix}", flush=True)
         problems += finding.level == "problem"

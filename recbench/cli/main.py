@@ -9,8 +9,9 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from recbench.credentials import hide_in_output
+from recbench.credentials import hide_in_stream
 from recbench.errors import UsageError
+from recbench.tracking.location import turn_telemetry_off, use_mlflow_defaults
 
 _DEFAULT_PORT = 5000
 _SELECTING = (
@@ -84,7 +85,7 @@ def _add_compare(commands: "argparse._SubParsersAction") -> None:
     meaning = "which way --metric is better (default: guessed from its name)"
     compare.add_argument("--better", choices=("less", "more"), help=meaning)
     _add_threshold(compare)
-    meaning = "exit with 1 if a candidate is slower, is worse in another check, or cannot be judged at all"
+    meaning = "exit with 1 if a candidate is slower, is worse in another check, or failed; an inconclusive one passes"
     compare.add_argument("--fail-on-regression", action="store_true", help=meaning)
     compare.add_argument("--log", action="store_true", help="also put the report and the verdicts in MLflow")
     output = compare.add_mutually_exclusive_group()
@@ -123,7 +124,6 @@ def _add_plan(commands: "argparse._SubParsersAction") -> None:
     plan.add_argument("--host-memory", metavar="GIB", type=float, default=1024, help="of a node (default: %(default)s)")
     plan.add_argument("--json", action="store_true", help="print JSON")
     _add_config_arguments(plan, "full")
-    plan.set_defaults(profile=False)
 
 
 def _add_describe(commands: "argparse._SubParsersAction") -> None:
@@ -145,12 +145,15 @@ def _add_describe(commands: "argparse._SubParsersAction") -> None:
 def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot show is no reason to fail.
-    hide_in_output()
+    hide_in_stream(sys.stderr)  # Libraries' errors quote URIs. Results are made of what is already clean.
     sys.path.append(str(Path.cwd()))  # So that a `class_path` can name a module in the working directory.
     try:
         if sys.argv[1:2] and sys.argv[1] in _LIGHTNING_COMMANDS:
+            hide_in_stream(sys.stdout)  # The user's own code prints there.
+            turn_telemetry_off()
             return import_module("recbench.cli.lightning").main()
         args = build_parser().parse_args()
+        use_mlflow_defaults()
         # Collecting among the objects of MLflow's import would take half of a `compare`. No training is in here.
         gc.set_threshold(500_000)
         atexit.register(gc.freeze)

@@ -1,23 +1,19 @@
 """`recbench plan`."""
 
 import json
-import tempfile
 import warnings
 from argparse import Namespace
 from collections import defaultdict
 from itertools import groupby
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
-from recbench.cli.running import overrides, prepare
 from recbench.cli.terminal import log, plain_table, results, text
 from recbench.errors import UsageError, require_at_least
 from recbench.install.builds import check_builds
-from recbench.runner.config import Config
-from recbench.runner.experiment import Resources, Size, find, load
+from recbench.runner.config import Config, as_file
+from recbench.runner.experiment import Resources, find, load
 from recbench.runner.forkserver_client import PythonEnv
+from recbench.runner.resolve import GivenMachine, Options, resolve_one
 
 if TYPE_CHECKING:
     from recbench.planning.forecast import PlannedCluster
@@ -34,15 +30,12 @@ _RANKS_SHOWN = 8
 def main(args: Namespace) -> int:
     per_node = _gpus_per_node(args)
     experiment = load(find(args.experiment))
-    variant = experiment.select(args.variant and [args.variant])[0]
-    size: Size = args.size or "full"
-    layers = [*overrides(args), _ON_THIS_MACHINE]
-    experiment = experiment.fitted([variant], size, layers, lambda _: Resources(args.gpus, on_gpu=True))
-    experiment.require(variant)
-    for name, reason in experiment.skipped.items():
-        log.print(text(f"{name}, which {variant} extends, would be skipped. It {reason}."))
-    build, config = prepare(experiment, variant, size, layers)
-    if build != PythonEnv():
+    options = Options(args.size, args.set, args.data, fixed=_ON_THIS_MACHINE)
+    resolved = resolve_one(experiment, args.variant, options, GivenMachine(Resources(args.gpus, on_gpu=True)))
+    variant, config = resolved.variants[0].name, resolved.variants[0].config
+    for warning in resolved.warnings:
+        log.print(text(f"Warning: {warning}"))
+    if resolved.variants[0].env != PythonEnv():
         log.print("The variant's python and env are not used: it is planned with this build.")
     check_builds()
     from recbench.planning.forecast import PlannedCluster
@@ -79,8 +72,7 @@ def _forecast(config: Config, cluster: "PlannedCluster") -> dict[str, Any]:
     from recbench.planning.forecast import Forecast
     from recbench.planning.parsing import build_unchecked
 
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "config.yaml")).write_text(yaml.safe_dump(config, sort_keys=False))
+    with as_file(config) as file:
         return Forecast(*build_unchecked(file), cluster).describe()
 
 

@@ -1,21 +1,22 @@
 """Shows a study's figures and verdicts in the terminal, and puts them in MLflow."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console
 
-from recbench.analysis.comparison import Verdicts
+from recbench.analysis.comparison import Verdicts, compare_all
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.output import markdown, studies, tables
 from recbench.analysis.repeats import combine
 from recbench.analysis.runsets import RunSet
+from recbench.analysis.selection import pair_with_baselines, skipped_beside
+from recbench.analysis.sparse_ratio import sparse_ratio_of
 from recbench.cli.terminal import log, plain_table, results, text
+from recbench.records import StudyTag
+from recbench.tracking.runs import Run
 from recbench.tracking.store import MlflowStore
 from recbench.tracking.ui import publish
-
-if TYPE_CHECKING:
-    from recbench.runner.study import Outcome
 
 _ABSENT = "-"
 _GAP = 2
@@ -61,9 +62,29 @@ _COLUMNS = (
 )
 
 
-def print_table(title: str, outcomes: "dict[str, list[Outcome]]") -> None:
+def conclude(experiment: str, runs: list[Run], store: MlflowStore | None) -> None:
+    """The end of `recbench run`. With a store, the report is put there."""
+    from recbench.analysis.output import report  # Matplotlib is slow to import.
+
+    runs = sorted(runs, key=lambda run: (int(run.tags[StudyTag.POSITION]), run.start_time))
+    by_name = {name: [run for run in runs if run.name == name] for name in dict.fromkeys(run.name for run in runs)}
+    print_table(f"{experiment} ({runs[0].tags[StudyTag.SIZE]} size)", by_name)
+    groups = [RunSet(name, own) for name, own in by_name.items()]
+    verdicts = compare_all(experiment, groups, pair_with_baselines(groups), skipped=skipped_beside(groups))
+    explanations = report.explain_all(verdicts)
+    print_sections(verdicts)
+    if verdicts.comparisons:
+        print_verdicts(verdicts, explanations)
+    elif len(groups) > 1 and not sparse_ratio_of(groups):
+        log.print("There are no verdicts, as no two variants have the same workload.")
+    warn(verdicts.warnings)
+    if store:
+        log_to_mlflow(store, verdicts, explanations, report.render(verdicts, explanations))
+
+
+def print_table(title: str, outcomes: dict[str, list[Run]]) -> None:
     """A row for each variant, from its finished runs. A narrow terminal gets the columns in several parts."""
-    finished = [[run.summary for run in runs if not run.failure] for runs in outcomes.values()]
+    finished = [[run.metrics for run in runs if run.status == "FINISHED"] for runs in outcomes.values()]
     figures = [combine(summaries) for summaries in finished]
     columns = [["Runs", *map(_count, outcomes.values())]]
     for column in _COLUMNS:
@@ -85,8 +106,8 @@ def print_table(title: str, outcomes: "dict[str, list[Outcome]]") -> None:
         console.print(table, "")
 
 
-def _count(runs: "list[Outcome]") -> str:
-    if not (failed := [run for run in runs if run.failure]):
+def _count(runs: list[Run]) -> str:
+    if not (failed := [run for run in runs if run.status != "FINISHED"]):
         return str(len(runs))
     return f"{len(failed)} of {len(runs)} {'out of memory' if all(run.out_of_memory for run in failed) else 'failed'}"
 

@@ -1,128 +1,95 @@
 """`recbench run`."""
 
-import json
+import sys
 from argparse import Namespace
-from dataclasses import asdict, replace
-from pathlib import Path
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from recbench.cli.dry_run import print_dry_run
-from recbench.cli.leading import find_stopped, lead
-from recbench.cli.running import overrides, prepare
-from recbench.cli.terminal import log
-from recbench.errors import UsageError, require_at_least
-from recbench.records import StudyTag
-from recbench.runner.config import Config, merge, parse_settings
-from recbench.runner.experiment import Experiment, Size, find, load
-from recbench.runner.forkserver_client import PythonEnv
-from recbench.runner.resume import StudySettings, sole_runner
-from recbench.runner.study import Study, shown_variables, study_tags
-from recbench.supervisor.agents import AgentGroup, AgentLost
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from recbench.cli.terminal import log, plain_table, results, text
+from recbench.credentials import without_credentials
+from recbench.runner.resolve import Options, Resolved
+from recbench.runner.run import Request, run_experiment
+from recbench.runner.study import OnProgress, Outcome, Study
+from recbench.supervisor.agents import AgentLost
 from recbench.supervisor.cluster import Cluster
-from recbench.tracking.disk import explaining_full_disk
+from recbench.tracking.location import is_server, tracking_uri
+
+if TYPE_CHECKING:
+    from recbench.tracking.runs import Run
+    from recbench.tracking.store import MlflowStore
 
 
 def main(args: Namespace) -> int:
+    names = args.variant and [name.strip() for name in ",".join(args.variant).split(",")]
+    options = Options(args.size, args.set, args.data, args.profile)
+    request = Request(options, names, args.repeats, args.resume, args.dry_run)
     try:
-        with explaining_full_disk("a file"), AgentGroup(Cluster.detect()) as crew:
-            return _run(args, crew)
+        return 0 if run_experiment(args.experiment, request, _RunTerminal(args.port)) else 1
     except AgentLost as error:
         log.print(f"recbench: the job ends here. {error}")
         return 1
 
 
-def _run(args: Namespace, crew: AgentGroup) -> int:
-    experiment = load(find(args.experiment))
-    if crew.cluster and "devices" in merge(experiment.small).get("trainer", {}):
-        # That count stands in for a machine's GPUs. Here the launcher has said how many ranks there are.
-        experiment = replace(experiment, small=experiment.small | {"trainer.devices": "auto"})
-    named = args.variant and [name.strip() for name in ",".join(args.variant).split(",")]
-    variants = experiment.select(named)
-    require_at_least(1, **{"--repeats": args.repeats})
-    if args.resume and args.dry_run:
-        raise UsageError("--resume reads the store, which --dry-run does not open. Give one of them.")
-    layers = overrides(args)
-    stopped = find_stopped(experiment.name) if args.resume and crew.leads else None
-    if stopped_variants := crew.share(stopped and stopped.plan.variants):
-        variants = experiment.select(stopped_variants if set(named or []) in (set(), set(stopped_variants)) else named)
-    repeats = args.repeats or (stopped.plan if stopped else experiment).repeats
+class Terminal:
+    """A study's progress, on stderr."""
 
-    study = Study(experiment.name, [Path.cwd()], crew, stopped.invocation if stopped else None)
-    with sole_runner(study.experiment, study.invocation), study:
-        first = study.server(prepare(experiment, variants[0], args.size or "full", layers)[0])
-        if crew.leads and not args.dry_run:
-            import recbench.tracking.store  # noqa: F401  Only now, while the server imports torch.
+    def note(self, words: str) -> None:
+        log.print(*map(text, words.splitlines()), sep="\n")
 
-        size: Size = crew.share(args.size or ("full" if first.has_gpu() else "small"))
-        experiment = experiment.fitted(
-            variants, size, layers, lambda config: study.server(PythonEnv.take_from(config)).resources(config)
-        )
-        if set(variants) <= experiment.skipped.keys():
-            experiment.require(variants[0])
-        study.plan = _plan(experiment, variants, size, repeats, layers)
-        if stopped:
-            study.plan.require_same(stopped.plan)
-        warnings = _check(study, experiment, variants, size, layers)
-        crew.require_same(_settings(args, study, experiment, size))
-        if not crew.leads:
-            return crew.share(0) if args.dry_run else _follow(study, crew)
-
-        for warning in dict.fromkeys(warnings):
-            log.print(f"Warning: {warning}")
-        title = f"{experiment.name}, {size} size: {len(study.checked)} variant(s), {repeats} run(s) of each"
-        if args.dry_run:
-            print_dry_run(title, study, repeats, crew.cluster)
-            return crew.share(0)
-        return crew.share(lead(study, crew, title, size, stopped, args.port))
+    def progress(self, label: str, run: Callable[[OnProgress], Outcome]) -> Outcome:
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        # Redrawn only when polled: on a small machine, an animation would take time from the run.
+        with Progress(*columns, console=log, auto_refresh=False, transient=True, disable=not log.is_terminal) as bar:
+            task = bar.add_task(label, total=None)
+            outcome = run(lambda done, total: bar.update(task, completed=done, total=total, refresh=True))
+        log.print(f"{label}: {_how_it_went(outcome)}")
+        return outcome
 
 
-def _plan(experiment: Experiment, variants: list[str], size: Size, repeats: int, layers: list[Config]) -> StudySettings:
-    configs = {}
-    for variant in set(variants) - experiment.skipped.keys():
-        build, config = prepare(experiment, variant, size, layers)
-        configs[variant] = {"--size": size, "python": build.python, "env": shown_variables(build), **config}
-    return StudySettings.of(variants, repeats, configs)
+class _RunTerminal(Terminal):
+    def __init__(self, ui_port: int) -> None:
+        self._ui_port = ui_port
+
+    def results(self, experiment: str, runs: "list[Run]", store: "MlflowStore | None") -> None:
+        from recbench.cli.results import conclude
+        from recbench.tracking.ui import ReportNotStored, run_list_link
+
+        link = store and run_list_link(store, store.experiment_id(experiment), self._ui_port)
+        try:
+            conclude(experiment, runs, store)
+        except ReportNotStored as error:
+            self.note(f"Warning: {error}")
+        if store:
+            hint = "" if is_server(store.uri) else " (start it with `recbench ui`)"
+            print(f"In MLflow{hint}:\n{link}", flush=True)
+
+    def dry_run(self, title: str, study: Study, resolved: Resolved, repeats: int, cluster: Cluster | None) -> None:
+        table = plain_table()
+        for header in ("Variant", "Runs", "Nodes", "Ranks", "Device", "Backend", "Python", "Variables"):
+            table.add_column(header, overflow="fold")
+        for variant, checked in study.checked.items():
+            topology, env = checked.topology, checked.env
+            cells = variant, repeats, topology.nodes, checked.ranks, topology.device, topology.backend
+            variables = " ".join(f"{name}={value}" for name, value in env.shown_variables().items())
+            table.add_row(*(text(str(cell or "-")) for cell in (*cells, env.python or sys.executable, variables)))
+        console = results()
+        console.print(text(title, "bold"))
+        console.print(table, "")
+        for skip in resolved.skipped:
+            console.print(text(f"Skipped: {skip.name} {skip.reason}."), soft_wrap=True)
+        by = f"{cluster.launcher}, with rank 0 at {cluster.address}" if cluster else "recbench, on this machine"
+        console.print(text(f"Ranks: started by {by}"), soft_wrap=True)
+        console.print(text(f"Store: {without_credentials(tracking_uri())}"), soft_wrap=True)
+        console.print("Every variant passed its checks. Nothing was started, and the store was not opened.")
 
 
-def _follow(study: Study, crew: AgentGroup) -> int:
-    order: list[tuple[int, str]] = crew.share([])
-    for repeat, variant in order:
-        if (failure := study.follow(variant)) and crew.cluster and crew.cluster.local_rank == 0:
-            log.print(f"{variant}, run {repeat + 1}: failed. {failure.headline}")  # Once for each node's log.
-    return crew.share(0)
-
-
-def _settings(args: Namespace, study: Study, experiment: Experiment, size: Size) -> dict[str, object]:
-    """What all nodes must agree on. `--data` is left out, as each may have its copy elsewhere."""
-    settings: dict[str, object] = {"--dry-run": args.dry_run, "--profile": args.profile}
-    settings["the variants"] = list(study.checked)
-    for variant, checked in study.checked.items():
-        config = experiment.config(variant, size, parse_settings(args.set))
-        settings[f"the config of {variant}"] = json.dumps(config, default=str)
-        settings[f"the devices of {variant}"] = asdict(checked.layout)
-    return settings
-
-
-def _check(study: Study, experiment: Experiment, variants: list[str], size: Size, layers: list[Config]) -> list[str]:
-    """Returns the warnings."""
-    running = [variant for variant in variants if variant not in experiment.skipped]
-    prepared = {variant: prepare(experiment, variant, size, layers) for variant in running}
-    for build, _ in prepared.values():
-        study.server(build)  # So that all import at once.
-    unnamed = (name for name in experiment.skipped if name not in variants)
-    warnings = [
-        f"{name} {experiment.skipped[name]}, so the variants that extend it run without its overrides."
-        for name in unnamed
-        if size in experiment.variants[name].needs.sizes
-    ]
-    for variant in variants:
-        nearest = (name for name in experiment.ancestors(variant) if name in running)
-        extends = next(nearest, experiment.variants[variant].extends)
-        if variant in experiment.skipped:
-            study.skip(variant, experiment.skipped[variant], extends)
-            continue
-        build, config = prepared[variant]
-        tags = study_tags(build, size, experiment.threshold)
-        if extends:
-            tags[StudyTag.EXTENDS] = extends
-        warnings += study.check(variant, build, config, tags)
-    return warnings
+def _how_it_went(outcome: Outcome) -> str:
+    if outcome.failure and outcome.run.out_of_memory:  # Its traceback, in the run's failure.txt, would tell no more.
+        return f"out of memory. {outcome.failure.headline}"
+    if outcome.failure:
+        return f"failed. {outcome.failure}"
+    if "step_ms.mean" in outcome.run.metrics:
+        return f"{outcome.run.metrics['step_ms.mean']:,.1f} ms a step"
+    return "no untraced step after warm-up. Train for longer, or warm up or trace fewer steps."

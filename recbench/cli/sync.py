@@ -4,12 +4,12 @@ from argparse import Namespace
 
 from recbench.cli.terminal import log, results, text
 from recbench.tracking.location import tracking_uri
-from recbench.tracking.uploader import Sync
+from recbench.tracking.uploader import sync
 
 
 def main(args: Namespace) -> int:
     found = set()
-    for result, sentence in Sync(tracking_uri(), args.redirect).all():
+    for result, sentence in sync(tracking_uri(), args.redirect):
         found.add(result)
         if result == "uploaded":
             results().print(text(f"Uploaded {sentence}"), soft_wrap=True)

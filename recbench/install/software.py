@@ -23,7 +23,7 @@ from recbench.install.fbgemm import (
     needed_cpu_fbgemm,
     swap_command,
 )
-from recbench.tracking.uploader import helper_variables
+from recbench.tracking.location import helper_variables
 from recbench.user_cache import offline
 
 _SHOWN = ("recbench", "torch", "torchrec", "triton", "lightning", "mlflow")

@@ -5,9 +5,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from recbench.credentials import without_credentials
 from recbench.errors import UsageError
 from recbench.install.software import Finding
-from recbench.tracking.location import spool_root, sqlite_file, tracking_uri, without_credentials
+from recbench.tracking.location import spool_root, sqlite_file, tracking_uri
 from recbench.tracking.spool import abandoned_spools
 from recbench.tracking.store import look_at_store
 

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 import torch
 
+from recbench.credentials import hide, is_credential
 from recbench.install.fbgemm import versions_in_use
-from recbench.records import may_be_secret
 
 _PACKAGES = ("recbench", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "triton", "lightning", "numpy")
 _AFFECTS_SPEED = re.compile(r"(OMP|MKL|KMP|OPENBLAS|MALLOC|CUDA|CUBLAS|CUDNN|NCCL|GLOO|TRITON|FBGEMM|PYTORCH)_|TORCH")
@@ -56,9 +56,9 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "git": {"commit": commit, "dirty": bool(_output_of("git", "status", "--porcelain", "-uno"))} if commit else {},
         "float32_matmul_precision": torch.get_float32_matmul_precision(),
         "variables": {
-            name: value
+            name: hide(value)
             for name, value in sorted(os.environ.items())
-            if _AFFECTS_SPEED.match(name) and not may_be_secret(name, value)
+            if _AFFECTS_SPEED.match(name) and not is_credential(name, value)
         },
     }
 

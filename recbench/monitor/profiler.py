@@ -1,8 +1,4 @@
-"""Traces a window of one rank's steps with torch.profiler, and stores it among the run's artifacts.
-
-torch.profiler's own stacks give only a function's first line, and slow the host severalfold, which changes what
-waits for what.
-"""
+"""Traces a window of one rank's steps with torch.profiler, and stores it among the run's artifacts."""
 
 import gzip
 import json
@@ -169,7 +165,7 @@ class TraceWindow:
         return [
             *(each for each in events if id(each) not in dropped),
             {"ph": "M", "name": "thread_name", "args": {"name": "Source line (sampled)"}, **track},
-            *(event("python_line", *stay) for stay in self._sampler.stays if stay.line),
+            *(event("python_line", *sample) for sample in self._sampler.samples if sample.line),
             *(
                 event("allocator", entry["action"], entry["time_us"] * 1000, entry["time_us"] * 1000)
                 for entry in history
@@ -187,10 +183,14 @@ class LineSample(NamedTuple):
 
 
 class LineSampler:
-    """Follows the thread that enters it."""
+    """Samples the source line of the thread that enters it.
+
+    torch.profiler's own stacks give only a function's first line, and slow the host severalfold, which changes what
+    waits for what.
+    """
 
     def __enter__(self) -> Self:
-        self.stays: list[LineSample] = []
+        self.samples: list[LineSample] = []
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._sample, args=[threading.get_ident()], daemon=True)
         # A call that blocks while it holds the GIL must hand it over as it returns, while still on its line.
@@ -210,9 +210,9 @@ class LineSampler:
             if self._done.wait(_PERIOD_SECONDS):
                 return
             line = _describe(sys._current_frames().get(followed))
-            if self.stays and self.stays[-1].line == line:
-                due = self.stays.pop().start
-            self.stays.append(LineSample(line, due, time.time_ns()))
+            if self.samples and self.samples[-1].line == line:
+                due = self.samples.pop().start
+            self.samples.append(LineSample(line, due, time.time_ns()))
 
 
 def _describe(frame: FrameType | None) -> str:

@@ -1,1 +1,1 @@
-"""Experiment files, and running their variants in fresh processes."""
+"""Experiment files, resolved once; running their variants in fresh processes; resume and bisect."""

@@ -5,8 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,20 +15,22 @@ from typing import Literal, NamedTuple
 
 from recbench.analysis.comparison import INCONCLUSIVE, Judgement, judge
 from recbench.analysis.metrics import main_metric
+from recbench.analysis.output import tables
 from recbench.analysis.runsets import RunSet
 from recbench.errors import UsageError
-from recbench.runner.config import Config
+from recbench.records import StudyTag
+from recbench.runner.config import merge
+from recbench.runner.experiment import Experiment
 from recbench.runner.forkserver_client import PythonEnv
-from recbench.runner.study import OnProgress, Outcome, Study, in_random_blocks
-from recbench.tracking.catalog import Catalog
+from recbench.runner.resolve import Options, ResolvedVariant, resolve_one
+from recbench.runner.study import Display, OnProgress, Outcome, Study, in_random_blocks
 from recbench.tracking.runs import Run
 
 Mark = Literal["good", "bad", "skip"]
+
 _POINTS_ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
-_MOST_REPEATS_FACTOR = 4
+_LEAST_DEFAULT_REPEATS, _MOST_REPEATS_FACTOR = 3, 4
 _PATIENCE_FACTOR, _PATIENCE_SECONDS = 10, 60
-Watch = Callable[[str, Callable[[OnProgress], Outcome]], Outcome]
-"""Does a run, under a label."""
 
 
 def git(folder: Path, *arguments: str | Path) -> str:
@@ -65,17 +68,19 @@ class CommitRange:
 
 
 class BisectClone:
-    def __init__(self, span: CommitRange, folder: Path) -> None:
+    """A scratch copy of the user's repository, in which `git bisect` runs. Nothing is written to the user's own."""
+
+    def __init__(self, commits: CommitRange, folder: Path) -> None:
         self._folder, self._clone = folder, folder / "clone"
-        self._good, self._bad, self._skipped = [span.good], span.bad, set[str]()
+        self._good, self._bad, self._skipped = [commits.good], commits.bad, set[str]()
         # It borrows the objects. A worktree of the user's own repository would outlive a kill.
-        git(folder, "init", f"--object-format={git(span.root, 'rev-parse', '--show-object-format')}", self._clone)
-        source, own = span.root / git(span.root, "rev-parse", "--git-common-dir"), self._clone / ".git"
+        git(folder, "init", f"--object-format={git(commits.root, 'rev-parse', '--show-object-format')}", self._clone)
+        source, own = commits.root / git(commits.root, "rev-parse", "--git-common-dir"), self._clone / ".git"
         (own / "objects/info/alternates").write_bytes(bytes(source / "objects") + b"\n")
         if (source / "shallow").exists():
             shutil.copy(source / "shallow", own)
-        git(self._clone, "update-ref", "--no-deref", "HEAD", span.bad)
-        git(self._clone, "bisect", "start", "--no-checkout", span.bad, span.good)
+        git(self._clone, "update-ref", "--no-deref", "HEAD", commits.bad)
+        git(self._clone, "bisect", "start", "--no-checkout", commits.bad, commits.good)
 
     def check_out(self, commit: str) -> Path:
         try:
@@ -115,15 +120,51 @@ class Trial(NamedTuple):
     """None if the commit does not run."""
     reason: str = ""
 
+    @property
+    def result(self) -> str:
+        if self.judgement is None:
+            return self.reason
+        return f"{tables.change(self.judgement)} ({tables.interval(self.judgement)}), {self.judgement.verdict}."
 
-class Job(NamedTuple):
-    """What is run at every commit."""
 
-    build: PythonEnv
-    config: Config
-    tags: dict[str, str]
-    repeats: int
-    threshold: float
+class Found(NamedTuple):
+    experiment: str
+    """Which the runs are stored under."""
+    suspects: list[str]
+    """The first slow commit, or several if skipped ones hide it."""
+    trials: dict[str, Trial]
+
+
+def bisect(
+    experiment: Experiment,
+    variant: str | None,
+    options: Options,
+    commits: CommitRange,
+    repeats: int | None,
+    display: Display,
+) -> Found:
+    repeats = repeats or max(experiment.repeats, _LEAST_DEFAULT_REPEATS)
+    outside = [] if Path.cwd().is_relative_to(commits.root) else [Path.cwd()]
+    study, trials = Study(f"{experiment.name}-bisect", outside), {}
+    with tempfile.TemporaryDirectory(prefix="recbench-") as folder, study:
+        resolved = resolve_one(experiment, variant, options, study)
+        study.release_all()  # Each commit gets a server of its own.
+        study.uploader.store()  # A store that cannot be used is refused before any run.
+        clone, good = BisectClone(commits, Path(folder)), short(commits.good)
+        for warning in resolved.warnings:
+            display.note(f"Warning: {warning}")
+        display.note(f"{len(clone.suspects())} commit(s) after {good}. Each is run in turns with that one.")
+        bisection = _Bisection(commits, clone, study, resolved.variants[0], repeats, experiment.threshold, display)
+        try:
+            for trial in bisection.trials():
+                trials[trial.commit] = trial
+                display.note(f"{short(trial.commit)}: {trial.mark}. {trial.result}")
+        finally:
+            study.finish_uploads(display)
+        if (bad := trials[commits.bad]).mark != "bad":
+            state = "is not shown to be slower than the good one" if bad.judgement else "does not run"
+            raise UsageError(f"The bad commit {state}, so there is nothing to find: {bad.result}")
+        return Found(study.experiment, clone.suspects(), trials)
 
 
 class _DoesNotRun(Exception):
@@ -132,12 +173,19 @@ class _DoesNotRun(Exception):
         self.commit = commit
 
 
-class Bisection:
+class _Bisection:
     def __init__(
-        self, span: CommitRange, scratch: BisectClone, study: Study, catalog: Catalog, job: Job, watch: Watch
+        self,
+        commits: CommitRange,
+        clone: BisectClone,
+        study: Study,
+        variant: ResolvedVariant,
+        repeats: int,
+        threshold: float,
+        display: Display,
     ) -> None:
-        self._span, self._scratch, self._study, self._catalog = span, scratch, study, catalog
-        self._job, self._watch = job, watch
+        self._commits, self._clone, self._study, self._display = commits, clone, study, display
+        self._variant, self._repeats, self._threshold = _with_absolute_data(variant), repeats, threshold
         self._blocks = 0
         self._longest_seconds = 0.0
         self._slowdown: Judgement | None = None
@@ -145,27 +193,27 @@ class Bisection:
     def trials(self) -> Iterator[Trial]:
         """The bad commit first, as there is nothing to find unless it is slower."""
         try:
-            with self._prepared(self._span.good):
-                yield (first := self._try(self._span.bad))
+            with self._prepared(self._commits.good):
+                yield (first := self._try(self._commits.bad))
                 if first.mark != "bad":
                     return
                 self._slowdown = first.judgement
-                while commit := self._scratch.next_commit():
+                while commit := self._clone.next_commit():
                     trial = self._try(commit)
-                    self._scratch.mark(commit, trial.mark)
+                    self._clone.mark(commit, trial.mark)
                     yield trial
         except _DoesNotRun as error:
             raise UsageError(f"The good commit does not run. {error}") from None
 
     def _try(self, commit: str) -> Trial:
-        runs: dict[str, list[Run]] = {self._span.good: [], commit: []}
+        runs: dict[str, list[Run]] = {self._commits.good: [], commit: []}
         try:
             with self._prepared(commit):
                 while True:
                     self._run_blocks(runs)
                     baseline, candidate = (RunSet(short(each), list(own)) for each, own in runs.items())
-                    judgement = judge(baseline, candidate, main_metric("step_ms", []), self._job.threshold)
-                    last = len(runs[commit]) >= _MOST_REPEATS_FACTOR * self._job.repeats
+                    judgement = judge(baseline, candidate, main_metric("step_ms", []), self._threshold)
+                    last = len(runs[commit]) >= _MOST_REPEATS_FACTOR * self._repeats
                     if (mark := self._mark(judgement, last)) or last:
                         return Trial(commit, mark or "skip", judgement)
         except _DoesNotRun as error:
@@ -182,22 +230,17 @@ class Bisection:
             return None
         if last:
             return "good" if found.interval[1] < sought.change else None
-        looks_unchanged = found.change < 1 + self._job.threshold
+        looks_unchanged = found.change < 1 + self._threshold
         return "good" if looks_unchanged and found.interval[1] < math.sqrt(sought.change) else None
 
     def _run_blocks(self, runs: dict[str, list[Run]]) -> None:
-        for block, commit in in_random_blocks(list(runs), range(self._blocks, self._blocks + self._job.repeats)):
+        for block, commit in in_random_blocks(list(runs), range(self._blocks, self._blocks + self._repeats)):
             self._blocks = block + 1
             label = f"{short(commit)}, run {len(runs[commit]) + 1}"
             outcome = self._run(commit, block, label)
-            if "step_ms.mean" not in outcome.summary or outcome.failure:
+            if "step_ms.mean" not in outcome.run.metrics or outcome.failure:
                 raise _DoesNotRun("Its run failed." if outcome.failure else "It times no step.", commit)
-            assert outcome.spool is not None
-            if not (uploads := self._study.uploads).drain():
-                raise UsageError(f"Bisect reads its runs from the store, and so cannot go on. {uploads.kept()}")
-            run = self._catalog.run(uploads.run_ids[outcome.spool])
-            assert run is not None
-            runs[commit].append(run)
+            runs[commit].append(outcome.run)
 
     def _run(self, commit: str, block: int, label: str) -> Outcome:
         started = time.monotonic()
@@ -211,34 +254,44 @@ class Bisection:
 
             return self._study.run(short(commit), block, poll)
 
-        outcome = self._watch(label, run)
+        outcome = self._display.progress(label, run)
         self._longest_seconds = max(self._longest_seconds, time.monotonic() - started)
         return outcome
 
     @contextmanager
     def _prepared(self, commit: str) -> Iterator[None]:
-        worktree = self._scratch.check_out(commit)
-        build = moved_build(self._job.build, self._span.root, worktree)
+        worktree = self._clone.check_out(commit)
+        env = _in_worktree(self._variant.env, self._commits.root, worktree)
+        tags = {key: value for key, value in self._variant.tags.items() if key != StudyTag.EXTENDS}
         try:
             try:
-                self._study.check(short(commit), build, self._job.config, self._job.tags)
+                self._study.check(replace(self._variant, name=short(commit), env=env, tags=tags))
             except UsageError as error:
                 raise _DoesNotRun(str(error), commit) from None
             yield
         finally:
-            self._study.release(build)
-            self._scratch.remove(worktree)
+            self._study.release(env)
+            self._clone.remove(worktree)
 
 
 def short(commit: str) -> str:
     return commit[:10]
 
 
-def moved_build(build: PythonEnv, checkout: Path, worktree: Path) -> PythonEnv:
+def _with_absolute_data(variant: ResolvedVariant) -> ResolvedVariant:
+    """The runs start in a worktree, which has no untracked data."""
+    data = variant.config.get("data")
+    path = data.get("init_args", {}).get("path") if isinstance(data, dict) else None
+    if not (isinstance(path, str) and Path(path).exists()):
+        return variant
+    return replace(variant, config=merge(variant.config, {"data.path": str(Path(path).absolute())}))
+
+
+def _in_worktree(env: PythonEnv, checkout: Path, worktree: Path) -> PythonEnv:
     """What would be imported from the user's checkout comes from the worktree, and from nowhere else."""
-    changes = dict(build.env)
+    changes = dict(env.changes)
     own = [Path(entry).resolve() for entry in (changes.get("PYTHONPATH") or "").split(os.pathsep) if entry]
-    inherited = {entry: Path(entry).resolve() for entry in [str(build.folder), *sys.path]}
+    inherited = {entry: Path(entry).resolve() for entry in [str(env.folder), *sys.path]}
     # A virtual environment may lie within the checkout.
     inside = {
         entry: path
@@ -248,6 +301,6 @@ def moved_build(build: PythonEnv, checkout: Path, worktree: Path) -> PythonEnv:
     moved = [worktree / path.relative_to(checkout) for path in [*inside.values(), checkout, checkout / "src"]]
     paths = [*filter(Path.is_dir, moved), *(path for path in own if str(path) not in inside)]
     changes["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(map(str, paths)))
-    folder = moved[list(inside).index(str(build.folder))] if str(build.folder) in inside else worktree
+    folder = moved[list(inside).index(str(env.folder))] if str(env.folder) in inside else worktree
     folder = folder if folder.is_dir() else worktree
-    return replace(build, env=tuple(changes.items()), folder=folder, moved=(checkout.resolve(), worktree.resolve()))
+    return replace(env, changes=tuple(changes.items()), folder=folder, moved=(checkout.resolve(), worktree.resolve()))

@@ -4,7 +4,9 @@
 """
 
 import os
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,6 +15,7 @@ import yaml
 from recbench.errors import UsageError
 
 Config = dict[str, Any]
+
 _BESIDE_CLASS_PATH = ("class_path", "dict_kwargs")
 _FREE_FORM = ("tags", "dict_kwargs")  # A dot in their keys is just a dot.
 SUFFIXES = (".yaml", ".yml")
@@ -218,3 +221,22 @@ def check_limits(text: str, source: str) -> None:
     """For a value that is YAML if it parses as such, and plain text otherwise."""
     with suppress(yaml.YAMLError):
         _Loader(text, source).get_single_node()
+
+
+class Quoted(str):
+    """Written in quotes. Without them, Lightning's parser takes a commit such as 11824955e6 for a number."""
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+_Dumper.add_representer(Quoted, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"'))
+
+
+@contextmanager
+def as_file(config: Config) -> Iterator[Path]:
+    """For `--config`. It is alone in a temporary folder."""
+    with tempfile.TemporaryDirectory(prefix="recbench-") as folder:
+        (path := Path(folder, "config.yaml")).write_text(yaml.dump(config, Dumper=_Dumper, sort_keys=False))
+        yield path

@@ -93,7 +93,7 @@ class Experiment:
     variants: dict[str, Variant]
     threshold: float = DEFAULT_THRESHOLD
     skipped: dict[str, str] = field(default_factory=dict)
-    """The variants that `fitted` has found unable to run, and why."""
+    """The variants that `without_unrunnable` has found unable to run, and why."""
 
     def select(self, names: list[str] | None) -> list[str]:
         for name in names or []:
@@ -115,7 +115,7 @@ class Experiment:
         while parent := self.variants[variant].extends:
             yield (variant := parent)
 
-    def fitted(
+    def without_unrunnable(
         self, variants: list[str], size: Size, overrides: list[Config], resources: Callable[[Config], Resources]
     ) -> Self:
         """With those skipped, of `variants` and their ancestors, that cannot run here.
@@ -123,19 +123,15 @@ class Experiment:
         One that the machine cannot run loses its overrides, which its heirs could not run either. One that only
         lacks the size keeps them.
         """
-        fitted = replace(self, variants=dict(self.variants), skipped={})
+        runnable = replace(self, variants=dict(self.variants), skipped={})
         oldest_first = (name for variant in variants for name in reversed([variant, *self.ancestors(variant)]))
         for name in dict.fromkeys(oldest_first):
             needs = self.variants[name].needs
-            if reason := needs.unmet(size, partial(resources, fitted.config(name, size, overrides))):
-                fitted.skipped[name] = reason
+            if reason := needs.unmet(size, partial(resources, runnable.config(name, size, overrides))):
+                runnable.skipped[name] = reason
                 if size in needs.sizes:
-                    fitted.variants[name] = replace(self.variants[name], overrides={})
-        return fitted
-
-    def require(self, variant: str) -> None:
-        if variant in self.skipped:
-            raise UsageError(f"{self.name}, variant {variant} {self.skipped[variant]}. Choose another --variant.")
+                    runnable.variants[name] = replace(self.variants[name], overrides={})
+        return runnable
 
 
 def available() -> dict[str, Path]:

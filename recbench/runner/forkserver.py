@@ -1,7 +1,8 @@
 """Forks fresh processes from one that has only done the imports. That saves ten seconds each.
 
-It is run by its path, with any build's interpreter, and serves that build's own recbench if it has one. So it imports
-recbench late, and uses only `builds.check_builds`, `worker` and `Spool`, which every version has to keep.
+It is run by its path, with any interpreter, and serves that environment's own recbench if it has one, which may be
+another version. So it imports recbench late, and only by names that every version keeps: `runner.builds.check_builds`,
+`training.cli`, `runner.worker` and `tracking.spool.Spool`.
 """
 
 import ctypes
@@ -131,7 +132,7 @@ def _train(runner: Connection, worker: Any, config_file: str, spool: str, ranks:
     finally:
         # A rank that waits for another never reaches its signal handler.
         _stop(processes, _SECONDS_TO_STOP if ranks[0]["WORLD_SIZE"] == "1" else _SECONDS_TO_STOP_SEVERAL)
-        if hasattr(worker, "after_training"):  # An older build's has none.
+        if hasattr(worker, "after_training"):  # An older version's has none.
             worker.after_training(arguments[1])
 
 

@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,14 +12,14 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
-
+from recbench.credentials import shown_value
 from recbench.errors import UsageError
 from recbench.runner import forkserver
-from recbench.runner.config import Config
+from recbench.runner.config import Config, as_file
 from recbench.runner.experiment import Resources
-from recbench.supervisor.probe import RankProbe
-from recbench.tracking.failures import State
+from recbench.supervisor.rank_status import RankProbe, State
+from recbench.tracking.failures import Failure
+from recbench.tracking.location import users_variables
 from recbench.tracking.spool import Spool
 from recbench.user_cache import cache_dir
 
@@ -30,8 +29,8 @@ class PythonEnv:
     """The interpreter and the environment that a variant runs in."""
 
     python: str | None = None
-    env: tuple[tuple[str, str | None], ...] = ()
-    """Changes to the runner's own variables. None removes one, and PYTHONPATH goes before the runner's."""
+    changes: tuple[tuple[str, str | None], ...] = ()
+    """To the runner's own variables. None removes one, and PYTHONPATH goes before the runner's."""
     folder: Path = field(default_factory=Path.cwd)
     """The working directory."""
     moved: tuple[Path, ...] = ()
@@ -56,21 +55,24 @@ class PythonEnv:
             python = str(Path(found).absolute())  # Not resolved: a virtual environment's is a link to another's.
         return cls(python, tuple(sorted((name, value if value is None else str(value)) for name, value in env.items())))
 
+    def shown_variables(self) -> dict[str, str]:
+        return {name: "(unset)" if value is None else shown_value(name, value) for name, value in self.changes}
+
     def variables(self) -> dict[str, str]:
-        changes = dict(self.env)
+        changes = dict(self.changes)
         if first := changes.get("PYTHONPATH"):
             changes["PYTHONPATH"] = os.pathsep.join(filter(None, [first, os.environ.get("PYTHONPATH")]))
         cache = {"RECBENCH_CACHE_DIR": str(cache_dir())}  # The same one, whatever its working directory or HOME.
         # A process that has asked the CUDA driver anything cannot fork children that use it.
-        variables = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **cache, **changes}
+        variables = {**users_variables(), "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **cache, **changes}
         return {name: value for name, value in variables.items() if value is not None}
 
 
 class ForkServer:
     """It starts importing at once, in the background. No process outlives `close`."""
 
-    def __init__(self, build: PythonEnv, last_paths: list[Path]) -> None:
-        self._python = build.python or sys.executable
+    def __init__(self, env: PythonEnv, last_paths: list[Path]) -> None:
+        self._python = env.python or sys.executable
         self._connection, theirs = Pipe()
         self._answered = False
         self._exit_codes: list[int | None] = []
@@ -78,8 +80,8 @@ class ForkServer:
             try:
                 self._process = subprocess.Popen(
                     [self._python, "-P", forkserver.__file__, str(theirs.fileno())],
-                    cwd=build.folder,
-                    env=build.variables(),
+                    cwd=env.folder,
+                    env=env.variables(),
                     stdin=subprocess.DEVNULL,
                     stdout=sys.__stderr__,
                     pass_fds=[theirs.fileno()],
@@ -87,7 +89,7 @@ class ForkServer:
                 )
             except OSError as error:
                 raise UsageError(f"Cannot start {self._python}: {error.strerror}.") from None
-        self._send(build.python is None, list(map(str, build.moved)), list(map(str, last_paths)))
+        self._send(env.python is None, list(map(str, env.moved)), list(map(str, last_paths)))
 
     def close(self) -> None:
         self._connection.close()
@@ -102,10 +104,8 @@ class ForkServer:
         return self._answer()
 
     def resources(self, config: Config) -> Resources:
-        with tempfile.NamedTemporaryFile("w", prefix="recbench-", suffix=".yaml") as file:
-            yaml.safe_dump({"trainer": config.get("trainer") or {}}, file)
-            file.flush()
-            self._send("resources", file.name)
+        with as_file({"trainer": config.get("trainer") or {}}) as file:
+            self._send("resources", str(file))
             return Resources(*self._answer())
 
     def check(self, config_file: Path) -> tuple[int, list[str]]:
@@ -119,7 +119,7 @@ class ForkServer:
         self._exit_codes = [None] * len(ranks)
 
     def exit_codes(self) -> list[int | None]:
-        """At most one more failure at each call, since their order is all that an older build's ranks tell."""
+        """At most one more failure at each call, since their order is all that an older version's ranks tell."""
         failed = sum(map(bool, self._exit_codes))
         while sum(map(bool, self._exit_codes)) == failed and self._connection.poll():
             self._exit_codes = self._answer()
@@ -149,6 +149,8 @@ class ForkServer:
 
 
 class ForkedRanks:
+    """The ranks of one run that a server has forked, as `supervise` sees them."""
+
     def __init__(
         self,
         server: ForkServer,
@@ -169,6 +171,9 @@ class ForkedRanks:
 
     def stop(self) -> None:
         self._server.stop()
+
+    def wait(self, failure: Failure | None) -> None:
+        """`stop` has waited."""
 
 
 def _death(code: int) -> str:

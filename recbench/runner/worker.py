@@ -1,4 +1,7 @@
-"""What runs in the forked processes. Training is imported here, so that the runner itself never loads torch."""
+"""What runs in the forked processes. Training is imported here, so that the runner itself never loads torch.
+
+A fork server of another version calls these functions by name, so their names, arguments and results must stay.
+"""
 
 import json
 import os
@@ -8,10 +11,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from recbench.credentials import hide_in_logs, hide_in_output
+from recbench.credentials import hide_in_logs, hide_in_stream
 from recbench.errors import UsageError
 from recbench.runner.config import merge, read_yaml
 from recbench.supervisor.cluster import Cluster
+from recbench.supervisor.rank_status import report_failure, serve_stack_dumps
+from recbench.supervisor.session import StudySession
 from recbench.tracking.disk import explaining_full_disk
 from recbench.tracking.spool import Spool
 
@@ -20,7 +25,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 @dataclass(frozen=True)
 class Topology:
-    """What a check finds beside the number of ranks. It goes through a file, which older builds do not write."""
+    """What a check finds beside the number of ranks. It goes through a file, as every version's runner expects."""
 
     nodes: int = 1
     device: str | None = None
@@ -60,9 +65,7 @@ def resources(config_file: Path) -> tuple[int, bool]:
 
 def check(config_file: Path) -> tuple[int, list[str]]:
     """Raises UsageError if the config cannot train here. Returns its number of ranks, and any warnings."""
-    from lightning.pytorch.loggers import MLFlowLogger
-
-    from recbench.monitor.witness import hang_timeout
+    from recbench.monitor.callback import hang_timeout, mlflow_logger
     from recbench.training.cli import DryRun
 
     _send_output_to(Path(os.devnull))
@@ -70,7 +73,7 @@ def check(config_file: Path) -> tuple[int, list[str]]:
         trainer = DryRun(["fit", f"--config={config_file}"]).trainer
     if trainer.num_nodes > 1 and not Cluster.detect():
         raise UsageError("Alone, `recbench run` has one node. Start it with torchrun or srun, or remove num_nodes.")
-    if any(isinstance(logger, MLFlowLogger) for logger in trainer.loggers):
+    if mlflow_logger(trainer):
         raise UsageError("`recbench run` makes the MLflow runs itself. Remove the MLFlowLogger from trainer.logger.")
     backend = getattr(trainer.strategy, "_get_process_group_backend", lambda: None)()
     Topology(trainer.num_nodes, trainer.strategy.root_device.type, backend, hang_timeout(trainer)).write(config_file)
@@ -78,7 +81,6 @@ def check(config_file: Path) -> tuple[int, list[str]]:
 
 
 def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> None:
-    from recbench.monitor.witness import answer_questions, note_failure
     from recbench.training.cli import RecCLI
 
     os.environ.update(launch_variables)
@@ -86,11 +88,12 @@ def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> 
     try:
         with spool.create(), explaining_full_disk("a file"):  # Its own lock, as it may outlive the runner.
             _send_output_to(spool.log_file(rank))
-            hide_in_output()
-            answer_questions(spool, rank)
-            RecCLI(["fit", f"--config={config_file}"], spool)
+            hide_in_stream(sys.stdout)
+            hide_in_stream(sys.stderr)
+            serve_stack_dumps(spool, rank)
+            RecCLI(["fit", f"--config={config_file}"], StudySession(spool))
     except BaseException as error:
-        note_failure(spool, rank, error)
+        report_failure(spool, rank, error)
         if not isinstance(error, UsageError):
             raise
         print(error, file=sys.stderr)

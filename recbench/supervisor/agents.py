@@ -3,15 +3,14 @@
 All go through the same steps. Without a launcher there is only the leader, which then starts every rank.
 """
 
-import secrets
 import socket
 import time
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from recbench.errors import UsageError
-from recbench.supervisor.cluster import Cluster
-from recbench.supervisor.link import LOST, Link, accept, connect, listen, node_timeout
+from recbench.supervisor.cluster import Cluster, Rendezvous
+from recbench.supervisor.link import LOST, Invitation, Link, accept, connect, invite, listen, node_timeout
 
 Value = TypeVar("Value")
 
@@ -30,7 +29,7 @@ class AgentGroup:
         """The leader's to all others, and theirs to the leader."""
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def __enter__(self) -> Self:
@@ -42,12 +41,12 @@ class AgentGroup:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         for link in self.links.values():
             if isinstance(error, UsageError):
-                link.send("refusal", str(error) if self.leads else f"Rank {self._name()}: {error}")
+                link.send("refusal", str(error) if self.is_leader else f"Rank {self._name()}: {error}")
             elif error:
                 link.send("farewell", f"Rank {self._name()} has stopped.")
         # Once one agent exits, torchrun signals the others, and the leader may still be uploading.
         deadline = time.monotonic() + _SECONDS_TO_LEAVE
-        while error and not self.leads and time.monotonic() < deadline:
+        while error and not self.is_leader and time.monotonic() < deadline:
             if (message := self.links[0].receive(1)) and message.kind == LOST:
                 break
         for link in self.links.values():
@@ -77,27 +76,24 @@ class AgentGroup:
         return {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)}
 
     def _meet(self, cluster: Cluster) -> None:
-        from recbench.supervisor.rendezvous import Rendezvous  # It loads torch, which a runner otherwise does without.
-
-        meeting = Rendezvous(cluster)
-        if not self.leads:
-            port, token = meeting.agree(cluster.layout_problem())
-            self.links = {0: connect(cluster.address if cluster.nodes > 1 else "127.0.0.1", port, token, self.rank)}
+        rendezvous, problem = Rendezvous(cluster), cluster.layout_problem()
+        if not self.is_leader:
+            self.links = {0: connect(Invitation(*rendezvous.exchange(problem)), self.rank)}
             return
-        listener, token = listen(cluster.nodes), secrets.token_hex()
-        meeting.agree(cluster.layout_problem(), [listener.getsockname()[1], token])
-        self.links = accept(listener, token, cluster.ranks)
+        listener, invitation = invite(cluster.address, cluster.nodes)
+        rendezvous.exchange(problem, invitation)
+        self.links = accept(listener, invitation, cluster.ranks)
         if missing := sorted(set(range(1, cluster.ranks)) - set(self.links)):
             raise UsageError(f"Rank {missing[0]} did not reach rank 0. Nodes must be able to reach any of its ports.")
 
     def _gather(self, value: Any) -> dict[int, Any]:
-        if self.leads:
+        if self.is_leader:
             return {rank: self._receive(rank) for rank in sorted(self.links)}
         self.links[0].send("value", value)
         return {}
 
     def _spread(self, value: Any) -> Any:
-        if not self.leads:
+        if not self.is_leader:
             return self._receive(0)
         for link in self.links.values():
             link.send("value", value)

@@ -1,15 +1,19 @@
-"""Where torchrun or srun has put this process. It needs no torch."""
+"""Where torchrun or srun has put this process, and how the processes that they started meet."""
 
+import json
 import os
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from datetime import timedelta
+from typing import Any, Self
 
 from recbench.errors import UsageError
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's batch script and salloc's shell are steps too.
 _FIRST_SLURM_PORT, _SLURM_PORTS = 15000, 10000
+_TIME_TO_MEET = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -86,3 +90,56 @@ def export_launcher_env(cluster: Cluster | None) -> None:
         os.environ.update(cluster.variables())
     else:
         os.environ.pop("SLURM_NTASKS", None)  # Or it would wait, in a batch script, for tasks that nobody starts.
+
+
+class Rendezvous:
+    """Lets launched processes tell each other something before there is a process group, through torch's TCPStore.
+
+    Under srun, rank 0 hosts that for as long as this lives, and a process group on the same port shares it.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._hosts = cluster.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+    def exchange(self, problem: UsageError | None, value: Any = None) -> Any:
+        """Rank 0's value, as JSON carries it. If any rank has a problem, all raise it."""
+        problems, hosts, values = zip(
+            *self._gather([problem and str(problem), socket.gethostname(), value]), strict=True
+        )
+        if problem:
+            raise problem
+        for rank, theirs in enumerate(problems):
+            if theirs:
+                raise UsageError(f"Rank {rank} on {hosts[rank]}: {theirs}")
+        return values[0]
+
+    def _gather(self, value: Any) -> list[Any]:
+        from torch.distributed import DistError, TCPStore  # Late, as a runner otherwise does without torch.
+
+        cluster = self._cluster
+        try:
+            self._store = store = TCPStore(
+                cluster.address,
+                cluster.port,
+                None,
+                self._hosts,
+                _TIME_TO_MEET,
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+            # torchrun's store outlives a command, and a restart of its workers.
+            prefix = f"recbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            prefix += f"/{store.add(f'{prefix}/meetings/{cluster.rank}', 1)}"
+            store.set(f"{prefix}/{cluster.rank}", json.dumps(value))
+            values = [json.loads(store.get(f"{prefix}/{rank}")) for rank in range(cluster.ranks)]
+            # The store may go with the first process that exits.
+            if store.add(f"{prefix}/readers", 1) == cluster.ranks:
+                store.set(f"{prefix}/read", "")
+            if cluster.rank == 0:
+                store.wait([f"{prefix}/read"])
+        except DistError as error:
+            place, cause = f"{cluster.address}, port {cluster.port}", str(error).partition("\n")[0]
+            advice = "Start the same command on every node, and check MASTER_ADDR and MASTER_PORT."
+            raise UsageError(f"The {cluster.ranks} ranks did not all meet at {place}. {advice} {cause}") from None
+        return values

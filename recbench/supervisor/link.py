@@ -7,6 +7,7 @@ import hmac
 import json
 import math
 import os
+import secrets
 import socket
 import struct
 import threading
@@ -32,6 +33,14 @@ class Message(NamedTuple):
     body: Any
     data: bytes
     arrived: float
+
+
+class Invitation(NamedTuple):
+    """Where rank 0 waits for the others, and the token that shows them to be of its job."""
+
+    address: str
+    port: int
+    token: str
 
 
 def node_timeout() -> float:
@@ -121,7 +130,13 @@ def listen(nodes: int) -> socket.socket:
     return socket.create_server(("" if nodes > 1 else "127.0.0.1", 0), backlog=socket.SOMAXCONN)
 
 
-def accept(listener: socket.socket, token: str, ranks: int) -> dict[int, Link]:
+def invite(address: str, nodes: int) -> tuple[socket.socket, Invitation]:
+    """For rank 0, whose node is at `address`. It then calls `accept`, and the others `connect`."""
+    listener = listen(nodes)
+    return listener, Invitation(address if nodes > 1 else "127.0.0.1", listener.getsockname()[1], secrets.token_hex())
+
+
+def accept(listener: socket.socket, invitation: Invitation, ranks: int) -> dict[int, Link]:
     """The ranks that come in time with the job's token. Then the port is closed."""
     links: dict[int, Link] = {}
     deadline = time.monotonic() + _SECONDS_TO_CONNECT
@@ -130,7 +145,7 @@ def accept(listener: socket.socket, token: str, ranks: int) -> dict[int, Link]:
         while len(links) < ranks - 1 and time.monotonic() < deadline:
             with suppress(TimeoutError):
                 connection, _ = listener.accept()
-                rank = _greeted_by(connection, token)
+                rank = _greeted_by(connection, invitation.token)
                 if rank is not None and 0 < rank < ranks and rank not in links:
                     links[rank] = Link(connection)
                 else:
@@ -138,7 +153,8 @@ def accept(listener: socket.socket, token: str, ranks: int) -> dict[int, Link]:
     return links
 
 
-def connect(address: str, port: int, token: str, rank: int) -> Link:
+def connect(invitation: Invitation, rank: int) -> Link:
+    address, port, token = invitation
     try:
         connection = socket.create_connection((address, port), _SECONDS_TO_CONNECT)
         connection.sendall(_frame(token, rank))

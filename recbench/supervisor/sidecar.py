@@ -1,7 +1,7 @@
-"""The process that watches one rank of a `fit`, and outlives it. `monitor/watched.py` starts it.
+"""The process that supervises one rank which a launcher has started, and the rank's handle on it.
 
-Its settings are a line on stdin, and a second line says that the rank is done. If the job is to end, it writes the
-rank's exit code to stdout.
+It outlives its rank. Its settings are a line on stdin, and a second line says that the rank is done. If the job is to
+end, it writes the rank's exit code to stdout.
 """
 
 import json
@@ -9,23 +9,25 @@ import os
 import select
 import signal
 import socket
+import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
 
-from recbench.errors import UsageError
-from recbench.supervisor.link import accept, connect
-from recbench.supervisor.probe import RankProbe
-from recbench.supervisor.watch import SECONDS_BETWEEN_POLLS, FollowingWatch, LeadingWatch
+from recbench.errors import UsageError, say
+from recbench.supervisor.link import Invitation, Link, accept, connect
+from recbench.supervisor.rank_status import RankProbe, State
+from recbench.supervisor.supervise import SECONDS_BETWEEN_POLLS, supervise
 from recbench.tracking.disk import DiskFull
-from recbench.tracking.ending import end_run
-from recbench.tracking.failures import Failure, State
+from recbench.tracking.failures import Failure, Kind
+from recbench.tracking.location import helper_variables
 from recbench.tracking.spool import Spool
-from recbench.tracking.uploader import BackgroundUpload
+from recbench.tracking.uploader import UploaderProcess
 
 _SECONDS_BETWEEN_CENSUSES = 2
 _SECONDS_TO_EXIT = 3
@@ -40,24 +42,69 @@ class Settings:
     rank: int
     local_rank: int
     ranks: int
-    address: str
-    port: int
-    token: str
+    invitation: Invitation
     listener: int | None
     """Rank 0's socket, as a file descriptor."""
     ends_job: bool
+    """Whether any rank's failure ends this rank's process."""
     hang_timeout: float | None
 
 
-class _Rank:
-    """This process's parent."""
+class SidecarClient:
+    """In the rank. It starts the sidecar."""
 
     def __init__(self, settings: Settings) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=helper_variables(),
+            pass_fds=[] if settings.listener is None else [settings.listener],
+            start_new_session=True,  # Launchers signal a rank's whole process group.
+        )
+        self._tell(json.dumps(asdict(settings)))  # Not as arguments, which other users can read.
+        if settings.ends_job:
+            # Not a daemon: a rank that has failed stays until the rows are safe.
+            threading.Thread(target=self._exit_when_told, name="recbench-exit").start()
+
+    def finish(self) -> None:
+        """Says that the rank is done, and waits until its rows are safe."""
+        self._tell("")
+        self._process.wait()
+
+    def _tell(self, line: str) -> None:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):  # It has ended, and said why.
+            self._process.stdin.write(f"{line}\n".encode())
+
+    def _exit_when_told(self) -> None:
+        """Without cleaning up, as other threads may be in collectives that will never end."""
+        assert self._process.stdout is not None
+        if exit_code := self._process.stdout.read(8):
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+            os._exit(int(exit_code))
+
+
+class _Rank:
+    """In the sidecar: its parent, as `supervise` sees it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.links: dict[int, Link] = {}
+        self.failure: Failure | None = None
         self._settings = settings
         self._probe = RankProbe(Spool(Path(settings.spool)), settings.rank, settings.hang_timeout)
         self._done = False
         self._descendants: set[psutil.Process] = set()
         self._counted = 0.0
+
+    def connect(self) -> None:
+        settings = self._settings
+        if settings.rank:
+            self.links = {0: connect(settings.invitation, settings.rank)}
+        else:
+            self.links = accept(socket.socket(fileno=settings.listener), settings.invitation, settings.ranks)
 
     def states(self) -> dict[int, State]:
         if self._settings.ends_job and time.monotonic() - self._counted > _SECONDS_BETWEEN_CENSUSES:
@@ -69,10 +116,15 @@ class _Rank:
     def stop(self) -> None:
         """Not yet. A launcher that sees a rank exit may kill the upload."""
 
-    def let_finish(self) -> None:
-        """A user's own program goes on as it would without us, and writes to its spool until it is done."""
-        while not self._settings.ends_job and self._alive() and not self._is_done():
+    def wait(self, failure: Failure | None) -> None:
+        self.failure, settings = failure, self._settings
+        if failure and settings.local_rank == 0:  # Once for each node's log.
+            say(failure.headline if settings.rank else failure)
+        # A user's own program goes on as it would without us, and writes to its spool until it is done.
+        while not settings.ends_job and self._alive() and not self._is_done():
             time.sleep(SECONDS_BETWEEN_POLLS)
+        if failure and settings.ends_job and settings.rank:
+            self.links[0].wait_for()  # Rank 0 closes it after the upload.
 
     def end(self, exit_code: int) -> None:
         self._count_descendants()
@@ -96,7 +148,7 @@ class _Rank:
         return self._done
 
     def _count_descendants(self) -> None:
-        """Watchers and uploaders have sessions of their own, and end by themselves."""
+        """Sidecars and uploaders have sessions of their own, and end by themselves."""
         self._counted = time.monotonic()
         self._descendants = set(filter(psutil.Process.is_running, self._descendants))
         with suppress(psutil.Error, ProcessLookupError):
@@ -107,45 +159,22 @@ class _Rank:
                         self._descendants.add(process)
 
 
-def _lead(settings: Settings, spool: Spool, rank: _Rank) -> Failure | None:
-    upload = BackgroundUpload(spool, settings.uri)
-    links = accept(socket.socket(fileno=settings.listener), settings.token, settings.ranks)
-    watch = LeadingWatch(spool, rank, links, settings.ranks, settings.hang_timeout)
-    watch.run()
-    if watch.failure:
-        _say(watch.failure)
-    rank.let_finish()
+def _run(settings: Settings, spool: Spool, rank: _Rank) -> None:
+    uploader = None if settings.rank else UploaderProcess(spool, settings.uri)
     try:
-        end_run(spool, watch.failure)
-        upload.finish()
-    except DiskFull as error:
-        _say(error)
-    for link in links.values():
-        link.close()
-    return watch.failure
-
-
-def _follow(settings: Settings, spool: Spool, rank: _Rank) -> Failure | None:
-    try:
-        link = connect(settings.address, settings.port, settings.token, settings.rank)
+        rank.connect()
     except UsageError as error:
-        _say(f"{error} Its rows stay in {spool.path}")
-        return Failure(settings.rank, "fault", "never reached rank 0.", time.time(), exit_code=2)
-    watch = FollowingWatch(spool, settings.rank, rank, link)
-    watch.run()
-    if watch.failure and settings.local_rank == 0:  # Once for each node's log.
-        _say(watch.failure.headline)
-    rank.let_finish()
-    if watch.failure and settings.ends_job:
-        link.wait_for()  # Rank 0 closes it after the upload.
-    link.close()
-    watch.clean_up()
-    return watch.failure
-
-
-def _say(words: object) -> None:
-    with suppress(OSError):  # The terminal may have gone with the rank.
-        print(f"recbench: {words}", file=sys.stderr)
+        say(f"{error} Its rows stay in {spool.path}")
+        rank.failure = Failure(settings.rank, Kind.FAULT, "never reached rank 0.", time.time(), exit_code=2)
+        return
+    try:
+        supervise(spool, settings.rank, settings.ranks, rank, rank.links, settings.hang_timeout)
+        if uploader:
+            uploader.wait()
+    except DiskFull as error:
+        say(error)
+    for link in rank.links.values():
+        link.close()
 
 
 def main() -> None:
@@ -153,13 +182,13 @@ def main() -> None:
     line = b""
     while (byte := os.read(0, 1)) not in (b"\n", b""):  # Unbuffered, so that the second line is left to `select`.
         line += byte
-    settings = Settings(**json.loads(line))
-    rank = _Rank(settings)
-    spool = Spool(Path(settings.spool))
+    fields = json.loads(line)
+    settings = Settings(**fields | {"invitation": Invitation(*fields["invitation"])})
+    spool, rank = Spool(Path(settings.spool)), _Rank(settings)
     with spool.create():  # The run is alive for as long as its rows may still arrive.
-        failure = (_follow if settings.rank else _lead)(settings, spool, rank)
-    if failure and settings.ends_job:
-        rank.end(failure.exit_code)
+        _run(settings, spool, rank)
+    if rank.failure and settings.ends_job:
+        rank.end(rank.failure.exit_code)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ from typing import Any
 
 from mlflow import MlflowException
 
-from recbench.credentials import hide
+from recbench.credentials import hide, without_credentials
 from recbench.errors import UsageError
 from recbench.tracking.database import local_path
-from recbench.tracking.location import sqlite_file, without_credentials
+from recbench.tracking.location import sqlite_file
 from recbench.tracking.runs import Artifacts, Folder, Run
 from recbench.tracking.store import MlflowStore
 
@@ -58,15 +58,16 @@ class Catalog:
         if folder := local_path(info.artifact_uri):
             artifacts = Folder(folder)
         else:
-            artifacts = _Remote(self.store, info.run_id, Path(self._downloads.name, info.run_id))
+            artifacts = _Remote(self.store, info.run_id, self._downloads)
         name, started = info.run_name or info.run_id, (info.start_time or 0) / 1000
         params, tags = hide([data.params, data.tags], self.store.uri)  # A user's own logger may have stored some.
         return Run(info.run_id, experiment, name, artifacts, info.status, started, params, tags, data.metrics)
 
 
 class _Remote:
-    def __init__(self, store: MlflowStore, run_id: str, folder: Path) -> None:
-        self._store, self._run_id, self._folder = store, run_id, folder
+    def __init__(self, store: MlflowStore, run_id: str, downloads: tempfile.TemporaryDirectory) -> None:
+        self._store, self._run_id = store, run_id
+        self._downloads = downloads  # Held, as a run may outlive its catalog.
         self._listed: dict[str, set[str]] = {}
         self._fetched: dict[str, Path] = {}
 
@@ -75,7 +76,7 @@ class _Remote:
             if not self._exists(PurePosixPath(name)):
                 return None
             if name not in self._fetched:
-                (folder := (self._folder / name).parent).mkdir(parents=True, exist_ok=True)
+                (folder := Path(self._downloads.name, self._run_id, name).parent).mkdir(parents=True, exist_ok=True)
                 self._fetched[name] = Path(self._store.client.download_artifacts(self._run_id, name, str(folder)))
         return self._fetched[name]
 

@@ -18,8 +18,9 @@ from alembic.script import ScriptDirectory
 from mlflow.store.db.utils import create_sqlalchemy_engine
 from mlflow.utils.file_utils import local_file_uri_to_path
 
+from recbench.credentials import without_credentials
 from recbench.errors import UsageError, pip_command
-from recbench.tracking.location import sqlite_file, without_credentials
+from recbench.tracking.location import sqlite_file
 
 MIGRATIONS = Path(mlflow.__file__).parent / "store" / "db_migrations"
 ARTIFACTS_FOLDER = "artifacts"

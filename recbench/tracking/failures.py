@@ -1,18 +1,32 @@
-"""How a rank failed, and which of several failures is the cause of the others."""
+"""How a run ended: which rank's failure caused the others', and writing that into its spool."""
 
+import json
 import re
+import shutil
 import signal
-from dataclasses import dataclass
-from typing import Literal
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from enum import StrEnum
 
+from recbench.credentials import hide, hide_in_logs
 from recbench.records import Status
+from recbench.tracking.disk import DiskFull, write_whole
+from recbench.tracking.spool import Spool
 
-Kind = Literal["fault", "signal", "hang", "echo"]
-"""A fault is a rank's own error or death. An echo is an error of a collective, as a peer's failure gives."""
+FAILURE_TAG = "recbench.failure"
 
-_BLAME_ORDER = ("fault", "signal", "hang", "echo")  # Launchers answer a fault by signalling the other ranks.
-_LEAST_SILENCE = 3  # A healthy rank may hold the GIL for a while.
 _OUT_OF_MEMORY = re.compile(r"(OutOf)?MemoryError|out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
+
+
+class Kind(StrEnum):
+    """In the order of blame. Launchers answer a fault by signalling the other ranks."""
+
+    FAULT = "fault"
+    """The rank's own error or death."""
+    SIGNAL = "signal"
+    HANG = "hang"
+    PEER_ERROR = "echo"
+    """An error of a collective, as another rank's failure gives. Spools of format 1 have it under this word."""
 
 
 @dataclass(frozen=True)
@@ -30,34 +44,15 @@ class Failure:
 
     @property
     def status(self) -> Status:
-        return "KILLED" if self.kind == "signal" else "FAILED"
+        return "KILLED" if self.kind == Kind.SIGNAL else "FAILED"
 
     @property
     def headline(self) -> str:
         name = f"Rank {self.rank} on {self.host}" if self.host else f"Rank {self.rank}"
-        return f"{name} {self.what}" if self.kind == "signal" else f"{name} failed first: it {self.what}"
+        return f"{name} {self.what}" if self.kind == Kind.SIGNAL else f"{name} failed first: it {self.what}"
 
     def __str__(self) -> str:
         return f"{self.headline}\n{self.detail}".rstrip()
-
-
-@dataclass(frozen=True)
-class State:
-    """What can be seen of a rank from outside its process."""
-
-    host: str = ""
-    finished: bool = False
-    failure: Failure | None = None
-    row_bytes: int = 0
-    collectives: int | None = None
-    """As of the last time that it wrote no row for a while."""
-    stack: str = ""
-    silence: float = 0.0
-    """Seconds for which it has not answered."""
-
-    @property
-    def running(self) -> bool:
-        return not (self.finished or self.failure)
 
 
 def is_out_of_memory(message: str) -> bool:
@@ -66,23 +61,64 @@ def is_out_of_memory(message: str) -> bool:
 
 
 def stopped_by(number: int, rank: int, time: float) -> Failure:
-    return Failure(rank, "signal", f"was stopped by {signal.Signals(number).name}.", time, exit_code=128 + number)
+    what = f"was stopped by {signal.Signals(number).name}."
+    return Failure(rank, Kind.SIGNAL, what, time, exit_code=128 + number)
 
 
 def first_failure(failures: list[Failure]) -> Failure:
-    return min(failures, key=lambda failure: (_BLAME_ORDER.index(failure.kind), failure.time))
+    return min(failures, key=lambda failure: (list(Kind).index(failure.kind), failure.time))
 
 
-def find_hang(states: dict[int, State], seconds: float, time: float) -> Failure | None:
-    """Of ranks that have all stood still for `seconds`, one that the others wait for. All may just be busy."""
-    running = {rank: state for rank, state in sorted(states.items()) if state.running}
-    for rank, state in running.items():
-        if state.silence > max(seconds / 2, _LEAST_SILENCE):
-            return Failure(rank, "hang", f"hangs, and does not answer. No rank has moved for {seconds:.0f} s.", time)
-    counts = {rank: (state.failure or state).collectives for rank, state in states.items() if not state.finished}
-    started = {rank: count for rank, count in counts.items() if count is not None}
-    last = min(running.keys() & started.keys(), key=lambda rank: (started[rank], rank), default=None)
-    if last is None or started[last] == max(started.values()):
-        return None
-    what = f"hangs. Other ranks have waited for it in a collective for {seconds:.0f} s."
-    return Failure(last, "hang", what, time, f"It is at:\n{states[last].stack}")
+def write_failure(spool: Spool, rank: int, failure: Failure) -> None:
+    """By the rank itself. Only the first counts: cleaning up after it may fail too."""
+    if not (path := spool.failure_file(rank)).exists():
+        spool.free_reserve()
+        with suppress(FileNotFoundError, DiskFull):  # The error itself matters more.
+            write_whole(path, json.dumps(hide(asdict(failure))))
+
+
+def read_failure(spool: Spool, rank: int) -> Failure | None:
+    path = spool.failure_file(rank)
+    return Failure(**json.loads(path.read_text())) if path.exists() else None
+
+
+def end_run(spool: Spool, failure: Failure | None) -> None:
+    if failure:
+        _blame(spool, failure)
+    spool.end(failure.status if failure else "FINISHED")
+
+
+def finalize_spool(spool: Spool) -> None:
+    """Readies a run that is over for its upload, also if no process lived to end it. It can be repeated."""
+    record = spool.read_record()
+    if record.status == "FINISHED":
+        return
+    others = {rank: other for rank in range(1, record.ranks) if (other := spool.for_rank(rank)).exists()}
+    last_write = max(path.stat().st_mtime for path in [spool.record_file, *spool.path.glob("*.steps")])
+    written = list(filter(None, (read_failure(others.get(rank, spool), rank) for rank in range(record.ranks))))
+    failure = first_failure(written) if written else None
+    if record.status == "RUNNING":
+        spool.end(failure.status if failure else "KILLED", last_write)
+    if failure and FAILURE_TAG not in record.tags:
+        _blame(spool, failure)
+    for rank, other in others.items():
+        if not other.is_written():
+            _merge_rank_files(other, spool, rank)
+            other.remove()
+    hide_in_logs(spool.artifacts)  # The process that does so may have died too.
+
+
+def _blame(spool: Spool, failure: Failure) -> None:
+    spool.free_reserve()
+    write_whole(spool.artifacts / "failure.txt", hide(f"{failure}\n"))
+    record = spool.read_record()
+    record.tags |= {"recbench.failed_rank": str(failure.rank), FAILURE_TAG: failure.headline}
+    spool.write_record(record)
+
+
+def _merge_rank_files(other: Spool, main: Spool, rank: int) -> None:
+    """What a dead rank had not sent yet."""
+    for theirs, ours in zip(other.rank_files(rank).values(), main.rank_files(rank).values(), strict=True):
+        if theirs.exists() and (not ours.exists() or theirs.stat().st_size > ours.stat().st_size):
+            ours.parent.mkdir(exist_ok=True)
+            shutil.move(theirs, ours)

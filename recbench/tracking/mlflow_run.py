@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 from mlflow.entities import Metric, Param, RunTag
 
-from recbench.records import FORMAT_VERSION, RunRecord
+from recbench.records import RunRecord
 from recbench.tracking.disk import explaining_full_disk
-from recbench.tracking.runs import STEPS_ARTIFACT
+from recbench.tracking.runs import STEPS_ARTIFACT, write_steps
 from recbench.tracking.spool import Spool
 from recbench.tracking.store import MlflowStore
 from recbench.tracking.summary import SpooledSteps, series_points, to_frame, window_start, with_index_types
@@ -53,8 +51,8 @@ class RunWriter:
                 self._describe()
             self._send_series(steps, before=int(window_start(np.array(steps.index[-1] + 1))))
 
-    def finish(self) -> None:
-        """Send the rest of a spool that has been ended, end the run, and remove the spool."""
+    def finish(self) -> str:
+        """Send the rest of a spool that has been ended, end the run, and remove the spool. Returns the run's id."""
         record, steps = self._spool.read_record(), self._spooled.read_to_end()
         assert record.end_time is not None
         summary = self._spooled.summarize(steps)
@@ -71,6 +69,7 @@ class RunWriter:
         if not (record.logger_run_id and record.status == "FINISHED"):  # A logger ends its own run.
             self._client.set_terminated(self.run_id, record.status, round(record.end_time * 1000))
         self._spool.remove()
+        return self.run_id
 
     def _own_runs(self) -> list[str]:
         """There are twins if a request to create it took effect only after it had been given up on."""
@@ -104,12 +103,9 @@ class RunWriter:
             self._client.set_tag(self.run_id, "recbench.warning", " ".join(warnings))
 
     def _send_rows(self) -> None:
-        table = pa.Table.from_pandas(self._spooled.rows.sort_values(["step", "rank"]), preserve_index=False)
-        table = table.replace_schema_metadata({"recbench.format_version": str(FORMAT_VERSION)})
         # Not in the spool, whose disk may be full.
         with explaining_full_disk(STEPS_ARTIFACT), tempfile.TemporaryDirectory(prefix="recbench-") as folder:
-            pq.write_table(table, path := Path(folder, STEPS_ARTIFACT))
-            self._client.log_artifact(self.run_id, str(path))
+            self._client.log_artifact(self.run_id, str(write_steps(self._spooled.rows, Path(folder))))
 
     def _describe(self) -> None:
         record = self._spool.read_record()

@@ -1,6 +1,8 @@
 """A stored run, as analyses read it. Artifacts are fetched when they are first needed."""
 
 import json
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recbench.records import FORMAT_VERSION, StudyTag
-from recbench.tracking.failures import is_out_of_memory
-from recbench.tracking.spool import trace_name
-from recbench.tracking.summary import across_ranks, timed, with_index_types
+from recbench.tracking.failures import FAILURE_TAG, is_out_of_memory
+from recbench.tracking.spool import PROFILE_FOLDER, Spool, trace_name
+from recbench.tracking.summary import SpooledSteps, across_ranks, timed, with_index_types
 from recbench.tracking.traces import Trace, UnreadableTrace
 
 STEPS_ARTIFACT = "steps.parquet"
@@ -54,7 +56,7 @@ class Run:
 
     @property
     def out_of_memory(self) -> bool:
-        return self.status == "FAILED" and is_out_of_memory(self.tags.get("recbench.failure", ""))
+        return self.status == "FAILED" and is_out_of_memory(self.tags.get(FAILURE_TAG, ""))
 
     @cached_property
     def rows(self) -> pd.DataFrame | None:
@@ -119,6 +121,27 @@ class Run:
             return None, f"has a damaged {STEPS_ARTIFACT}"
         rows = _whole_steps(rows[rows["step_ms"] > 0])
         return (rows, None) if len(rows) else (None, "recorded no step")
+
+
+def write_steps(rows: pd.DataFrame, folder: Path) -> Path:
+    table = pa.Table.from_pandas(rows.sort_values(["step", "rank"]), preserve_index=False)
+    table = table.replace_schema_metadata({"recbench.format_version": str(FORMAT_VERSION)})
+    pq.write_table(table, path := folder / STEPS_ARTIFACT)
+    return path
+
+
+def copy_run(spool: Spool, folder: Path) -> Run:
+    """An ended run as the store will have it, but for its id and its traces. Its artifacts are put in `folder`."""
+    record, spooled = spool.read_record(), SpooledSteps(spool)
+    metrics = spooled.summarize(spooled.read_to_end())
+    for entry in spool.read_metrics():
+        metrics |= entry["metrics"]
+    with suppress(OSError):  # On a full disk. Whatever reads the copy then says what it lacks.
+        shutil.copytree(spool.artifacts, folder, ignore=shutil.ignore_patterns(PROFILE_FOLDER, "*.log"))
+        write_steps(spooled.rows, folder)
+    name, tags = record.name or spool.path.name, record.tags | spool.tags()
+    facts = record.status, record.start_time, record.params, tags, metrics
+    return Run(spool.path.name, record.experiment, name, Folder(folder), *facts)
 
 
 def _whole_steps(rows: pd.DataFrame) -> pd.DataFrame:

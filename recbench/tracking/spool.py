@@ -1,10 +1,6 @@
 """A run on local disk. Training writes it; another process uploads it, and only then removes it.
 
 docs/runs.md describes its files.
-
-The file is a series of entries, each starting with a little-endian int32. A negative one, -n, is followed by
-n bytes of JSON: the column names of the next layout. Any other is a layout's number, followed by one
-float64 for each of its columns. An entry cut short, as by a kill, is ignored, and so is all from a damaged one on.
 """
 
 import json
@@ -18,11 +14,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from recbench.credentials import hide
+from recbench.credentials import hide, without_credentials
 from recbench.errors import UsageError
 from recbench.records import FORMAT_VERSION, RunRecord, Status, StepRow
 from recbench.tracking.disk import Lock, explaining_full_disk, is_held, write_whole
-from recbench.tracking.location import spool_root, sqlite_file, without_credentials
+from recbench.tracking.location import spool_root, sqlite_file
 
 PROFILE_FOLDER = "profile"
 REMOVED = ".removed"
@@ -49,13 +45,13 @@ class Spool:
     def new(cls, tracking_uri: str) -> Self:
         return cls(spool_root(tracking_uri) / uuid.uuid4().hex)
 
-    def part(self, rank: int) -> "Spool":
+    def for_rank(self, rank: int) -> "Spool":
         """Where a rank writes whose files are sent on to this spool."""
         return Spool(self.path.with_suffix(f".rank{rank}"))
 
     @property
-    def whole(self) -> "Spool":
-        """The spool that this one is a part of, or itself."""
+    def main(self) -> "Spool":
+        """Rank 0's spool, to which this one's files are sent, or else itself."""
         return Spool(self.path.with_suffix(""))
 
     @property
@@ -79,8 +75,18 @@ class Spool:
     def trace_file(self, rank: int) -> Path:
         return self.artifacts / trace_name(rank)
 
-    def memory_file(self, rank: int) -> Path:
-        return self.artifacts / memory_name(rank)
+    def failure_file(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.failure"
+
+    def rank_files(self, rank: int) -> dict[str, Path]:
+        """All that another rank sends to rank 0, by kind."""
+        return {
+            "steps": self.steps_file(rank),
+            "held": self.held_steps_file(rank),
+            "log": self.log_file(rank),
+            "trace": self.trace_file(rank),
+            "memory": self.artifacts / memory_name(rank),
+        }
 
     def create(self) -> Lock:
         """Each process that writes to it calls this. The run is alive until all have closed their locks, or died."""
@@ -196,10 +202,10 @@ def spool_folders(tracking_uri: str) -> list[Path]:
 
 
 def all_spools(tracking_uri: str) -> list[Spool]:
-    """Whichever store they are meant for. Parts are left out where their whole is beside them."""
+    """Whichever store they are meant for. Another rank's is left out where rank 0's is beside it."""
     found = (Spool(path) for folder in spool_folders(tracking_uri) for path in sorted(folder.glob("*")))
     spools = [spool for spool in found if spool.path.suffix != REMOVED and spool.exists()]
-    return [spool for spool in spools if spool.whole == spool or spool.whole not in spools]
+    return [spool for spool in spools if spool.main == spool or spool.main not in spools]
 
 
 def abandoned_spools(tracking_uri: str) -> list[Spool]:
@@ -217,6 +223,13 @@ def _row_format(columns: int) -> struct.Struct:
 
 
 class StepWriter:
+    """Appends one rank's step rows to a file, at the cost of one small write a step.
+
+    The file is a series of entries, each starting with a little-endian int32. A negative one, -n, is followed by
+    n bytes of JSON: the column names of the next layout. Any other is a layout's number, followed by one
+    float64 for each of its columns. An entry cut short, as by a kill, is ignored, and so is all from a damaged one on.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path = path
         with explaining_full_disk(path):

@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import logging
 import os
 import re
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -16,7 +14,8 @@ from pathlib import Path
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 
-from recbench.credentials import hide, hide_in_stream
+from recbench.columns import HEADLINE_METRICS
+from recbench.credentials import hide, without_credentials
 from recbench.errors import UsageError, pip_command
 from recbench.tracking.database import (
     ARTIFACTS_FOLDER,
@@ -27,16 +26,9 @@ from recbench.tracking.database import (
     repoint_artifacts,
     require_usable,
 )
-from recbench.tracking.location import is_database, is_server, sqlite_file, without_credentials
+from recbench.tracking.location import is_database, is_server, sqlite_file
 
 VIEW_NAME = "recbench"
-_RUN_LIST_METRICS = (
-    *("step_ms.mean", "gpu_ms.p90", "cpu_ms.p90", "samples_per_s"),
-    *("gpu_alloc_gib.max", "gpu_reserved_gib.max", "gpu_used_gib.max"),
-    *("malloc_retries.p50", "malloc_retries.p90", "malloc_retries.max"),
-    *("plan/hbm_gib", "plan/host_gib", "cache_hit_rate.mean", "lookup_ms.mean"),
-    *("rss_gib.max", "tflops", "mfu", "val/auc", "val/hr_at_10", "val/ndcg_at_10"),
-)
 _SECONDS_TO_ANSWER = 8
 _DRIVERS = {"psycopg2": "psycopg2-binary", "psycopg": "psycopg[binary]", "MySQLdb": "mysqlclient"}
 
@@ -45,10 +37,6 @@ class MlflowStore:
     def __init__(self, uri: str) -> None:
         self.uri = uri
         self._database = sqlite_file(uri)
-        logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
-        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        hide_in_stream(sys.stderr, uri)  # MLflow's errors and warnings quote the URI.
         with self._exclusively():
             if is_database(uri):
                 bring_up_to_date(uri)
@@ -76,7 +64,7 @@ class MlflowStore:
     def preset_run_list(self, experiment_id: str) -> None:
         """Store the view that our links open, since MLflow's own shows no metrics. The format is its UI's."""
         # Its default width would cut the three `malloc_retries` headers to the same text. The least fits 0.0012345.
-        widths = {f"metrics.`{name}`": max(96, 7 * len(name) + 16) for name in _RUN_LIST_METRICS}
+        widths = {f"metrics.`{name}`": max(96, 7 * len(name) + 16) for name in HEADLINE_METRICS}
         view = {
             "selectedColumns": list(widths),
             "columnOrder": list(widths),

@@ -12,9 +12,9 @@ from http.client import HTTPConnection
 
 from mlflow import MlflowException
 
-from recbench.credentials import hide
+from recbench.credentials import hide, without_credentials
 from recbench.errors import UsageError
-from recbench.tracking.location import is_server, without_credentials
+from recbench.tracking.location import is_server
 from recbench.tracking.store import VIEW_NAME, MlflowStore
 
 _HOST = "127.0.0.1"
@@ -22,6 +22,10 @@ REPORT_ARTIFACT = "report.html"
 _DESCRIPTION = "mlflow.note.content"
 _START, _END = "<!-- recbench verdicts -->", "<!-- end of recbench verdicts -->"
 _MAX_DESCRIPTION = 5000  # The least that any of MLflow's stores takes.
+
+
+class ReportNotStored(UsageError):
+    pass
 
 
 def run_list_link(store: MlflowStore, experiment_id: str, port: int) -> str:
@@ -96,7 +100,7 @@ def publish(store: MlflowStore, run_ids: Iterable[str], page: str, table: str) -
         store.tag_experiment(experiment.experiment_id, _DESCRIPTION, _describe(own, table, link))
     except (MlflowException, OSError) as error:
         cause = hide(str(error), store.uri)
-        raise UsageError(f"The runs are stored, but their report could not be: {cause}") from None
+        raise ReportNotStored(f"The runs are stored, but their report could not be: {cause}") from None
 
 
 def report_route(experiment_id: str, run_id: str) -> str:

@@ -1,6 +1,9 @@
-"""Takes spools to their store, which may be slow, absent or broken."""
+"""Takes spools to their store, which may be slow, absent or broken.
 
-import logging
+`Uploader` does all uploading. A study has one, `sync` has one, and a run that trains by itself has one in a process of
+its own, which is this module.
+"""
+
 import math
 import os
 import shlex
@@ -12,24 +15,124 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from recbench.credentials import hide
-from recbench.errors import UsageError
+from recbench.credentials import hide, hide_in_stream, without_credentials
+from recbench.errors import UsageError, say
 from recbench.tracking.disk import Lock, as_disk_full
-from recbench.tracking.ending import finalize_spool
-from recbench.tracking.location import spool_root, sqlite_file, tracking_uri, without_credentials
+from recbench.tracking.failures import finalize_spool
+from recbench.tracking.location import helper_variables, spool_root, sqlite_file, tracking_uri, use_mlflow_defaults
 from recbench.tracking.spool import REMOVED, Flusher, Spool, all_spools, spool_folders
 
 if TYPE_CHECKING:
+    from recbench.tracking.mlflow_run import RunWriter
     from recbench.tracking.store import MlflowStore
 
 _DEFAULT_UPLOAD_TIMEOUT = 60
-_MOST_CAUSE_CHARACTERS = 500
 _SECONDS_BETWEEN_PUSHES, _SECONDS_BETWEEN_LOOKS = 10, 0.2
+_MOST_CAUSE_CHARACTERS = 500
+
+
+class Uploader:
+    """Works in a thread, so that its owner need not wait for a server, and can leave while a request hangs.
+
+    MLflow is imported only with the first upload, so that it does not delay training.
+    """
+
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self.run_ids: dict[Spool, str] = {}
+        """Of those that are uploaded."""
+        self.waiting: dict[Spool, Lock] = {}
+        self.problem: str | None = None
+        """Why the last try left spools waiting."""
+        self._timeout = upload_timeout(uri)
+        self._store: MlflowStore | None = None
+        self._live: dict[Spool, RunWriter | None] = {}
+        self._tries: SimpleQueue[threading.Event] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="recbench-upload", daemon=True)
+
+    def push(self, spool: Spool) -> None:
+        """Starts sending the steps that a live run has so far. What fails is sent with the next push."""
+        self._live.setdefault(spool, None)
+        self._try()
+
+    def add(self, spool: Spool, claim: Lock) -> None:
+        """Takes a run that is over. It waits here until a `flush` or `finish` gets it into the store."""
+        self.waiting[spool] = claim
+
+    def flush(self, seconds: float) -> None:
+        """Starts uploading all that waits. It gives a server `seconds`, unless that has already fallen behind."""
+        behind = len(self.waiting) > 1
+        self._try().wait(None if self._timeout is None else 0 if behind else seconds)
+
+    def finish(self) -> bool:
+        """Returns whether all is uploaded. The wait for a server is bounded."""
+        if self.waiting and not self._try().wait(self._timeout):
+            too_slow = f"{without_credentials(self.uri)} took longer than RECBENCH_UPLOAD_TIMEOUT, {self._timeout:g} s."
+            self.problem = self.problem or too_slow
+        return not self.waiting
+
+    def kept(self) -> str:
+        """What to tell of the spools that are waiting."""
+        return _kept_message(self.uri, len(self.waiting), str(self.problem))
+
+    def store(self) -> "MlflowStore":
+        from recbench.tracking.store import MlflowStore
+
+        self._store = self._store or MlflowStore(self.uri)
+        return self._store
+
+    def upload(self, spool: Spool) -> str:
+        """On the caller's thread: uploads and removes a claimed spool of a run that is over. Returns its run's id."""
+        finalize_spool(spool)
+        if writer := self._live.pop(spool, None):
+            with suppress(Exception):  # Its run may have been deleted, or lost in a restart. Then it starts anew.
+                return writer.finish()
+        return self._new_writer(spool).finish()
+
+    def _new_writer(self, spool: Spool) -> "RunWriter":
+        from recbench.tracking.mlflow_run import RunWriter
+
+        return RunWriter(self.store(), spool)
+
+    def _try(self) -> threading.Event:
+        if not self._thread.is_alive():
+            self._thread.start()
+        self._tries.put(done := threading.Event())
+        return done
+
+    def _serve(self) -> None:
+        while True:
+            tries = [self._tries.get()]
+            while not self._tries.empty():
+                tries.append(self._tries.get())
+            self._push_live()
+            self._upload_waiting()
+            for done in tries:
+                done.set()
+
+    def _push_live(self) -> None:
+        for spool in set(self._live) - set(self.waiting):
+            with suppress(Exception):  # The run's last upload reports what fails.
+                self._live[spool] = writer = self._live[spool] or self._new_writer(spool)
+                writer.push()
+
+    def _upload_waiting(self) -> None:
+        for spool in list(self.waiting):
+            try:
+                self.store()
+                self.run_ids[spool] = self.upload(spool)
+                self.waiting.pop(spool).close()
+            except Exception as error:  # Each kind of store raises its own.
+                self.problem = cause_of(error, self.uri)
+                if not self._store:  # It cannot be opened, so the rest would fail too.
+                    return
+                self._store = None  # The next try opens it anew.
+        if not self.waiting:
+            self.problem = None
 
 
 def upload_timeout(uri: str) -> float | None:
@@ -56,89 +159,9 @@ def cause_of(error: Exception, uri: str) -> str:
     return words.strip().partition("\n")[0][:_MOST_CAUSE_CHARACTERS] or type(error).__name__
 
 
-def no_answer(uri: str) -> str:
-    return f"{without_credentials(uri)} took longer than RECBENCH_UPLOAD_TIMEOUT, {upload_timeout(uri):g} s."
-
-
-def open_store(uri: str) -> "MlflowStore":
-    from recbench.tracking.store import MlflowStore  # Late, so that MLflow's import does not delay training.
-
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")  # The default is two minutes for each try.
-    logging.getLogger("mlflow.store.db.utils").addFilter(_has_no_traceback)
-    return MlflowStore(uri)
-
-
-def _has_no_traceback(record: logging.LogRecord) -> bool:
-    """MLflow logs a database's errors before it raises them."""
-    return not record.exc_info
-
-
-def deliver(store: "MlflowStore", spool: Spool) -> str:
-    """Uploads and removes a spool that the caller has claimed. Returns its run's id."""
-    from recbench.tracking.mlflow_run import RunWriter
-
-    finalize_spool(spool)
-    upload = RunWriter(store, spool)
-    upload.finish()
-    return upload.run_id
-
-
-class UploadQueue:
-    """Uploads in a thread, so that its owner need not wait for a server. What fails is tried again with the next."""
-
-    def __init__(self, uri: str) -> None:
-        self.uri = uri
-        self.run_ids: dict[Spool, str] = {}
-        self.waiting: dict[Spool, Lock] = {}
-        self.problem: str | None = None
-        """Why the last try left spools waiting."""
-        self._timeout = upload_timeout(uri)
-        self._tries: SimpleQueue[threading.Event] = SimpleQueue()
-        threading.Thread(target=self._serve, name="recbench-upload", daemon=True).start()
-
-    def add(self, spool: Spool, claim: Lock, seconds: float) -> None:
-        """Waits up to `seconds` for a server, unless that has already fallen behind."""
-        behind = bool(self.waiting)
-        self.waiting[spool] = claim
-        self._try().wait(None if self._timeout is None else 0 if behind else seconds)
-
-    def drain(self) -> bool:
-        """Returns whether all is uploaded. The wait is bounded."""
-        if self.waiting and not self._try().wait(self._timeout):
-            self.problem = self.problem or no_answer(self.uri)
-        return not self.waiting
-
-    def kept(self) -> str:
-        """What to tell of the spools that are waiting."""
-        kept = f"{len(self.waiting)} run(s) are kept in {spool_root(self.uri)}"
-        return f"The upload failed. {self.problem}\n{kept}. To upload them later: {sync_command(self.uri)}"
-
-    def _try(self) -> threading.Event:
-        self._tries.put(done := threading.Event())
-        return done
-
-    def _serve(self) -> None:
-        while True:
-            tries = [self._tries.get()]
-            while not self._tries.empty():
-                tries.append(self._tries.get())
-            self._upload_all()
-            for done in tries:
-                done.set()
-
-    def _upload_all(self) -> None:
-        store = None
-        for spool in list(self.waiting):
-            try:
-                store = store or open_store(self.uri)
-                self.run_ids[spool] = deliver(store, spool)
-                self.waiting.pop(spool).close()
-            except Exception as error:  # Each kind of store raises its own.
-                self.problem = cause_of(error, self.uri)
-                if not store:
-                    return
-        if not self.waiting:
-            self.problem = None
+def _kept_message(uri: str, count: int, problem: str) -> str:
+    kept = f"{count} run(s) are kept in {spool_root(uri)}"
+    return f"The upload failed. {problem}\n{kept}. To upload them later: {sync_command(uri)}"
 
 
 class Synced(NamedTuple):
@@ -146,67 +169,64 @@ class Synced(NamedTuple):
     sentence: str
 
 
-class Sync:
-    def __init__(self, uri: str, redirect: bool = False) -> None:
-        """With `redirect`, it also takes the spools that are meant for other stores."""
-        self._uri, self._redirect = uri, redirect
+def sync(uri: str, redirect: bool = False) -> Iterator[Synced]:
+    """Uploads the spools that dead processes have left, oldest first. What is wrong with one does not stop the others.
 
-    def all(self) -> Iterator[Synced]:
-        """Oldest first. What is wrong with one spool does not stop the others."""
-        for folder in spool_folders(self._uri):
-            for half_deleted in folder.glob(f"*{REMOVED}"):
-                shutil.rmtree(half_deleted, ignore_errors=True)
-        for spool in sorted(all_spools(self._uri), key=_start_time):
-            try:
-                if synced := self._one(spool):
-                    yield synced
-            except Exception as error:
-                yield Synced("kept", f"{spool.path} is not uploaded. {cause_of(error, self._uri)}")
-
-    def _one(self, spool: Spool) -> Synced | None:
-        claim = None if spool.is_written() else spool.claim()
-        if not claim:
-            return Synced("alive", f"{spool.path} is left alone, as its run is alive.") if spool.exists() else None
-        with claim:
-            if not spool.exists():
-                return None
-            if not spool.record_file.exists():
-                _discard_if_empty(spool)
-                return None
-            record = spool.read_record()
-            if not spool.is_meant_for(self._uri):
-                self._readdress(spool)
-            if isinstance(self._store, Exception):
-                raise self._store
-            run_id = deliver(self._store, spool)
-        run = self._store.client.get_run(run_id).info
-        return Synced("uploaded", f"{record.experiment}/{run.run_name} ({run_id}): {run.status}")
-
-    def _readdress(self, spool: Spool) -> None:
-        if not self._redirect:
-            meant = spool.store()
-            advice = f"It is meant for another store: run `{sync_command(meant)}`" if meant else "It names no store"
-            raise UsageError(f"{advice}. To put it in this one, add --redirect.")
-        record = spool.read_record()
-        record.logger_run_id = None
-        spool.write_record(record)
-        spool.address_to(self._uri, spool.tags())
-
-    @cached_property
-    def _store(self) -> "MlflowStore | Exception":
-        """Tried once, as a server that is absent takes a while to give up on."""
+    With `redirect`, it also takes those that are meant for other stores.
+    """
+    for folder in spool_folders(uri):
+        for half_deleted in folder.glob(f"*{REMOVED}"):
+            shutil.rmtree(half_deleted, ignore_errors=True)
+    uploader = Uploader(uri)
+    for spool in sorted(all_spools(uri), key=_start_time):
         try:
-            return open_store(self._uri)
+            if synced := _sync_one(uploader, spool, redirect):
+                yield synced
         except Exception as error:
-            return error
+            yield Synced("kept", f"{spool.path} is not uploaded. {cause_of(error, uri)}")
+
+
+def _sync_one(uploader: Uploader, spool: Spool, redirect: bool) -> Synced | None:
+    claim = None if spool.is_written() else spool.claim()
+    if not claim:
+        return Synced("alive", f"{spool.path} is left alone, as its run is alive.") if spool.exists() else None
+    with claim:
+        if not spool.exists():
+            return None
+        if not spool.record_file.exists():
+            _discard_if_empty(spool)
+            return None
+        record = spool.read_record()
+        if not spool.is_meant_for(uploader.uri):
+            _readdress(spool, uploader.uri, redirect)
+        if uploader.problem:
+            raise UsageError(uploader.problem)
+        try:
+            store = uploader.store()
+        except UsageError as error:  # Tried once, as a server that is absent takes a while to give up on.
+            uploader.problem = str(error)
+            raise
+        run = store.client.get_run(uploader.upload(spool)).info
+    return Synced("uploaded", f"{record.experiment}/{run.run_name} ({run.run_id}): {run.status}")
+
+
+def _readdress(spool: Spool, uri: str, redirect: bool) -> None:
+    if not redirect:
+        meant = spool.store()
+        advice = f"It is meant for another store: run `{sync_command(meant)}`" if meant else "It names no store"
+        raise UsageError(f"{advice}. To put it in this one, add --redirect.")
+    record = spool.read_record()
+    record.logger_run_id = None
+    spool.write_record(record)
+    spool.address_to(uri, spool.tags())
 
 
 def _discard_if_empty(spool: Spool) -> None:
     """Its process may have died before it had written anything."""
     if any(path.stat().st_size for path in spool.path.glob("*.steps")):
-        if spool.whole == spool:
+        if spool.main == spool:
             raise UsageError(f"It has lost its {spool.record_file.name}. Restore that, or delete the folder.")
-        advice = f"If {spool.whole.path.name} still waits there, move this folder beside it. Otherwise delete it."
+        advice = f"If {spool.main.path.name} still waits there, move this folder beside it. Otherwise delete it."
         raise UsageError(f"It has one rank's rows of a run that rank 0's node uploads. {advice}")
     spool.remove()
 
@@ -217,17 +237,17 @@ def _start_time(spool: Spool) -> float:
     return 0
 
 
-class BackgroundUpload:
-    """The training process's handle on the uploader."""
+class UploaderProcess:
+    """Uploads a run while it trains. A thread of the training process would stall its steps through the GIL."""
 
     def __init__(self, spool: Spool, uri: str) -> None:
         self._spool, self._uri = spool, uri
         self._process = self._start()
 
-    def finish(self) -> None:
-        """For when the spool is ended, or no longer locked by any writer. The uploader bounds the wait."""
+    def wait(self) -> None:
+        """For when the spool is ended, or no longer locked by any writer. The process bounds the wait."""
         if self._process.wait() < 0 and self._start().wait() < 0:  # If it was killed, another does its work.
-            _say_kept(self._spool, self._uri, "Its process was killed.")
+            say(_kept_message(self._uri, 1, "Its process was killed."))
 
     def _start(self) -> subprocess.Popen:
         return subprocess.Popen(
@@ -240,71 +260,34 @@ class BackgroundUpload:
         )
 
 
-def helper_variables() -> dict[str, str]:
-    """For a process that has to import this recbench, installed or not."""
-    search_path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
-
-
-class _Sender(threading.Thread):
-    """A thread, so that the process can leave while a request hangs."""
-
-    def __init__(self, spool: Spool, uri: str) -> None:
-        super().__init__(daemon=True)
-        self.run_is_over = threading.Event()
-        self.problem: str | None = None
-        self._spool, self._uri = spool, uri
-
-    def run(self) -> None:
-        upload = None
-        # Nothing at first, so that a short run is over before MLflow's import competes with it for the CPU.
-        while not self.run_is_over.wait(_SECONDS_BETWEEN_PUSHES):
-            with suppress(Exception):  # The next push sends it again, and the last reports what fails.
-                from recbench.tracking.mlflow_run import RunWriter
-
-                upload = upload or RunWriter(open_store(self._uri), self._spool)
-                upload.push()
-        if upload:
-            with suppress(Exception):  # Its run may have been deleted, or lost in a restart.
-                finalize_spool(self._spool)
-                upload.finish()
-                return
-        try:
-            deliver(open_store(self._uri), self._spool)
-        except Exception as error:
-            self.problem = cause_of(error, self._uri)
-
-
-def _wait_for_end(spool: Spool) -> None:
-    flusher = Flusher(spool)
+def _follow(spool: Spool, uploader: Uploader) -> bool:
+    """Returns whether the run is in the store."""
+    if not (claim := spool.claim()) or not spool.exists():  # `recbench sync` was sooner.
+        return True
+    flusher, pushed = Flusher(spool), time.monotonic()
     with suppress(OSError, ValueError):  # The upload reports a spool that cannot be read.
         while spool.is_written() and spool.read_record().status == "RUNNING":
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            # Nothing at first, so that a short run is over before MLflow's import competes with it for the CPU.
+            if time.monotonic() - pushed > _SECONDS_BETWEEN_PUSHES:
+                uploader.push(spool)
+                pushed = time.monotonic()
             flusher.poll()
-
-
-def _say_kept(spool: Spool, uri: str, problem: str) -> None:
-    kept = f"The run is kept in {spool.path}. To upload it later: {sync_command(uri)}"
-    with suppress(OSError):  # The terminal may have gone with the trainer.
-        print(f"recbench: the upload failed. {problem}\n{kept}", file=sys.stderr, flush=True)
-
-
-def _follow(spool: Spool, uri: str) -> int:
-    if not spool.claim() or not spool.exists():  # `recbench sync` was sooner.
-        return 0
-    sender = _Sender(spool, uri)
-    sender.start()
-    _wait_for_end(spool)
-    sender.run_is_over.set()
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
     import recbench.tracking.mlflow_run  # noqa: F401  The time that this takes is not the server's.
 
-    sender.join(upload_timeout(uri))
-    if problem := no_answer(uri) if sender.is_alive() else sender.problem:
-        _say_kept(spool, uri, problem)
-    return 1 if problem else 0
+    uploader.add(spool, claim)
+    if not uploader.finish():
+        say(uploader.kept())
+    return not uploader.waiting
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # SLURM signals every process. This one ends soon after its run.
+    os.nice(10)
+    use_mlflow_defaults()
+    hide_in_stream(sys.stderr)  # MLflow's errors and warnings quote the URI.
+    os._exit(0 if _follow(Spool(Path(sys.argv[1])), Uploader(tracking_uri())) else 1)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # SLURM signals every process. This one ends soon after its run.
-    os.nice(10)
-    os._exit(_follow(Spool(Path(sys.argv[1])), tracking_uri()))
+    main()

@@ -6,6 +6,7 @@ import re
 import signal
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -22,10 +23,9 @@ from recbench.embeddings import Eviction
 from recbench.errors import UsageError, suggest
 from recbench.kernels import Attention
 from recbench.monitor.callback import PerfCallback
-from recbench.supervisor.cluster import Cluster, export_launcher_env
+from recbench.supervisor.cluster import Cluster, Rendezvous, export_launcher_env
 from recbench.supervisor.link import node_timeout
-from recbench.supervisor.rendezvous import Rendezvous
-from recbench.tracking.spool import Spool
+from recbench.supervisor.session import RunSession, StandaloneSession
 from recbench.training import checkpoint
 from recbench.training.checks import check_precision
 from recbench.training.devices import resolve_devices
@@ -54,11 +54,9 @@ _UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\w+)$")
 
 
 class RecCLI(LightningCLI):
-    _ends_failed_job = False
-
-    def __init__(self, args: list[str] | None = None, spool: Spool | None = None) -> None:
-        """Parses `args`, or the process's own, and runs them. A caller that passes `spool` uploads it."""
-        self._spool, self._cluster = spool, Cluster.detect()
+    def __init__(self, args: list[str] | None = None, session: RunSession | None = None) -> None:
+        """Parses `args`, or the process's own, and runs them. `session` says who owns the run."""
+        self._session, self._cluster = session or StandaloneSession(), Cluster.detect()
         export_launcher_env(self._cluster)
         logging.getLogger("lightning").propagate = False  # TorchRec adds a root handler, which doubles each line.
         for message in _IRRELEVANT_WARNINGS:
@@ -115,8 +113,7 @@ class RecCLI(LightningCLI):
         for callback in callbacks:
             if isinstance(callback, PerfCallback):
                 config = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
-                callback.config_yaml = hide(config)
-                callback.borrowed_spool, callback.ends_failed_job = self._spool, self._ends_failed_job
+                callback.with_session(replace(self._session, config_yaml=hide(config)))
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def _run_subcommand(self, subcommand: str) -> None:
@@ -144,19 +141,17 @@ class RecCLI(LightningCLI):
 class FitCLI(RecCLI):
     """The process's own command line. Nothing else watches over its ranks, so it ends them if one fails."""
 
-    _ends_failed_job = True
-
     def __init__(self) -> None:
         cluster = Cluster.detect()
-        self._meeting = Rendezvous(cluster) if cluster else None
+        self._rendezvous = Rendezvous(cluster) if cluster else None
         self._met = False
         try:
-            super().__init__()
+            super().__init__(session=StandaloneSession(ends_failed_job=True))
         except Exception as error:
             if isinstance(error, UsageError):
                 self._meet(error)
             if hasattr(self, "trainer") and self.trainer.strategy.launcher:
-                self.trainer.strategy.launcher.kill(signal.SIGKILL)  # The ranks that have no watcher yet.
+                self.trainer.strategy.launcher.kill(signal.SIGKILL)  # The ranks that have no sidecar yet.
             raise
 
     def after_instantiate_classes(self) -> None:
@@ -168,9 +163,9 @@ class FitCLI(RecCLI):
 
     def _meet(self, problem: UsageError | None) -> None:
         """Or the other nodes would wait for one whose checks have failed."""
-        if self._meeting and not self._met:
+        if self._rendezvous and not self._met:
             self._met = True
-            self._meeting.agree(problem)
+            self._rendezvous.exchange(problem)
 
 
 class DryRun(RecCLI):

@@ -6,23 +6,22 @@ the calling thread, as ours has it, which leaves Lightning and the recording as 
 """
 
 import argparse
-import tempfile
 import time
 from itertools import islice
-from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
 import torch
-import yaml
 from lightning.pytorch import Callback, Trainer
 from torchrec.distributed.train_pipeline import TrainPipelineBase, TrainPipelineSparseDist
 
 from recbench.errors import UsageError
 from recbench.records import recording_to
-from recbench.runner.config import parse_settings
-from recbench.runner.experiment import find, load
+from recbench.runner.config import as_file
+from recbench.runner.experiment import Resources, find, load
 from recbench.runner.forkserver_client import PythonEnv
+from recbench.runner.resolve import GivenMachine, Options, resolve_one
+from recbench.supervisor.session import StudySession
 from recbench.tracking.spool import Spool
 from recbench.training.cli import RecCLI
 
@@ -84,22 +83,21 @@ def main() -> None:
     if args.rounds < 2:
         parser.error("--rounds must be at least 2.")
     fixed = {"max_epochs": args.rounds + 1, "devices": 1, "limit_val_batches": 0, "enable_progress_bar": False}
-    overrides = [{"trainer": fixed | {"callbacks": [{"class_path": f"{__name__}.BareEpochs"}]}}]
+    overrides = {"trainer": fixed | {"callbacks": [{"class_path": f"{__name__}.BareEpochs"}]}}
     try:
         experiment = load(find(args.experiment))
-        variant = experiment.select(args.variant and [args.variant])[0]
-        size: Any = "full" if torch.cuda.is_available() else "small"
-        config = experiment.config(variant, size, parse_settings(args.set) + overrides)
-        if PythonEnv.take_from(config) != PythonEnv():
-            raise UsageError(f"{variant} sets python or env, but this runs in one process. Choose another variant.")
-        with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, "config.yaml")).write_text(yaml.safe_dump(config, sort_keys=False))
-            trainer: Any = RecCLI(["fit", f"--config={file}"], Spool(Path(folder, "spool"))).trainer
+        machine = GivenMachine(Resources(ranks=1, on_gpu=torch.cuda.is_available()))
+        resolved = resolve_one(experiment, args.variant, Options(settings=args.set, fixed=overrides), machine)
+        (variant,) = resolved.variants
+        if variant.env != PythonEnv():
+            raise UsageError(f"{variant.name} sets python or env, but this is one process. Choose another variant.")
+        with as_file(variant.config) as file:
+            trainer: Any = RecCLI(["fit", f"--config={file}"], StudySession(Spool(file.with_name("spool")))).trainer
     except UsageError as error:
         parser.error(str(error))
 
     rounds = next(each for each in trainer.callbacks if isinstance(each, BareEpochs)).rounds[1:]
-    print(f"{experiment.name}, {variant}, {size} size, one rank; medians of {len(rounds)} rounds")
+    print(f"{experiment.name}, {variant.name}, {resolved.size} size, one rank; medians of {len(rounds)} rounds")
     print(f"{'lightning':20}{median(times[0] for times in rounds):8.2f} ms a step")
     for loop, name in enumerate(("bare", "bare-on-one-thread"), start=1):
         low, middle, high = quantiles([times[0] / times[loop] for times in rounds], method="inclusive")

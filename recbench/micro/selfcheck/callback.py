@@ -21,6 +21,8 @@ from lightning.pytorch.loggers import MLFlowLogger
 from torch import Tensor
 
 from recbench.monitor.callback import PerfCallback
+from recbench.supervisor.session import StudySession
+from recbench.tracking.location import turn_telemetry_off
 from recbench.tracking.spool import Spool
 
 _WARMUP_STEPS = 10
@@ -54,13 +56,13 @@ class HooksAlone(Callback):
         perf, optimizer = self.perf, trainer.optimizers[0]
         started = time.perf_counter()
         for _ in range(self.steps):
-            perf._watch.before_fetch()
-            perf._watch.after_fetch()
+            perf._hooks.before_fetch()
+            perf._hooks.after_fetch()
             perf.on_train_batch_start(trainer, module, batch, index)
             perf.on_before_backward(trainer, module, outputs["loss"])
             perf.on_after_backward(trainer, module)
             perf.on_before_optimizer_step(trainer, module, optimizer)
-            perf._watch.after_optimizer()
+            perf._hooks.after_optimizer()
             perf.on_train_batch_end(trainer, module, outputs, batch, index)
         self.mean_us = (time.perf_counter() - started) / self.steps * 1e6
 
@@ -80,6 +82,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=40)
     args = parser.parse_args()
+    turn_telemetry_off()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -89,9 +92,8 @@ def main() -> None:
         logger = MLFlowLogger(tracking_uri=uri, artifact_location=folder)
 
         def perf_callback() -> PerfCallback:
-            callback = PerfCallback()
-            callback.borrowed_spool = Spool.new(uri)  # The upload is another process's work, and would take minutes.
-            return callback
+            # The upload is another process's work, and would take minutes.
+            return PerfCallback().with_session(StudySession(Spool.new(uri)))
 
         recorders: dict[str, Callable[[], float]] = {
             "nothing": lambda: mean_step_us(args.device, 100, []),

@@ -1,47 +1,74 @@
-"""Follows one run to its end. Rank 0's watch decides, and each other rank's reports to it.
+"""Follows one run to its end, however its ranks were started. Rank 0's supervisor decides, and the others report to it.
 
-Another rank sends its files and its state until it is told to stop. It then sends the rest, and rank 0 confirms.
+Another rank's sends its files and its state until it is told to stop. It then sends the rest, and rank 0's confirms.
 """
 
 import signal
 import socket
-import sys
 import time
 from abc import ABC, abstractmethod
 from dataclasses import asdict, replace
 from typing import Protocol
 
-from recbench.supervisor.link import LOST, Link, Message
-from recbench.supervisor.shipping import FILE, FileSender, store_part
-from recbench.tracking.disk import DiskFull
-from recbench.tracking.failures import Failure, State, find_hang, first_failure, stopped_by
+from recbench.errors import say
+from recbench.supervisor.link import LOST, MOST_BYTES, Link, Message
+from recbench.supervisor.rank_status import State, find_hang, stopping_signal
+from recbench.tracking.disk import DiskFull, explaining_full_disk
+from recbench.tracking.failures import Failure, Kind, end_run, first_failure, stopped_by
 from recbench.tracking.spool import Spool
 
+FILE = "file"
 SECONDS_BETWEEN_POLLS = 0.25
-_SECONDS_OF_GRACE = 2  # For the report of a failure's cause, which may come after that of its echo.
+_SECONDS_OF_GRACE = 2  # For the report of a failure's cause, which may come after the errors that it gave its peers.
+_LOG_LINES_SHOWN = 15
 
 
 class LocalRanks(Protocol):
+    """The ranks that a supervisor sees itself: those that a study has forked, or the one beside a sidecar."""
+
     def states(self) -> dict[int, State]: ...
-    def stop(self) -> None: ...
+
+    def stop(self) -> None:
+        """The run is over. Their files are sent once more after this."""
+
+    def wait(self, failure: Failure | None) -> None:
+        """Returns once they no longer need their spool."""
 
 
-class Watch(ABC):
+def supervise(
+    spool: Spool, rank: int, ranks: int, local: LocalRanks, links: dict[int, Link], hang_timeout: float | None
+) -> Failure | None:
+    """Returns the failure that ended the run, if any. Rank 0's spool is then whole and ended, and the others' are gone.
+
+    That holds even if this is interrupted. `links` go from rank 0 to all ranks that it does not see itself, and back.
+    """
+    if rank:
+        return _RankSupervisor(spool, rank, local, links[0]).run()
+    return _LeaderSupervisor(spool, local, links, ranks, hang_timeout).run()
+
+
+class _Supervisor(ABC):
     def __init__(self, spool: Spool, rank: int, local: LocalRanks) -> None:
         self.failure: Failure | None = None
         self._spool, self._rank, self._local = spool, rank, local
         self._interruption: Failure | None = None
 
-    def run(self) -> None:
-        """Sets `failure`. Even if this is interrupted, the ranks are stopped and their files brought to rank 0."""
+    def run(self) -> Failure | None:
         try:
-            self.failure = self._wait()
+            self.failure = self._watch()
         except BaseException as error:
             self._interruption = self.failure = self._as_failure(error)
-            self.failure = self._wait() or self.failure
+            self.failure = self._watch() or self.failure
+            if not self._rank and self.failure.kind != Kind.SIGNAL:  # torchrun's answer to another agent's death.
+                say(self.failure)
             raise
         finally:
-            self._conclude()
+            try:
+                self._collect_files()
+                self._local.wait(self.failure)
+            finally:
+                self._close_spool()
+        return self.failure
 
     def _local_states(self) -> dict[int, State]:
         if self._interruption:
@@ -50,17 +77,20 @@ class Watch(ABC):
 
     def _as_failure(self, error: BaseException) -> Failure:
         if isinstance(error, Exception):
-            return Failure(self._rank, "signal", f"had to be stopped. {error}", time.time())
-        return stopped_by(signal.SIGTERM if isinstance(error, SystemExit) else signal.SIGINT, self._rank, time.time())
+            return Failure(self._rank, Kind.SIGNAL, f"had to be stopped. {error}", time.time())
+        return stopped_by(stopping_signal(error) or signal.SIGINT, self._rank, time.time())
 
     @abstractmethod
-    def _wait(self) -> Failure | None: ...
+    def _watch(self) -> Failure | None: ...
 
     @abstractmethod
-    def _conclude(self) -> None: ...
+    def _collect_files(self) -> None: ...
+
+    @abstractmethod
+    def _close_spool(self) -> None: ...
 
 
-class LeadingWatch(Watch):
+class _LeaderSupervisor(_Supervisor):
     def __init__(
         self, spool: Spool, local: LocalRanks, links: dict[int, Link], ranks: int, hang_timeout: float | None
     ) -> None:
@@ -72,7 +102,7 @@ class LeadingWatch(Watch):
         self._moved = time.monotonic()
         self._disk_full: Failure | None = None
 
-    def _wait(self) -> Failure | None:
+    def _watch(self) -> Failure | None:
         deadline = None
         while deadline is None or time.monotonic() < deadline:
             local = self._local_states()
@@ -93,7 +123,7 @@ class LeadingWatch(Watch):
         # A collective's own timeout may have come first.
         return self._with_host(first_failure([*self._failures(), *filter(None, [self._hang(0.5)])]))
 
-    def _conclude(self) -> None:
+    def _collect_files(self) -> None:
         for link in self._links.values():
             link.send("stop", self.failure and asdict(self.failure))
         self._local.stop()
@@ -103,11 +133,16 @@ class LeadingWatch(Watch):
             time.sleep(0.02)
         self.failure = self.failure or self._disk_full
 
+    def _close_spool(self) -> None:
+        self.failure = self.failure and self._with_log(self.failure)
+        end_run(self._spool, self.failure)
+
     def _store(self, rank: int, message: Message) -> None:
         try:
             store_part(self._spool, rank, message)
         except DiskFull as error:
-            self._disk_full = self._disk_full or Failure(0, "fault", f"cannot go on. {error}", time.time(), exit_code=2)
+            full = Failure(0, Kind.FAULT, f"cannot go on. {error}", time.time(), exit_code=2)
+            self._disk_full = self._disk_full or full
 
     def _receive_from(self, rank: int) -> None:
         link = self._links[rank]
@@ -117,7 +152,7 @@ class LeadingWatch(Watch):
             elif message.kind == "state":
                 if self._states[rank].running:
                     self._states[rank] = _state_from(message)
-            elif message.kind == "shipped":
+            elif message.kind == "sent all":
                 self._awaited.remove(rank)
                 link.send("received", not self._disk_full)
             else:  # The link is lost, or its other end is leaving.
@@ -128,7 +163,7 @@ class LeadingWatch(Watch):
         self._states[rank] = replace(state, silence=max(state.silence, time.time() - link.last_heard))
 
     def _fail(self, rank: int, what: str, when: float) -> None:
-        self._states[rank] = replace(self._states[rank], failure=Failure(rank, "fault", what, when))
+        self._states[rank] = replace(self._states[rank], failure=Failure(rank, Kind.FAULT, what, when))
 
     def _failures(self) -> list[Failure]:
         return list(filter(None, [self._disk_full, *(state.failure for state in self._states.values())]))
@@ -145,37 +180,73 @@ class LeadingWatch(Watch):
     def _with_host(self, failure: Failure) -> Failure:
         return replace(failure, host=self._states[failure.rank].host)
 
+    def _with_log(self, failure: Failure) -> Failure:
+        """For a rank that left no traceback."""
+        log = self._spool.log_file(failure.rank)
+        if failure.detail or failure.kind == Kind.SIGNAL or failure.exit_code == 2 or not log.exists():
+            return failure
+        tail = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+        return replace(failure, detail="\n".join([f"The run's artifact {log.name} ends:", *tail]))
 
-class FollowingWatch(Watch):
+
+class _RankSupervisor(_Supervisor):
     def __init__(self, spool: Spool, rank: int, local: LocalRanks, link: Link) -> None:
         super().__init__(spool, rank, local)
-        self._link, self._shipper = link, FileSender(spool, rank, link)
+        self._link, self._sender = link, FileSender(spool, rank, link)
         self._received = False
 
-    def clean_up(self) -> None:
-        """For when the rank no longer writes to its spool."""
-        if self._received:
-            self._spool.remove()
-        else:
-            print(f"recbench: rank {self._rank}'s rows are kept in {self._spool.path}", file=sys.stderr)
-
-    def _wait(self) -> Failure | None:
+    def _watch(self) -> Failure | None:
         while True:
             state = self._local_states()[self._rank]
-            self._shipper.ship()  # In between, so that all of a finished rank's files have been sent.
+            self._sender.send_new()  # In between, so that all of a finished rank's files have been sent.
             self._link.send("state", {**asdict(state), "sent": time.time()})
             message = self._link.receive(SECONDS_BETWEEN_POLLS)
             if message and message.kind == "stop":
                 return message.body and Failure(**message.body)
             if message and message.kind == LOST:
-                lost = Failure(0, "fault", f"vanished: {message.body}.", self._link.last_heard)
+                lost = Failure(0, Kind.FAULT, f"vanished: {message.body}.", self._link.last_heard)
                 return first_failure([lost, *filter(None, [state.failure])])
 
-    def _conclude(self) -> None:
+    def _collect_files(self) -> None:
         self._local.stop()
-        self._shipper.ship()
-        self._link.send("shipped")
+        self._sender.send_new()
+        self._link.send("sent all")
         self._received = self._link.wait_for("received").body is True
+
+    def _close_spool(self) -> None:
+        if self._received:
+            self._spool.remove()
+        else:
+            say(f"rank {self._rank}'s rows are kept in {self._spool.path}")
+
+
+class FileSender:
+    """Sends a rank's files to rank 0 as they grow. It names a kind of file, never a path."""
+
+    def __init__(self, spool: Spool, rank: int, link: Link) -> None:
+        self._files, self._link = spool.rank_files(rank), link
+        self._sent = dict.fromkeys(self._files, 0)
+
+    def send_new(self) -> None:
+        for kind, path in self._files.items():
+            if not path.exists():
+                continue
+            with path.open("rb") as file:
+                file.seek(self._sent[kind])
+                while data := file.read(MOST_BYTES):
+                    self._link.send(FILE, [kind, self._sent[kind]], data)
+                    self._sent[kind] += len(data)
+
+
+def store_part(spool: Spool, rank: int, message: Message) -> None:
+    """A part that does not follow on from the file's end is dropped, as one that is sent twice would be."""
+    kind, position = message.body
+    if path := spool.rank_files(rank).get(kind):
+        with explaining_full_disk(path):
+            path.parent.mkdir(exist_ok=True)
+            with path.open("ab") as file:
+                if file.tell() == position:
+                    file.write(message.data)
 
 
 def _state_from(message: Message) -> State:

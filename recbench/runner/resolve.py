@@ -1,0 +1,135 @@
+"""From an experiment and a command's options to what will run. `run`, `bisect`, `plan` and the rest all start here."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+from recbench.errors import UsageError
+from recbench.records import Skip, StudyTag
+from recbench.runner.config import SUFFIXES, Config, merge, parse_settings, read_data_config
+from recbench.runner.experiment import Experiment, Resources, Size
+from recbench.runner.forkserver_client import PythonEnv
+
+_STEPS_PROFILED = 5
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the commands share: `--size`, `--set`, `--data` and `--profile`."""
+
+    size: Size | None = None
+    settings: list[str] = field(default_factory=list)
+    data: str | None = None
+    profile: bool = False
+    fixed: Config = field(default_factory=dict)
+    """The command's own overrides, which come last."""
+
+    def layers(self) -> list[Config]:
+        layers: list[Config] = [{"perf.profile_steps": _STEPS_PROFILED}] if self.profile else []
+        layers += parse_settings(self.settings)
+        if self.data is not None:
+            path = Path(self.data).expanduser().absolute()  # So that the run's config.yaml works from anywhere.
+            if not path.exists():
+                raise UsageError(f"The data file {path} does not exist. Check DATA or --data.")
+            if path.suffix in SUFFIXES:
+                layers.insert(0, read_data_config(path))  # Below --set, which can then change its batch size.
+            else:
+                layers.append({"data.path": str(path)})
+        return [*layers, self.fixed]
+
+
+class Machine(Protocol):
+    """Where the variants would run."""
+
+    def size(self, env: PythonEnv, asked: Size | None) -> Size: ...
+    def resources(self, env: PythonEnv, config: Config) -> Resources: ...
+
+
+@dataclass(frozen=True)
+class GivenMachine:
+    """One that need not be asked, because it is planned for, or is this very process."""
+
+    given: Resources
+
+    def size(self, env: PythonEnv, asked: Size | None) -> Size:
+        return asked or ("full" if self.given.on_gpu else "small")
+
+    def resources(self, env: PythonEnv, config: Config) -> Resources:
+        return self.given
+
+
+@dataclass(frozen=True)
+class ResolvedVariant:
+    name: str
+    env: PythonEnv
+    config: Config
+    """What `recbench fit --config` takes."""
+    tags: dict[str, str]
+    """For its runs, with what it chose of its environment, so that `compare` can list that."""
+
+
+@dataclass(frozen=True)
+class Resolved:
+    size: Size
+    variants: list[ResolvedVariant]
+    """Those that can run. There is at least one."""
+    skipped: list[Skip]
+    warnings: list[str]
+
+
+def resolve(experiment: Experiment, names: list[str], options: Options, machine: Machine) -> Resolved:
+    """`names` are from `experiment.select`."""
+    layers = options.layers()
+    first_env, _ = _split(experiment, names[0], options.size or "full", layers)
+    size = machine.size(first_env, options.size)
+    experiment = experiment.without_unrunnable(
+        names, size, layers, lambda config: machine.resources(PythonEnv.take_from(config), config)
+    )
+    running = [name for name in names if name not in experiment.skipped]
+    if not running:
+        reason = experiment.skipped[names[0]]
+        raise UsageError(f"{experiment.name}, variant {names[0]} {reason}. Choose another --variant.")
+
+    variants: list[ResolvedVariant] = []
+    skipped = []
+    for name in names:
+        nearest = (ancestor for ancestor in experiment.ancestors(name) if ancestor in running)
+        extends = next(nearest, experiment.variants[name].extends)
+        if name in running:
+            env, config = _split(experiment, name, size, layers)
+            variants.append(ResolvedVariant(name, env, config, _tags(env, size, experiment.threshold, extends)))
+        else:
+            skipped.append(Skip(name, experiment.skipped[name], extends, len(variants)))
+    warnings = [
+        f"{name} {reason}, so the variants that extend it run without its overrides."
+        for name, reason in experiment.skipped.items()
+        if name not in names and size in experiment.variants[name].needs.sizes
+    ]
+    return Resolved(size, variants, skipped, warnings)
+
+
+def resolve_one(experiment: Experiment, name: str | None, options: Options, machine: Machine) -> Resolved:
+    """That variant, or else the first."""
+    return resolve(experiment, experiment.select([name] if name else None)[:1], options, machine)
+
+
+def for_launcher(experiment: Experiment) -> Experiment:
+    """The small size's count of devices stands in for a machine's GPUs. A launcher has said how many there are."""
+    if "devices" not in merge(experiment.small).get("trainer", {}):
+        return experiment
+    return replace(experiment, small=experiment.small | {"trainer.devices": "auto"})
+
+
+def _split(experiment: Experiment, name: str, size: Size, layers: list[Config]) -> tuple[PythonEnv, Config]:
+    config = experiment.config(name, size, layers)
+    try:
+        return PythonEnv.take_from(config), config
+    except UsageError as error:
+        raise UsageError(f"{experiment.name}, variant {name}: {error}") from None
+
+
+def _tags(env: PythonEnv, size: Size, threshold: float, extends: str | None) -> dict[str, str]:
+    tags = {f"env.{name}": value for name, value in env.shown_variables().items()}
+    tags |= {StudyTag.SIZE: size, StudyTag.THRESHOLD: str(threshold)}
+    optional = {"env.python": env.python, StudyTag.EXTENDS: extends}
+    return tags | {key: value for key, value in optional.items() if value}

@@ -1,0 +1,174 @@
+"""`recbench run` from start to end. Under a launcher every agent takes the same steps, and the leader decides."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from recbench.errors import UsageError, require_at_least
+from recbench.runner.config import parse_settings
+from recbench.runner.experiment import Experiment, find, load
+from recbench.runner.resolve import Options, Resolved, for_launcher, resolve
+from recbench.runner.resume import SETTINGS_ARTIFACT, ResumeState, StudySettings, sole_runner
+from recbench.runner.study import Display, Study, in_random_blocks
+from recbench.supervisor.agents import AgentGroup
+from recbench.supervisor.cluster import Cluster
+from recbench.tracking.disk import explaining_full_disk
+from recbench.tracking.location import is_server, tracking_uri
+from recbench.tracking.spool import abandoned_spools
+from recbench.tracking.uploader import cause_of, sync_command
+
+if TYPE_CHECKING:
+    from recbench.tracking.runs import Run
+    from recbench.tracking.store import MlflowStore
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    variants: list[str] | None = None
+    repeats: int | None = None
+    resume: bool = False
+    dry_run: bool = False
+
+
+class RunDisplay(Display, Protocol):
+    def dry_run(self, title: str, study: Study, resolved: Resolved, repeats: int, cluster: Cluster | None) -> None: ...
+
+    def results(self, experiment: str, runs: "list[Run]", store: "MlflowStore | None") -> None:
+        """Without a store, the runs are the study's own copies."""
+
+
+def run_experiment(name_or_file: str, request: Request, display: RunDisplay) -> bool:
+    """Returns whether no run failed."""
+    with explaining_full_disk("a file"), AgentGroup(Cluster.detect()) as agents:
+        experiment = load(find(name_or_file))  # Only now, so that the other agents hear if this one lacks it.
+        if agents.cluster:
+            experiment = for_launcher(experiment)
+        names, repeats, stopped = _choose(experiment, request, agents, display.note)
+        study = Study(experiment.name, [Path.cwd()], agents, stopped.id if stopped else None)
+        with sole_runner(study.experiment, study.id), study:
+            resolved = resolve(experiment, names, request.options, study)
+            settings = _settings(resolved, names, repeats)
+            if stopped:
+                settings.require_same(stopped.settings)
+            study.artifacts[SETTINGS_ARTIFACT] = settings.as_json()
+            warnings = _check(study, resolved)
+            agents.require_same(_shared_settings(experiment, request, study, resolved))
+            if not agents.is_leader:
+                return agents.share(True) if request.dry_run else _follow(study, agents, display)
+
+            for warning in dict.fromkeys(warnings):
+                display.note(f"Warning: {warning}")
+            counts = f"{len(study.checked)} variant(s), {repeats} run(s) of each"
+            title = f"{experiment.name}, {resolved.size} size: {counts}"
+            if request.dry_run:
+                display.dry_run(title, study, resolved, repeats, agents.cluster)
+                return agents.share(True)
+            _begin(study, resolved, title, bool(stopped), display)
+            return agents.share(_lead(study, agents, repeats, stopped.finished if stopped else {}, display))
+
+
+def _choose(
+    experiment: Experiment, request: Request, agents: AgentGroup, note: Callable[[str], None]
+) -> tuple[list[str], int, ResumeState | None]:
+    """The variants, their repeats and, for the leader, the study to resume, which supplies what was not asked for."""
+    names = experiment.select(request.variants)
+    require_at_least(1, **{"--repeats": request.repeats})
+    if request.resume and request.dry_run:
+        raise UsageError("--resume reads the store, which --dry-run does not open. Give one of them.")
+    request.options.layers()  # A mistake in them is refused before anything is uploaded.
+    stopped = ResumeState.find(tracking_uri(), experiment.name, note) if request.resume and agents.is_leader else None
+    stopped_names = agents.share(stopped.settings.variants if stopped else None)
+    if stopped_names and (not request.variants or set(names) == set(stopped_names)):
+        names = experiment.select(stopped_names)
+    return names, request.repeats or (stopped.settings if stopped else experiment).repeats, stopped
+
+
+def _settings(resolved: Resolved, names: list[str], repeats: int) -> StudySettings:
+    configs = {
+        each.name: {"--size": resolved.size, "python": each.env.python, "env": each.env.shown_variables()} | each.config
+        for each in resolved.variants
+    }
+    return StudySettings.of(names, repeats, configs)
+
+
+def _check(study: Study, resolved: Resolved) -> list[str]:
+    """Returns the warnings."""
+    for variant in resolved.variants:
+        study.server(variant.env)  # So that all import at once.
+    if resolved.skipped:
+        study.artifacts["skipped"] = {"variants": list(map(asdict, resolved.skipped))}
+    return resolved.warnings + [warning for variant in resolved.variants for warning in study.check(variant)]
+
+
+def _shared_settings(experiment: Experiment, request: Request, study: Study, resolved: Resolved) -> dict[str, object]:
+    """What all nodes must agree on. `--data` is left out, as each may have its copy elsewhere."""
+    settings: dict[str, object] = {"--dry-run": request.dry_run, "--profile": request.options.profile}
+    settings["the variants"] = list(study.checked)
+    for variant, checked in study.checked.items():
+        config = experiment.config(variant, resolved.size, parse_settings(request.options.settings))
+        settings[f"the config of {variant}"] = json.dumps(config, default=str)
+        settings[f"the devices of {variant}"] = asdict(checked.topology)
+    return settings
+
+
+def _follow(study: Study, agents: AgentGroup, display: Display) -> bool:
+    order: list[tuple[int, str]] = agents.share([])
+    for repeat, variant in order:
+        if (failure := study.follow(variant)) and agents.cluster and agents.cluster.local_rank == 0:
+            display.note(f"{variant}, run {repeat + 1}: failed. {failure.headline}")  # Once for each node's log.
+    return agents.share(True)
+
+
+def _begin(study: Study, resolved: Resolved, title: str, resuming: bool, display: Display) -> None:
+    uri = study.uploader.uri
+    if not is_server(uri):  # A server may be back later, but a wrong path or a broken file stays so.
+        study.uploader.store().experiment_id(study.experiment)
+    display.note(title)
+    for skip in resolved.skipped:
+        display.note(f"{skip.name}: skipped. It {skip.reason}.")
+    if not resuming and (left := abandoned_spools(uri)):
+        display.note(f"Warning: {len(left)} earlier run(s) were never uploaded. To do that: {sync_command(uri)}")
+
+
+def _lead(
+    study: Study, agents: AgentGroup, repeats: int, finished: "dict[tuple[int, str], Run]", display: RunDisplay
+) -> bool:
+    order = [each for each in in_random_blocks(list(study.checked), range(repeats)) if each not in finished]
+    if finished:
+        display.note(f"Resuming: {len(finished)} run(s) have finished, and {len(order)} are left.")
+    outcomes, warned = [], False
+    try:
+        for repeat, variant in agents.share(order):
+            if (problem := study.uploader.problem) and not warned:
+                display.note(f"Warning: the runs go on, and are kept until the store is back. {problem}")
+                warned = True
+            label = f"{variant}, run {repeat + 1} of {repeats}"
+            outcomes.append(display.progress(label, partial(study.run, variant, repeat)))
+    except BaseException:
+        display.note("The study has stopped. To continue it, give the same command with --resume.")
+        study.finish_uploads(display)
+        raise
+    study.release_all()
+    _show_results(study, list(finished.values()), [outcome.run for outcome in outcomes], display)
+    return not any(outcome.failure for outcome in outcomes)
+
+
+def _show_results(study: Study, earlier: "list[Run]", copies: "list[Run]", display: RunDisplay) -> None:
+    """From the store if it has the runs, as it alone has their traces, and takes the report."""
+    from recbench.tracking.catalog import Catalog
+
+    if study.finish_uploads(display):
+        ids = {run.id for run in earlier} | set(study.uploader.run_ids.values())
+        try:
+            catalog = Catalog(study.uploader.uri)
+            stored = [run for run in catalog.runs(study.experiment) if run.id in ids]
+            display.results(study.experiment, stored, catalog.store)
+            return
+        except UsageError as error:
+            display.note(f"Warning: {cause_of(error, study.uploader.uri)}")
+    display.results(study.experiment, earlier + copies, None)
+    display.note(f"For the report, once the store has the runs: recbench compare {study.experiment} --log")
