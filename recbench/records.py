@@ -1,4 +1,4 @@
-"""What a run stores (step rows and the run record), and how any code adds to the current step."""
+"""What a run stores (step records and the run record), and how any code adds to the current step."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,19 +8,13 @@ from enum import StrEnum
 from functools import cache
 from typing import Any, Literal, Protocol, SupportsFloat
 
+from recbench.columns import EVENT_COLUMNS as EVENT_COLUMNS
+from recbench.columns import INDEX_COLUMNS, MEASURED_COLUMNS
+
 FORMAT_VERSION = 1
 
 StepRow = dict[str, float]
 """One rank's measurements of one step. What could not be measured is absent."""
-
-INDEX_COLUMNS = ("rank", "step", "warmup", "traced", "end_time")
-EVENT_COLUMNS = ("compiles", "malloc_retries", "device_mallocs")
-MEASURED_COLUMNS = (
-    *("step_ms", "wall_ms", "gpu_ms", "gpu_busy_ms", "cpu_ms", "gc_ms", "compile_ms"),
-    *("forward_ms", "backward_ms", "optimizer_ms"),
-    *("gpu_alloc_gib", "gpu_reserved_gib", "gpu_used_gib", "rss_gib"),
-    *EVENT_COLUMNS,
-)
 
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
@@ -123,7 +117,7 @@ def span(name: str) -> AbstractContextManager[Any]:
 
 
 def report(**values: SupportsFloat) -> None:
-    """Add numbers or one-element tensors to the current step's row, without waiting for the device.
+    """Add numbers or one-element tensors to the current step's record, without waiting for the device.
 
     Values reported under one name within a step are summed. Outside a recorded run this does nothing.
     """

@@ -1,15 +1,26 @@
 """The table of columns is complete, and gives the reductions and directions that were released."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from helpers import ROOT, make_trainer, spooled_rows, spooling_callback
 
 from recbench import columns
-from recbench.tracking.summary import across_ranks, summarize, to_frame
+from recbench.analysis.splits import TRANSFERS
+from recbench.data import Distribution, FeatureGroup
+from recbench.micro.base import Steps
+from recbench.micro.comms import CollectiveBenchmark, OverlapBenchmark
+from recbench.micro.embedding import EmbeddingBenchmark, LookupPasses
+from recbench.micro.layer import LayerSweep
+from recbench.micro.ring import RingBenchmark
+from recbench.micro.sweep import ShapeGrid
+from recbench.tracking.spool import Spool
+from recbench.tracking.summary import SpooledSteps, across_ranks, summarize, to_frame
+from recbench.training.strategy import RankStrategy
 
-ROOT = Path(__file__).parents[1]
 EXAMPLE_PREFIXES = {"table": "table/item", "size": "64KiB", "split": "2x4", "shape": "b32-t4096-h4-d256-z1.2"}
 OURS = [
     *columns.COLUMNS,
@@ -20,6 +31,16 @@ USERS = [
     *("val_acc", "val_loss", "val/f1", "test_accuracy", "recall_at_5", "recall/latency_ms", "auc/bytes"),
     *("table/item/mine_ms", "mine/loss", "mine/compiles", "1MiB/mine"),
 ]
+
+
+def unknown(names):
+    return [name for name in names if not columns.known_column(columns.split_statistic(name)[0])]
+
+
+def recorded(module, data, **settings):
+    perf = spooling_callback(warmup_steps=0)
+    make_trainer(callbacks=[perf], **settings).fit(module, data)
+    return list(across_ranks(spooled_rows(perf)))
 
 
 def released_reduction(name):
@@ -57,7 +78,41 @@ def test_only_users_names_are_guessed_from():
 def test_what_a_gpu_recorded_and_its_summary_are_in_the_table():
     rows = to_frame(pd.read_csv(ROOT / "tests/recorded/healthy.csv").to_dict("records"))
     names = [*rows, *summarize(across_ranks(rows), ranks=1, peak_tflops=989), *columns.HEADLINE_METRICS]
-    assert [name for name in names if not columns.known_column(columns.split_statistic(name)[0])] == []
+    assert unknown(names) == []
+
+
+def test_what_two_ranks_recorded_and_logged_is_in_the_table():
+    shutil.copytree(ROOT / "tests/samples/v1/spool", "spool")
+    spooled = SpooledSteps(Spool(Path("spool")))
+    steps = spooled.read_to_end()
+    assert unknown([*steps, *spooled.summarize(steps)]) == []
+
+
+@pytest.mark.parametrize(
+    "benchmark",
+    [
+        lambda: CollectiveBenchmark("all_reduce", [100, "1KiB"], 1),
+        lambda: OverlapBenchmark("sync", 400, 8, 1, 1),
+        lambda: RingBenchmark("softmax", 8, 1, 1, 8),
+        lambda: LayerSweep(grids={"a": ShapeGrid([1], [8], [1], [32]), "b": ShapeGrid([2], [8], [1], [32], 1.2)}),
+    ],
+    ids=["collective", "overlap", "ring", "sweep"],
+)
+def test_what_a_benchmark_reports_is_in_the_table(benchmark):
+    assert unknown(recorded(benchmark(), Steps(1), strategy=RankStrategy())) == []
+
+
+def test_what_tables_report_is_in_the_table():
+    benchmark = EmbeddingBenchmark(placement="cached", cached_share_of_touched=2, dim=4)
+    data = LookupPasses(1, batch_size=4, batches=2, features={"ids": FeatureGroup(ids=Distribution(99))})
+    names = recorded(benchmark, data)
+    assert {"lookup_ms", "table/ids/hit_rate", "table/ids/occupancy", "table/ids/bytes_moved"} <= set(names)
+    assert unknown(names) == []
+
+
+def test_the_hops_of_a_ring_are_in_the_table():
+    hops = [hop for rings in TRANSFERS.values() for ring in rings for hop in ring]
+    assert unknown(f"2x2/{name}" for hop in hops for name in (hop, hop.replace("comm_ms", "bytes"))) == []
 
 
 @pytest.mark.parametrize(

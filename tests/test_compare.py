@@ -1,9 +1,11 @@
 """`recbench compare`, on made-up rows in a real store."""
 
 import csv
+import gc
 import io
 import subprocess
 import sys
+import weakref
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -14,8 +16,13 @@ from helpers import child_environment
 from made_up import HOSTILE, Shelf, as_json, call, rows, taking
 from markdown_it import MarkdownIt
 
-from recbench.analysis.output.charts import keep_extremes
+from recbench.analysis.comparison import compare_study
+from recbench.analysis.explanation import explain
+from recbench.analysis.output.report import keep_extremes
+from recbench.analysis.selection import select_study
 from recbench.errors import UsageError
+from recbench.tracking.catalog import Catalog
+from recbench.tracking.location import tracking_uri
 
 
 @pytest.fixture
@@ -57,7 +64,9 @@ def test_each_variant_gets_a_verdict_against_its_baseline(shelf, capsys):
     ]
     slow = found["slow"]
     assert slow["interval"][0] < slow["ratio"] == pytest.approx(1.2, abs=0.02)
-    assert (slow["confidence"], slow["warnings"], slow["repeats_needed"]) == (1 - 0.05 / 4, [], None)
+    assert slow["confidence"] == 1 - 0.05 / 4
+    assert slow["warnings"] == []
+    assert slow["repeats_needed"] is None
     assert f"needs about {found['noisy']['repeats_needed']} repeats" in call(capsys, "compare", "study").out
 
     call(capsys, "compare", "study", "--fail-on-regression", status=1)
@@ -72,7 +81,8 @@ def test_an_experiments_threshold_and_other_metrics_are_used(shelf, capsys):
         (found,) = as_json(capsys, "compare", "study", "--metric", metric)["comparisons"]
         assert (found["metric"], found["verdict"]) == (metric, verdict)
     printed = call(capsys, "compare", "study", "--metric=cpu_ms", "--better=more").out
-    assert ("1 faster" in printed, "More cpu_ms counts as faster" in printed) == (True, True)
+    assert "1 faster" in printed
+    assert "More cpu_ms counts as faster" in printed
     assert as_json(capsys, "compare", "study", "--metric=step_ms.variation")["comparisons"][0]["verdict"] == "same"
     with pytest.raises(UsageError, match="Did you mean 'cpu_ms'"):
         call(capsys, "compare", "study", "--metric=cpu_sm")
@@ -117,7 +127,8 @@ def test_stalls_memory_retries_and_loss_fail_the_gate_behind_an_equal_mean(shelf
         ("worse", "loss.final", "worse"),
         ("diverged", "loss.final", "worse"),
     ]:
-        assert (checks(found[name])[metric], found[name]["regressed"]) == (verdict, True)
+        assert checks(found[name])[metric] == verdict
+        assert found[name]["regressed"]
     assert checks(found["rare"])["step_ms.p99"] != "slower"
     assert checks(found["big"])["loss.final"] == checks(found["big"])["malloc_retries.mean"] == "same"
 
@@ -147,6 +158,45 @@ def test_differences_are_listed_and_incomparable_runs_are_warned_of(shelf, capsy
     assert "not repeats of one thing: " in call(capsys, "compare", "study/old", "study/new").err
 
 
+def test_a_class_of_recbenchs_that_has_moved_is_no_difference(shelf, capsys):
+    def params(data, model, fault):
+        callbacks = [{"class_path": f"recbench.{fault}", "init_args": {"every": 1}}]
+        return {"data.class_path": data, "model.class_path": model, "trainer.callbacks": str(callbacks)}
+
+    old = params("recbench.micro.ranks.Steps", "recbench.training.DLRM", "training.faults.CollectByHand")
+    new = params("recbench.micro.base.Steps", "recbench.training.dlrm.DLRM", "faults.CollectByHand")
+    others = params("mine.recbench.micro.Steps", "recbench.training.HSTURanking", "training.faults.KeptOutputs")
+    for name, own in [("old", old), ("new", new), ("mixed", old), ("mixed", new), ("other", others)]:
+        workload = {"benchmark.json": {"workload": {"data": (new if own is others else own)["data.class_path"]}}}
+        shelf.add(name, rows(), params=own, files=workload)
+    found = by_candidate(as_json(capsys, "compare", "study"))
+    for name in ("new", "mixed"):
+        assert found[name]["differences"] == []
+        assert found[name]["warnings"] == []
+    assert {each["key"]: each["candidate"] for each in found["other"]["differences"]} == others
+
+
+def test_a_variant_with_another_workload_than_the_one_it_extends_says_so(shelf, capsys):
+    wider = taking(10, {"samples": 16.0}, tags={"recbench.extends": "base"})
+    shelf.study({"base": taking(10, {"samples": 8.0}), "wider": wider}, repeats=1)
+    variants = select_study(Catalog(tracking_uri()), "study")
+    assert variants[1].warnings == []
+    remark = "wider is not set against base: their workload differs (8 and 16 samples a step)."
+    for _ in range(2):
+        assert compare_study("study", variants).warnings == [remark]
+    assert as_json(capsys, "compare", "study")["variants"][1]["warnings"] == [remark]
+
+
+def test_explaining_keeps_no_run_alive(shelf):
+    shelf.study({"base": taking(10, {"gc_ms": 5.0})}, repeats=1)
+    (variant,) = select_study(Catalog(tracking_uri()), "study")
+    assert [cost.cause for cost in explain(variant).findings] == ["gc"]
+    run = weakref.ref(variant.runs[0])
+    del variant
+    gc.collect()
+    assert run() is None
+
+
 def test_failed_and_unfinished_runs_are_shown_and_never_ranked(shelf, capsys):
     for seed in range(3):
         shelf.add("base", rows(seed=seed))
@@ -155,7 +205,8 @@ def test_failed_and_unfinished_runs_are_shown_and_never_ranked(shelf, capsys):
         shelf.add("flaky", rows(1), status)
     shelf.add("broken", rows(1), "FAILED")
     found = by_candidate(as_json(capsys, "compare", "study"))
-    assert (found["flaky"]["verdict"], len(found["flaky"]["warnings"])) == ("same", 3)
+    assert found["flaky"]["verdict"] == "same"
+    assert len(found["flaky"]["warnings"]) == 3
     assert (found["broken"]["verdict"], found["broken"]["ratio"]) == ("inconclusive", None)
     assert "3 (and 1 failed, 1 killed, 1 unfinished)" in call(capsys, "compare", "study", "--html=report.html").out
     call(capsys, "compare", "study/base", "study/broken", "--fail-on-regression", status=1)
@@ -209,19 +260,22 @@ def test_runs_that_lack_something_get_a_plain_statement(shelf, capsys):
     }.items():
         assert words in " ".join(found[name]["warnings"])
         explained = as_json(capsys, "explain", f"study/{name}", "--against=study/base")
-        assert (explained["findings"], words in " ".join(explained["warnings"])) == ([], True)
+        assert explained["findings"] == []
+        assert words in " ".join(explained["warnings"])
         assert "Not checked: data_wait, gc, recompile" in call(capsys, "explain", f"study/{name}").out
-    assert (found["bare"]["ratio"], found["bare"]["checks"]) == (pytest.approx(2, rel=0.02), [])
+    assert found["bare"]["ratio"] == pytest.approx(2, rel=0.02)
+    assert found["bare"]["checks"] == []
     call(capsys, "compare", "study", "--html=report.html")
     call(capsys, "compare", "study/bare", "study/damaged", "--html=report.html")
 
 
-def test_a_name_selects_the_latest_invocation_unless_an_earlier_one_is_asked_for(shelf, capsys):
+def test_a_name_selects_the_latest_study_unless_an_earlier_one_is_asked_for(shelf, capsys):
     shelf.study({"base": taking(10), "gone": taking(10)}, invocation="first")
     shelf.study({"base": taking(15)}, invocation="second")
     shelf.add("base", rows(100))
     (found,) = as_json(capsys, "compare", "study/base~1", "study/base")["comparisons"]
-    assert (found["ratio"], found["paired"]) == (pytest.approx(1.5, rel=0.02), False)
+    assert found["ratio"] == pytest.approx(1.5, rel=0.02)
+    assert not found["paired"]
     assert "Left out, as that `recbench run` did not make them: gone" in call(capsys, "compare", "study").err
     assert list(by_candidate(as_json(capsys, "compare", "study~1"))) == ["gone"]
 
@@ -284,7 +338,8 @@ def test_logging_keeps_the_users_description_and_replaces_its_own(shelf, capsys)
         call(capsys, "compare", "study", "--log", f"--threshold={threshold}")
     described = client.get_experiment(experiment).tags["mlflow.note.content"]
     assert described.startswith("My *own* words.")
-    assert (described.count("| slow | base |"), described.count("**slower**")) == (1, 1)
+    assert described.count("| slow | base |") == 1
+    assert described.count("**slower**") == 1
     for run in client.search_runs([experiment]):
         assert "report.html" in {each.path for each in client.list_artifacts(run.info.run_id)}
 
@@ -302,8 +357,12 @@ def test_reading_imports_no_torch_and_makes_no_store(shelf, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "recbench", "compare", "study", "--html=report.html"]
     done = subprocess.run([*command, "--fail-on-regression"], env=child_environment(), capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, "matplotlib" in imported, imported & {"torch", "lightning"}) == (1, True, set())
+    assert done.returncode == 1
+    assert "matplotlib" in imported
+    assert not imported & {"torch", "lightning"}
 
     (elsewhere := tmp_path / "elsewhere").mkdir()
     done = subprocess.run(command, env=child_environment(), cwd=elsewhere, capture_output=True, text=True)
-    assert (done.returncode, "There is no MLflow store" in done.stderr, list(elsewhere.iterdir())) == (2, True, [])
+    assert done.returncode == 2
+    assert "There is no MLflow store" in done.stderr
+    assert list(elsewhere.iterdir()) == []

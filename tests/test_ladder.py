@@ -12,6 +12,7 @@ from lightning.pytorch import Callback
 from made_up import HOSTILE, Shelf, as_json, call, taking
 from torch.nn.utils import parameters_to_vector
 
+from recbench.columns import known_column, split_statistic
 from recbench.errors import UsageError
 from recbench.runner import experiment, worker
 from recbench.runner.config import merge
@@ -150,8 +151,9 @@ def test_a_study_goes_on_past_a_variant_that_runs_out_of_memory():
     Path("mine.yaml").write_text(yaml.safe_dump({"base": base, "variants": variants}, sort_keys=False))
     printed, progress = recbench("run", "mine.yaml", status=1)
     assert "pair: skipped. It needs at least 2 ranks, and would have 1." in progress
-    assert re.search(r"greedy +1 of 1 out of memory", printed)
-    assert re.search(r"last +second +1 ", printed)
+    assert re.search(r"^greedy .* out of memory", printed, re.MULTILINE)
+    assert "greedy: 1 of 1 out of memory." in printed
+    assert re.search(r"^last .* second +[+-][\d.]+%", printed, re.MULTILINE)
     page = artifact(stored_runs("mine")[0], "report.html").read_text()
     assert page.index("skipped: needs at least 2 ranks") < page.index('bad">out of memory')
     assert "Skipped: pair needs at least 2 ranks" in recbench("run", "mine.yaml", "--dry-run")[0]
@@ -208,6 +210,9 @@ def test_every_rung_trains_to_the_same_loss_on_two_ranks():
     kernels = json.loads(artifact(runs["tensor-parallel"], "kernels.json").read_text())
     assert {"ops": "PlainOps", "recompute": "selective", "pipeline": "prefetch"}.items() <= kernels.items()
     assert stored_rows(runs["baseline"])["table/item/capacity"].tolist() == [50_000] * 2 * 8
+    logged = {key.removeprefix("step/") for run in runs.values() for key in run.data.metrics}
+    assert {"imbalance_after", "comm_wait_ms", "plan/ms"} <= logged
+    assert [key for key in logged if not known_column(split_statistic(key)[0])] == []
     losses = {name: stored_rows(run).groupby("step")["loss"].mean().tolist() for name, run in runs.items()}
     assert losses["baseline"][-1] < 0.999 * losses["baseline"][0]
     for rung, own in losses.items():

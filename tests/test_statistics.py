@@ -1,4 +1,4 @@
-"""Intervals and verdicts, against scipy's tests and in simulation."""
+"""Intervals and verdicts, against scipy's tests and in simulation, and the files that statistics are drawn from."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from recbench.analysis.runsets import unsettled_steps
+from recbench.analysis.splits import read_profile
 from recbench.analysis.statistics import estimate
+from recbench.errors import UsageError
 from recbench.micro.selfcheck import calibration
 from recbench.tracking import intervals
 
@@ -44,7 +46,8 @@ def test_swapping_the_sides_inverts_the_interval(before, after, paired):
 def test_pairing_sees_through_a_drift():
     before = np.array([10, 14, 20, 27, 35])
     after = before * [1.2, 1.21, 1.19, 1.2, 1.2]
-    assert (estimate(before, after, True).side(0.05), estimate(before, after, False).side(0.05)) == ("above", None)
+    assert estimate(before, after, paired=True).side(0.05) == "above"
+    assert estimate(before, after, paired=False).side(0.05) is None
 
 
 @either
@@ -119,3 +122,33 @@ def test_intervals_behave_like_sets(first, second):
     assert intervals.length(intervals.intersection(arrays[0], intervals.gaps(arrays[1]))) == len(sets[0] - sets[1])
     expected = [len(set(range(at, at + size)) & sets[1]) for at, size in first]
     assert intervals.covered(*arrays).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"a,b,fwd_kv_comm_ms\n1,4,10\n",
+        b'\xef\xbb\xbfA, B ,fwd_kv_comm_ms,note\r\n\r\n1,4, 1e1,"one, two"\r\n,,,\r\n',
+        b"b,a,fwd_kv_comm_ms,fwd_q_comm_ms\n4,1,10",
+    ],
+)
+def test_a_ring_profile_is_read_as_programs_and_spreadsheets_write_it(content):
+    Path("hops.csv").write_bytes(content)
+    assert read_profile(Path("hops.csv")) == {(1, 4): {"fwd_kv_comm_ms": 10}}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "No columns"),
+        ("a,b\n1,4".encode("utf-16"), "as UTF-8 text with commas"),
+        (b"a;b;fwd_kv_comm_ms\n1;4;10", r"with commas between them.*It has \['a;b;fwd_kv_comm_ms'\]"),
+        (b"a,b,fwd_kv_comm_ms,fwd_kv_comm_ms\n1,4,10,20", "each once"),
+        (b"a,b,fwd_kv_comm_ms\n1,4,10,5", "Expected 3 fields in line 2, saw 4"),
+        (b'a,b,fwd_kv_comm_ms\n\n1,4,"10,5"', "line 3: .*'10,5'"),
+    ],
+)
+def test_a_ring_profile_in_another_form_is_refused_with_the_cause(content, message):
+    Path("hops.csv").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        read_profile(Path("hops.csv"))

@@ -1,1 +1,1 @@
-"""Statistics over finished runs. It does not import torch."""
+"""Verdicts, causes and reports, from stored runs. It does not import torch."""

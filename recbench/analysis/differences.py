@@ -1,10 +1,12 @@
-"""What differs between two groups of runs, and whether that makes them incomparable."""
+"""What differs between two sets of runs, and whether that makes them incomparable."""
 
+import json
 import math
+import re
 from typing import Any, NamedTuple
 
 from recbench.analysis.runsets import RunSet
-from recbench.records import StudyTag
+from recbench.records import StudyTag, dotted_items
 from recbench.tracking.runs import Run
 
 ABSENT = "(none)"
@@ -12,6 +14,7 @@ ABSENT = "(none)"
 _NAMING = ("perf.run_name", "perf.experiment", "TORCHELASTIC_")
 _KIND_OF_TAG = {"versions": "versions", "git": "versions", "hardware": "environment", "env": "environment"}
 _HARDWARE = tuple(f"hardware.{part}" for part in ("device", "gpu", "gpu_memory_gib", "cpu", "cpu_cores"))
+_OWN_CLASS_PATH = re.compile(r"(?<![\w.])recbench(?:\.[a-z_][a-z0-9_]*)+(?=\.[A-Z])")
 _WORK_TOLERANCE = 0.02
 _SHAPE_TOLERANCE = 0.05
 
@@ -25,11 +28,12 @@ class Difference(NamedTuple):
 
 def differences(baseline: RunSet, candidate: RunSet) -> list[Difference]:
     before, after = _settings(baseline), _settings(candidate)
-    return [
-        Difference(*key, " or ".join(before.get(key, [ABSENT])), " or ".join(after.get(key, [ABSENT])))
-        for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key)
-    ]
+    found = []
+    for key in sorted(before.keys() | after.keys()):
+        old, new = before.get(key, [ABSENT]), after.get(key, [ABSENT])
+        if set(map(_without_modules, old)) != set(map(_without_modules, new)):
+            found.append(Difference(*key, " or ".join(old), " or ".join(new)))
+    return found
 
 
 def incomparable(baseline: RunSet, candidate: RunSet, found: list[Difference]) -> list[str]:
@@ -40,7 +44,7 @@ def incomparable(baseline: RunSet, candidate: RunSet, found: list[Difference]) -
     sizes = baseline.tag(StudyTag.SIZE), candidate.tag(StudyTag.SIZE)
     if all(sizes) and sizes[0] != sizes[1]:
         reasons.append(f"their size differs ({sizes[0]} and {sizes[1]})")
-    ranks = [len(group.ranked[0].ranks) if group.ranked else 0 for group in (baseline, candidate)]
+    ranks = [len(run_set.usable[0].ranks) if run_set.usable else 0 for run_set in (baseline, candidate)]
     if all(ranks) and ranks[0] != ranks[1]:
         reasons.append(f"they ran on different hardware ({ranks[0]} and {ranks[1]} ranks)")
     if workload := workload_difference(baseline, candidate):
@@ -48,22 +52,23 @@ def incomparable(baseline: RunSet, candidate: RunSet, found: list[Difference]) -
     return [f"{baseline.name} and {candidate.name} may not be comparable: {reason}." for reason in reasons]
 
 
-def mixed_repeats(group: RunSet) -> list[str]:
+def mixed_repeats(run_set: RunSet) -> list[str]:
     """A name that was reused after a change pools runs of different things."""
     mixed = [
         key
-        for (kind, key), values in _settings(group).items()
-        if len(values) > 1 and kind != "tags" and "seed" not in key
+        for (kind, key), values in _settings(run_set).items()
+        if len(set(map(_without_modules, values))) > 1 and kind != "tags" and "seed" not in key
     ]
-    return [f"The runs of {group.name} are not repeats of one thing: {', '.join(mixed[:5])} differ."] if mixed else []
+    return [f"The runs of {run_set.name} are not repeats of one thing: {', '.join(mixed[:5])} differ."] if mixed else []
 
 
 def workload_difference(baseline: RunSet, candidate: RunSet) -> str | None:
     """By the batches that were trained on, whatever made them."""
-    if not baseline.ranked or not candidate.ranked:
+    if not baseline.usable or not candidate.usable:
         return None
-    runs = baseline.ranked[0], candidate.ranked[0]
-    if runs[0].json("benchmark").get("workload") != runs[1].json("benchmark").get("workload"):
+    runs = baseline.usable[0], candidate.usable[0]
+    benchmarked = (json.dumps(run.json("benchmark").get("workload"), sort_keys=True) for run in runs)
+    if len(set(map(_without_modules, benchmarked))) > 1:
         return "their workload differs (in what is benchmarked)"
     lost = [{name for name in run.steps if name.endswith("/out_of_memory")} for run in runs]
     if unshared := sorted(name.partition("/")[0] for name in lost[0] ^ lost[1]):
@@ -85,9 +90,14 @@ def workload_difference(baseline: RunSet, candidate: RunSet) -> str | None:
     return None
 
 
-def _settings(group: RunSet) -> dict[tuple[str, str], list[str]]:
+def _without_modules(value: str) -> str:
+    """Configs give a class by the module that holds it, and recbench's own classes move between versions."""
+    return _OWN_CLASS_PATH.sub("recbench", value)
+
+
+def _settings(run_set: RunSet) -> dict[tuple[str, str], list[str]]:
     """Each setting's distinct values among the runs."""
-    runs = [_settings_of(run) for run in group.examined]
+    runs = [_settings_of(run) for run in run_set.usable_or_all]
     return {key: sorted({run.get(key, ABSENT) for run in runs}) for key in set().union(*runs)}
 
 
@@ -103,7 +113,7 @@ def _settings_of(run: Run) -> dict[tuple[str, str], str]:
     return {key: value for key, value in settings.items() if not key[1].removeprefix("env.").startswith(_NAMING)}
 
 
-def _flatten(nested: Any, prefix: str = "") -> dict[str, str]:
-    if not isinstance(nested, dict):
-        return {} if nested is None else {prefix.removesuffix("."): str(nested)}
-    return {path: leaf for key, value in nested.items() for path, leaf in _flatten(value, f"{prefix}{key}.").items()}
+def _flatten(nested: Any) -> dict[str, str]:
+    """An artifact of the name may be a user's own, with any content."""
+    items = dotted_items(nested) if isinstance(nested, dict) else ()
+    return {key: str(value) for key, value in items if value not in (None, {})}

@@ -1,13 +1,12 @@
-"""Ranks the causes of a group's step time, or of its difference from a baseline's."""
+"""Ranks the causes of some runs' step time, or of its difference from a baseline's."""
 
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from recbench.analysis.causes.changes import changes
 from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost, StepMatrix
-from recbench.analysis.causes.run_costs import costs_of, untraced_ms
-from recbench.analysis.comparison import Comparison, compare, warnings_of
-from recbench.analysis.metrics import main_metric, mean_of
+from recbench.analysis.causes.run_costs import changes, costs_of, untraced_ms
+from recbench.analysis.comparison import Comparison, Verdicts, compare, warnings_of
+from recbench.analysis.metrics import main_metric, over_repeats
 from recbench.analysis.runsets import RunSet
 from recbench.tracking.runs import Run
 
@@ -17,7 +16,7 @@ _LEAST_SHARE_MENTIONED = 0.005
 
 @dataclass
 class Explanation:
-    group: RunSet
+    run_set: RunSet
     threshold: float
     step_ms: float | None
     gpu_busy_ms: float | None
@@ -43,43 +42,51 @@ class Explanation:
         return None if self.difference_ms is None else self.difference_ms - explained
 
 
-def explain(group: RunSet, baseline: RunSet | None = None, threshold: float | None = None) -> Explanation:
-    runs = group.examined
-    threshold = group.threshold if threshold is None else threshold
-    result = Explanation(group, threshold, mean_of("step_ms", runs), mean_of("gpu_busy_ms", runs))
+def explain(run_set: RunSet, baseline: RunSet | None = None, threshold: float | None = None) -> Explanation:
+    runs = run_set.usable_or_all
+    threshold = run_set.threshold if threshold is None else threshold
+    result = Explanation(run_set, threshold, over_repeats("step_ms", runs), over_repeats("gpu_busy_ms", runs))
     result.like_traced_ms = _like_traced_ms(runs)
-    costs = costs_of(group)
-    result.warnings = _warnings(group)
-    yardstick = result.step_ms
+    costs = costs_of(run_set)
+    result.warnings = _warnings(run_set)
+    reference_ms = result.step_ms
     if baseline:
-        result.comparison = compare(baseline, group, main_metric("step_ms", runs), result.threshold, 1)
+        result.comparison = compare(baseline, run_set, main_metric("step_ms", runs), result.threshold, 1)
         result.warnings = [*result.comparison.warnings, *result.warnings, *_warnings(baseline)]
-        if (before := mean_of("step_ms", baseline.examined)) and result.step_ms:
-            yardstick, result.difference_ms = before, result.step_ms - before
-            result.phases = _phase_differences(baseline, group)
-            costs = changes(baseline, group, result.difference_ms)
+        if (before := over_repeats("step_ms", baseline.usable_or_all)) and result.step_ms:
+            reference_ms, result.difference_ms = before, result.step_ms - before
+            result.phases = _phase_differences(baseline, run_set)
+            costs = changes(baseline, run_set, result.difference_ms)
     result.unchecked = _unchecked(runs, costs, result.difference_ms is not None)
 
-    yardstick = yardstick or fmean([trace.steps["ms"].mean() for trace in group.traces] or [0])
+    reference_ms = reference_ms or fmean([trace.steps["ms"].mean() for trace in run_set.traces] or [0])
     for cost in sorted(costs.values(), key=lambda cost: -abs(cost.ms_per_step)):
-        if cost.evidence and abs(cost.ms_per_step) >= cost.tolerance * result.threshold * yardstick:
+        if cost.evidence and abs(cost.ms_per_step) >= cost.tolerance * result.threshold * reference_ms:
             (result.savings if cost.ms_per_step < 0 else result.findings).append(cost)
-        elif cost.evidence and _worth_a_mention(cost, yardstick):
+        elif cost.evidence and _worth_a_mention(cost, reference_ms):
             result.minor.append(cost)
     return result
 
 
-def breakdown(group: RunSet) -> dict[str, float]:
+def explain_all(verdicts: Verdicts) -> dict[RunSet, Explanation]:
+    """Each candidate against its baseline, and the others alone."""
+    alone = {run_set: explain(run_set) for run_set in verdicts.run_sets if not verdicts.comparison_of(run_set)}
+    against = {each.candidate: explain(each.candidate, each.baseline, each.threshold) for each in verdicts.comparisons}
+    return {run_set: (alone | against)[run_set] for run_set in verdicts.run_sets}
+
+
+def breakdown(run_set: RunSet) -> dict[str, float]:
     """The mean step by phase, over all ranks. `data` is only the wait that held the step up."""
-    runs = [run for run in group.examined if len(run.timed_steps)]
+    runs = [run for run in run_set.usable_or_all if len(run.timed_steps)]
     if not runs:
         return {}
-    grids = list(map(StepMatrix, runs))
-    parts = {"data": costs_of(group)["data_wait"].ms_per_step} if "data_wait" in costs_of(group) else {}
+    matrices = list(map(StepMatrix, runs))
+    data_wait = costs_of(run_set).get("data_wait")
+    parts = {"data": data_wait.ms_per_step} if data_wait else {}
     for phase in ("forward", "backward", "optimizer"):
-        if all(f"{phase}_ms" in grid for grid in grids):
-            parts[phase] = fmean(grid[f"{phase}_ms"].mean() for grid in grids)
-    outside = fmean(grid.step_ms.mean() for grid in grids) - sum(parts.values())
+        if all(f"{phase}_ms" in matrix for matrix in matrices):
+            parts[phase] = fmean(matrix[f"{phase}_ms"].mean() for matrix in matrices)
+    outside = fmean(matrix.step_ms.mean() for matrix in matrices) - sum(parts.values())
     if "data" in parts and outside < 0:  # The other ranks wait for one rank's data within their phases.
         parts["data"], outside = max(parts["data"] + outside, 0), 0
     return parts | {"other": max(outside, 0)}
@@ -96,15 +103,15 @@ def _like_traced_ms(runs: list[Run]) -> float | None:
     return fmean(values) if values else None
 
 
-def _phase_differences(baseline: RunSet, group: RunSet) -> dict[str, float]:
-    before, after = breakdown(baseline), breakdown(group)
+def _phase_differences(baseline: RunSet, run_set: RunSet) -> dict[str, float]:
+    before, after = breakdown(baseline), breakdown(run_set)
     return {phase: after[phase] - before[phase] for phase in after} if before.keys() == after.keys() else {}
 
 
-def _warnings(group: RunSet) -> list[str]:
-    warnings = warnings_of(group) + [problem for run in group.examined for problem in run.traces[1]]
-    if not group.ranked and any(len(run.timed_steps) for run in group.runs):
-        warnings.append(f"No run of {group.name} finished. The findings are from the steps that were recorded.")
+def _warnings(run_set: RunSet) -> list[str]:
+    warnings = warnings_of(run_set) + [problem for run in run_set.usable_or_all for problem in run.traces[1]]
+    if not run_set.usable and any(len(run.timed_steps) for run in run_set.runs):
+        warnings.append(f"No run of {run_set.name} finished. The findings are from the steps that were recorded.")
     return warnings
 
 
@@ -115,7 +122,7 @@ def _unchecked(runs: list[Run], costs: dict[Cause, Cost], against: bool) -> dict
     on_gpu = any("gpu_ms" in run.steps or run.tags.get("hardware.device") == "cuda" for run in runs)
     several = any(len(run.ranks) > 1 for run in runs)
     traced = any(run.traces[0] for run in runs)
-    no_rows = "is not in the step rows" if timed else f"needs {'timed steps' if with_rows else 'the step rows'}"
+    no_rows = "is not in the step records" if timed else f"needs {'timed steps' if with_rows else 'the step records'}"
 
     reasons: dict[Cause, str] = {"data_wait": no_rows, "gc": no_rows, "recompile": no_rows}
     reasons["memory_growth"] = "needs more steps" if timed else no_rows

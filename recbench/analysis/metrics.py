@@ -1,22 +1,20 @@
 """What is judged, and each run's one value of it."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
+from recbench import columns
+from recbench.columns import INDEX_COLUMNS, split_statistic
 from recbench.errors import UsageError, suggest
-from recbench.records import INDEX_COLUMNS
 from recbench.tracking.runs import Run
+from recbench.tracking.summary import statistic_of
 
 STEPS_FOR_A_TAIL = 20
 
 _STEPS_TO_DIVERGE = 3
-_QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
-_MORE_IS_BETTER = re.compile(
-    r"_per_s$|^tflops$|^mfu$|hidden_share|hit_rate|cache_hits|auc|hr_at|ndcg|^val.*acc|accuracy|recall"
-)
 
 
 @dataclass(frozen=True)
@@ -35,35 +33,28 @@ class Metric:
 def main_metric(name: str, runs: list[Run]) -> Metric:
     if check := next((each for each in (_STEADINESS, LOSS) if each.name == name), None):
         return replace(check, words=("slower", "faster"))
-    column = _split(name)[0]
+    column = split_statistic(name)[0]
     known = {key for run in runs for key in (*run.steps.columns, *run.metrics) if key not in INDEX_COLUMNS}
     if column not in known and name not in known and name != "step_ms":
-        choices = [key for key in known if not key.startswith("step/") and _split(key)[0] == key]
+        choices = [key for key in known if not key.startswith("step/") and split_statistic(key)[0] == key]
         raise UsageError(f"These runs have no metric {name!r}. {suggest(name, choices)}")
-    more_is_better = bool(_MORE_IS_BETTER.search(column))
+    more_is_better = columns.column(column).more_is_better
     return Metric(name, name, partial(value_of, name), ("slower", "faster"), more_is_better=more_is_better)
 
 
 def value_of(name: str, run: Run) -> float | None:
-    """From the raw rows if it is a column's statistic. Otherwise, and for a run without them, as it was logged."""
-    column, statistic = _split(name)
+    """From the step records if it is a column's statistic. Otherwise, and for a run without them, as it was logged."""
+    column, statistic = split_statistic(name)
     if run.rows is None or column not in run.steps:
         return run.metrics.get(f"{column}.{statistic}", run.metrics.get(name))
-    values = (run.steps if column == "gpu_busy_ms" else run.timed_steps)[column].dropna().astype(float)
-    if values.empty:
+    return statistic_of(run.steps, column, statistic)
+
+
+def over_repeats(name: str, runs: list[Run]) -> float | None:
+    """The largest of the runs' maxima, and the mean of anything else. Runs that have no value are left out."""
+    if not (values := [value for run in runs if (value := value_of(name, run)) is not None]):
         return None
-    return float(values.mean() if statistic == "mean" else values.quantile(_QUANTILES[statistic]))
-
-
-def mean_of(name: str, runs: list[Run]) -> float | None:
-    """Over the runs that have a value."""
-    values = [value for run in runs if (value := value_of(name, run)) is not None]
-    return sum(values) / len(values) if values else None
-
-
-def _split(name: str) -> tuple[str, str]:
-    column, _, statistic = name.rpartition(".")
-    return (column, statistic) if statistic in ("mean", *_QUANTILES) else (name, "mean")
+    return max(values) if split_statistic(name)[1] == "max" else sum(values) / len(values)
 
 
 def _tail(run: Run) -> float | None:
@@ -85,8 +76,8 @@ def _final_loss(run: Run) -> float | None:
     return math.nan if diverged else float(losses.dropna().tail(math.ceil(len(losses) / 10)).mean())
 
 
-def _peak(column: str, label: str) -> Metric:
-    return Metric(f"{column}.max", label, partial(value_of, f"{column}.max"))
+def _check(name: str, **settings: Any) -> Metric:
+    return Metric(name, columns.column(split_statistic(name)[0]).label, partial(value_of, name), **settings)
 
 
 LOSS = Metric("loss.final", "Loss", _final_loss)
@@ -94,9 +85,9 @@ _STEADINESS = Metric("step_ms.variation", "Steadiness", _variation, as_differenc
 CHECKS = (
     Metric("step_ms.p99", "Tail", _tail, ("slower", "faster")),
     _STEADINESS,
-    _peak("gpu_alloc_gib", "GPU allocated"),
-    _peak("gpu_reserved_gib", "GPU reserved"),
-    _peak("rss_gib", "Host memory"),
-    Metric("malloc_retries.mean", "Retries", partial(value_of, "malloc_retries"), as_difference=True, threshold=0),
+    _check("gpu_alloc_gib.max"),
+    _check("gpu_reserved_gib.max"),
+    _check("rss_gib.max"),
+    _check("malloc_retries.mean", as_difference=True, threshold=0),
     LOSS,
 )

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from recbench.analysis.metrics import STEPS_FOR_A_TAIL, Metric, mean_of, value_of
+from recbench.analysis.metrics import STEPS_FOR_A_TAIL, Metric, over_repeats, value_of
 from recbench.records import DEFAULT_THRESHOLD, StudyTag
 from recbench.tracking.runs import Run
 from recbench.tracking.traces import Trace
@@ -13,6 +13,80 @@ from recbench.tracking.traces import Trace
 _LEAST_STEPS = 10
 _LEAST_BIAS = 0.025
 _MARGIN = 1.1
+
+
+@dataclass(frozen=True, eq=False)
+class RunSet:
+    name: str
+    runs: list[Run]
+    """Finished or not."""
+    remarks: list[str] = field(default_factory=list)
+    """On how they were selected."""
+    _values: dict[Metric, dict[Run, float]] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def usable(self) -> list[Run]:
+        """Those that finished and have a step time."""
+        return [run for run in self.runs if not _flaw(run)]
+
+    @cached_property
+    def unusable(self) -> list[tuple[Run, str]]:
+        """The others, each with the reason."""
+        return [(run, flaw) for run in self.runs if (flaw := _flaw(run))]
+
+    @property
+    def out_of_memory(self) -> bool:
+        """Whether that is why it has no figures."""
+        return not self.usable and any(run.out_of_memory for run in self.runs)
+
+    @property
+    def usable_or_all(self) -> list[Run]:
+        """A run that ran out of memory is never judged, but is worth explaining if there is no other."""
+        return self.usable or self.runs
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [trace for run in self.usable_or_all for trace in run.traces[0].values()]
+
+    def values(self, metric: Metric) -> dict[Run, float]:
+        """Of the usable runs that have one."""
+        if metric not in self._values:
+            self._values[metric] = {run: value for run in self.usable if (value := metric.value(run)) is not None}
+        return self._values[metric]
+
+    def mean(self, metric: Metric) -> float | None:
+        values = self.values(metric).values()
+        return sum(values) / len(values) if values else None
+
+    def figure(self, name: str) -> float | None:
+        """A column's statistic or a logged metric. A run too short to be timed may still have its quality."""
+        return over_repeats(name, [run for run in self.runs if run.status == "FINISHED"])
+
+    def tag(self, key: str) -> str | None:
+        return self.runs[-1].tags.get(key)
+
+    @property
+    def threshold(self) -> float:
+        return float(self.tag(StudyTag.THRESHOLD) or DEFAULT_THRESHOLD)
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        warnings = [*self.remarks, *(f"{run} is not ranked: it {flaw}." for run, flaw in self.unusable)]
+        for run in self.usable:
+            if run.rows is None:
+                warnings.append(f"{run} {run.rows_problem}. Only its logged summaries are used: no tail and no causes.")
+            if steps := unsettled_steps(run):
+                first_settled = run.timed_steps.index[steps]
+                warnings.append(f"{run} had not settled when warm-up ended. Try warmup_steps={first_settled}.")
+            if warning := run.tags.get("recbench.warning"):
+                warnings.append(f"{run}: {warning}")
+        training = (run for run in self.usable if "sweep" not in run.json("benchmark"))
+        if short := [len(run.timed_steps) for run in training if 0 < len(run.timed_steps) < STEPS_FOR_A_TAIL]:
+            warnings.append(
+                f"{self.name} has only {min(short)} timed step(s) in a run. That gives a mean, but it takes "
+                f"{STEPS_FOR_A_TAIL} to judge the tail, steadiness or memory growth."
+            )
+        return warnings
 
 
 def unsettled_steps(run: Run) -> int:
@@ -31,78 +105,6 @@ def unsettled_steps(run: Run) -> int:
     stays_slow = min(start[0], np.median(start)) > _MARGIN * level
     biased = (start.mean() - level) * count > _LEAST_BIAS * times.sum()
     return count if stays_slow and biased and start.mean() > _MARGIN * slowest_late else 0
-
-
-@dataclass(eq=False)
-class RunSet:
-    name: str
-    runs: list[Run]
-    """Finished or not."""
-    remarks: list[str] = field(default_factory=list)
-    """On how they were selected."""
-    _values: dict[Metric, dict[Run, float]] = field(default_factory=dict, repr=False)
-
-    @cached_property
-    def ranked(self) -> list[Run]:
-        return [run for run in self.runs if not _flaw(run)]
-
-    @cached_property
-    def unranked(self) -> list[tuple[Run, str]]:
-        return [(run, flaw) for run in self.runs if (flaw := _flaw(run))]
-
-    @property
-    def out_of_memory(self) -> bool:
-        """Whether that is why it has no figures."""
-        return not self.ranked and any(run.out_of_memory for run in self.runs)
-
-    @property
-    def examined(self) -> list[Run]:
-        """A run that ran out of memory is never ranked, but is worth explaining if there is no other."""
-        return self.ranked or self.runs
-
-    @property
-    def traces(self) -> list[Trace]:
-        return [trace for run in self.examined for trace in run.traces[0].values()]
-
-    def values(self, metric: Metric) -> dict[Run, float]:
-        """Of the ranked runs that have one."""
-        if metric not in self._values:
-            self._values[metric] = {run: value for run in self.ranked if (value := metric.value(run)) is not None}
-        return self._values[metric]
-
-    def mean(self, metric: Metric) -> float | None:
-        values = self.values(metric).values()
-        return sum(values) / len(values) if values else None
-
-    def figure(self, name: str) -> float | None:
-        """The mean over the ranked runs of a column or a logged metric."""
-        return mean_of(name, self.ranked)
-
-    def tag(self, key: str) -> str | None:
-        return self.runs[-1].tags.get(key)
-
-    @property
-    def threshold(self) -> float:
-        return float(self.tag(StudyTag.THRESHOLD) or DEFAULT_THRESHOLD)
-
-    @cached_property
-    def warnings(self) -> list[str]:
-        warnings = [*self.remarks, *(f"{run} is not ranked: it {flaw}." for run, flaw in self.unranked)]
-        for run in self.ranked:
-            if run.rows is None:
-                warnings.append(f"{run} {run.rows_problem}. Only its logged summaries are used: no tail and no causes.")
-            if steps := unsettled_steps(run):
-                first_settled = run.timed_steps.index[steps]
-                warnings.append(f"{run} had not settled when warm-up ended. Try warmup_steps={first_settled}.")
-            if warning := run.tags.get("recbench.warning"):
-                warnings.append(f"{run}: {warning}")
-        training = (run for run in self.ranked if "sweep" not in run.json("benchmark"))
-        if short := [len(run.timed_steps) for run in training if 0 < len(run.timed_steps) < STEPS_FOR_A_TAIL]:
-            warnings.append(
-                f"{self.name} has only {min(short)} timed step(s) in a run. That gives a mean, but it takes "
-                f"{STEPS_FOR_A_TAIL} to judge the tail, steadiness or memory growth."
-            )
-        return warnings
 
 
 def _flaw(run: Run) -> str | None:

@@ -1,22 +1,20 @@
-"""From what a user typed to sets of runs, and which of them is set against which."""
+"""From what a user typed to sets of runs."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
-from recbench.analysis.differences import workload_difference
 from recbench.analysis.runsets import RunSet
 from recbench.errors import UsageError
-from recbench.records import Skip, StudyTag
+from recbench.records import StudyTag
 from recbench.tracking.runs import Run
 
 if TYPE_CHECKING:
     from recbench.tracking.catalog import Catalog
 
 _MATCHES_SHOWN = 8
-Pair = tuple[RunSet, RunSet]
-"""A baseline and its candidate."""
 
 
 def select(catalog: "Catalog", typed: str) -> RunSet:
@@ -33,47 +31,47 @@ def select(catalog: "Catalog", typed: str) -> RunSet:
     raise UsageError(_unknown(catalog, typed))
 
 
-def select_experiment(catalog: "Catalog", typed: str, invocation: str | None = None) -> list[RunSet] | None:
-    """The variants of its latest invocation, in the file's order. None if `typed` names no experiment."""
+def select_each(catalog: "Catalog", typed: list[str]) -> list[RunSet]:
+    """Sets that would have one name are named as they were typed."""
+    run_sets = [select(catalog, each) for each in typed]
+    names = [run_set.name for run_set in run_sets]
+    return [
+        replace(run_set, name=_with_short_ids(spelling)) if names.count(run_set.name) > 1 else run_set
+        for run_set, spelling in zip(run_sets, typed, strict=True)
+    ]
+
+
+def select_study(catalog: "Catalog", typed: str) -> list[RunSet] | None:
+    """The variants of `EXPERIMENT[~N]`. None if `typed` names no experiment."""
     name, back = (typed, 0) if typed in catalog.experiments else _split_back(typed)
     if name not in catalog.experiments:
         return None
-    every = catalog.runs(name)
-    if not every:
+    if not (every := catalog.runs(name)):
         raise UsageError(f"The experiment {name!r} has no runs.")
-    runs = [run for run in every if run.invocation == invocation] if invocation else _of_invocation(every, back, name)
+    first, *rest = variants = by_variant(_of_study(every, back, name))
+    if others := sorted({run.name for run in every} - {variant.name for variant in variants}):
+        first = replace(first, remarks=[f"Left out, as that `recbench run` did not make them: {', '.join(others)}."])
+    return [first, *rest]
+
+
+def by_variant(runs: list[Run]) -> list[RunSet]:
+    """A study's runs, in the order of the experiment file."""
     runs = sorted(runs, key=lambda run: int(run.tags.get(StudyTag.POSITION, 0)))
-    names = list(dict.fromkeys(run.name for run in runs))
-    groups = [RunSet(name, [run for run in runs if run.name == name]) for name in names]
-    if not invocation and (others := sorted({run.name for run in every} - set(names))):
-        groups[0].remarks.append(f"Left out, as that `recbench run` did not make them: {', '.join(others)}.")
-    return groups
-
-
-def skipped_beside(groups: list[RunSet]) -> list[Skip]:
-    """The variants that the invocation of `groups` left out."""
-    listed = groups[0].runs[0].json("skipped").get("variants", []) if groups and groups[0].runs[0].invocation else []
-    return [Skip(**fields) for fields in listed]
-
-
-def tell_apart(groups: list[RunSet], typed: list[str]) -> None:
-    """Groups with one name are named as they were typed."""
-    names = [group.name for group in groups]
-    for group, spelling in zip(groups, typed, strict=True):
-        if names.count(group.name) > 1:
-            group.name = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", spelling)
+    return [RunSet(name, [run for run in runs if run.name == name]) for name in dict.fromkeys(run.name for run in runs)]
 
 
 def _by_path(catalog: "Catalog", typed: str) -> Iterator[tuple[str, RunSet]]:
     for experiment in catalog.experiments:  # Both names may hold slashes.
-        if typed.startswith(f"{experiment}/") and (group := _named(catalog, experiment, typed[len(experiment) + 1 :])):
-            yield f"{group.runs[-1].id} (the run {group.name!r} of {experiment!r})", group
+        if typed.startswith(f"{experiment}/") and (
+            run_set := _named(catalog, experiment, typed[len(experiment) + 1 :])
+        ):
+            yield f"{run_set.runs[-1].id} (the run {run_set.name!r} of {experiment!r})", run_set
 
 
 def _by_name(catalog: "Catalog", typed: str) -> Iterator[tuple[str, RunSet]]:
     for experiment in catalog.experiments:
-        if group := _named(catalog, experiment, typed):
-            yield f"{experiment}/{typed}", group
+        if run_set := _named(catalog, experiment, typed):
+            yield f"{experiment}/{typed}", run_set
 
 
 def _by_ids(catalog: "Catalog", typed: str) -> Iterator[tuple[str, RunSet]]:
@@ -96,10 +94,10 @@ def _by_ids(catalog: "Catalog", typed: str) -> Iterator[tuple[str, RunSet]]:
 def _named(catalog: "Catalog", experiment: str, typed: str) -> RunSet | None:
     for name, back in ((typed, 0), _split_back(typed)):
         if named := [run for run in catalog.runs(experiment) if run.name == name]:
-            group = RunSet(typed, _of_invocation(named, back, f"{experiment}/{name}"))
-            if group.runs[0].invocation and (others := sum(not run.invocation for run in named)):
-                group.remarks.append(f"{others} run(s) named {name} are left out, as `recbench run` did not make them.")
-            return group
+            runs = _of_study(named, back, f"{experiment}/{name}")
+            others = sum(not run.invocation for run in named) if runs[0].invocation else 0
+            remark = f"{others} run(s) named {name} are left out, as `recbench run` did not make them."
+            return RunSet(typed, runs, [remark] if others else [])
     return None
 
 
@@ -108,18 +106,20 @@ def _split_back(typed: str) -> tuple[str, int]:
     return (found[1], int(found[2])) if found else (typed, 0)
 
 
-def _of_invocation(runs: list[Run], back: int, name: str) -> list[Run]:
+def _of_study(runs: list[Run], back: int, name: str) -> list[Run]:
     """Counted back from the latest. Runs that no `recbench run` made count only where there are no others."""
-    invocations: list[str | None] = list(dict.fromkeys(run.invocation for run in reversed(runs) if run.invocation))
-    if back and back >= len(invocations):
-        raise UsageError(
-            f"{name!r} comes from {len(invocations)} invocation(s) of `recbench run`, so it has no ~{back}."
-        )
-    return [run for run in runs if run.invocation == invocations[back]] if invocations else runs
+    studies = list(dict.fromkeys(run.invocation for run in reversed(runs) if run.invocation))
+    if back and back >= len(studies):
+        raise UsageError(f"{name!r} was run {len(studies)} time(s) by `recbench run`, so it has no ~{back}.")
+    return [run for run in runs if run.invocation == studies[back]] if studies else runs
 
 
 def _every_run(catalog: "Catalog") -> list[Run]:
     return [run for experiment in catalog.experiments for run in catalog.runs(experiment)]
+
+
+def _with_short_ids(typed: str) -> str:
+    return re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", typed)
 
 
 def _with_id(run: Run) -> str:
@@ -146,30 +146,3 @@ def _listing(sentence: str, choices: list[str]) -> str:
     shown = [choice if choice.isprintable() else repr(choice) for choice in choices[:_MATCHES_SHOWN]]
     more = [f"and {len(choices) - len(shown)} more"] if len(choices) > len(shown) else []
     return "\n  ".join([sentence, *shown, *more])
-
-
-def pair_with_baselines(groups: list[RunSet]) -> list[Pair]:
-    """Each variant with the nearest that it extends, else with the first, among those that have its workload."""
-    pairs = []
-    for position, group in enumerate(groups):
-        extended = _extended(group, groups)
-        # A variant that extends this one cannot also be its baseline.
-        earlier = [other for other in groups[:position] if other.tag(StudyTag.EXTENDS) != group.name]
-        # One that failed would match any workload, and leave this one without a verdict.
-        choices = [other for other in extended + earlier if other.ranked or not group.ranked]
-        if baseline := next((other for other in choices if not workload_difference(other, group)), None):
-            pairs.append((baseline, group))
-        elif extended:
-            difference = workload_difference(extended[0], group) or "that has no ranked run"
-            group.remarks.append(f"{group.name} is not set against {extended[0].name}: {difference}.")
-    return pairs
-
-
-def _extended(group: RunSet, groups: list[RunSet]) -> list[RunSet]:
-    """The nearest with figures among the variants that it extends, else the nearest, else none."""
-    by_name, lineage = {other.name: other for other in groups}, [group]
-    while (parent := by_name.get(lineage[-1].tag(StudyTag.EXTENDS) or "")) and parent not in lineage:
-        if parent.ranked:
-            return [parent]
-        lineage.append(parent)
-    return lineage[1:2]

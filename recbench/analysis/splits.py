@@ -1,14 +1,15 @@
 """The best a×b split of tiled ring attention, from the times of its hops.
 
-`python -m recbench.analysis.splits FILE` applies the rule to a CSV file with a row for each split.
+`python -m recbench.analysis.splits FILE` applies the rule to a CSV file with a line for each split.
 """
 
 import argparse
-import csv
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
+
+import pandas as pd
 
 from recbench.errors import UsageError
 
@@ -40,34 +41,32 @@ def best_split(direction: str, profile: Mapping[Split, HopTimes]) -> Split | Non
 
 def read_profile(path: Path) -> dict[Split, HopTimes]:
     try:
-        content = path.read_bytes()
-        lines = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines()
-        separator = max(",;\t|", key="".join(lines).count)
-        rows = [[cell.strip().lower() for cell in row] for row in csv.reader(lines, delimiter=separator)]
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise UsageError(f"Cannot read {path}: {error}.") from None
-    first = next((at for at, row in enumerate(rows) if {"a", "b"} <= set(row)), None)
-    if first is None or any(rows[first].count(column) > 1 for column in ("a", "b", *_HOP_COLUMNS)):
-        raise UsageError(f"{path} needs a header with a, b and the hops, each once: {', '.join(_HOP_COLUMNS)}.")
+        # Without `header`, pandas neither renames a repeated column nor takes surplus cells for an index.
+        table = pd.read_csv(path, header=None, dtype=str, keep_default_na=False, skip_blank_lines=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path} as UTF-8 text with commas: {str(error).strip()}.") from None
+    header, *lines = table.map(lambda cell: cell.strip().lower()).to_numpy().tolist()
+    if not {"a", "b"} <= set(header) or any(header.count(column) > 1 for column in ("a", "b", *_HOP_COLUMNS)):
+        raise UsageError(
+            f"The first line of {path} must name a, b and the hops, each once and with commas between them: "
+            f"{', '.join(_HOP_COLUMNS)}. It has {header}."
+        )
 
     profile: dict[Split, HopTimes] = {}
-    for line, row in enumerate(rows[first + 1 :], start=first + 2):
-        if any(row):
+    for number, cells in enumerate(lines, start=2):
+        if any(cells):
             try:
-                split, hops = _parse_row(rows[first], row)
+                split, hops = _parse_line(dict(zip(header, cells, strict=True)))
                 if split in profile or math.prod(split) != math.prod(next(iter(profile), split)):
-                    raise ValueError("each row must be another split of the same number of ranks")
+                    raise ValueError("each line must be another split of the same number of ranks")
             except ValueError as error:
-                raise UsageError(f"{path}, line {line}: {error}.") from None
+                raise UsageError(f"{path}, line {number}: {error}.") from None
             profile[split] = hops
     return profile
 
 
-def _parse_row(header: list[str], row: list[str]) -> tuple[Split, HopTimes]:
-    if any(row[len(header) :]):
-        raise ValueError("it has more cells than the header")
-    cells = dict(zip(header, row, strict=False))
-    if not all(re.fullmatch(r"[1-9]\d*", cells.get(side, "")) for side in "ab"):
+def _parse_line(cells: dict[str, str]) -> tuple[Split, HopTimes]:
+    if not all(re.fullmatch(r"[1-9]\d*", cells[side]) for side in "ab"):
         raise ValueError("a and b must be whole numbers above 0")
     hops = {column: float(cells[column]) for column in _HOP_COLUMNS if cells.get(column)}
     if not all(0 <= ms < math.inf for ms in hops.values()):

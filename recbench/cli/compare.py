@@ -4,11 +4,12 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from recbench.analysis.comparison import Verdicts, compare_all
-from recbench.analysis.output import data, markdown, tables
-from recbench.analysis.selection import pair_with_baselines, select, select_experiment, skipped_beside, tell_apart
-from recbench.cli.results import log_to_mlflow, print_section, print_sections, print_verdicts, warn
-from recbench.cli.terminal import log, results, text
+from recbench.analysis.comparison import Criteria, Verdicts, compare_study, compare_with_first
+from recbench.analysis.explanation import explain_all
+from recbench.analysis.output import formats
+from recbench.analysis.selection import select_each, select_study
+from recbench.cli.results import print_comparison, warn
+from recbench.cli.terminal import log, text
 from recbench.errors import UsageError, require_threshold
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
@@ -22,26 +23,23 @@ def main(args: Namespace) -> int:
         raise UsageError("There is nothing to gate on: it takes two variants with one workload, or a CANDIDATE.")
 
     if args.json:
-        print(json.dumps(data.verdicts_json(verdicts), indent=2))
+        print(json.dumps(formats.verdicts_json(verdicts), indent=2))
     elif args.markdown:
-        print(markdown.document(verdicts))
+        print(formats.verdicts_markdown(verdicts))
     elif args.csv:
-        print(data.verdicts_csv(verdicts), end="")
+        print(formats.verdicts_csv(verdicts), end="")
     else:
-        print_sections(verdicts)
-        print_verdicts(verdicts)
-        print_section(results(), "What differs", tables.difference_table(verdicts))
+        print_comparison(verdicts)
     warn(verdicts.warnings)
 
     if args.html or args.log:
         from recbench.analysis.output import report  # Matplotlib is slow to import.
 
-        explanations = report.explain_all(verdicts)
-        page = report.render(verdicts, explanations)
+        explanations = explain_all(verdicts)
         if args.html:
-            _write(args.html, page)
+            _write(args.html, report.render(verdicts, explanations))
         if args.log:
-            log_to_mlflow(catalog.store, verdicts, explanations, page)
+            report.publish(catalog.store, verdicts, explanations)
     gate_failures = verdicts.gate_failures if args.fail_on_regression else []
     for gate_failure in gate_failures:
         log.print(text(f"The gate fails: {gate_failure}."))
@@ -49,14 +47,10 @@ def main(args: Namespace) -> int:
 
 
 def _compare(catalog: Catalog, args: Namespace) -> Verdicts:
-    judging = args.metric, args.threshold, args.better and args.better == "more"
-    if not args.candidates and (groups := select_experiment(catalog, args.baseline)):
-        return compare_all(args.baseline, groups, pair_with_baselines(groups), *judging, skipped_beside(groups))
-    typed = [args.baseline, *dict.fromkeys(args.candidates)]
-    groups = [select(catalog, each) for each in typed]
-    tell_apart(groups, typed)
-    title = " and ".join(dict.fromkeys(run.experiment for group in groups for run in group.runs))
-    return compare_all(title, groups, [(groups[0], each) for each in groups[1:]], *judging)
+    criteria = Criteria(args.metric, args.threshold, args.better and args.better == "more")
+    if not args.candidates and (variants := select_study(catalog, args.baseline)):
+        return compare_study(args.baseline, variants, criteria)
+    return compare_with_first(select_each(catalog, [args.baseline, *dict.fromkeys(args.candidates)]), criteria)
 
 
 def _write(path: Path, page: str) -> None:

@@ -7,8 +7,8 @@ from rich.padding import Padding
 
 from recbench.analysis.causes.cost import ADVICE
 from recbench.analysis.explanation import Explanation, explain
-from recbench.analysis.output import data, tables
-from recbench.analysis.selection import select, tell_apart
+from recbench.analysis.output import formats, tables
+from recbench.analysis.selection import select_each
 from recbench.cli.results import warn
 from recbench.cli.terminal import results, text
 from recbench.errors import require_threshold
@@ -18,13 +18,11 @@ from recbench.tracking.location import tracking_uri
 
 def main(args: Namespace) -> int:
     require_threshold("--threshold", args.threshold)
-    catalog = Catalog(tracking_uri())
     typed = [args.run] if args.against is None else [args.run, args.against]
-    groups = [select(catalog, each) for each in typed]
-    tell_apart(groups, typed)
-    explanation = explain(groups[0], groups[1] if groups[1:] else None, args.threshold)
+    run_set, *baseline = select_each(Catalog(tracking_uri()), typed)
+    explanation = explain(run_set, baseline[0] if baseline else None, args.threshold)
     if args.json:
-        print(json.dumps(data.explanation_json(explanation), indent=2))
+        print(json.dumps(formats.explanation_json(explanation), indent=2))
     else:
         print_explanation(explanation)
     warn(explanation.warnings)

@@ -1,4 +1,4 @@
-"""From every rank's raw rows to one series for each column, and to a run's summary. None of it needs a store."""
+"""From every rank's step records to one series for each column, and to a run's summary. None of it needs a store."""
 
 import json
 from collections.abc import Iterator
@@ -188,12 +188,3 @@ class SpooledSteps:
         new["step"] += self.first_step
         self.rows = pd.concat([self.rows, new], ignore_index=True).drop_duplicates(["rank", "step"])
         return across_ranks(self.rows)
-
-
-def final_metrics(spool: Spool) -> dict[str, float]:
-    """The summary and the last quality metrics of a run that is over."""
-    spooled = SpooledSteps(spool)
-    metrics = spooled.summarize(spooled.read_to_end())
-    for entry in spool.read_metrics():
-        metrics |= entry["metrics"]
-    return metrics

@@ -19,24 +19,24 @@ _FALSE_ALARM_RATE = 0.01
 _PHASES = ("data", "copy", "input distribution", "embedding", "dense forward", "forward", "backward", "optimizer")
 
 
-def straggler_from_rows(grid: StepMatrix) -> Cost | None:
-    if "comm_wait_ms" in grid:
-        waits = [grid["comm_wait_ms"]]
-    elif "backward_ms" in grid:
+def straggler_from_rows(matrix: StepMatrix) -> Cost | None:
+    if "comm_wait_ms" in matrix:
+        waits = [matrix["comm_wait_ms"]]
+    elif "backward_ms" in matrix:
         # Plain DDP waits within backward or, after a slow optimizer, between the phases.
-        waits = [grid["backward_ms"], grid["step_ms"] - grid["optimizer_ms"] - grid["data_ms"]]
+        waits = [matrix["backward_ms"], matrix["step_ms"] - matrix["optimizer_ms"] - matrix["data_ms"]]
     else:
         return None
-    found = [straggler_from_waits(each, grid.steps, grid.ranks) for each in waits]
+    found = [straggler_from_waits(each, matrix.steps, matrix.ranks) for each in waits]
     cost = max(found, key=lambda cost: cost.ms_per_step)
-    own = {phase: grid[f"{phase}_ms"].mean(axis=0) for phase in ("data", "forward", "backward", "optimizer")}
-    return replace(cost, where=_slow_part(pd.DataFrame(own, index=grid.ranks), cost))
+    own = {phase: matrix[f"{phase}_ms"].mean(axis=0) for phase in ("data", "forward", "backward", "optimizer")}
+    return replace(cost, where=_slow_part(pd.DataFrame(own, index=matrix.ranks), cost))
 
 
-def exposed_from_rows(grid: StepMatrix) -> Cost:
-    ms = float(grid["comm_wait_ms"].min(axis=1).mean())
+def exposed_from_rows(matrix: StepMatrix) -> Cost:
+    ms = float(matrix["comm_wait_ms"].min(axis=1).mean())
     evidence = f"Even the rank that waits least waits {ms:,.2f} ms a step for collectives."
-    return Cost("exposed_comms", ms, evidence, steps=grid.steps.tolist(), tolerance=ALWAYS_SOME)
+    return Cost("exposed_comms", ms, evidence, steps=matrix.steps.tolist(), tolerance=ALWAYS_SOME)
 
 
 def costs_from_traces(traces: dict[int, Trace]) -> list[Cost]:

@@ -1,8 +1,9 @@
-"""Every cause that can be checked in a group's runs, from their rows and their traces together."""
+"""What each cause costs a set of runs, from step records and traces together, and what it costs beyond a baseline."""
 
+import re
 from dataclasses import replace
-from functools import cache
-from statistics import fmean
+from statistics import fmean, median
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -12,16 +13,28 @@ from recbench.analysis.causes.blocking import blocking_costs
 from recbench.analysis.causes.cost import Cause, Cost, StepMatrix, blamed_rank
 from recbench.analysis.causes.rows import costs_from_rows
 from recbench.analysis.runsets import RunSet
+from recbench.tracking import intervals
 from recbench.tracking.runs import Run
+from recbench.tracking.traces import WAIT_SPAN, Trace, spans_of
+
+# How many times as long a kernel must take to count as changed. A CPU's are at the mercy of the other processes.
+_FACTOR_ON_GPU, _FACTOR_ON_CPU = 1.05, 1.5
+_NO_KERNEL = r"nccl|c10d::|autograd::|record_param_comms|Torch-Compiled|TorchDynamo"
+_KERNELS_SHOWN = 3
+_MOST_MS_TO_TOUCH_A_MIB = 3  # Its 256 page faults, in a slow virtual machine.
+
+# A baseline's traces would otherwise be searched again for each of its candidates.
+_known_costs: WeakKeyDictionary[Run, dict[Cause, Cost]] = WeakKeyDictionary()
 
 
-@cache
-def costs_of(group: RunSet) -> dict[Cause, Cost]:
+def costs_of(run_set: RunSet) -> dict[Cause, Cost]:
     """The mean over the runs in which a cause could be checked, with the details of its middle one."""
-    surveys = [_survey(run) for run in group.examined]
+    for run in set(run_set.usable_or_all).difference(_known_costs):
+        _known_costs[run] = _run_costs(run)
+    by_run = [_known_costs[run] for run in run_set.usable_or_all]
     costs = {}
-    for cause in dict.fromkeys(cause for each in surveys for cause in each):
-        found = sorted((each[cause] for each in surveys if cause in each), key=lambda cost: cost.ms_per_step)
+    for cause in dict.fromkeys(cause for each in by_run for cause in each):
+        found = sorted((each[cause] for each in by_run if cause in each), key=lambda cost: cost.ms_per_step)
         seen = [cost for cost in found if cost.evidence] or found
         typical = seen[len(seen) // 2]
         if len(seen) < len(found):
@@ -30,13 +43,13 @@ def costs_of(group: RunSet) -> dict[Cause, Cost]:
     return costs
 
 
-def _survey(run: Run) -> dict[Cause, Cost]:
+def _run_costs(run: Run) -> dict[Cause, Cost]:
     """A cause that was checked and not found is there, at no cost."""
     costs: dict[Cause, Cost] = {}
-    grid = StepMatrix(run) if len(run.timed_steps) else None
-    if grid:
-        costs |= {cost.cause: cost for cost in costs_from_rows(grid)}
-        if len(run.ranks) > 1 and (straggler := ranks.straggler_from_rows(grid)):
+    matrix = StepMatrix(run) if len(run.timed_steps) else None
+    if matrix:
+        costs |= {cost.cause: cost for cost in costs_from_rows(matrix)}
+        if len(run.ranks) > 1 and (straggler := ranks.straggler_from_rows(matrix)):
             costs["straggler"] = straggler
 
     traces = run.traces[0]
@@ -104,3 +117,135 @@ def _beyond_known_causes(costs: dict[Cause, Cost]) -> Cost:
     straggler = costs["straggler"]
     known = sum(cost.ms_per_step for cost in costs.values() if cost is not straggler and cost.rank == straggler.rank)
     return replace(straggler, ms_per_step=max(straggler.ms_per_step - known, 0))
+
+
+def changes(baseline: RunSet, candidate: RunSet, difference_ms: float) -> dict[Cause, Cost]:
+    """What each cause, and the kernels, cost the candidate beyond the baseline. A saving is negative."""
+    before, after = costs_of(baseline), costs_of(candidate)
+    if "exposed_comms" not in before or "exposed_comms" not in after:
+        old, new = _exposed_by_rows(baseline), _exposed_by_rows(candidate)
+        if old and new:
+            before, after = before | {"exposed_comms": old}, after | {"exposed_comms": new}
+    found = {cause: _change(before.get(cause), cost, baseline.name) for cause, cost in after.items()}
+
+    if baseline.traces and candidate.traces and baseline.traces[0].on_gpu == candidate.traces[0].on_gpu:
+        kernels = kernel_change(_without_compiling(baseline), _without_compiling(candidate))
+        # A kernel that only fills time in which the GPU was idle costs nothing.
+        left = difference_ms - sum(cost.ms_per_step for cost in found.values())
+        found["kernel"] = replace(kernels, ms_per_step=median([0, kernels.ms_per_step, left]))
+        if not candidate.traces[0].on_gpu and "memory_growth" in found:
+            found |= _page_faults_as_growth(found["kernel"], found["memory_growth"])
+    return found
+
+
+def _without_compiling(run_set: RunSet) -> list[Trace]:
+    """The compiler runs operators of its own, which count under `recompile`."""
+    return [
+        trace.without(run.steps.index[run.steps.filter(["compiles"]).sum(axis=1) > 0])
+        for run in run_set.usable_or_all
+        for trace in run.traces[0].values()
+    ]
+
+
+def _change(old: Cost | None, new: Cost, baseline: str) -> Cost:
+    if old is None:
+        return _remark(new, f"It could not be checked in {baseline}, so it may not be new.")
+    ms = new.ms_per_step - old.ms_per_step
+    # What is a finding at any cost is one here only if the baseline lacks it, or has far less of it.
+    if new.tolerance == 0 and (old.tolerance or (new.mib_per_step or 0) > 2 * (old.mib_per_step or 0)):
+        return replace(new, ms_per_step=max(ms, 0))
+    cost = old if ms < 0 else new
+    if ms > 0 and old.ms_per_step > new.ms_per_step / 20:
+        cost = _remark(new, f"It costs {baseline} {old.ms_per_step:,.2f} ms too.")
+    return replace(cost, ms_per_step=ms, tolerance=cost.tolerance or 1)
+
+
+def _remark(cost: Cost, sentence: str) -> Cost:
+    return replace(cost, evidence=f"{cost.evidence} {sentence}") if cost.evidence else cost
+
+
+def _exposed_by_rows(run_set: RunSet) -> Cost | None:
+    found = [
+        ranks.exposed_from_rows(StepMatrix(run))
+        for run in run_set.usable_or_all
+        if len(run.timed_steps) and "comm_wait_ms" in run.steps
+    ]
+    return replace(found[0], ms_per_step=fmean(cost.ms_per_step for cost in found)) if found else None
+
+
+def _page_faults_as_growth(kernels: Cost, growth: Cost) -> dict[Cause, Cost]:
+    """On a CPU, new memory slows the operator that first touches it."""
+    if not 0 < kernels.ms_per_step <= _MOST_MS_TO_TOUCH_A_MIB * (growth.mib_per_step or 0):
+        return {}
+    growth = _remark(growth, f"Touching it is the likely reason that {kernels.evidence}")
+    return {"kernel": Cost("kernel", 0), "memory_growth": replace(growth, ms_per_step=kernels.ms_per_step)}
+
+
+def kernel_change(baseline: list[Trace], candidate: list[Trace]) -> Cost:
+    """The net of all that changed, as a new kernel often replaces an old one. It is negative for a gain."""
+    before, after = _by_step(baseline), _by_step(candidate)
+    names = before["ms"].columns.union(after["ms"].columns)
+    (old, old_calls), (new, new_calls) = (
+        [side[what].reindex(columns=names, fill_value=0) for what in ("ms", "calls")] for side in (before, after)
+    )
+    factor, drift = _FACTOR_ON_GPU, 1.0
+    if not candidate[0].on_gpu:
+        ratios = (new.mean() / old.mean())[(old.mean() > 0) & (new.mean() > 0)]
+        factor, drift = _FACTOR_ON_CPU, float(ratios.median()) if len(ratios) else 1.0
+    calls = new_calls.mean() / old_calls.mean()
+    more = (calls > 1.2) | (new.quantile(0.25) > factor * max(drift, 1) * old.quantile(0.75))
+    less = (calls < 1 / 1.2) | (factor * new.quantile(0.75) < min(drift, 1) * old.quantile(0.25))
+    changes = (new.mean() - old.mean())[more | less]
+    if changes.empty:
+        return Cost("kernel", 0)
+
+    ms = float(changes.sum())
+    largest = (changes * np.sign(ms)).nlargest(_KERNELS_SHOWN)
+    shown = largest.index[largest >= largest.max() / 10]
+    evidence = " ".join(
+        f"{_shorten(name)} takes {new[name].mean():,.2f} ms a step in {new_calls[name].mean():,.3g} call(s), "
+        f"against {old[name].mean():,.2f} in {old_calls[name].mean():,.3g}."
+        for name in shown
+    )
+    steps = sorted({int(step) for trace in candidate for step in trace.steps.index})
+    return Cost("kernel", ms, evidence, None, steps, _describe(shown[0], (candidate if ms > 0 else baseline)[0]))
+
+
+def _by_step(traces: list[Trace]) -> pd.DataFrame:
+    """A row for each step of each trace, with each kernel's `ms` and `calls`."""
+    tables = []
+    for trace in traces:
+        work = trace.of("kernel") if trace.on_gpu else _operators(trace)
+        work = work[(work["step"] >= 0) & ~work["name"].str.match(_NO_KERNEL)]
+        table = work.groupby(["step", "name"])["ms"].agg(ms="sum", calls="size").unstack()
+        tables.append(table.reindex(trace.steps.index))
+    return pd.concat(tables).fillna(0)
+
+
+def _operators(trace: Trace) -> pd.DataFrame:
+    """With the time that is each one's own: not that of those it calls, nor a wait, nor the making of a batch."""
+    operators = trace.of("cpu_op")
+    operators = operators[operators["thread"] == trace.steps["thread"].iloc[0]]
+    elsewhere = np.concatenate([spans_of(trace.named(name)) for name in (WAIT_SPAN, "data")])
+    spans = spans_of(operators)
+    whole = spans[:, 1] - spans[:, 0] - intervals.covered(spans, elsewhere)
+    own, callers = whole.copy(), list[int]()
+    for at, start in enumerate(spans[:, 0]):
+        while callers and spans[callers[-1], 1] <= start:
+            callers.pop()
+        if callers:
+            own[callers[-1]] -= whole[at]
+        callers.append(at)
+    return operators.assign(ms=np.maximum(own, 0))
+
+
+def _describe(name: str, trace: Trace) -> str:
+    """The kernel, and the operator that launched it."""
+    launches = trace.calls[trace.calls["correlation"].isin(trace.of("kernel").query("name == @name")["correlation"])]
+    operator = next((trace.op_around(launch) for launch in launches.itertuples()), None)
+    return " in ".join(filter(None, [_shorten(name), operator]))
+
+
+def _shorten(name: str) -> str:
+    """Without C++'s return type, template arguments and parameters."""
+    return re.split(r"[<(]", name.removeprefix("void ").replace("(anonymous namespace)::", ""))[0][:80] or name[:80]

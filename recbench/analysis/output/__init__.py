@@ -1,1 +1,1 @@
-"""Verdicts and explanations as tables, Markdown, CSV, JSON and the report."""
+"""Verdicts and explanations as tables, Markdown, JSON, CSV and the report."""

@@ -2,18 +2,41 @@
 
 import math
 from collections import Counter
+from statistics import stdev
 from typing import NamedTuple
 
 from recbench.analysis.causes.cost import Cost
 from recbench.analysis.comparison import INCONCLUSIVE, Judgement, Verdicts
 from recbench.analysis.explanation import Explanation
-from recbench.analysis.metrics import CHECKS
+from recbench.analysis.metrics import CHECKS, value_of
 from recbench.analysis.runsets import RunSet
 from recbench.analysis.statistics import CONFIDENCE, MOST_REPEATS
+from recbench.columns import formatted, heading
 
 ABSENT = "-"
+SPREAD = "step_ms.spread"
+FIGURES = (
+    *("step_ms.mean", SPREAD, "lookup_ms.mean", "lookup_forward_ms.mean", "lookup_backward_ms.mean"),
+    *("cache_hit_rate.mean", "imbalance_before.mean", "imbalance_after.mean", "gpu_ms.p90", "cpu_ms.p90"),
+    *(
+        "samples_per_s",
+        "tflops",
+        "mfu",
+        "plan/hbm_gib",
+        "gpu_alloc_gib.max",
+        "gpu_reserved_gib.max",
+        "gpu_used_gib.max",
+    ),
+    *("malloc_retries.p50", "malloc_retries.p90", "malloc_retries.max", "plan/host_gib", "rss_gib.max"),
+    *("val/auc", "val/ne", "val/hr_at_10", "val/ndcg_at_10", "test/auc", "test/hr_at_10", "test/ndcg_at_10"),
+)
+"""What a table of variants can show, in this order."""
+FIGURES_NOTE = (
+    "Memory is the worst rank's peak in any repeat. The spread is the standard deviation of the repeats' step times."
+)
+
 _HOST_BOUND_BELOW = 0.8
-_UNRANKED = {"FAILED": "failed", "KILLED": "killed", "FINISHED": "unusable"}
+_UNUSABLE = {"FAILED": "failed", "KILLED": "killed", "FINISHED": "unusable"}
 _TONES = {"slower": "bad", "worse": "bad", "faster": "good", "better": "good", INCONCLUSIVE: "unsure"}
 
 
@@ -31,32 +54,26 @@ class Table(NamedTuple):
     numeric: frozenset[int] = frozenset()
     """The columns that are set to the right."""
 
-
-class Section(NamedTuple):
-    title: str
-    table: Table
-    note: str
-    kind: str = "benchmark"
-    """Tells the report what to draw with it."""
-    group: RunSet | None = None
-    """If it is about one variant."""
+    def only(self, kept: list[int]) -> "Table":
+        numeric = frozenset(place for place, at in enumerate(kept) if at in self.numeric)
+        return Table([self.headers[at] for at in kept], [[row[at] for at in kept] for row in self.rows], numeric)
 
 
 def verdict_table(verdicts: Verdicts, explanations: dict[RunSet, Explanation] | None = None) -> Table:
-    measure = "Step ms" if verdicts.metric.name == "step_ms" else verdicts.metric.name
+    measure = heading("step_ms") if verdicts.metric.name == "step_ms" else verdicts.metric.name
     headers = ["Variant", "Baseline", "Runs", measure, "Change", f"{CONFIDENCE:.0%} interval", "Verdict"]
     rows = []
-    for group in verdicts.groups:
-        row = [Cell(group.name), Cell(ABSENT), Cell(run_count(group)), Cell(number(group.mean(verdicts.metric)))]
-        if comparison := verdicts.comparison_of(group):
+    for run_set in verdicts.run_sets:
+        row = [Cell(run_set.name), Cell(ABSENT), Cell(run_count(run_set)), Cell(number(run_set.mean(verdicts.metric)))]
+        if comparison := verdicts.comparison_of(run_set):
             row[1], main = Cell(comparison.baseline.name), comparison.main
             row += [Cell(change(main)), Cell(interval(main)), Cell(verdict(main), tone(main))]
         else:
-            is_baseline = any(each.baseline is group for each in verdicts.comparisons)
+            is_baseline = any(each.baseline is run_set for each in verdicts.comparisons)
             row += [Cell(ABSENT), Cell(ABSENT), Cell("baseline" if is_baseline else "no baseline")]
-        if group.out_of_memory:
+        if run_set.out_of_memory:
             row[-1] = Cell("out of memory", "bad")
-        rows.append(row + ([Cell(largest_cause(explanations[group]))] if explanations else []))
+        rows.append(row + ([Cell(largest_cause(explanations[run_set]))] if explanations else []))
     return Table(headers + (["Largest cause"] if explanations else []), rows, frozenset({2, 3, 4, 5}))
 
 
@@ -71,6 +88,24 @@ def check_table(verdicts: Verdicts) -> Table:
     return Table(["Variant", *(metric.label for metric in metrics)], rows, frozenset(range(1, len(metrics) + 1)))
 
 
+def figure_table(run_sets: list[RunSet]) -> Table:
+    """Every figure that some variant has."""
+    figures = [[figure_heading(metric), *cells] for metric, cells in figure_cells(run_sets).items()]
+    headers, *rows = zip(["Variant", *(run_set.name for run_set in run_sets)], *figures, strict=True)
+    cells = [list(map(Cell, row)) for row in rows] if figures else []
+    return Table(list(headers), cells, frozenset(range(1, len(headers))))
+
+
+def figure_cells(run_sets: list[RunSet]) -> dict[str, list[str]]:
+    """By metric, a cell for each set. A metric that none has is left out."""
+    found = {metric: [_figure(metric, run_set) for run_set in run_sets] for metric in FIGURES}
+    return {metric: cells for metric, cells in found.items() if set(cells) - {ABSENT}}
+
+
+def figure_heading(metric: str, short: bool = False) -> str:
+    return "Spread ms" if metric == SPREAD else heading(metric, short)
+
+
 def difference_table(verdicts: Verdicts) -> Table:
     rows = [
         [Cell(each.candidate.name), *map(Cell, difference)]
@@ -82,7 +117,7 @@ def difference_table(verdicts: Verdicts) -> Table:
 
 def method(verdicts: Verdicts) -> str:
     if not verdicts.comparisons:
-        lacking = "no two variants have the same workload" if len(verdicts.groups) > 1 else "there is no candidate"
+        lacking = "no two variants have the same workload" if len(verdicts.run_sets) > 1 else "there is no candidate"
         return f"Nothing was compared, as {lacking}."
     estimates = [each.main.estimate for each in verdicts.comparisons if each.main.estimate]
     kinds = {"paired" if each.paired else "unpaired" for each in estimates if each.interval}
@@ -97,19 +132,23 @@ def method(verdicts: Verdicts) -> str:
     return f"{sentence} ({' and '.join(sorted(kinds))} t intervals{corrected})."
 
 
-def headline(verdicts: Verdicts) -> str:
-    counts = Counter(each.main.verdict for each in verdicts.comparisons if not each.candidate.out_of_memory)
+def headline(verdicts: Verdicts, with_verdicts: bool = True) -> str:
+    judged = verdicts.comparisons if with_verdicts else []
+    counts = Counter(each.main.verdict for each in judged if not each.candidate.out_of_memory)
     parts = [f"{counts[word]} {word}" for word in ("slower", "faster", "same", INCONCLUSIVE) if counts[word]]
-    if others := sum(each.regressed and not each.main.regressed for each in verdicts.comparisons):
+    if others := sum(each.regressed and not each.main.regressed for each in judged):
         parts.append(f"{others} of the {'rest' if counts['slower'] else 'variants'} worse in another check")
-    lacking = {"out of memory": sum(group.out_of_memory for group in verdicts.groups), "skipped": len(verdicts.skipped)}
-    parts = parts or [f"{len(verdicts.groups)} variant{'s' * (len(verdicts.groups) > 1)}"]
+    lacking = {
+        "out of memory": sum(run_set.out_of_memory for run_set in verdicts.run_sets),
+        "skipped": len(verdicts.skipped),
+    }
+    parts = parts or [f"{len(verdicts.run_sets)} variant{'s' * (len(verdicts.run_sets) > 1)}"]
     return ", ".join([*parts, *(f"{count} {why}" for why, count in lacking.items() if count)])
 
 
 def accounting(explanation: Explanation) -> str:
     """The sentence above the findings."""
-    name, step_ms, comparison = explanation.group.name, explanation.step_ms, explanation.comparison
+    name, step_ms, comparison = explanation.run_set.name, explanation.step_ms, explanation.comparison
     if step_ms is None:
         return f"{name} has no step time to explain."
     sentence = f"{name} takes {number(step_ms)} ms a step"
@@ -140,7 +179,7 @@ def asides(explanation: Explanation) -> list[str]:
 
 def scope(cost: Cost, explanation: Explanation) -> str:
     """The rank, if there are several, and the steps."""
-    several = any(len(run.ranks) > 1 for run in explanation.group.runs)
+    several = any(len(run.ranks) > 1 for run in explanation.run_set.runs)
     parts = [("all ranks" if cost.rank is None else f"rank {cost.rank}")] if several else []
     if len(steps := cost.steps) > 4:
         parts.append(f"{len(steps):,} steps from {steps[0]:,} to {steps[-1]:,}")
@@ -156,12 +195,12 @@ def largest_cause(explanation: Explanation) -> str:
     return f"{cost.cause}, {cost.ms_per_step:,.1f} ms" if cost.ms_per_step >= 0.05 else cost.cause
 
 
-def run_count(group: RunSet) -> str:
+def run_count(run_set: RunSet) -> str:
     states = Counter(
-        "out of memory" if run.out_of_memory else _UNRANKED.get(run.status, "unfinished") for run, _ in group.unranked
+        "out of memory" if run.out_of_memory else _UNUSABLE.get(run.status, "unfinished") for run, _ in run_set.unusable
     )
     others = ", ".join(f"{count} {state}" for state, count in states.items())
-    return f"{len(group.ranked)} (and {others})" if others else str(len(group.ranked))
+    return f"{len(run_set.usable)} (and {others})" if others else str(len(run_set.usable))
 
 
 def number(value: float | None) -> str:
@@ -192,6 +231,14 @@ def verdict(judgement: Judgement) -> str:
 
 def tone(judgement: Judgement) -> str:
     return _TONES.get(judgement.verdict, "")
+
+
+def _figure(metric: str, run_set: RunSet) -> str:
+    if metric == SPREAD:
+        times = [ms for run in run_set.usable if (ms := value_of("step_ms", run))]
+        return formatted("step_ms", stdev(times)) if len(times) > 1 else ABSENT
+    value = run_set.figure(metric)
+    return ABSENT if value is None else formatted(metric, value)
 
 
 def _check(judgement: Judgement | None) -> Cell:

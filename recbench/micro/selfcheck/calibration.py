@@ -1,6 +1,6 @@
 """Measures how often `compare` is wrong: in simulation, and on a recording of identical runs.
 
-The recording is a CSV file with a row for each step, and the columns `run` and `step_ms` or `wall_ms`.
+The recording is a CSV file with a line for each step, and the columns `run` and `step_ms` or `wall_ms`.
 """
 
 import argparse

@@ -1,22 +1,25 @@
-"""JSON and CSV, for programs and spreadsheets."""
+"""Markdown, for a pull request and for MLflow; JSON, for programs; and CSV, for spreadsheets."""
 
 import csv
+import html
 import io
 import math
+import re
 from dataclasses import asdict
 from typing import Any
 
 from recbench.analysis.causes.cost import ADVICE, Cost
-from recbench.analysis.comparison import Comparison, Judgement, Verdicts, warnings_of
+from recbench.analysis.comparison import Comparison, Judgement, Verdicts
 from recbench.analysis.explanation import Explanation
-from recbench.analysis.ladder import Rung, ladder_of
-from recbench.analysis.metrics import Metric
-from recbench.analysis.output.benchmarks import best_splits
-from recbench.analysis.output.tables import run_count
+from recbench.analysis.output import tables
+from recbench.analysis.output.sections import all_sections
+from recbench.analysis.output.tables import Table, run_count
 from recbench.analysis.runsets import RunSet
-from recbench.analysis.sparse_ratio import sparse_ratio_of
-from recbench.analysis.sweeps import sweep_of
+from recbench.analysis.studies import Rung, best_splits, ladder_of, sparse_ratio_of, sweep_of
+from recbench.columns import split_statistic
 
+# An underscore within a word is no emphasis.
+_MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 _FIGURES = ("baseline_value", "candidate_value", "ratio", "difference")
 _CSV_COLUMNS = (
     *("baseline", "candidate", "metric", "baseline_runs", "candidate_runs", *_FIGURES),
@@ -24,21 +27,56 @@ _CSV_COLUMNS = (
 )
 
 
+def summary_markdown(verdicts: Verdicts, explanations: dict[RunSet, Explanation] | None = None) -> str:
+    return "\n\n".join(
+        [_escape(tables.method(verdicts)), _markdown_table(tables.verdict_table(verdicts, explanations))]
+    )
+
+
+def verdicts_markdown(verdicts: Verdicts) -> str:
+    parts = [f"### {_escape(verdicts.title)}: {tables.headline(verdicts)}", summary_markdown(verdicts)]
+    if (checks := tables.check_table(verdicts)).rows:
+        parts += ["Other checks, where ? is inconclusive:", _markdown_table(checks)]
+    for section in all_sections(verdicts):
+        parts += [f"{_escape(section.title)}:", _markdown_table(section.table), _escape(section.note)]
+    if verdicts.warnings:
+        parts.append("\n".join(f"- **Warning:** {_escape(warning)}" for warning in verdicts.warnings))
+    if (differences := tables.difference_table(verdicts)).rows:
+        parts += ["What differs:", _markdown_table(differences)]
+    return "\n\n".join(parts)
+
+
+def _escape(text: str) -> str:
+    """So that it makes no markup, link, mention or emoji. Entities are what every renderer agrees on."""
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", html.escape(text, quote=False))
+    text = _MARKUP.sub(lambda found: f"&#{ord(found[0])};", text)
+    return re.sub(r"(@|:(?=\S)|(?i:www)(?=\.))", r"\1&#8288;", text)  # A word joiner, which does not show.
+
+
+def _markdown_table(table: Table) -> str:
+    rule = ["---:" if at in table.numeric else "---" for at in range(len(table.headers))]
+    rows = [
+        [f"**{_escape(cell.text)}**" if cell.tone in ("bad", "good") else _escape(cell.text) for cell in row]
+        for row in table.rows
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [list(map(_escape, table.headers)), rule, *rows])
+
+
 def verdicts_json(verdicts: Verdicts) -> dict[str, Any]:
     return {
-        "comparisons": list(map(_comparison, verdicts.comparisons)),
-        "variants": [_group(group, verdicts.metric) for group in verdicts.groups],
-        "best_splits": {group.name: best for group in verdicts.groups if (best := best_splits(group))},
+        "comparisons": [_comparison(each, verdicts) for each in verdicts.comparisons],
+        "variants": [_variant(run_set, verdicts) for run_set in verdicts.run_sets],
+        "best_splits": {run_set.name: best for run_set in verdicts.run_sets if (best := best_splits(run_set))},
         "skipped": [{"name": skip.name, "reason": skip.reason} for skip in verdicts.skipped],
         "ladder": list(map(_rung, ladder_of(verdicts))),
-        "sweeps": {group.name: asdict(sweep) for group in verdicts.groups if (sweep := sweep_of(group))},
-        "sparse_ratio": (ratio := sparse_ratio_of(verdicts.groups)) and asdict(ratio),
+        "sweeps": {run_set.name: asdict(sweep) for run_set in verdicts.run_sets if (sweep := sweep_of(run_set))},
+        "sparse_ratio": (ratio := sparse_ratio_of(verdicts.run_sets)) and asdict(ratio),
     }
 
 
 def explanation_json(explanation: Explanation) -> dict[str, Any]:
     result: dict[str, Any] = {
-        "run": explanation.group.name,
+        "run": explanation.run_set.name,
         "step_ms": explanation.step_ms,
         "gpu_busy_ms": explanation.gpu_busy_ms,
         "findings": list(map(_finding, explanation.findings)),
@@ -62,14 +100,16 @@ def verdicts_csv(verdicts: Verdicts) -> str:
     """A row for each comparison and metric, and one for each variant that is in none or was skipped."""
     rows = []
     for comparison in verdicts.comparisons:
-        whole = _comparison(comparison)
+        whole = _comparison(comparison, verdicts)
         counts = {"baseline_runs": run_count(comparison.baseline), "candidate_runs": run_count(comparison.candidate)}
         for judged in (whole, *(whole | check | {"warnings": []} for check in whole["checks"])):
             rows.append(judged | counts | dict(zip(("low", "high"), judged["interval"], strict=True)))
-    for group in verdicts.groups:
-        if not any(group in (each.baseline, each.candidate) for each in verdicts.comparisons):
-            own = {"candidate": group.name, "metric": verdicts.metric.name, "candidate_runs": run_count(group)}
-            rows.append(own | {"candidate_value": group.mean(verdicts.metric), "warnings": warnings_of(group)})
+    for run_set in verdicts.run_sets:
+        if not any(run_set in (each.baseline, each.candidate) for each in verdicts.comparisons):
+            own = {"candidate": run_set.name, "metric": verdicts.metric.name, "candidate_runs": run_count(run_set)}
+            rows.append(
+                own | {"candidate_value": run_set.mean(verdicts.metric), "warnings": verdicts.warnings_about(run_set)}
+            )
     for skip in verdicts.skipped:
         rows.append({"candidate": skip.name, "verdict": "skipped", "warnings": f"It {skip.reason}."})
     writer = csv.writer(out := io.StringIO(), lineterminator="\n")
@@ -87,7 +127,7 @@ def _csv_cell(value: Any) -> Any:
     return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\n")) else value
 
 
-def _comparison(comparison: Comparison) -> dict[str, Any]:
+def _comparison(comparison: Comparison, verdicts: Verdicts) -> dict[str, Any]:
     estimate = comparison.main.estimate
     return {
         "baseline": comparison.baseline.name,
@@ -99,7 +139,11 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
         "regressed": comparison.regressed,
         "checks": list(map(_judgement, comparison.checks)),
         "differences": [difference._asdict() for difference in comparison.differences],
-        "warnings": [*comparison.warnings, *warnings_of(comparison.baseline), *warnings_of(comparison.candidate)],
+        "warnings": [
+            *comparison.warnings,
+            *verdicts.warnings_about(comparison.baseline),
+            *verdicts.warnings_about(comparison.candidate),
+        ],
     }
 
 
@@ -117,19 +161,21 @@ def _judgement(judgement: Judgement) -> dict[str, Any]:
     }
 
 
-def _group(group: RunSet, metric: Metric) -> dict[str, Any]:
-    values = group.values(metric)
+def _variant(run_set: RunSet, verdicts: Verdicts) -> dict[str, Any]:
+    metric = verdicts.metric
+    values = run_set.values(metric)
     runs = [
         {"id": run.id, "status": run.status, "ranked": run in values, "value": _finite(values.get(run))}
-        for run in group.runs
+        for run in run_set.runs
     ]
-    named = {"name": group.name, "value": _finite(group.mean(metric)), "out_of_memory": group.out_of_memory}
-    return named | {"runs": runs, "warnings": warnings_of(group)}
+    named = {"name": run_set.name, "value": _finite(run_set.mean(metric)), "out_of_memory": run_set.out_of_memory}
+    return named | {"runs": runs, "warnings": verdicts.warnings_about(run_set)}
 
 
 def _rung(rung: Rung) -> dict[str, Any]:
     judged = rung.comparison and {"baseline": rung.comparison.baseline.name, **_judgement(rung.comparison.main)}
-    return {"name": rung.name, "state": rung.state, "reason": rung.reason, **(rung.figures or {}), **(judged or {})}
+    figures = {split_statistic(metric)[0]: value for metric, value in (rung.figures or {}).items()}
+    return {"name": rung.name, "state": rung.state, "reason": rung.reason, **figures, **(judged or {})}
 
 
 def _finding(cost: Cost) -> dict[str, Any]:
