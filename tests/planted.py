@@ -1,14 +1,15 @@
 """A plain Lightning project with planted mistakes. It knows nothing of recbench but the callback.
 
-As a script under torchrun, it runs the cases for two ranks.
+As a script under torchrun, it runs the cases for two ranks that are named, or all of them.
 """
 
+import subprocess
 import sys
 import time
 
 import torch
 import torch.distributed as dist
-from helpers import make_trainer, spool_of, spooling_callback
+from helpers import child_environment, make_trainer, spool_of, spooling_callback
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -18,6 +19,7 @@ from recbench.tracking.location import tracking_uri
 from recbench.tracking.mlflow_run import RunWriter
 from recbench.tracking.spool import Spool
 from recbench.tracking.store import MlflowStore
+from recbench.training import faults
 
 # A busy machine holds one rank back by several milliseconds a step, which must stay far from a tenth of the step.
 RANK_STEP_SECONDS, LATE_SECONDS = 0.18, 0.12
@@ -93,30 +95,47 @@ def train(
         RunWriter(MlflowStore(tracking_uri()), spool_of(perf)).finish()
 
 
-def on_two_ranks(device):
-    dist.init_process_group("gloo")
+def on_one_rank(name, device="cpu"):
+    untraced = {"steps": 30, "profile_steps": 0}
+    callbacks, settings = {
+        "healthy": ([], {}),
+        "again": ([], {}),
+        "kernel": ([faults.SortedGradients(1 if device == "cuda" else 40)], {}),
+        # Slower by more than the compiling, so that there is time left to blame on kernels.
+        "compiling": ([faults.CompiledWindow(every=4)], {"seconds": 0.04}),
+        "data_wait": ([], untraced | {"loader_seconds": 0.04}),
+        "gc": ([faults.CollectByHand(every=10)], untraced),
+        "recompile": ([faults.CompiledWindow(every=10)], untraced | {"samples": 8}),  # Or a GPU's queue would hide it.
+        "memory_growth": ([faults.KeptOutputs(mib=16)], untraced),
+    }[name]
+    torch.compiler.reset()
+    train(name, *callbacks, device=device, **settings)
 
-    def case(name, *callbacks, **settings):
+
+def on_two_ranks(device, names):
+    dist.init_process_group("gloo")
+    cases = {
+        "healthy-ranks": ([], {}),
+        "slow-forward": ([Straggler(in_backward=False)], {}),
+        "slow-backward": ([Straggler(in_backward=True)], {}),
+        "slow-backward-untraced": ([Straggler(in_backward=True)], {"profile_steps": 0}),
+        "slow-loader": ([], {"loader_seconds": LATE_SECONDS * dist.get_rank()}),
+        "exposed": ([LargeAllReduce()], {"seconds": 0.06}),
+    }
+    if device == "cpu":
+        cases["hidden"] = [LargeAllReduce(hidden_by=0.3)], {"steps": 14, "seconds": 0.06}
+    for name in names or cases:
+        callbacks, settings = cases[name]
         strategy = DDPStrategy(process_group_backend="gloo", parallel_devices=[torch.device(device, 0)] * 2)
         strategy.determine_ddp_device_ids = lambda: None
-        train(
-            name,
-            *callbacks,
-            device=device,
-            **{"steps": 30, "seconds": RANK_STEP_SECONDS} | settings,
-            strategy=strategy,
-            devices="auto",
-        )
+        settings = {"steps": 30, "seconds": RANK_STEP_SECONDS, "strategy": strategy, "devices": "auto"} | settings
+        train(name, *callbacks, device=device, **settings)
 
-    case("healthy")
-    case("slow-forward", Straggler(in_backward=False))
-    case("slow-backward", Straggler(in_backward=True))
-    case("slow-backward-untraced", Straggler(in_backward=True), profile_steps=0)
-    case("slow-loader", loader_seconds=LATE_SECONDS * dist.get_rank())
-    case("exposed", LargeAllReduce(), seconds=0.06)
-    if device == "cpu":
-        case("hidden", LargeAllReduce(hidden_by=0.3), steps=14, seconds=0.06)
+
+def launch_two_ranks(device, *names):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+    subprocess.run([sys.executable, *launcher, __file__, device, *names], env=child_environment(), check=True)
 
 
 if __name__ == "__main__":
-    on_two_ranks(sys.argv[1])
+    on_two_ranks(sys.argv[1], sys.argv[2:])

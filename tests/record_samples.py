@@ -1,27 +1,38 @@
-"""Refreshes `recorded/` from the latest `recbench run regressions` on a GPU: one run of each variant, cut down."""
+"""Refreshes the recorded runs that the tests of `explain` replay. Traces are cut down.
 
+python tests/record_samples.py gpu   # recorded/, from the latest `recbench run regressions` on a GPU
+python tests/record_samples.py cpu   # recorded/cpu/, by training the cases of planted.py. Use a quiet machine.
+"""
+
+import contextlib
 import gzip
 import json
 import math
+import sys
+import tempfile
 from pathlib import Path
 
-from recbench.analysis.selection import select_experiment
+import planted
+import torch
+
+from recbench.analysis.selection import select_study
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.traces import trace_name
 
-FOLDER = Path(__file__).parent / "recorded"
+FOLDER = Path(__file__).absolute().parent / "recorded"
+ON_ONE_RANK = ("healthy", "again", "kernel", "compiling", "data_wait", "gc", "recompile", "memory_growth")
 KINDS = ("user_annotation", "cuda_runtime", "cuda_driver", "kernel", "gpu_memcpy", "gpu_memset")
 OPERATORS = {"aten::item": 0, "aten::sort": 0, "aten::to": 30, "aten::empty": 30}  # Kept if over these microseconds.
 
 
-def cut_down(content):
-    """Without flows, arguments and most operators, and with nothing that names the machine."""
+def cut_down(content, kinds):
+    """Without flows and arguments, and with nothing that names the machine."""
     spans = [event for event in content["traceEvents"] if event["ph"] == "X"]
     kept = [
         event
         for event in spans
-        if event["cat"] in (*KINDS, "python_line", "allocator") or event["dur"] > OPERATORS.get(event["name"], math.inf)
+        if event["cat"] in (*kinds, "python_line", "allocator") or event["dur"] > OPERATORS.get(event["name"], math.inf)
     ]
     origin = min(event["ts"] for event in kept)
     events = [
@@ -33,10 +44,26 @@ def cut_down(content):
     return {"traceEvents": events, "recbench": content["recbench"]}
 
 
+def save(experiment, folder, kinds):
+    """One run of each variant."""
+    folder.mkdir(exist_ok=True)
+    for variant in select_study(Catalog(tracking_uri()), experiment):
+        run = variant.usable[0]
+        run.rows.drop(columns="end_time").to_csv(folder / f"{variant.name}.csv", index=False, float_format="%.5g")
+        for rank in run.traces[0]:
+            trace = cut_down(json.loads(gzip.decompress(run.artifacts.fetch(trace_name(rank)).read_bytes())), kinds)
+            name = f"{variant.name}.rank{rank}" if rank else variant.name
+            (folder / f"{name}.trace.json.gz").write_bytes(gzip.compress(json.dumps(trace).encode(), mtime=0))
+
+
+def record_on_cpu():
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for name in ON_ONE_RANK:
+            planted.on_one_rank(name)
+        planted.launch_two_ranks("cpu")
+        save("planted", FOLDER / "cpu", (*KINDS, "cpu_op"))  # On a CPU, operators stand in for kernels.
+
+
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for group in select_experiment(Catalog(tracking_uri()), "regressions"):
-        run = group.ranked[0]
-        trace = cut_down(json.loads(gzip.decompress(run.artifacts.fetch(trace_name(0)).read_bytes())))
-        (FOLDER / f"{group.name}.trace.json.gz").write_bytes(gzip.compress(json.dumps(trace).encode(), mtime=0))
-        run.rows.drop(columns="end_time").to_csv(FOLDER / f"{group.name}.csv", index=False, float_format="%.5g")
+    {"gpu": lambda: save("regressions", FOLDER, KINDS), "cpu": record_on_cpu}[sys.argv[1]]()

@@ -1,9 +1,11 @@
-"""`recbench explain` names the planted cause first, and finds nothing in healthy runs."""
+"""`recbench explain` names the planted cause first, and finds nothing in healthy runs.
+
+What it concludes from a CPU's timings depends on what else the machine does. So that is tested on recorded runs, and
+a live run only has to show its cause among others.
+"""
 
 import gzip
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +13,17 @@ import pandas as pd
 import planted
 import pytest
 import torch
-from helpers import ROOT, child_environment
+from helpers import ROOT
 from made_up import Shelf, as_json, call, rows
 
 from recbench.analysis.causes.ranks import straggler_from_waits
+from recbench.tracking.traces import trace_name
 from recbench.training import faults
 
-pytestmark = pytest.mark.usefixtures("empty_store", "one_thread", "nothing_compiled")
+pytestmark = pytest.mark.usefixtures("empty_store", "one_thread")
 
 RECORDED = ROOT / "tests" / "recorded"
+recorded_or_on_a_gpu = pytest.mark.parametrize("source", ["recorded", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture
@@ -31,11 +35,6 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture
-def nothing_compiled():
-    torch.compiler.reset()
-
-
 def causes(explained):
     return [finding["cause"] for finding in explained["findings"]]
 
@@ -44,46 +43,74 @@ def first(capsys, run, *flags):
     return as_json(capsys, "explain", run, *flags)["findings"][0]
 
 
-def test_a_healthy_run_has_no_findings_and_an_extra_kernel_is_found_against_it(capsys, device):
-    planted.train("healthy", device=device)
-    planted.train("again", device=device)
-    planted.train("sorting", faults.SortedGradients(1 if device == "cuda" else 40), device=device)
+def shelve_recorded(name, folder=RECORDED, change=lambda trace: trace):
+    paths = folder / f"{name}.trace.json.gz", folder / f"{name}.rank1.trace.json.gz"
+    traces = {trace_name(rank): change(path.read_bytes()) for rank, path in enumerate(paths) if path.exists()}
+    Shelf().add(name, pd.read_csv(folder / f"{name}.csv"), files=traces)
+
+
+def plant(source, *names):
+    for name in names:
+        if source == "recorded":
+            shelve_recorded(name, RECORDED / "cpu")
+        else:
+            planted.on_one_rank(name, source)
+
+
+@pytest.mark.parametrize("cause", ["data_wait", "gc", "recompile", "memory_growth"])
+def test_a_live_run_shows(cause, capsys):
+    plant("cpu", cause)
+    explained = as_json(capsys, "explain", cause)
+    assert cause in causes(explained)
+
+
+def test_live_traces_show_an_extra_kernel(capsys):
+    planted.train("healthy", steps=20, seconds=0)
+    planted.train("sorting", faults.SortedGradients(100), steps=20, seconds=0)
+    assert "kernel" in causes(as_json(capsys, "explain", "sorting", "--against=healthy"))
+
+
+@pytest.mark.slow
+def test_live_ranks_show_a_straggler_and_exposed_collectives(capsys):
+    planted.launch_two_ranks("cpu", "slow-forward", "exposed")
+    assert "straggler" in causes(as_json(capsys, "explain", "slow-forward"))
+    assert "exposed_comms" in causes(as_json(capsys, "explain", "exposed"))
+
+
+@recorded_or_on_a_gpu
+def test_a_healthy_run_has_no_findings_and_an_extra_kernel_is_found_against_it(source, capsys):
+    plant(source, "healthy", "again", "kernel")
     assert causes(as_json(capsys, "explain", "healthy")) == []
     assert causes(as_json(capsys, "explain", "again", "--against=healthy")) == []
 
-    explained = as_json(capsys, "explain", "sorting", "--against=healthy")
-    assert (causes(explained), "aten::sort" in explained["findings"][0]["where"]) == (["kernel"], True)
-    total = explained["findings"][0]["ms_per_step"] + explained["unexplained_ms"]
-    assert total == pytest.approx(explained["difference_ms"])
-    assert explained["unexplained_ms"] < total / 2
-    reverse = as_json(capsys, "explain", "healthy", "--against=sorting")
-    assert (causes(reverse), [saving["cause"] for saving in reverse["savings"]]) == ([], ["kernel"])
+    explained = as_json(capsys, "explain", "kernel", "--against=healthy")
+    assert causes(explained) == ["kernel"]
+    assert "aten::sort" in explained["findings"][0]["where"]
+    before, after = (each["value"] for each in as_json(capsys, "compare", "healthy", "kernel")["variants"])
+    assert explained["difference_ms"] == pytest.approx(after - before)
+    assert explained["findings"][0]["ms_per_step"] == pytest.approx(after - before, rel=0.5)
+    assert explained["unexplained_ms"] < (after - before) / 2
+    reverse = as_json(capsys, "explain", "healthy", "--against=kernel")
+    assert causes(reverse) == []
+    assert [saving["cause"] for saving in reverse["savings"]] == ["kernel"]
 
 
 def test_the_compilers_own_work_is_no_kernel(capsys):
-    planted.train("healthy")
-    # Slower by more than the compiling, so that there is time left to blame on kernels.
-    planted.train("compiling", faults.CompiledWindow(every=4), seconds=0.04)
-    explained = as_json(capsys, "explain", "compiling", "--against=healthy")
-    assert causes(explained) == ["recompile"]
+    plant("recorded", "healthy", "compiling")
+    assert causes(as_json(capsys, "explain", "compiling", "--against=healthy")) == ["recompile"]
 
 
+@recorded_or_on_a_gpu
 @pytest.mark.parametrize(
-    ("cause", "plant", "steps"),
-    [
-        ("data_wait", lambda: {"loader_seconds": 0.04}, list(range(5, 30))),
-        ("gc", lambda: [faults.CollectByHand(every=10)], [10, 20]),
-        ("recompile", lambda: [faults.CompiledWindow(every=10)], [10, 20]),
-        ("memory_growth", lambda: [faults.KeptOutputs(mib=16)], list(range(5, 30))),
-    ],
+    ("cause", "steps"),
+    [("data_wait", range(5, 30)), ("gc", [10, 20]), ("recompile", [10, 20]), ("memory_growth", range(5, 30))],
 )
-def test_the_rows_alone_show(cause, plant, steps, capsys, device):
-    callbacks, settings = ([], fault) if isinstance(fault := plant(), dict) else (fault, {})
-    settings |= {"samples": 8} if cause == "recompile" else {}  # Or the GPU's queue would hide it.
-    planted.train("run", *callbacks, device=device, steps=30, profile_steps=0, **settings)
-    explained = as_json(capsys, "explain", "planted/run")
-    finding = explained["findings"][0]
-    assert (causes(explained), finding["steps"], finding["rank"]) == ([cause], steps, 0)
+def test_the_step_records_alone_show(cause, steps, source, capsys):
+    plant(source, cause)
+    explained = as_json(capsys, "explain", cause)
+    assert causes(explained) == [cause]
+    assert explained["findings"][0]["steps"] == list(steps)
+    assert explained["findings"][0]["rank"] == 0
     assert {"host_sync", "exposed_comms", "kernel"} <= {each["cause"] for each in explained["unchecked"]}
 
 
@@ -113,17 +140,20 @@ def test_a_loader_that_the_gpu_hides_is_no_finding(capsys):
     assert causes(as_json(capsys, "explain", "run")) == []
 
 
-@pytest.mark.slow
-def test_two_ranks(capsys, device):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run([sys.executable, *launcher, planted.__file__, device], env=child_environment(), check=True)
-    assert as_json(capsys, "explain", "healthy")["findings"] == []
+@pytest.mark.parametrize("source", ["recorded", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])])
+def test_two_ranks(source, capsys):
+    if source == "cuda":
+        planted.launch_two_ranks("cuda")
+    else:
+        plant(source, "healthy-ranks", "slow-forward", "slow-backward", "slow-backward-untraced", "slow-loader")
+        plant(source, "exposed", "hidden")
+    assert causes(as_json(capsys, "explain", "healthy-ranks")) == []
     for name, cause, where in [
         ("slow-forward", "straggler", "forward, at planted.py"),
         ("slow-backward", "straggler", "backward"),
         ("slow-loader", "data_wait", ""),
     ]:
-        for flags in ([], ["--against=healthy"]):
+        for flags in ([], ["--against=healthy-ranks"]):
             (finding,) = as_json(capsys, "explain", name, *flags)["findings"]
             assert (finding["cause"], finding["rank"]) == (cause, 1)
             assert finding["ms_per_step"] == pytest.approx(1000 * planted.LATE_SECONDS, rel=0.3)
@@ -131,15 +161,11 @@ def test_two_ranks(capsys, device):
     assert "straggler (in backward needs a trace" in call(capsys, "explain", "slow-backward-untraced").out
 
     exposed = first(capsys, "exposed")
-    assert (exposed["cause"], exposed["overlap_share"] < 0.3) == ("exposed_comms", True)
+    assert exposed["cause"] == "exposed_comms"
+    assert exposed["overlap_share"] < 0.3
     assert exposed["where"].startswith("gloo:all_reduce")
-    if device == "cpu":
+    if source == "recorded":
         assert causes(as_json(capsys, "explain", "hidden")) == []
-
-
-def shelve_recorded(shelf, name, change=lambda trace: trace):
-    trace = change((RECORDED / f"{name}.trace.json.gz").read_bytes())
-    return shelf.add(name, pd.read_csv(RECORDED / f"{name}.csv"), files={"profile/rank0.trace.json.gz": trace})
 
 
 @pytest.mark.parametrize(
@@ -157,9 +183,8 @@ def shelve_recorded(shelf, name, change=lambda trace: trace):
     ],
 )
 def test_runs_recorded_on_an_h100(name, cause, where, capsys):
-    shelf = Shelf()
-    shelve_recorded(shelf, "healthy")
-    shelve_recorded(shelf, name)
+    shelve_recorded("healthy")
+    shelve_recorded(name)
     explained = as_json(capsys, "explain", name, "--against=healthy")
     assert causes(explained) == [cause]
     assert where in (explained["findings"][0]["where"] or "")
@@ -178,8 +203,8 @@ def test_runs_recorded_on_an_h100(name, cause, where, capsys):
         (lambda trace: gzip.compress(b'{"traceEvents": []}'), "it holds no whole step"),
     ],
 )
-def test_a_broken_trace_leaves_the_rows(change, problem, capsys):
-    shelve_recorded(Shelf(), "fragmented", change)
+def test_a_broken_trace_leaves_the_step_records(change, problem, capsys):
+    shelve_recorded("fragmented", change=change)
     printed = call(capsys, "explain", "fragmented")
     assert "1. allocator" in printed.out
     assert "Not checked: host_sync" in printed.out
