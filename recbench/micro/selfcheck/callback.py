@@ -20,6 +20,7 @@ from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import MLFlowLogger
 from torch import Tensor
 
+from recbench.micro.timer import alternate
 from recbench.monitor.callback import PerfCallback
 from recbench.supervisor.session import StudySession
 from recbench.tracking.location import turn_telemetry_off
@@ -100,9 +101,10 @@ def main() -> None:
             "an empty callback": lambda: mean_step_us(args.device, 100, [Callback()]),
             "PerfCallback": lambda: mean_step_us(args.device, 100, [perf_callback()]),
         }
-        rounds = [{name: measure() for name, measure in recorders.items()} for _ in range(args.rounds)]
-        costs = {name: [times[name] - times["nothing"] for times in rounds] for name in list(recorders)[1:]}
-        bare = median(times["nothing"] for times in rounds)
+        times = alternate(recorders, args.rounds)
+        nothing = times.pop("nothing")
+        costs = {name: [us - bare for us, bare in zip(each, nothing, strict=True)] for name, each in times.items()}
+        bare = median(nothing)
         alone = [HooksAlone(perf_callback(), 2000) for _ in range(5)]
         for hooks in alone:
             mean_step_us(args.device, 1, [hooks.perf, hooks])
