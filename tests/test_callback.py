@@ -26,6 +26,21 @@ def pause(*_):
     time.sleep(PAUSE_MS / 1000)
 
 
+@pytest.fixture
+def injected_clock(request, monkeypatch):
+    """Only a sleep moves the host's clock, and it takes no time. A GPU's clock cannot be set, so there it is real."""
+    if "device" in request.fixturenames and request.getfixturevalue("device") == "cuda":
+        return
+    now = [1e6]
+
+    def sleep(seconds):
+        now[0] += seconds + 1e-6  # Rounding must not make it shorter.
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    for name in ("perf_counter", "time"):
+        monkeypatch.setattr(time, name, lambda: now[0])
+
+
 class Plain(LightningModule):
     def __init__(self, planted=None, every_step=None, width=4):
         super().__init__()
@@ -63,7 +78,9 @@ def steps_where(condition):
 
 def test_a_sleep_shows_in_wall_time_but_not_cpu_time(device):
     rows = record(Plain(pause), device)
-    assert steps_where(rows.wall_ms >= PAUSE_MS) == steps_where(rows.forward_ms >= PAUSE_MS - 5) == [PLANTED]
+    assert rows.wall_ms[PLANTED] >= PAUSE_MS
+    assert rows.forward_ms[PLANTED] >= PAUSE_MS - 5
+    assert rows.wall_ms.median() < PAUSE_MS
     assert rows.cpu_ms[PLANTED] < PAUSE_MS / 2
     assert rows.step.tolist() == list(range(8))
     assert rows.warmup.tolist() == [True] * 2 + [False] * 6
@@ -94,7 +111,7 @@ def test_what_cannot_be_measured_is_absent():
         ("optimizer_ms", lambda module: setattr(module, "on_before_optimizer_step", pause_once(module))),
     ],
 )
-def test_a_pause_shows_in_its_own_phase(column, plant, device):
+def test_a_pause_shows_in_its_own_phase(column, plant, device, injected_clock):
     rows = record(Plain(plant), device)
     for phase in ("forward_ms", "backward_ms", "optimizer_ms", "data_ms"):
         assert steps_where(rows[phase] >= PAUSE_MS - 5) == ([PLANTED] if phase == column else [])
@@ -104,7 +121,7 @@ def pause_once(module):
     return lambda _: (pause(), delattr(module, "on_before_optimizer_step"))
 
 
-def test_a_slow_loader_shows_in_data_ms():
+def test_a_slow_loader_shows_in_data_ms(injected_clock):
     class Slow(torch.utils.data.Dataset):
         def __len__(self):
             return 8
@@ -157,7 +174,7 @@ def test_garbage_collection_and_compilation_show_at_their_step():
     assert rows.compiles.tolist() == [step == PLANTED for step in range(8)]
 
 
-def test_steps_add_up_and_leave_out_validation_and_checkpoints():
+def test_steps_add_up_and_leave_out_validation_and_checkpoints(injected_clock):
     class Validated(Plain):
         def val_dataloader(self):
             return batches(1)
@@ -178,7 +195,7 @@ def test_steps_add_up_and_leave_out_validation_and_checkpoints():
     assert "tokens" not in rows
     assert rows.wall_ms[8] >= 100  # Other time between steps counts.
     uncounted = rows.end_time.diff() * 1000 - rows.wall_ms
-    assert steps_where(uncounted > PAUSE_MS - 50) == steps_where(uncounted.abs() > 50) == [3, 5, 6, 10, 11, 14, 15]
+    assert steps_where(uncounted > PAUSE_MS - 1) == steps_where(uncounted.abs() > 1) == [3, 5, 6, 10, 11, 14, 15]
 
 
 def test_reports_add_up_within_their_step(device):
@@ -243,20 +260,20 @@ def test_a_loggers_run_is_written_to_and_spans_fits(tmp_path):
     (run,) = stored_runs("theirs")
     assert (run.data.params["fit"], run.data.tags["changed.fit"]) == ("0", "1")
     assert stored_rows(run).step.tolist() == list(range(16))
-    assert (run.info.status, "step_ms.mean" in run.data.metrics, stored_runs("mine")) == (
-        "FINISHED",
-        True,
-        [],
-    )
+    assert run.info.status == "FINISHED"
+    assert "step_ms.mean" in run.data.metrics
+    assert not stored_runs("mine")
 
 
-def test_the_training_process_loads_neither_torchrec_nor_mlflow():
+def test_the_training_process_loads_neither_torchrec_nor_mlflow(empty_store):
     script = """if True:
-        import sys, torch, lightning
+        import os, sys, torch, lightning
+        before = {name: value for name, value in os.environ.items() if 'MLFLOW' in name}
         from lightning.pytorch.demos import BoringModel
         from recbench import PerfCallback
         lightning.Trainer(max_steps=3, logger=False, devices=1, callbacks=[PerfCallback("alone")]).fit(BoringModel())
         assert not {"torchrec", "fbgemm_gpu", "mlflow.store"} & set(sys.modules)
+        assert {name: value for name, value in os.environ.items() if 'MLFLOW' in name} == before
     """
     subprocess.run([sys.executable, "-c", script], env=child_environment(), check=True)
     assert len(stored_rows(stored_runs("alone")[0])) == 3

@@ -45,7 +45,9 @@ def test_a_dead_run_is_uploaded_once_and_ends_when_it_died(capsys):
     assert run_sync() == 0
     shutil.copytree("copy", spool.path)  # As if sync had been killed just before it removed the spool,
     shutil.copytree("copy", f"{spool.path}0{REMOVED}")  # and while it removed another.
-    assert (run_sync(), run_sync(), left()) == (0, 0, [])
+    assert run_sync() == 0
+    assert run_sync() == 0
+    assert not left()
     check_whole(run := only_run("study"), "KILLED", 5)
     assert run.info.end_time == 2e12
     uploaded = f"Uploaded study/run ({run.info.run_id}): KILLED"
@@ -138,7 +140,8 @@ def test_the_sample_spool_of_format_1_is_uploaded_whole():
     check_whole(run := only_run("sample"), "KILLED", 6, ranks=2)
     pd.testing.assert_frame_equal(stored_rows(run), pd.read_parquet(SAMPLES / "steps.parquet"))
     assert (run.info.run_name, run.data.params["data.batch_size"]) == ("dlrm", "8")
-    assert (run.data.tags["recbench.repeat"], "val/auc" in run.data.metrics) == ("0", True)
+    assert run.data.tags["recbench.repeat"] == "0"
+    assert "val/auc" in run.data.metrics
     for path in Spool(SAMPLES / "spool").artifacts.iterdir():
         assert artifact(run, path.name).read_bytes() == path.read_bytes()
 

@@ -22,7 +22,7 @@ from recbench.monitor.recorder import StepRecorder
 from recbench.records import RunRecord, Status, dotted_items, recording_to
 from recbench.supervisor.rank_status import report_failure, stopping_signal
 from recbench.supervisor.session import Place, RunSession, StandaloneSession
-from recbench.tracking.disk import DiskFull
+from recbench.tracking.disk import DiskFull, write_whole
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.spool import Spool, StepWriter
 
@@ -60,6 +60,8 @@ class PerfCallback(Callback):
         self.tags = tags or {}
         self.profile_steps = profile_steps
         self.profile_start = profile_start
+        self.config_yaml: str | None = None
+        """A config that reruns this run. The run keeps it, and takes its params from it."""
         self.session: RunSession = StandaloneSession()
         self._spool: Spool | None = None
         self._recording: ExitStack | None = None
@@ -84,7 +86,9 @@ class PerfCallback(Callback):
             getattr(trainer.strategy.launcher, "procs", []).clear()
 
     def _describe_run(self, spool: Spool, trainer: Trainer) -> RunRecord:
-        logger, config = mlflow_logger(trainer), self.session.config_yaml
+        logger, config = mlflow_logger(trainer), self.config_yaml
+        if config:
+            write_whole(spool.artifacts / "config.yaml", config)
         params = yaml.safe_load(config) if config else {} if logger else trainer.lightning_module.hparams
         environment = describe_environment(trainer.strategy.root_device)
         spool.write_json("environment", environment)

@@ -13,7 +13,7 @@ from recbench.records import RunRecord, Status
 from recbench.supervisor.link import invite, node_timeout
 from recbench.supervisor.rank_status import serve_stack_dumps
 from recbench.supervisor.sidecar import Settings, SidecarClient
-from recbench.tracking.disk import Lock, write_whole
+from recbench.tracking.disk import Lock
 from recbench.tracking.location import spool_root
 from recbench.tracking.spool import Spool
 from recbench.tracking.uploader import UploaderProcess, upload_timeout
@@ -38,8 +38,6 @@ class Place:
 class RunSession(ABC):
     """Every rank calls `open`, `start` and `close`, once for each run."""
 
-    config_yaml: str | None = None
-    """The config that reruns the run."""
     ends_job: bool = field(default=False, init=False)
     """Whether, from `start` to `close`, the session ends every rank's process once one has failed."""
     _lock: Lock | None = field(default=None, init=False)
@@ -50,8 +48,6 @@ class RunSession(ABC):
 
     def describe(self, spool: Spool, record: RunRecord) -> None:
         """On rank 0, before `start`."""
-        if self.config_yaml:
-            write_whole(spool.artifacts / "config.yaml", self.config_yaml)
         spool.write_record(record)
 
     @abstractmethod

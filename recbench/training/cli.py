@@ -6,7 +6,7 @@ import re
 import signal
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from copy import copy
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -113,7 +113,8 @@ class RecCLI(LightningCLI):
         for callback in callbacks:
             if isinstance(callback, PerfCallback):
                 config = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
-                callback.with_session(replace(self._session, config_yaml=hide(config)))
+                callback.config_yaml = hide(config)
+                callback.with_session(copy(self._session))
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def _run_subcommand(self, subcommand: str) -> None:
