@@ -1,4 +1,4 @@
-"""A study can run another checkout's recbench, as `bisect` and a variant's `python` do, whichever of the two is older."""
+"""A study can run another checkout's recbench, as `bisect` and a variant's `python` do, whichever is older."""
 
 import subprocess
 from pathlib import Path
