@@ -12,7 +12,7 @@ from recbench.kernels import JaggedMask
 from recbench.kernels.tables import triton_kernels
 from recbench.kernels.tables.arguments import (
     Bags,
-    Clock,
+    Cutoffs,
     FirstValues,
     Gradient,
     Layout,
@@ -48,17 +48,17 @@ def attention():
 
 def tables():
     kernels, cpu = triton_kernels(), torch.device("cpu")
-    ids, lanes = torch.arange(64), TableOffsets([64], torch.tensor([0, 64], dtype=torch.int32))
-    distinct, state = kernels.deduplicate(ids, lanes), MapState.empty(1, 100, cpu)
-    kernels.find(state, ids, distinct.sightings, lanes)
-    rows, status, evicted, _ = kernels.assign(state, ids, distinct.sightings, lanes, Clock(1, 1), torch.clone)
+    ids, offsets = torch.arange(64), TableOffsets([64], torch.tensor([0, 64], dtype=torch.int32))
+    distinct, state = kernels.deduplicate(ids, offsets), MapState.empty(1, 100, cpu)
+    kernels.find(state, ids, distinct.sightings, offsets)
+    rows, status, evicted, _ = kernels.assign(state, ids, distinct.sightings, offsets, Cutoffs(1, 1), torch.clone)
     for layout in (Layout(128, torch.float32, "adam"), Layout(12, torch.float16, "rowwise_adagrad")):
         home, weights = Rows.empty(layout, 100, cpu), torch.ones(64)
-        kernels.initialize(home, rows, status, ids, lanes, FirstValues(ids, 0.1))
+        kernels.initialize(home, rows, status, ids, offsets, FirstValues(ids, 0.1))
         kernels.exchange(home, rows, home, save=evicted, load=rows)
         rule = UpdateRule(layout.optimizer, 0.1, 1e-8, 1)
         kernels.update(home, rows, Gradient(kernels.gather(home, rows, distinct.inverse), distinct), rule)
-        sums, bag_of = kernels.pool(home, rows, distinct.inverse, Bags(lanes.bounds, 1, weights))
+        sums, bag_of = kernels.pool(home, rows, distinct.inverse, Bags(offsets.bounds, 1, weights))
         kernels.update(home, rows, Gradient(sums, distinct, bag_of, weights), rule, home)
 
 

@@ -13,11 +13,11 @@ EXTREMES = [0, -1, 1, 2**63 - 1, -(2**63)]
 
 
 def make_store(
-    device="cpu", tables="ab", optimizer="rowwise_adagrad", share=RowOwnership(), kernels=None, dim=8, **settings
+    device="cpu", tables="ab", optimizer="rowwise_adagrad", ownership=RowOwnership(), kernels=None, dim=8, **settings
 ):
     table = Table(dim, **({"dynamic": True} | settings))
     specs = [TableSpec(name, table.rows, False, "t", table, range(dim)) for name in tables]
-    return RowStore(specs, TableOptimizer(optimizer, lr=0.1), 0, torch.device(device), share, kernels)
+    return RowStore(specs, TableOptimizer(optimizer, lr=0.1), 0, torch.device(device), ownership, kernels)
 
 
 def request(store, ids, lengths=None, weights=None):

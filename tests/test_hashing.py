@@ -1,11 +1,10 @@
 import pytest
 import torch
 from scipy import stats
+from stores import EXTREMES
 
 from recbench.embeddings.routing import RowOwnership
 from recbench.kernels.tables.hashing import initial_rows, mix, table_salt
-
-EXTREMES = [0, -1, 1, 2**63 - 1, -(2**63)]
 
 
 def test_mix_is_splitmix64(device):
@@ -22,12 +21,12 @@ def test_strided_ids_spread_evenly_over_ranks(stride, dynamic):
 
 @pytest.mark.parametrize("owners", [range(1), range(3), range(2, 3)])
 def test_each_static_id_has_one_row_on_one_rank(owners):
-    shares, rows = [RowOwnership(owners, rank) for rank in owners], torch.arange(100)
-    ids = [share.static_ids(rows) for share in shares]
+    ownerships, rows = [RowOwnership(owners, rank) for rank in owners], torch.arange(100)
+    ids = [ownership.static_ids(rows) for ownership in ownerships]
     assert sorted(torch.cat(ids).tolist()) == list(range(100 * len(owners)))
-    for share, own in zip(shares, ids, strict=True):
-        assert (share.owner_of(own, dynamic=False) == share.rank).all()
-        assert torch.equal(share.static_rows(own), rows)
+    for ownership, own in zip(ownerships, ids, strict=True):
+        assert (ownership.owner_of(own, dynamic=False) == ownership.rank).all()
+        assert torch.equal(ownership.static_rows(own), rows)
 
 
 def test_first_values_depend_on_seed_table_id_and_column_alone(device):

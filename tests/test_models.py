@@ -12,8 +12,8 @@ from recbench.data import Feature, Holdout, SequenceBatch, SequenceSchema, keyed
 from recbench.kernels import BucketedAttention, JaggedMask, PlainOps, ReferenceAttention
 from recbench.models.dlrm import DLRMConfig, DLRMModel
 from recbench.models.hstu import HSTU, HSTUConfig, hstu_flops
-from recbench.models.hstu_tasks import RankingModel, RetrievalModel, sample_distinct
-from recbench.models.hstu_tokens import distinct_rows, unit_rows
+from recbench.models.hstu_tasks import RankingModel, RetrievalModel, sample_distinct, unit_rows
+from recbench.models.hstu_tokens import distinct_rows
 from recbench.training.quality import click_quality, holdout_ranks, retrieval_quality
 
 DIMS = {"user": 4, "item": 8, "action": 8}

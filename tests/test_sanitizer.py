@@ -16,7 +16,7 @@ pytestmark = [
 # Older ones miss the barriers through which Triton starts a kernel's extra warps, and report races across them.
 SOUND_RACECHECK = (2026, 1)
 HAND_OVER_IS_REPORTED = pytest.mark.xfail(
-    reason="racecheck reports `put` in queues.py: see docs/performance.md#under-the-sanitizer",
+    reason="racecheck reports `put` in hopper/tiles.py: see docs/performance.md#under-the-sanitizer",
     raises=AssertionError,
     strict=True,
 )

@@ -30,21 +30,21 @@ class Admitted(NamedTuple):
 class StaticDirectory:
     """The id is the row."""
 
-    def __init__(self, specs: list[TableSpec], share: RowOwnership, device: torch.device) -> None:
-        self._spec, self._share = specs[0], share
-        self.capacity = share.of(self._spec.rows)
+    def __init__(self, specs: list[TableSpec], ownership: RowOwnership, device: torch.device) -> None:
+        self._spec, self._ownership = specs[0], ownership
+        self.capacity = ownership.of(self._spec.rows)
         self._strayed = torch.zeros((), dtype=torch.bool, device=device)
         self._strayed_on_host = torch.zeros((), dtype=torch.bool, pin_memory=device.type == "cuda")
 
-    def find(self, distinct: Distinct, lanes: TableOffsets, step: int) -> Tensor:
+    def find(self, distinct: Distinct, offsets: TableOffsets, step: int) -> Tensor:
         ids, sighted = distinct.ids, distinct.sightings > 0
         known = (ids >= 0) & (ids < self._spec.rows)
         self._strayed_on_host.copy_(self._strayed.logical_or_((sighted & ~known).any()), non_blocking=True)
-        table = torch.repeat_interleave(lanes.bounds.diff(), output_size=len(ids))
-        return torch.where(sighted & known, table * self.capacity + self._share.static_rows(ids), -1).int()
+        table = torch.repeat_interleave(offsets.bounds.diff(), output_size=len(ids))
+        return torch.where(sighted & known, table * self.capacity + self._ownership.static_rows(ids), -1).int()
 
-    def admit(self, distinct: Distinct, lanes: TableOffsets, step: int, in_flight: int) -> Admitted:
-        rows = self.find(distinct, lanes, step)
+    def admit(self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int) -> Admitted:
+        rows = self.find(distinct, offsets, step)
         status = torch.full_like(rows, Status.FOUND, dtype=torch.int8)
         return Admitted(rows, status, [Counts(("rows_touched",), (rows >= 0).sum()[None])])
 
@@ -71,8 +71,8 @@ class AdmissionFilter:
         # The last element takes the writes of the lanes whose row is -1.
         self.seen = self.id_map.state.born.new_zeros(len(self.id_map.state.born) + 1)
 
-    def admit(self, ids: Tensor, sightings: Tensor, lanes: TableOffsets, step: int) -> Tensor:
-        rows, status, *_ = self.id_map.assign(ids, sightings, lanes, step, in_flight=1)
+    def admit(self, ids: Tensor, sightings: Tensor, offsets: TableOffsets, step: int) -> Tensor:
+        rows, status, *_ = self.id_map.assign(ids, sightings, offsets, step, in_flight=1)
         seen = self.seen[rows] * (status < Status.RENEWED) + sightings * (status != Status.REPEATED)
         admitted = (rows >= 0) & (seen >= self._admit_after)
         self.seen[rows] = seen * ~admitted  # Once evicted, an id has to earn its row again.
@@ -83,32 +83,32 @@ class DynamicDirectory:
     """Ids get rows as they come, and lose them to the eviction policy."""
 
     def __init__(
-        self, specs: list[TableSpec], share: RowOwnership, device: torch.device, kernels: TableKernels
+        self, specs: list[TableSpec], ownership: RowOwnership, device: torch.device, kernels: TableKernels
     ) -> None:
         spec, names = specs[0], [spec.name for spec in specs]
         eviction = spec.table.eviction or Recency()
-        self.id_map = IdMap(names, share.of(spec.rows), eviction, device, kernels, spec.rows_setting)
-        self.waiting: AdmissionFilter | None = None
+        self.id_map = IdMap(names, ownership.of(spec.rows), eviction, device, kernels, spec.rows_setting)
+        self.admission: AdmissionFilter | None = None
         if spec.waiting_rows:
             setting = f"{spec.setting}.waiting_rows"
-            waiting = IdMap(names, share.of(spec.waiting_rows), Recency(), device, kernels, setting)
-            self.waiting = AdmissionFilter(waiting, spec.table.admit_after)
+            id_map = IdMap(names, ownership.of(spec.waiting_rows), Recency(), device, kernels, setting)
+            self.admission = AdmissionFilter(id_map, spec.table.admit_after)
 
     @property
     def capacity(self) -> int:
         return self.id_map.capacity
 
-    def find(self, distinct: Distinct, lanes: TableOffsets, step: int) -> Tensor:
+    def find(self, distinct: Distinct, offsets: TableOffsets, step: int) -> Tensor:
         """For evaluation, before the batch `step`. Rows made for that one by a prefetch do not exist yet."""
-        rows = self.id_map.find(distinct.ids, distinct.sightings, lanes, step)
+        rows = self.id_map.find(distinct.ids, distinct.sightings, offsets, step)
         return torch.where(self.id_map.state.born[rows] >= step, -1, rows)
 
-    def admit(self, distinct: Distinct, lanes: TableOffsets, step: int, in_flight: int) -> Admitted:
+    def admit(self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int) -> Admitted:
         ids, sightings = distinct.ids, distinct.sightings
-        if self.waiting:
-            known = self.id_map.find(ids, sightings, lanes, step) >= 0
-            sightings = sightings * (known | self.waiting.admit(ids, sightings * ~known, lanes, step))
-        rows, status, _, counts = self.id_map.assign(ids, sightings, lanes, step, in_flight)
+        if self.admission:
+            known = self.id_map.find(ids, sightings, offsets, step) >= 0
+            sightings = sightings * (known | self.admission.admit(ids, sightings * ~known, offsets, step))
+        rows, status, _, counts = self.id_map.assign(ids, sightings, offsets, step, in_flight)
         if self._expiry:
             counts = torch.cat([counts[:, :2].sum(dim=0), self._expiry.advance(rows, status, step)])[None]
         names = ("rows_touched", "inserts", "evictions", "rows_held") * len(counts)
@@ -123,8 +123,8 @@ class DynamicDirectory:
 
     def release(self, step: int) -> None:
         self.id_map.release(step)
-        if self.waiting:
-            self.waiting.id_map.release(step)
+        if self.admission:
+            self.admission.id_map.release(step)
         self.recount(step - 1)
 
     def recount(self, step: int) -> None:
@@ -133,6 +133,6 @@ class DynamicDirectory:
         self._expiry = ExpiryCount(self.id_map.state, ttl, step) if ttl else None
 
     def check(self) -> None:
-        if self.waiting:
-            self.waiting.id_map.check()
+        if self.admission:
+            self.admission.id_map.check()
         self.id_map.check()

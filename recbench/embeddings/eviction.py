@@ -1,7 +1,4 @@
-"""Which rows a dynamic table gives up: when it is full, and when their time to live ends.
-
-An expired row stays where it is until its id returns or another takes it. But it counts as evicted at once.
-"""
+"""Which rows a dynamic table gives up: when it is full, and when their time to live ends."""
 
 from abc import ABC, abstractmethod
 
@@ -75,7 +72,11 @@ class Frequency(Eviction):
 
 
 class ExpiryCount:
-    """A histogram of the live rows by their last use, as a ring over the steps."""
+    """Counts the rows that a time to live ends, without visiting the table.
+
+    An expired row stays where it is until its id returns or another takes it. But it counts as evicted at once. So this
+    keeps a histogram of the live rows by their last use, as a ring over the steps.
+    """
 
     def __init__(self, state: MapState, ttl: int, step: int) -> None:
         """From the map as it is after the batch `step`."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from recbench.embeddings.eviction import Eviction
 from recbench.errors import UsageError
 from recbench.kernels.tables import TableKernels
-from recbench.kernels.tables.arguments import Assignment, Clock, MapState, TableOffsets
+from recbench.kernels.tables.arguments import Assignment, Cutoffs, MapState, TableOffsets
 from recbench.kernels.tables.hashing import bucket_of
 
 
@@ -45,14 +45,14 @@ class IdMap:
     def capacity(self) -> int:
         return self.state.capacity
 
-    def find(self, keys: Tensor, wanted: Tensor, lanes: TableOffsets, step: int) -> Tensor:
+    def find(self, keys: Tensor, wanted: Tensor, offsets: TableOffsets, step: int) -> Tensor:
         """The rows that the batch `step` would find, or -1. Changes nothing."""
-        rows = self._kernels.find(self.state, keys, wanted, lanes)
+        rows = self._kernels.find(self.state, keys, wanted, offsets)
         if not self.eviction.ttl:
             return rows
         return torch.where(self.state.last_used[rows] < self.expired_before(step), -1, rows)
 
-    def assign(self, keys: Tensor, sightings: Tensor, lanes: TableOffsets, step: int, in_flight: int) -> Assignment:
+    def assign(self, keys: Tensor, sightings: Tensor, offsets: TableOffsets, step: int, in_flight: int) -> Assignment:
         """Gives a row to each key that was sighted. The rows of the last `in_flight` batches stay where they are."""
 
         def rescore(previous: Tensor) -> Tensor:
@@ -62,8 +62,8 @@ class IdMap:
             return scores.double().contiguous()
 
         self._in_flight = in_flight
-        clock = Clock(step, max(step + 1 - in_flight, 1), self.expired_before(step))
-        return self._kernels.assign(self.state, keys, sightings, lanes, clock, rescore)
+        cutoffs = Cutoffs(step, max(step + 1 - in_flight, 1), self.expired_before(step))
+        return self._kernels.assign(self.state, keys, sightings, offsets, cutoffs, rescore)
 
     def release(self, step: int) -> None:
         """The batch `step` was prefetched, but will not be trained. Its rows stay, as if it were long done."""
@@ -92,12 +92,12 @@ class IdMap:
     def clock_hand(self, table: int) -> int:
         return int(self.state.cursors[table, 1])
 
-    def restore(self, tables: list[Entries], hands: list[int]) -> None:
+    def restore(self, tables: list[Entries], clock_hands: list[int]) -> None:
         """Replaces all contents. The capacity grows if it has to."""
         self._allocate(max(self.capacity, *(len(entries.keys) for entries in tables)), self.state.keys.device)
         state = self.state
-        for table, (entries, hand) in enumerate(zip(tables, hands, strict=True)):
-            state.cursors[table] = torch.tensor([len(entries.keys), hand])
+        for table, (entries, clock_hand) in enumerate(zip(tables, clock_hands, strict=True)):
+            state.cursors[table] = torch.tensor([len(entries.keys), clock_hand])
             used = self.rows_in_use(table)
             for column, values in entries._asdict().items():
                 getattr(state, column)[used] = values

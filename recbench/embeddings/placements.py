@@ -27,41 +27,7 @@ from recbench.kernels.tables.arguments import (
 )
 
 _PORTABLE_AND_MAPPED = 3
-
-
-def host_rows(layout: Layout, count: int, device: torch.device) -> Rows:
-    """Page-locked to their exact size: torch's pinned allocator would round gigabytes up to a power of two."""
-    if device.type != "cuda":
-        return Rows.empty(layout, count, device)
-    memory = mmap.mmap(-1, count * layout.row_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):  # Fewer translations for the GPU; no copy for loaders.
-        with suppress(OSError):
-            memory.madvise(advice)
-    array = np.frombuffer(memory, np.float32)
-    records = torch.from_numpy(array).view(count, layout.words).zero_()  # Faults the pages in on all cores.
-    with torch.cuda.device(device):
-        if error := int(torch.cuda.cudart().cudaHostRegister(records.data_ptr(), len(memory), _PORTABLE_AND_MAPPED)):
-            raise UsageError(
-                f"CUDA could not lock {len(memory) / 2**30:,.1f} GiB of host memory (error {error}). "
-                "Lower the rows or dim in model.tables, or raise the limit of `ulimit -l`."
-            )
-    weakref.finalize(array, _release, memory, records.data_ptr(), device).atexit = False
-    return Rows(layout, records)
-
-
-def usable_host_bytes() -> int:
-    """The machine's memory, or its container's limit."""
-    limits = [psutil.virtual_memory().total]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
-
-
-def _release(memory: mmap.mmap, address: int, device: torch.device) -> None:
-    """Holds `memory` until no kernel can be using it."""
-    torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(address)
+"""The flags for cudaHostRegister."""
 
 
 @dataclass
@@ -71,7 +37,7 @@ class Lookup:
     step: int
     in_flight: int
     """1, or 2 if the batch before may still be computing."""
-    lanes: TableOffsets
+    offsets: TableOffsets
     distinct: Distinct
     rows: Tensor
     status: Tensor
@@ -98,7 +64,7 @@ class OnDevice:
     def catch_up(self, lookup: Lookup) -> None:
         """Runs once the batch before is done."""
 
-    def peek(self, rows: Tensor, lanes: TableOffsets) -> tuple[Rows, Tensor]:
+    def peek(self, rows: Tensor, offsets: TableOffsets) -> tuple[Rows, Tensor]:
         """A source and its slots, for evaluation. Changes nothing."""
         return self.home, rows
 
@@ -114,11 +80,11 @@ class OnDevice:
     def check(self) -> None:
         pass
 
-    def initialize(self, target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: TableOffsets) -> None:
-        self._kernels.initialize(target, rows, status, ids, lanes, self._first)
+    def initialize(self, target: Rows, rows: Tensor, status: Tensor, ids: Tensor, offsets: TableOffsets) -> None:
+        self._kernels.initialize(target, rows, status, ids, offsets, self._first)
 
     def _initialize_new(self, lookup: Lookup, target: Rows, rows: Tensor) -> None:
-        self.initialize(target, rows, lookup.status, lookup.distinct.ids, lookup.lanes)
+        self.initialize(target, rows, lookup.status, lookup.distinct.ids, lookup.offsets)
 
 
 class OnHost(OnDevice):
@@ -144,7 +110,7 @@ class OnHost(OnDevice):
         if lookup.late is not None:
             self._kernels.exchange(lookup.source, lookup.slots, self.home, load=lookup.late)
 
-    def peek(self, rows: Tensor, lanes: TableOffsets) -> tuple[Rows, Tensor]:
+    def peek(self, rows: Tensor, offsets: TableOffsets) -> tuple[Rows, Tensor]:
         staged, slots = self._stage(rows)
         self._kernels.exchange(staged, slots, self.home, load=rows)
         return staged, slots
@@ -171,7 +137,7 @@ class Cached(OnHost):
     def bring(self, lookup: Lookup) -> None:
         rows, live = lookup.rows, lookup.rows >= 0
         slots, status, evicted, _ = self.index.assign(
-            rows.long(), live.int(), lookup.lanes, lookup.step, lookup.in_flight
+            rows.long(), live.int(), lookup.offsets, lookup.step, lookup.in_flight
         )
         kept = live & (lookup.status < Status.RENEWED)
         loading = kept & (status >= Status.RENEWED)
@@ -184,8 +150,8 @@ class Cached(OnHost):
         totals[2:].mul_(self.home.layout.row_bytes)
         lookup.counts.append(Counts(("cache_hits", "cache_misses", "bytes_moved", "bytes_moved"), totals))
 
-    def peek(self, rows: Tensor, lanes: TableOffsets) -> tuple[Rows, Tensor]:
-        cached = self.index.find(rows.long(), (rows >= 0).int(), lanes, step=0)
+    def peek(self, rows: Tensor, offsets: TableOffsets) -> tuple[Rows, Tensor]:
+        cached = self.index.find(rows.long(), (rows >= 0).int(), offsets, step=0)
         staged, slots = self._stage(rows)
         self._kernels.exchange(staged, slots, self.cache, load=cached)
         self._kernels.exchange(staged, slots, self.home, load=torch.where(cached < 0, rows, -1))
@@ -214,3 +180,41 @@ class Cached(OnHost):
         return [
             (torch.arange(part.start, part.stop, dtype=torch.int32, device=keys.device), keys[part]) for part in used
         ]
+
+
+def host_rows(layout: Layout, count: int, device: torch.device) -> Rows:
+    """Rows in host memory that a GPU's kernels can address.
+
+    They are page-locked to their exact size: torch's pinned allocator would round gigabytes up to a power of two.
+    """
+    if device.type != "cuda":
+        return Rows.empty(layout, count, device)
+    memory = mmap.mmap(-1, count * layout.row_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):  # Fewer translations for the GPU; no copy for loaders.
+        with suppress(OSError):
+            memory.madvise(advice)
+    array = np.frombuffer(memory, np.float32)
+    records = torch.from_numpy(array).view(count, layout.words).zero_()  # Faults the pages in on all cores.
+    with torch.cuda.device(device):
+        if error := int(torch.cuda.cudart().cudaHostRegister(records.data_ptr(), len(memory), _PORTABLE_AND_MAPPED)):
+            raise UsageError(
+                f"CUDA could not lock {len(memory) / 2**30:,.1f} GiB of host memory (error {error}). "
+                "Lower the rows or dim in model.tables, or raise the limit of `ulimit -l`."
+            )
+    weakref.finalize(array, _release, memory, records.data_ptr(), device).atexit = False
+    return Rows(layout, records)
+
+
+def _release(memory: mmap.mmap, address: int, device: torch.device) -> None:
+    """Holds `memory` until no kernel can be using it."""
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def usable_host_bytes() -> int:
+    """The machine's memory, or its container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

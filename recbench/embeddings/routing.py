@@ -17,7 +17,7 @@ from recbench.kernels.tables.hashing import mix, owner_rank
 
 
 class RowOwnership(NamedTuple):
-    """One rank's share of some rows."""
+    """Which part of a dynamic or offloaded table one rank holds."""
 
     owners: range = range(1)
     """The ranks that the rows are spread over."""

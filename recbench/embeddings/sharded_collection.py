@@ -59,10 +59,11 @@ class StoredCollection(ShardedModule):
         self._input_dists: list[Routing] = []
 
     def allocate(self, optimizer: TableOptimizer, seed: int, device: torch.device, owners: range) -> None:
-        share, spec, world = RowOwnership(owners, dist.get_rank()), self.specs[0], dist.group.WORLD
-        self.store = RowStore(self.specs, optimizer, seed, device, share)
+        ownership, spec, world = RowOwnership(owners, dist.get_rank()), self.specs[0], dist.group.WORLD
+        self.store = RowStore(self.specs, optimizer, seed, device, ownership)
         if dist.get_world_size() > 1:
-            self._input_dists.append(Routing(len(self.specs), partial(share.owner_of, dynamic=spec.table.dynamic)))
+            owner_of = partial(ownership.owner_of, dynamic=spec.table.dynamic)
+            self._input_dists.append(Routing(len(self.specs), owner_of))
             self._output_dist = (
                 PaddedSums(RwPooledEmbeddingDist(world, [spec.dim] * len(self.specs)))
                 if self._pooled

@@ -3,7 +3,7 @@
 Each owning rank writes a file for each table, which `torch.load` reads:
 
     records   [rows, words]: each row's weights, then its optimizer state, as in `Layout`
-    map       for a dynamic table: each row's key, last use, birth and score, and the victim search's `hand`
+    map       for a dynamic table: each row's key, last use, birth and score, and its clock hand, `hand`
     waiting   the same for the ids that wait for admission, with their count, `seen`
     cache     the same for the cache, whose keys are row numbers
     counts    with a store's first table: the metrics of the batch that was prefetched, if one was
@@ -53,9 +53,9 @@ def save(store: RowStore, folder: Path, save_id: str) -> None:
         saved, used = {}, slice(table * capacity, (table + 1) * capacity)
         if isinstance(directory, DynamicDirectory):
             saved["map"], used = _saved_map(directory.id_map, table), directory.id_map.rows_in_use(table)
-            if waiting := directory.waiting:
-                seen = _alone(waiting.seen[waiting.id_map.rows_in_use(table)])
-                saved["waiting"] = _saved_map(waiting.id_map, table) | {"seen": seen}
+            if admission := directory.admission:
+                seen = _alone(admission.seen[admission.id_map.rows_in_use(table)])
+                saved["waiting"] = _saved_map(admission.id_map, table) | {"seen": seen}
         if isinstance(placement, Cached):
             saved["cache"] = cache = _saved_map(placement.index, table)
             cache["keys"] = cache["keys"] - table * capacity
@@ -80,7 +80,7 @@ def load(store: RowStore, folder: Path, save_id: str, described: dict[str, Saved
         _load_cache(store.placement, sources, directory.capacity)
 
     store.step, store.ahead, store.restored_counts = sources[0].step, None, None
-    if sources[0].same_share and (pending := sources[0].files[0]["counts"]):
+    if sources[0].same_ownership and (pending := sources[0].files[0]["counts"]):
         store.restored_counts = [
             Counts(tuple(names), torch.tensor(values, device=store.device)) for names, values in pending
         ]
@@ -93,13 +93,13 @@ class _Source:
     def __init__(self, store: RowStore, spec: TableSpec, folder: Path, save_id: str, described: Saved) -> None:
         if described["form"] != _form(store):
             raise UsageError(f"Table {spec.name!r} was saved as {described['form']}, not {_form(store)}.")
-        self.spec, self.step, self._share = spec, described["step"], store.ownership
+        self.spec, self.step, self._ownership = spec, described["step"], store.ownership
         self.shrunk = spec.rows < described["rows"]
         if not spec.table.dynamic and spec.rows != described["rows"]:
             raise UsageError(f"Table {spec.name!r} was saved with {described['rows']:,} rows, not {spec.rows:,}.")
         owners, rank = range(*described["owners"]), store.ownership.rank
-        self.same_share = owners == store.ownership.owners and rank in owners
-        self._savers = [RowOwnership(owners, saver) for saver in ([rank] if self.same_share else owners)]
+        self.same_ownership = owners == store.ownership.owners and rank in owners
+        self._savers = [RowOwnership(owners, saver) for saver in ([rank] if self.same_ownership else owners)]
         self.files = [_read(_file(folder, spec, saver.rank), save_id) for saver in self._savers]
 
     def own(self, part: str, column: str) -> Tensor:
@@ -110,21 +110,21 @@ class _Source:
         return Entries(*(self.own(part, column) for column in Entries._fields))
 
     def clock_hand(self, part: str) -> int:
-        return self.files[0][part]["hand"] if self.same_share else 0
+        return self.files[0][part]["hand"] if self.same_ownership else 0
 
     def copy_records(self, target: Tensor) -> None:
         filled = 0
         for saver, saved in zip(self._savers, self.files, strict=True):
-            records = saved["records"]
-            ids = saved["map"]["keys"] if "map" in saved else saver.static_ids(torch.arange(len(records)))
-            mine = self._mine(ids) if "map" in saved else self._mine(ids) & (ids < self.spec.rows)
+            records, dynamic = saved["records"], "map" in saved
+            ids = saved["map"]["keys"] if dynamic else saver.static_ids(torch.arange(len(records)))
+            mine = self._mine(ids) if dynamic else self._mine(ids) & (ids < self.spec.rows)
             for at in mine.nonzero()[:, 0].split(_ROWS_COPIED_AT_ONCE):
-                rows = torch.arange(filled, filled + len(at)) if "map" in saved else self._share.static_rows(ids[at])
+                rows = torch.arange(filled, filled + len(at)) if dynamic else self._ownership.static_rows(ids[at])
                 target[rows] = records[at].to(target.device)
                 filled += len(at)
 
     def _mine(self, ids: Tensor) -> Tensor:
-        return self._share.owner_of(ids, self.spec.table.dynamic) == self._share.rank
+        return self._ownership.owner_of(ids, self.spec.table.dynamic) == self._ownership.rank
 
 
 def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
@@ -138,27 +138,27 @@ def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
             )
     directory.id_map.restore(tables, [source.clock_hand("map") for source in sources])
     directory.recount(sources[0].step)
-    if waiting := directory.waiting:
-        waiting.id_map.restore(
+    if admission := directory.admission:
+        admission.id_map.restore(
             [each.entries("waiting") for each in sources], [each.clock_hand("waiting") for each in sources]
         )
-        waiting.clear_counts()
+        admission.clear_counts()
         for table, source in enumerate(sources):
-            waiting.seen[waiting.id_map.rows_in_use(table)] = source.own("waiting", "seen")
+            admission.seen[admission.id_map.rows_in_use(table)] = source.own("waiting", "seen")
 
 
 def _load_cache(placement: Cached, sources: list[_Source], capacity: int) -> None:
     """It starts empty unless the rank has the same rows as before, and the cache has room for what it held."""
-    tables, hands = [], []
+    tables, clock_hands = [], []
     for table, source in enumerate(sources):
-        saved = source.files[0].get("cache") if source.same_share else None
+        saved = source.files[0].get("cache") if source.same_ownership else None
         if saved and len(saved["keys"]) <= placement.index.capacity:
             tables.append(Entries(saved["keys"] + table * capacity, *(saved[name] for name in Entries._fields[1:])))
-            hands.append(saved["hand"])
+            clock_hands.append(saved["hand"])
         else:
             tables.append(Entries(*(column[:0] for column in placement.index.entries(table))))
-            hands.append(0)
-    placement.index.restore(tables, hands)
+            clock_hands.append(0)
+    placement.index.restore(tables, clock_hands)
     placement.reload()
 
 
@@ -190,7 +190,7 @@ def _form(store: RowStore) -> str:
     table, directory = store.spec.table, store.directory
     parts = [f"{store.layout.dim} × {table.dtype}", store.layout.optimizer]
     if isinstance(directory, DynamicDirectory):
-        parts += [directory.id_map.eviction.describe(), "admission" if directory.waiting else "no admission"]
+        parts += [directory.id_map.eviction.describe(), "admission" if directory.admission else "no admission"]
     return ", ".join(parts)
 
 

@@ -1,8 +1,4 @@
-"""The static tables that TorchRec holds: how it may shard them, access to their rows, and replicated ones.
-
-Only fused kernels in device memory are offered. Left to itself, the planner would move a table that does
-not fit to slow managed memory, or replicate a small one and train it with the dense optimizer.
-"""
+"""Static tables on the device: those that TorchRec shards and FBGEMM holds, and those that every rank replicates."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +22,12 @@ _VALUES_WRITTEN_AT_ONCE = 2**24
 
 
 class _Fused:
+    """Offers TorchRec's planner only fused kernels in device memory.
+
+    Left to itself, it would move a table that does not fit to slow managed memory, or replicate a small one and train
+    it with the dense optimizer.
+    """
+
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         return [EmbeddingComputeKernel.FUSED.value]
 
@@ -74,6 +76,7 @@ def fused_kernels(collection: nn.Module) -> Iterator[tuple[list[Any], Any]]:
 
 
 def local_shards(collection: nn.Module, specs: dict[str, TableSpec], seed: int) -> Iterator[Shard]:
+    """The rows that FBGEMM holds on this rank."""
     for tables, kernel in fused_kernels(collection):
         for table, weights in zip(tables, kernel.split_embedding_weights(), strict=True):
             first_row, first_column = table.local_metadata.shard_offsets
@@ -81,7 +84,10 @@ def local_shards(collection: nn.Module, specs: dict[str, TableSpec], seed: int) 
 
 
 class ReplicatedCollection(nn.Module):
-    """TorchRec's own would leave these tables to the dense optimizer, and cannot look sequences up on a CPU."""
+    """Data-parallel tables: every rank has all the rows, and DDP averages their gradients.
+
+    TorchRec's own would leave these tables to the dense optimizer, and cannot look sequences up on a CPU.
+    """
 
     def __init__(self, specs: list[TableSpec], pooled: bool, optimizer: TableOptimizer) -> None:
         super().__init__()

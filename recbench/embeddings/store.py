@@ -1,4 +1,4 @@
-"""One rank's rows of some dynamic or offloaded tables, and their forward and backward passes."""
+"""The row store: one rank's rows of some dynamic or offloaded tables, and their forward and backward passes."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,191 @@ from recbench.records import report, report_each
 _ROWS_FILLED_AT_ONCE = 2**22
 
 
+class Request(NamedTuple):
+    """A batch's ids for the tables of one store, in their order."""
+
+    ids: Tensor
+    offsets: TableOffsets
+    bags: Bags | None
+
+    @classmethod
+    def of(cls, features: KeyedJaggedTensor, pooled: bool) -> Self:
+        offsets, samples, sizes = features.offsets(), features.stride(), features.length_per_key()
+        bounds = offsets[::samples] if samples else offsets.expand(len(sizes) + 1)
+        weights = features.weights_or_none()
+        bags = Bags(offsets, len(sizes), None if weights is None else weights.float().contiguous()) if pooled else None
+        return cls(features.values().long().contiguous(), TableOffsets(sizes, bounds.contiguous()), bags)
+
+
+class RowStore:
+    """The tables share their settings, so that each kernel is launched once for all of them."""
+
+    def __init__(
+        self,
+        specs: list[TableSpec],
+        optimizer: TableOptimizer,
+        seed: int,
+        device: torch.device,
+        ownership: RowOwnership = RowOwnership(),
+        kernels: TableKernels | None = None,
+    ) -> None:
+        self.specs, self.ownership, self.device = specs, ownership, device
+        self.kernels = kernels or kernels_for(device)
+        self.spec = spec = specs[0]
+        self.layout = Layout(spec.dim, spec.table.torch_dtype, optimizer.name)
+        self.step = 0
+        """The training batches looked up so far."""
+        self.ahead: Lookup | None = None
+        """The batch that was prefetched."""
+        self.restored_counts: list[Counts] | None = None
+        """What prefetching the next batch counted, before the checkpoint. Doing it again will only find its rows."""
+        self._optimizer, self._side = optimizer, SideStream(device)
+        self._flagged: torch.Event | None = None
+        salts = torch.tensor([table_salt(seed, spec.name) for spec in specs], device=device)
+        self._first = FirstValues(salts, spec.table.init_range, spec.columns.start)
+        self._prefix = "table/" + re.sub(r"\W", lambda odd: f"-{ord(odd[0]):x}", spec.entry, flags=re.ASCII) + "/"
+        self._trainable = torch.zeros((), device=device, requires_grad=True)
+        self.directory: DynamicDirectory | StaticDirectory = (
+            DynamicDirectory(specs, ownership, device, self.kernels)
+            if spec.table.dynamic
+            else StaticDirectory(specs, ownership, device)
+        )
+        self.place()
+        self._fill()
+        self.synchronize()
+
+    def prefetch(self, request: Request) -> None:
+        """Gives the next batch its rows, and brings them in, while the batch that was last looked up computes."""
+        self.ahead = self._prepare(request, in_flight=2)
+
+    def train(self, request: Request) -> Tensor:
+        """[ids or bags, dim]. Its backward pass updates the rows."""
+        lookup, self.ahead = self.ahead or self._prepare(request, in_flight=1), None
+        self._side.join(_made_for(lookup))
+        self.placement.catch_up(lookup)
+        # For the batch before, so an error is never more than a step late, and the device has that step to work on.
+        if self._flagged:
+            self._flagged.synchronize()
+        self._check()
+        self._flagged = lookup.flagged
+        self._side.mark()
+        self.step = lookup.step
+        self._report(lookup.counts, len(request.ids))
+        return _Trained.apply(self._trainable, self, lookup, request.bags)
+
+    def evaluate(self, request: Request) -> Tensor:
+        """The same, but it inserts, evicts and counts nothing. An id without a row reads as zeros."""
+        self._side.join()
+        distinct = self.kernels.deduplicate(request.ids, request.offsets)
+        rows = self.directory.find(distinct, request.offsets, self.step + 1)
+        values, _ = self.read(*self.placement.peek(rows, request.offsets), distinct.inverse, request.bags)
+        self._side.mark()
+        return values
+
+    def synchronize(self) -> None:
+        """Waits for the device, and raises any error that it has flagged."""
+        self._side.drain()
+        self._check()
+
+    def end_epoch(self) -> None:
+        """If it was cut short, the batch that was prefetched will never be trained."""
+        self.synchronize()
+        if self.ahead or self.restored_counts:
+            self.ahead = self.restored_counts = None
+            self.directory.release(self.step + 1)
+            self.placement.release(self.step + 1)
+            self.synchronize()
+
+    def read(self, source: Rows, slots: Tensor, inverse: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
+        if bags:
+            return self.kernels.pool(source, slots, inverse, bags)
+        return self.kernels.gather(source, slots, inverse), None
+
+    def update(self, lookup: Lookup, gradient: Gradient) -> None:
+        self.placement.update(lookup, gradient, self._optimizer.rule(lookup.step))
+
+    def place(self) -> None:
+        """Allocates the rows that the directory has room for, in place of any others."""
+        vars(self).pop("placement", None)
+        table, count = self.spec.table, len(self.specs) * self.directory.capacity
+        home = (Rows.empty if table.placement == "device" else host_rows)(self.layout, count, self.device)
+        common = home, self._first, self.kernels
+        self.placement: OnDevice
+        if table.placement == "cached":
+            setting = f"{self.spec.setting}.{'cache_rows' if table.cache_rows else 'cache_share'}"
+            names, slots = [spec.name for spec in self.specs], self.ownership.of(self.spec.cache_rows)
+            self.placement = Cached(*common, IdMap(names, slots, Recency(), self.device, self.kernels, setting))
+        else:
+            self.placement = (OnHost if table.placement == "host" else OnDevice)(*common)
+
+    def _prepare(self, request: Request, in_flight: int) -> Lookup:
+        ids, offsets, step = request.ids, request.offsets, self.step + 1
+        aside = in_flight > 1 or self.spec.table.placement != "device"
+        with self._side.running([ids, offsets.bounds]) if aside else nullcontext():
+            distinct = self.kernels.deduplicate(ids, offsets)
+            admitted = self.directory.admit(distinct, offsets, step, in_flight)
+            lookup = Lookup(step, in_flight, offsets, distinct, *admitted)
+            self.placement.bring(lookup)
+            lookup.flagged = self._side.queued()
+        if self.restored_counts is not None:
+            lookup.counts, self.restored_counts = self.restored_counts, None
+        return lookup
+
+    def _check(self) -> None:
+        self.directory.check()
+        self.placement.check()
+
+    def _report(self, counts: list[Counts], ids: int) -> None:
+        report(**{self._prefix + "bytes_looked_up": ids * self.spec.dim * self.spec.table.torch_dtype.itemsize})
+        for names, values in counts:
+            report_each([self._prefix + name for name in names], values)
+        if self.spec.table.dynamic and self.ownership.rank in self.ownership.owners:
+            report(**{self._prefix + "capacity": len(self.specs) * self.directory.capacity})
+
+    def _fill(self) -> None:
+        """Gives a static table all its rows, and a dynamic one those of `prefill`."""
+        capacity = self.directory.capacity
+        if isinstance(self.directory, DynamicDirectory):
+            known = torch.arange(self.spec.table.prefill, device=self.device)
+            known = known[self.ownership.owner_of(known, dynamic=True) == self.ownership.rank][:capacity]
+            self.directory.prefill(known)
+        count = len(known) if self.spec.table.dynamic else capacity
+        for start in range(0, count, _ROWS_FILLED_AT_ONCE):
+            rows = torch.arange(start, min(start + _ROWS_FILLED_AT_ONCE, count), device=self.device)
+            ids = known[rows] if self.spec.table.dynamic else self.ownership.static_ids(rows)
+            status = torch.full_like(rows, Status.ADDED, dtype=torch.int8)
+            for table in range(len(self.specs)):
+                sizes = [len(rows) * (other == table) for other in range(len(self.specs))]
+                bounds = torch.tensor([0, *sizes], device=self.device).cumsum(0, dtype=torch.int32)
+                offsets = TableOffsets(sizes, bounds)
+                self.placement.initialize(self.placement.home, (rows + table * capacity).int(), status, ids, offsets)
+
+
+class _Trained(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, store: RowStore, lookup: Lookup, bags: Bags | None) -> Tensor:
+        values, bag_of = store.read(lookup.source, lookup.slots, lookup.distinct.inverse, bags)
+        ctx.pending = store, lookup, bag_of, bags and bags.weights
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        (store, lookup, bag_of, weights), ctx.pending = ctx.pending, None
+        store.update(lookup, Gradient(gradient.contiguous(), lookup.distinct, bag_of, weights))
+        return None, None, None, None
+
+
+def _made_for(lookup: Lookup) -> Iterator[Tensor]:
+    """What the side stream may have allocated, and the compute stream will use."""
+    yield from (lookup.distinct.inverse, *(lookup.distinct.segments or ()), lookup.rows, lookup.slots)
+    yield from (lookup.source.records, *(counts.values for counts in lookup.counts))
+    if lookup.late is not None:
+        yield lookup.late
+
+
 class SideStream:
+    """Orders a store's work between the compute stream and one of its own. On a CPU, there is nothing to order."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
@@ -68,183 +252,3 @@ class SideStream:
     def drain(self) -> None:
         if self._stream:
             torch.cuda.synchronize(self._device)
-
-
-class Request(NamedTuple):
-    """A batch's ids for the tables of one store, in their order."""
-
-    ids: Tensor
-    lanes: TableOffsets
-    bags: Bags | None
-
-    @classmethod
-    def of(cls, features: KeyedJaggedTensor, pooled: bool) -> Self:
-        offsets, samples, sizes = features.offsets(), features.stride(), features.length_per_key()
-        bounds = offsets[::samples] if samples else offsets.expand(len(sizes) + 1)
-        weights = features.weights_or_none()
-        bags = Bags(offsets, len(sizes), None if weights is None else weights.float().contiguous()) if pooled else None
-        return cls(features.values().long().contiguous(), TableOffsets(sizes, bounds.contiguous()), bags)
-
-
-class RowStore:
-    """The tables share their settings, so that each kernel is launched once for all of them."""
-
-    def __init__(
-        self,
-        specs: list[TableSpec],
-        optimizer: TableOptimizer,
-        seed: int,
-        device: torch.device,
-        share: RowOwnership = RowOwnership(),
-        kernels: TableKernels | None = None,
-    ) -> None:
-        self.specs, self.ownership, self.device = specs, share, device
-        self.kernels = kernels or kernels_for(device)
-        self.spec = spec = specs[0]
-        self.layout = Layout(spec.dim, spec.table.torch_dtype, optimizer.name)
-        self.step = 0
-        """The training batches looked up so far."""
-        self.ahead: Lookup | None = None
-        """The batch that was prefetched."""
-        self.restored_counts: list[Counts] | None = None
-        """What prefetching the next batch counted, before the checkpoint. Doing it again will only find its rows."""
-        self._optimizer, self._side = optimizer, SideStream(device)
-        self._flagged: torch.Event | None = None
-        salts = torch.tensor([table_salt(seed, spec.name) for spec in specs], device=device)
-        self._first = FirstValues(salts, spec.table.init_range, spec.columns.start)
-        self._prefix = "table/" + re.sub(r"\W", lambda odd: f"-{ord(odd[0]):x}", spec.entry, flags=re.ASCII) + "/"
-        self._trainable = torch.zeros((), device=device, requires_grad=True)
-        self.directory: DynamicDirectory | StaticDirectory = (
-            DynamicDirectory(specs, share, device, self.kernels)
-            if spec.table.dynamic
-            else StaticDirectory(specs, share, device)
-        )
-        self.place()
-        self._fill()
-        self.synchronize()
-
-    def prefetch(self, request: Request) -> None:
-        """Gives the next batch its rows, and brings them in, while the batch that was last looked up computes."""
-        self.ahead = self._prepare(request, in_flight=2)
-
-    def train(self, request: Request) -> Tensor:
-        """[ids or bags, dim]. Its backward pass updates the rows."""
-        lookup, self.ahead = self.ahead or self._prepare(request, in_flight=1), None
-        self._side.join(_made_for(lookup))
-        self.placement.catch_up(lookup)
-        # For the batch before, so an error is never more than a step late, and the device has that step to work on.
-        if self._flagged:
-            self._flagged.synchronize()
-        self._check()
-        self._flagged = lookup.flagged
-        self._side.mark()
-        self.step = lookup.step
-        self._report(lookup.counts, len(request.ids))
-        return _Trained.apply(self._trainable, self, lookup, request.bags)
-
-    def evaluate(self, request: Request) -> Tensor:
-        """The same, but it inserts, evicts and counts nothing. An id without a row reads as zeros."""
-        self._side.join()
-        distinct = self.kernels.deduplicate(request.ids, request.lanes)
-        rows = self.directory.find(distinct, request.lanes, self.step + 1)
-        values, _ = self.read(*self.placement.peek(rows, request.lanes), distinct.inverse, request.bags)
-        self._side.mark()
-        return values
-
-    def synchronize(self) -> None:
-        """Waits for the device, and raises any error that it has flagged."""
-        self._side.drain()
-        self._check()
-
-    def end_epoch(self) -> None:
-        """If it was cut short, the batch that was prefetched will never be trained."""
-        self.synchronize()
-        if self.ahead or self.restored_counts:
-            self.ahead = self.restored_counts = None
-            self.directory.release(self.step + 1)
-            self.placement.release(self.step + 1)
-            self.synchronize()
-
-    def read(self, source: Rows, slots: Tensor, inverse: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
-        if bags:
-            return self.kernels.pool(source, slots, inverse, bags)
-        return self.kernels.gather(source, slots, inverse), None
-
-    def update(self, lookup: Lookup, gradient: Gradient) -> None:
-        self.placement.update(lookup, gradient, self._optimizer.rule(lookup.step))
-
-    def place(self) -> None:
-        """Allocates the rows that the directory has room for, in place of any others."""
-        vars(self).pop("placement", None)
-        table, count = self.spec.table, len(self.specs) * self.directory.capacity
-        home = (Rows.empty if table.placement == "device" else host_rows)(self.layout, count, self.device)
-        common = home, self._first, self.kernels
-        self.placement: OnDevice
-        if table.placement == "cached":
-            setting = f"{self.spec.setting}.{'cache_rows' if table.cache_rows else 'cache_share'}"
-            names, slots = [spec.name for spec in self.specs], self.ownership.of(self.spec.cache_rows)
-            self.placement = Cached(*common, IdMap(names, slots, Recency(), self.device, self.kernels, setting))
-        else:
-            self.placement = (OnHost if table.placement == "host" else OnDevice)(*common)
-
-    def _prepare(self, request: Request, in_flight: int) -> Lookup:
-        ids, lanes, step = request.ids, request.lanes, self.step + 1
-        aside = in_flight > 1 or self.spec.table.placement != "device"
-        with self._side.running([ids, lanes.bounds]) if aside else nullcontext():
-            distinct = self.kernels.deduplicate(ids, lanes)
-            lookup = Lookup(step, in_flight, lanes, distinct, *self.directory.admit(distinct, lanes, step, in_flight))
-            self.placement.bring(lookup)
-            lookup.flagged = self._side.queued()
-        if self.restored_counts is not None:
-            lookup.counts, self.restored_counts = self.restored_counts, None
-        return lookup
-
-    def _check(self) -> None:
-        self.directory.check()
-        self.placement.check()
-
-    def _report(self, counts: list[Counts], ids: int) -> None:
-        report(**{self._prefix + "bytes_looked_up": ids * self.spec.dim * self.spec.table.torch_dtype.itemsize})
-        for names, values in counts:
-            report_each([self._prefix + name for name in names], values)
-        if self.spec.table.dynamic and self.ownership.rank in self.ownership.owners:
-            report(**{self._prefix + "capacity": len(self.specs) * self.directory.capacity})
-
-    def _fill(self) -> None:
-        """Gives a static table all its rows, and a dynamic one those of `prefill`."""
-        capacity = self.directory.capacity
-        if isinstance(self.directory, DynamicDirectory):
-            known = torch.arange(self.spec.table.prefill, device=self.device)
-            known = known[self.ownership.owner_of(known, dynamic=True) == self.ownership.rank][:capacity]
-            self.directory.prefill(known)
-        count = len(known) if self.spec.table.dynamic else capacity
-        for start in range(0, count, _ROWS_FILLED_AT_ONCE):
-            rows = torch.arange(start, min(start + _ROWS_FILLED_AT_ONCE, count), device=self.device)
-            ids = known[rows] if self.spec.table.dynamic else self.ownership.static_ids(rows)
-            status = torch.full_like(rows, Status.ADDED, dtype=torch.int8)
-            for table in range(len(self.specs)):
-                sizes = [len(rows) * (other == table) for other in range(len(self.specs))]
-                lanes = TableOffsets(sizes, torch.tensor([0, *sizes], device=self.device).cumsum(0, dtype=torch.int32))
-                self.placement.initialize(self.placement.home, (rows + table * capacity).int(), status, ids, lanes)
-
-
-class _Trained(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, _: Tensor, store: RowStore, lookup: Lookup, bags: Bags | None) -> Tensor:
-        values, bag_of = store.read(lookup.source, lookup.slots, lookup.distinct.inverse, bags)
-        ctx.pending = store, lookup, bag_of, bags and bags.weights
-        return values
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        (store, lookup, bag_of, weights), ctx.pending = ctx.pending, None
-        store.update(lookup, Gradient(gradient.contiguous(), lookup.distinct, bag_of, weights))
-        return None, None, None, None
-
-
-def _made_for(lookup: Lookup) -> Iterator[Tensor]:
-    """What the side stream may have allocated, and the compute stream will use."""
-    yield from (lookup.distinct.inverse, *(lookup.distinct.segments or ()), lookup.rows, lookup.slots)
-    yield from (lookup.source.records, *(counts.values for counts in lookup.counts))
-    if lookup.late is not None:
-        yield lookup.late

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels.blocks import BlockKernel, PlainHSTUBlocks, TritonHSTUBlocks
-from recbench.kernels.devices import is_hopper, require_triton
-from recbench.kernels.jagged import JaggedMask, Padding, attend_padded, jagged_attention
+from recbench.kernels.devices import is_hopper, require_triton, require_triton_dtype
+from recbench.kernels.jagged import TIGHT_PADDING, JaggedMask, Padding, attend_padded, jagged_attention
 
 
 class Attention(ABC):
@@ -57,7 +57,7 @@ class BucketedAttention(Attention):
         def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Tensor) -> Tensor:
             return _dense_attention(q, k, v, mask.dense(sequences, q.shape[1]), scale)
 
-        return attend_padded(attend, q, k, v, mask, Padding(multiple=1, spread=1.25))
+        return attend_padded(attend, q, k, v, mask, TIGHT_PADDING)
 
     def blocks(self) -> BlockKernel:
         return PlainHSTUBlocks()
@@ -105,8 +105,7 @@ class TritonAttention(Attention):
         self.portable = portable
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
-        if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise UsageError(f"TritonAttention takes bfloat16, float16 or float32, not {q.dtype}. {self._FIX}.")
+        require_triton_dtype(q.dtype, "TritonAttention", self._FIX)
         self.check_head_dim(q.shape[-1])
         module = "hopper.launch" if self._uses_hopper(q.device, q.dtype) else "triton_attention"
         return jagged_attention(import_module(f"recbench.kernels.{module}"), q, k, v, mask, scale)

@@ -52,31 +52,8 @@ class BlockKernel(ABC):
         """`queries` is Q and dO, then any totals that it needs. `totals` is dQ, dK and dV."""
 
 
-class PlainHSTUBlocks(BlockKernel):
-    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
-        for bucket in buckets(block):
-            weights = F.silu(bucket.scores(q, k)) * bucket.sees
-            add_rows(totals[0], bucket.queries, weights @ bucket.of_keys(v), block.scale)
-
-    def backward(self, block: Block, queries: Sequence[Tensor], k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
-        q, d_out = queries
-        for bucket in buckets(block):
-            scores = bucket.scores(q, k)
-            d_weights = bucket.of_queries(d_out) @ bucket.of_keys(v).mT * bucket.sees
-            d_scores = torch.ops.aten.silu_backward(d_weights, scores)
-            bucket.add_gradients(F.silu(scores) * bucket.sees, d_scores, (q, k, d_out), totals, block.scale)
-
-
-class TritonHSTUBlocks(BlockKernel):
-    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
-        from recbench.kernels.triton_attention import add_block_output
-
-        add_block_output(block, q, k, v, totals[0])
-
-    def backward(self, block: Block, queries: Sequence[Tensor], k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
-        from recbench.kernels.triton_attention import add_block_gradients
-
-        add_block_gradients(block, queries[0], k, v, queries[1], totals)
+def zero_total(x: Tensor) -> Tensor:
+    return torch.zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
 
 
 class Bucket(NamedTuple):
@@ -103,9 +80,9 @@ class Bucket(NamedTuple):
     ) -> None:
         (q, k, d_out), (dq, dk, dv) = inputs, totals
         alpha = q.shape[-1] ** -0.5
-        add_rows(dq, self.queries, d_scores @ self.of_keys(k), alpha * scale)
-        add_rows(dk, self.keys, d_scores.mT @ self.of_queries(q), alpha * scale)
-        add_rows(dv, self.keys, weights.mT @ self.of_queries(d_out), scale)
+        _add_rows(dq, self.queries, d_scores @ self.of_keys(k), alpha * scale)
+        _add_rows(dk, self.keys, d_scores.mT @ self.of_queries(q), alpha * scale)
+        _add_rows(dv, self.keys, weights.mT @ self.of_queries(d_out), scale)
 
 
 def buckets(block: Block) -> Iterator[Bucket]:
@@ -121,15 +98,40 @@ def buckets(block: Block) -> Iterator[Bucket]:
         yield Bucket(queries.clamp(max=last_row), keys.clamp(max=last_row), sees[:, None])
 
 
-def add_rows(total: Tensor, rows: Tensor, values: Tensor, scale: float) -> None:
+def _add_rows(total: Tensor, rows: Tensor, values: Tensor, scale: float) -> None:
     total.index_add_(0, rows.flatten(), values.transpose(1, 2).flatten(0, 1).to(total.dtype), alpha=scale)
 
 
-def zero_total(x: Tensor) -> Tensor:
-    return torch.zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
+class PlainHSTUBlocks(BlockKernel):
+    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
+        for bucket in buckets(block):
+            weights = F.silu(bucket.scores(q, k)) * bucket.sees
+            _add_rows(totals[0], bucket.queries, weights @ bucket.of_keys(v), block.scale)
+
+    def backward(self, block: Block, queries: Sequence[Tensor], k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
+        q, d_out = queries
+        for bucket in buckets(block):
+            scores = bucket.scores(q, k)
+            d_weights = bucket.of_queries(d_out) @ bucket.of_keys(v).mT * bucket.sees
+            d_scores = torch.ops.aten.silu_backward(d_weights, scores)
+            bucket.add_gradients(F.silu(scores) * bucket.sees, d_scores, (q, k, d_out), totals, block.scale)
+
+
+class TritonHSTUBlocks(BlockKernel):
+    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
+        from recbench.kernels.triton_attention import add_block_output
+
+        add_block_output(block, q, k, v, totals[0])
+
+    def backward(self, block: Block, queries: Sequence[Tensor], k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
+        from recbench.kernels.triton_attention import add_block_gradients
+
+        add_block_gradients(block, queries[0], k, v, queries[1], totals)
 
 
 class SoftmaxBlocks(BlockKernel):
+    """Each block leaves its queries' log-sum-exp, by which the blocks' outputs are weighted."""
+
     needs_output = True
 
     def new_totals(self, q: Tensor) -> list[Tensor]:
@@ -150,7 +152,7 @@ class PlainSoftmaxBlocks(SoftmaxBlocks):
             scores = bucket.scores(q, k).to(lse.dtype).masked_fill_(~bucket.sees, -math.inf)
             sums = scores.logsumexp(dim=-1, keepdim=True)
             weights = (scores - sums).exp_().nan_to_num_()
-            add_rows(out, bucket.queries, weights.to(v.dtype) @ bucket.of_keys(v), 1)
+            _add_rows(out, bucket.queries, weights.to(v.dtype) @ bucket.of_keys(v), 1)
             rows = bucket.queries.flatten()[:, None].expand(-1, q.shape[1])
             lse.scatter_reduce_(0, rows, sums[..., 0].mT.flatten(0, 1), "amax")
         self.merge(totals, (out, lse))

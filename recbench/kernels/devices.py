@@ -1,8 +1,4 @@
-"""What kernels ask of a device, how they send it a table, and the loading of cuBLAS's kernels before training.
-
-It chooses among hundreds by the number of rows, and loads each at its first use. That waits for the device to
-finish all that is queued. With jagged batches, it would happen in about one step of three, long after the warm-up.
-"""
+"""What kernels ask of a device, how they send it a table, and the loading of cuBLAS's kernels before training."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -14,7 +10,7 @@ from torch import Tensor, nn
 from recbench.errors import UsageError
 
 _TRIES = 512, 2048
-"""The fewest and the most. Small weights get more, as theirs cost little."""
+"""The fewest and the most row counts that `load_product_kernels` tries. Small weights, which cost little, get more."""
 _WEIGHTS_TRIED = 2**30
 _ROWS_APART = 64
 
@@ -38,6 +34,11 @@ def require_triton(device: torch.device, user: str, fix: str) -> None:
         raise UsageError(f"{user} needs an Ampere GPU or newer. {fix}.")
 
 
+def require_triton_dtype(dtype: torch.dtype, user: str, fix: str) -> None:
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise UsageError(f"{user} takes bfloat16, float16 or float32, not {dtype}. {fix}.")
+
+
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """From pinned memory, as a copy from any other waits for the device."""
     if device.type != "cuda":
@@ -49,7 +50,12 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def load_product_kernels(model: nn.Module, fewest_rows: int, most_rows: int, dtype: torch.dtype) -> None:
-    """Runs the products of each kind of linear layer, forward and backward, at row counts across that range."""
+    """Runs the products of each kind of linear layer, forward and backward, at row counts across that range.
+
+    cuBLAS chooses among hundreds of kernels by the number of rows, and loads each at its first use. That waits for the
+    device to finish all that is queued. With jagged batches, it would happen in about one step of three, long after the
+    warm-up.
+    """
     linears = [part for part in model.modules() if isinstance(part, nn.Linear)]
     for linear in {(each.weight.shape, each.bias is None): each for each in linears}.values():
         weight = torch.zeros_like(linear.weight, dtype=dtype)

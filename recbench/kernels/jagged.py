@@ -1,4 +1,8 @@
-"""Jagged batches: which tokens may attend to which, padding them for dense attention, and their autograd function."""
+"""Jagged batches: which tokens may attend to which, and the two ways to run an attention on them.
+
+`attend_padded` pads sequences of like length to one size, for a dense attention. `jagged_attention` ties a pair of
+jagged kernels into autograd, and gives them inputs that they can read.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -64,7 +68,17 @@ class JaggedMask:
         return sees & (i < length) & (j < length)
 
 
-def length_buckets(lengths: list[int], spread: float = 1.25) -> list[list[int]]:
+class Padding(NamedTuple):
+    multiple: int
+    """Lengths are rounded up to a multiple of this."""
+    spread: float
+    """Then the most that a bucket's longest is over its shortest."""
+
+
+TIGHT_PADDING = Padding(multiple=1, spread=1.25)
+
+
+def length_buckets(lengths: list[int], spread: float = TIGHT_PADDING.spread) -> list[list[int]]:
     """Groups of the non-empty sequences' indices. Each starts with its longest, up to `spread` times its shortest."""
     buckets: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
@@ -73,17 +87,6 @@ def length_buckets(lengths: list[int], spread: float = 1.25) -> list[list[int]]:
         elif lengths[index]:
             buckets.append([index])
     return buckets
-
-
-def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-
-
-class Padding(NamedTuple):
-    multiple: int
-    """Lengths are rounded up to a multiple of this."""
-    spread: float
-    """Then the most that a bucket's longest is over its shortest."""
 
 
 class _Layout(NamedTuple):
@@ -169,3 +172,8 @@ def aligned(x: Tensor) -> Tensor:
     if readable and x.data_ptr() % 16 == 0 and x.stride(0) * x.itemsize % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, without its copy of a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

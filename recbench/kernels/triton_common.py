@@ -1,4 +1,8 @@
-"""What the Triton kernels of attention and of the layer share: SiLU, and the mask of `JaggedMask`."""
+"""What the Triton kernels of attention and of the layer share: SiLU, and the mask of `JaggedMask`.
+
+SiLU goes through tanh: SiLU(x) = h + h·tanh(h), where h = x/2. The mask has two forms, `sees` and `is_seen`. Each is
+cheapest when its first argument goes down a tile's rows.
+"""
 
 import triton
 import triton.language as tl

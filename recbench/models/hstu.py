@@ -1,4 +1,8 @@
-"""The HSTU encoder (Zhai et al., 2024), in NVIDIA's variant or the paper's, on jagged batches."""
+"""The HSTU encoder (Zhai et al., 2024), in NVIDIA's variant or the paper's, on jagged batches.
+
+`HSTU` turns looked-up rows into tokens, and passes them through a stack of `HSTULayer`s. The order of the tokens is in
+`hstu_tokens.py`, and the heads and losses are in `hstu_tasks.py`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,13 +18,14 @@ from recbench.data import SequenceBatch, SequenceSchema
 from recbench.data.schema import ACTION, ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, JaggedMask, LayerOps
-from recbench.kernels.jagged import Padding, attend_padded, joined
+from recbench.kernels.jagged import TIGHT_PADDING, Padding, attend_padded, joined
 from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights
 from recbench.models.base import SampleWork, Work, common_dim
 from recbench.models.hstu_tokens import PositionEncoding, TokenLayout
 
 Recompute = Literal["none", "selective", "layer"]
-PAPER_DEVIATION = 0.02
+
+_PAPER_DEVIATION = 0.02
 _LAST_TIME_BUCKET = 128
 _TIME_BUCKET_WIDTH = 0.301
 
@@ -127,6 +132,131 @@ class HSTU(nn.Module):
         return layout.arrange(joined(lifted))
 
 
+class HSTULayers(nn.ModuleList):
+    """A module of its own, so that tensor and context parallelism can replace it."""
+
+    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
+        for layer in self:
+            x = layer(x, mask)
+        return x
+
+
+class HSTULayer(nn.Module):
+    """Two ops with an attention between them. `ops` and `attention` choose the kernels, never the formula."""
+
+    def __init__(
+        self, config: "HSTUConfig", attention: Attention, scale: float, ops: LayerOps, recompute: Recompute = "none"
+    ) -> None:
+        super().__init__()
+        if recompute not in get_args(Recompute):
+            raise UsageError(f"recompute is one of {', '.join(get_args(Recompute))}, not {recompute!r}.")
+        inner = config.heads * config.head_dim
+        self.heads, self.dropout = config.heads, config.dropout
+        self.attention, self.scale, self.ops, self.recompute = attention, scale, ops, recompute
+        self.exchange = Exchange()
+        # These only hold the weights. `uvqk` has W1 and b1, and `output` has W2.
+        self.input_norm = nn.LayerNorm(config.width)
+        self.uvqk = nn.Linear(config.width, 4 * inner)
+        self.attention_norm = nn.LayerNorm(inner)
+        self.output = nn.Linear(inner, config.width, bias=False)
+        if config.variant == "paper":
+            self._start_as_in_the_paper()
+
+    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
+        """[tokens, width] to the same. `PlainOps` spells out both ops in ordinary PyTorch."""
+        weights, settings = self._weights(), self._settings()
+
+        def layer(x: Tensor) -> Tensor:
+            # U, V, Q, K = SiLU(LN(X)·W1 + b1)
+            projection = self.ops.project(x, weights, settings)
+            # A = scale · (mask ⊙ SiLU(Q·Kᵀ / √head_dim))·V
+            with projection.saving:
+                attended = self.attention(projection.q, projection.k, projection.v, mask, self.scale)
+            # Y = X + Dropout(U ⊙ LN(A))·W2
+            return self.ops.output(attended.flatten(1), projection, weights, settings)
+
+        if self.recompute == "layer" and torch.is_grad_enabled():
+            return checkpoint(layer, x, use_reentrant=False)
+        return layer(x)
+
+    def _weights(self) -> LayerWeights:
+        first, uvqk, second = self.input_norm, self.uvqk, self.attention_norm
+        return LayerWeights(
+            first.weight, first.bias, uvqk.weight, uvqk.bias, second.weight, second.bias, self.output.weight
+        )
+
+    def _settings(self) -> LayerSettings:
+        dropout = self.dropout if self.training else 0
+        selective = self.recompute == "selective" and torch.is_grad_enabled()
+        return LayerSettings(self.heads, self.input_norm.eps, dropout, selective, self.exchange)
+
+    def _start_as_in_the_paper(self) -> None:
+        """It has no weights in its norms and no b1. They stay at 1 and 0, so that the same ops serve."""
+        nn.init.normal_(self.uvqk.weight, std=_PAPER_DEVIATION)
+        nn.init.zeros_(self.uvqk.bias).requires_grad_(False)
+        nn.init.xavier_uniform_(self.output.weight)
+        for norm in (self.input_norm, self.attention_norm):
+            norm.requires_grad_(False).eps = 1e-6
+
+
+class RelativeAttention(nn.Module, Attention):
+    """The paper's attention, whose scores have a learned bias for the distance in position and in time.
+
+    out_i = scale · Σ_j mask_ij · SiLU(q_i·k_j + by_position[i − j] + by_time[bucket(t_{i+1} − t_j)]) · v_j
+    """
+
+    def __init__(self, max_tokens: int, timed: bool) -> None:
+        """Each layer has its own, which its heads share."""
+        super().__init__()
+        # A CPU pays for padding. A GPU pays for the launches of each bucket.
+        self.paddings = {"cpu": TIGHT_PADDING, "cuda": Padding(multiple=64, spread=4)}
+        self.by_position = nn.Parameter(_PAPER_DEVIATION * torch.randn(max_tokens))
+        self.by_time = nn.Parameter(_PAPER_DEVIATION * torch.randn(_LAST_TIME_BUCKET + 1)) if timed else None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Tensor) -> Tensor:
+            sees, distances, gaps = self._pairs(mask, sequences, q.shape[1])
+            bias = _look_up(self.by_position, distances)
+            if self.by_time is not None:
+                bias = bias + _look_up(self.by_time, gaps)
+            scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) + bias  # [sequences, heads, size, size]
+            return ((F.silu(scores) * sees).to(v.dtype) @ v.transpose(1, 2)).transpose(1, 2) * scale
+
+        if not len(q):  # DDP waits for a gradient of every weight.
+            return q + k + v + sum(weights.sum() for weights in self.parameters())
+        return attend_padded(attend, q, k, v, mask, self.paddings[q.device.type])
+
+    def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        bias = "position" if self.by_time is None else "position and time"
+        return super().describe(device, dtype) | {"attention_bias": bias}
+
+    def _pairs(self, mask: JaggedMask, sequences: Tensor, size: int) -> tuple[Tensor, ...]:
+        """The mask and both biases' indices, to broadcast to [sequences, heads, size, size]. All layers share them."""
+        if (key := (RelativeAttention, size)) not in mask.schedules:
+            places = torch.arange(size + 1, device=sequences.device)
+            distances = places[:-1, None] - places[:-1]
+            # There is no context or target. Padding comes last, so no token sees it.
+            sees = distances >= 0 if mask.window is None else (distances >= 0) & (distances <= min(mask.window, size))
+            gaps = None
+            if self.by_time is not None:
+                assert mask.seconds is not None
+                # The last time repeats: that of the item to predict is not known.
+                tokens = torch.minimum(mask.offsets[sequences, None] + places, mask.offsets[sequences + 1, None] - 1)
+                times = mask.seconds[tokens]
+                gaps = _time_buckets(times[:, 1:, None] - times[:, None, :-1])[:, None]
+            mask.schedules[key] = sees, distances.clamp(0, len(self.by_position) - 1), gaps
+        return mask.schedules[key]
+
+
+def _time_buckets(seconds: Tensor) -> Tensor:
+    return (seconds.abs().clamp(min=1).log() / _TIME_BUCKET_WIDTH).long().clamp(max=_LAST_TIME_BUCKET)
+
+
+def _look_up(weights: Tensor, indices: Tensor) -> Tensor:
+    """`weights[indices]`, with its gradient summed within each row first: millions of pairs share a few weights."""
+    return weights.expand(*indices.shape[:-1], -1).gather(-1, indices)
+
+
 class FirstColumns(nn.Module):
     """A table's dim is a multiple of 4, and the paper's 50 is not."""
 
@@ -136,6 +266,10 @@ class FirstColumns(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return rows[:, : self.width]
+
+
+def _lift(dim: int, width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(dim, width), nn.ReLU(), nn.Linear(width, width))
 
 
 def _check_paper_variant(config: HSTUConfig, schema: SequenceSchema, dims: Mapping[str, int]) -> None:
@@ -168,115 +302,3 @@ def hstu_flops(config: HSTUConfig, context: int, history: np.ndarray, targets: n
 
 def _pairs_among(count: np.ndarray) -> np.ndarray:
     return count.clip(min=0) * (count - 1) / 2
-
-
-def _lift(dim: int, width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(dim, width), nn.ReLU(), nn.Linear(width, width))
-
-
-class HSTULayer(nn.Module):
-    def __init__(
-        self, config: "HSTUConfig", attention: Attention, scale: float, ops: LayerOps, recompute: Recompute = "none"
-    ) -> None:
-        super().__init__()
-        if recompute not in get_args(Recompute):
-            raise UsageError(f"recompute is one of {', '.join(get_args(Recompute))}, not {recompute!r}.")
-        inner = config.heads * config.head_dim
-        self.heads, self.dropout = config.heads, config.dropout
-        self.attention, self.scale, self.ops, self.recompute = attention, scale, ops, recompute
-        self.exchange = Exchange()
-        # These only hold the weights. The ops do the computing.
-        self.input_norm = nn.LayerNorm(config.width)
-        self.uvqk = nn.Linear(config.width, 4 * inner)
-        self.attention_norm = nn.LayerNorm(inner)
-        self.output = nn.Linear(inner, config.width, bias=False)
-        if config.variant == "paper":
-            self._start_as_in_the_paper()
-
-    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
-        """[tokens, width] to the same."""
-        if self.recompute == "layer" and torch.is_grad_enabled():
-            return checkpoint(self._forward, x, mask, use_reentrant=False)
-        return self._forward(x, mask)
-
-    def _start_as_in_the_paper(self) -> None:
-        """It has no weights in its norms and no b1. They stay at 1 and 0, so that the same ops serve."""
-        nn.init.normal_(self.uvqk.weight, std=PAPER_DEVIATION)
-        nn.init.zeros_(self.uvqk.bias).requires_grad_(False)
-        nn.init.xavier_uniform_(self.output.weight)
-        for norm in (self.input_norm, self.attention_norm):
-            norm.requires_grad_(False).eps = 1e-6
-
-    def _forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
-        first, uvqk, second = self.input_norm, self.uvqk, self.attention_norm
-        weights = LayerWeights(
-            first.weight, first.bias, uvqk.weight, uvqk.bias, second.weight, second.bias, self.output.weight
-        )
-        selective = self.recompute == "selective" and torch.is_grad_enabled()
-        settings = LayerSettings(self.heads, first.eps, self.dropout if self.training else 0, selective, self.exchange)
-        projection = self.ops.project(x, weights, settings)
-        with projection.saving:
-            attended = self.attention(projection.q, projection.k, projection.v, mask, self.scale)
-        return self.ops.output(attended.flatten(1), projection, weights, settings)
-
-
-class HSTULayers(nn.ModuleList):
-    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
-        for layer in self:
-            x = layer(x, mask)
-        return x
-
-
-class RelativeAttention(nn.Module, Attention):
-    """out_i = scale · Σ_j mask_ij · SiLU(q_i·k_j + by_position[i − j] + by_time[bucket(t_{i+1} − t_j)]) · v_j"""
-
-    def __init__(self, max_tokens: int, timed: bool) -> None:
-        """Each layer has its own, which its heads share."""
-        super().__init__()
-        # A CPU pays for padding. A GPU pays for the launches of each bucket.
-        self.paddings = {"cpu": Padding(multiple=1, spread=1.25), "cuda": Padding(multiple=64, spread=4)}
-        self.by_position = nn.Parameter(PAPER_DEVIATION * torch.randn(max_tokens))
-        self.by_time = nn.Parameter(PAPER_DEVIATION * torch.randn(_LAST_TIME_BUCKET + 1)) if timed else None
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
-        def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Tensor) -> Tensor:
-            sees, distances, gaps = self._pairs(mask, sequences, q.shape[1])
-            bias = _look_up(self.by_position, distances)
-            if self.by_time is not None:
-                bias = bias + _look_up(self.by_time, gaps)
-            scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) + bias  # [sequences, heads, size, size]
-            return ((F.silu(scores) * sees).to(v.dtype) @ v.transpose(1, 2)).transpose(1, 2) * scale
-
-        if not len(q):  # DDP waits for a gradient of every weight.
-            return q + k + v + sum(weights.sum() for weights in self.parameters())
-        return attend_padded(attend, q, k, v, mask, self.paddings[q.device.type])
-
-    def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-        bias = "position" if self.by_time is None else "position and time"
-        return super().describe(device, dtype) | {"attention_bias": bias}
-
-    def _pairs(self, mask: JaggedMask, sequences: Tensor, size: int) -> tuple[Tensor, ...]:
-        """The mask and both biases' indices, to broadcast to [sequences, heads, size, size]. All layers share them."""
-        if (key := (RelativeAttention, size)) not in mask.schedules:
-            places = torch.arange(size + 1, device=sequences.device)
-            distances = places[:-1, None] - places[:-1]
-            # There is no context or target. Padding comes last, so no token sees it.
-            sees = distances >= 0 if mask.window is None else (distances >= 0) & (distances <= min(mask.window, size))
-            gaps = None
-            if self.by_time is not None:
-                assert mask.seconds is not None
-                # The last time repeats: that of the item to predict is not known.
-                tokens = torch.minimum(mask.offsets[sequences, None] + places, mask.offsets[sequences + 1, None] - 1)
-                times = mask.seconds[tokens]
-                gaps = time_buckets(times[:, 1:, None] - times[:, None, :-1])[:, None]
-            mask.schedules[key] = sees, distances.clamp(0, len(self.by_position) - 1), gaps
-        return mask.schedules[key]
-
-
-def time_buckets(seconds: Tensor) -> Tensor:
-    return (seconds.abs().clamp(min=1).log() / _TIME_BUCKET_WIDTH).long().clamp(max=_LAST_TIME_BUCKET)
-
-
-def _look_up(weights: Tensor, indices: Tensor) -> Tensor:
-    """`weights[indices]`, with its gradient summed within each row first: millions of pairs share a few weights."""
-    return weights.expand(*indices.shape[:-1], -1).gather(-1, indices)

@@ -1,4 +1,4 @@
-"""HSTU's two tasks: ranking and retrieval."""
+"""HSTU's two tasks: ranking, and retrieval with the negatives of its softmax."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,10 +14,11 @@ from recbench.data.schema import ITEM
 from recbench.errors import UsageError
 from recbench.models.base import Model, Output, SampleWork, Work
 from recbench.models.hstu import HSTU
-from recbench.models.hstu_tokens import unit_rows
 
-_NEVER_CHOSEN = -5e4
 LARGEST_POOL = 4096
+_NEVER_CHOSEN = -5e4
+"""The logit of a negative that is the next item itself."""
+_LEAST_NORM = 1e-6
 
 
 class _Task(Model):
@@ -107,10 +108,6 @@ class RetrievalModel(_Task):
         return _unit(rows[:, : self.item_dim])
 
 
-def _unit(x: Tensor) -> Tensor:
-    return unit_rows(x.float())
-
-
 def sample_distinct(ids: Tensor, count: int) -> Tensor:
     """Indices into `ids`, with each distinct id equally likely. Unlike `unique`, it needs no sync."""
     ordered, order = ids.sort(stable=True)
@@ -131,3 +128,14 @@ def with_pool(batch: SequenceBatch, item_count: int, rng: np.random.Generator) -
         added = pool if name == ITEM else pool[:0]
         features[name] = np.append(ids.lengths().numpy(), len(added)), np.append(ids.values().numpy(), added)
     return replace(batch, ids=keyed_ids(features))
+
+
+def unit_rows(x: Tensor) -> Tensor:
+    """`F.normalize`, through the one fused kernel that torch has for it, and in x's own dtype."""
+    width = x.shape[1]
+    with torch.autocast(x.device.type, enabled=False):
+        return F.rms_norm(x, (width,), eps=_LEAST_NORM**2 / width) * width**-0.5
+
+
+def _unit(x: Tensor) -> Tensor:
+    return unit_rows(x.float())

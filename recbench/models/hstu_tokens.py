@@ -12,7 +12,6 @@ from recbench.kernels import JaggedMask
 
 _MAX_POSITIONS = 8192
 _MAX_AGE_BUCKET = 2048
-_LEAST_NORM = 1e-6
 
 
 class TokenLayout:
@@ -78,16 +77,6 @@ class TokenLayout:
         return _offsets(self._batch.item_counts)
 
 
-def _offsets(lengths: Tensor) -> Tensor:
-    return F.pad(lengths.cumsum(0), (1, 0))
-
-
-def _enumerate_jagged(offsets: Tensor, lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
-    """For each of `total` elements, its sequence and its index within it."""
-    sequence = torch.repeat_interleave(lengths, output_size=total)
-    return sequence, torch.arange(total, device=lengths.device) - offsets[sequence]
-
-
 class PositionEncoding(nn.Module):
     """All targets share one position, so that a candidate's score does not depend on its place in the list."""
 
@@ -109,17 +98,6 @@ class PositionEncoding(nn.Module):
         return x + self.positions.index_select(0, position.clamp(max=len(self.positions) - 1)).to(x.dtype)
 
 
-def _learned_rows(rows: int, width: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(rows, width).uniform_(-(rows**-0.5), rows**-0.5))
-
-
-def unit_rows(x: Tensor) -> Tensor:
-    """`F.normalize`, through the one fused kernel that torch has for it, and in x's own dtype."""
-    width = x.shape[1]
-    with torch.autocast(x.device.type, enabled=False):
-        return F.rms_norm(x, (width,), eps=_LEAST_NORM**2 / width) * width**-0.5
-
-
 def distinct_rows(x: Tensor, indices: Tensor) -> Tensor:
     """`index_select` for indices that never repeat, so that its gradient needs no atomic additions."""
     return _DistinctRows.apply(x, indices)
@@ -135,3 +113,17 @@ class _DistinctRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient.new_zeros(ctx.shape).index_copy_(0, ctx.saved_tensors[0], gradient), None
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return F.pad(lengths.cumsum(0), (1, 0))
+
+
+def _enumerate_jagged(offsets: Tensor, lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """For each of `total` elements, its sequence and its index within it."""
+    sequence = torch.repeat_interleave(lengths, output_size=total)
+    return sequence, torch.arange(total, device=lengths.device) - offsets[sequence]
+
+
+def _learned_rows(rows: int, width: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(rows, width).uniform_(-(rows**-0.5), rows**-0.5))

@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from recbench.errors import UsageError
-from recbench.kernels.devices import multiprocessors, require_triton
+from recbench.kernels.devices import multiprocessors, require_triton, require_triton_dtype
 from recbench.kernels.layer.ops import LayerOps, LayerSettings, LayerWeights, Projection, rebuilding
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+MAX_WIDTH = 8192
+_MAX_WARPS = 16
+_STAGED_BYTES = 8192
+"""For each input. Six of them fit the shared memory of every GPU since Ampere."""
 _FIX = "Set model.ops to PlainOps"
 _DROPOUT_LEVELS = 2**16
 
@@ -36,10 +39,6 @@ TUNINGS = {
     "silu_backward": Tuning(4, 3),
     "norm_backward": Tuning(4, 3),
 }
-MAX_WIDTH = 8192
-_MAX_WARPS = 16
-_STAGED_BYTES = 8192
-"""For each input. Six of them fit the shared memory of every GPU since Ampere."""
 
 
 class _Shape(NamedTuple):
@@ -49,7 +48,10 @@ class _Shape(NamedTuple):
 
 
 class Launcher:
-    """A kernel's tokens, width, dtype and device are those of `like`, which is [tokens, width]."""
+    """Launches the layer's kernels, in shapes that do not depend on the batch, so that none is compiled twice.
+
+    A kernel's tokens, width, dtype and device are those of `like`, which is [tokens, width].
+    """
 
     def programs(self, name: str, like: Tensor) -> int:
         return _programs(_shape_for(name, like), like)
@@ -103,7 +105,7 @@ class FusedOps(LayerOps):
 
     def project(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
         device = x.device.type
-        _check_dtype(x.dtype)
+        require_triton_dtype(x.dtype, "FusedOps", _FIX)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         call = _Call(self.launch, settings, dtype, approximate=x.is_cuda and dtype.itemsize == 2)
         residual, uvqk, v, q, k = _Project.apply(x.contiguous(), *weights[:4], call)
@@ -120,7 +122,7 @@ class FusedOps(LayerOps):
 
     def check(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:
         require_triton(device, "FusedOps", _FIX)
-        _check_dtype(dtype)
+        require_triton_dtype(dtype, "FusedOps", _FIX)
         self.check_widths(width, inner)
 
     def check_widths(self, width: int, inner: int) -> None:
@@ -271,8 +273,3 @@ def _rows(gradient: Tensor | None, uvqk: Tensor) -> Tensor:
         return uvqk.new_zeros(uvqk.shape[0], uvqk.shape[1] // 4)
     rows = gradient.flatten(1)
     return rows if rows.stride(1) == 1 else rows.contiguous()
-
-
-def _check_dtype(dtype: torch.dtype) -> None:
-    if dtype not in _DTYPES:
-        raise UsageError(f"FusedOps takes bfloat16, float16 or float32, not {dtype}. {_FIX}.")

@@ -97,7 +97,10 @@ class LayerOps(ABC):
 
 
 def rebuilding(tensor: Tensor, rebuild: Callable[[], Tensor]) -> saved_tensors_hooks:
-    """Inside it, views of `tensor` are saved as their place in it. `rebuild` must give the same values and layout."""
+    """Has autograd forget `tensor`, whoever saves it, and rebuild it when the backward pass asks.
+
+    Inside it, views of `tensor` are saved as their place in it. `rebuild` must give the same values and layout.
+    """
     hooks = _Hooks(tensor, rebuild)
     return saved_tensors_hooks(hooks.pack, hooks.unpack)
 

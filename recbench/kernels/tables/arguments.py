@@ -14,12 +14,15 @@ from torch import Tensor
 
 SAMPLES = 32
 """The rows among which a new key picks the one to evict."""
-OptimizerName = Literal["sgd", "rowwise_adagrad", "adam"]
+MAP_BYTES_PER_ROW = 36
+"""The memory of a `MapState`."""
 ADAM_BETAS = 0.9, 0.999
+
+OptimizerName = Literal["sgd", "rowwise_adagrad", "adam"]
 
 
 class TableOffsets(NamedTuple):
-    """Which lanes are whose."""
+    """Which of a batch's lanes belong to which table."""
 
     sizes: list[int]
     bounds: Tensor
@@ -55,7 +58,7 @@ class MapState(NamedTuple):
     links: Tensor
     """Each row's successor in its chain, and then each bucket's first row. -1 ends a chain."""
     cursors: Tensor
-    """[tables, 2]: the rows in use, which are always the first ones, and where the search for victims goes on."""
+    """[tables, 2]: the rows in use, which are always the first, and the clock hand, where victims are sought next."""
     overflow: Tensor
     """[tables], in host memory: the distinct keys of a batch that did not fit, else 0."""
 
@@ -86,15 +89,15 @@ class MapState(NamedTuple):
         return len(self.keys) + table * self.buckets
 
 
-MAP_BYTES_PER_ROW = 36
+class Cutoffs(NamedTuple):
+    """The steps against which a batch judges each row's last use."""
 
-
-class Clock(NamedTuple):
     step: int
     """The batch's number, from 1."""
     protected_from: int
     """Rows last used at this step or later are in flight, and cannot be evicted."""
     expired_before: int = 0
+    """Rows last used before this step have outlived their time to live."""
 
 
 class Status(IntEnum):

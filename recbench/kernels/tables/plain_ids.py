@@ -1,5 +1,7 @@
-"""Deduplication and the id map as plain loops, which Numba compiles: what runs on a CPU, and what the Triton
-kernels must match exactly."""
+"""Deduplication and the id map as plain loops, which Numba compiles.
+
+They are what runs on a CPU, and what the Triton kernels must match exactly.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +14,7 @@ from torch import Tensor
 from recbench.kernels.tables.arguments import (
     SAMPLES,
     Assignment,
-    Clock,
+    Cutoffs,
     Distinct,
     MapState,
     Rescore,
@@ -26,25 +28,25 @@ Arrays = Any
 """A MapState or an Assignment, with NumPy views in place of its tensors."""
 
 
-def deduplicate(ids: Tensor, lanes: TableOffsets) -> Distinct:
-    distinct, sightings, inverse = map(torch.from_numpy, _deduplicate(ids.numpy(), lanes.bounds.long().numpy()))
+def deduplicate(ids: Tensor, offsets: TableOffsets) -> Distinct:
+    distinct, sightings, inverse = map(torch.from_numpy, _deduplicate(ids.numpy(), offsets.bounds.long().numpy()))
     return Distinct(distinct, sightings, inverse)
 
 
-def find(state: MapState, keys: Tensor, wanted: Tensor, lanes: TableOffsets) -> Tensor:
+def find(state: MapState, keys: Tensor, wanted: Tensor, offsets: TableOffsets) -> Tensor:
     """Each wanted key's row, or -1. Changes nothing."""
-    return torch.from_numpy(_find(_arrays(state), keys.numpy(), wanted.numpy(), lanes.bounds.long().numpy()))
+    return torch.from_numpy(_find(_arrays(state), keys.numpy(), wanted.numpy(), offsets.bounds.long().numpy()))
 
 
 def assign(
-    state: MapState, keys: Tensor, wanted: Tensor, lanes: TableOffsets, clock: Clock, rescore: Rescore
+    state: MapState, keys: Tensor, wanted: Tensor, offsets: TableOffsets, cutoffs: Cutoffs, rescore: Rescore
 ) -> Assignment:
     """Gives each wanted key a row. The keys of a table must be distinct."""
     status, evicted = np.zeros(len(keys), np.int8), np.full(len(keys), -1)
-    rest = map(torch.from_numpy, (status, evicted, np.zeros((len(lanes.sizes), 4), np.int32)))
-    result = Assignment(find(state, keys, wanted, lanes), *rest)
+    rest = map(torch.from_numpy, (status, evicted, np.zeros((len(offsets.sizes), 4), np.int32)))
+    result = Assignment(find(state, keys, wanted, offsets), *rest)
     held, out = _arrays(state), _arrays(result)
-    previous = _assign(held, keys.numpy(), wanted.numpy(), lanes.bounds.long().numpy(), clock, out)
+    previous = _assign(held, keys.numpy(), wanted.numpy(), offsets.bounds.long().numpy(), cutoffs, out)
     _store_scores(held, out, rescore(torch.from_numpy(previous)).numpy())
     return result
 
@@ -114,16 +116,16 @@ def _find(state: Arrays, keys: Array, wanted: Array, bounds: Array) -> Array:
 
 
 @_compiled
-def _assign(state: Arrays, keys: Array, wanted: Array, bounds: Array, clock: Clock, out: Arrays) -> Array:
+def _assign(state: Arrays, keys: Array, wanted: Array, bounds: Array, cutoffs: Cutoffs, out: Arrays) -> Array:
     """Completes `out`, which has the rows that were found. Returns the scores so far."""
     previous = np.full(len(keys), -np.inf)
     for table in range(len(bounds) - 1):
         lanes = bounds[table] + np.flatnonzero(wanted[bounds[table] : bounds[table + 1]])
-        missing, renewed = _touch(state, lanes, clock, out, previous)
+        missing, renewed = _touch(state, lanes, cutoffs, out, previous)
         size, hand = state.cursors[table]
         free, first_row = state.capacity - size, table * state.capacity
         added, evicting = missing[:free], missing[free:]
-        victims = _victims(state, first_row, size, hand, len(evicting), clock)
+        victims = _victims(state, first_row, size, hand, len(evicting), cutoffs)
         placed, homeless = _split(evicting, victims >= 0)
         victims = first_row + victims[victims >= 0]
         if len(homeless):
@@ -131,8 +133,8 @@ def _assign(state: Arrays, keys: Array, wanted: Array, bounds: Array, clock: Clo
 
         out.evicted[placed] = state.keys[victims]
         _unlink(state, table, victims)
-        _link(state, table, first_row + size + np.arange(len(added)), keys, added, Status.ADDED, clock, out)
-        _link(state, table, victims, keys, placed, Status.REPLACED, clock, out)
+        _link(state, table, first_row + size + np.arange(len(added)), keys, added, Status.ADDED, cutoffs, out)
+        _link(state, table, victims, keys, placed, Status.REPLACED, cutoffs, out)
         state.cursors[table] = size + len(added), (hand + len(evicting)) % max(size, 1)
         out.counts[table] = len(lanes), renewed + len(added) + len(placed), len(placed), size + len(added)
     return previous
@@ -149,52 +151,52 @@ def _split(lanes: Array, chosen: Array) -> tuple[Array, Array]:
 
 
 @_compiled
-def _touch(state: Arrays, lanes: Array, clock: Clock, out: Arrays, previous: Array) -> tuple[Array, int]:
+def _touch(state: Arrays, lanes: Array, cutoffs: Cutoffs, out: Arrays, previous: Array) -> tuple[Array, int]:
     """Stamps the rows that were found, which protects them. Returns the other lanes, and how many had expired."""
     found, missing = _split(lanes, out.rows[lanes] >= 0)
     renewed = 0
     out.status[missing] = Status.MISSING
     for lane in found:
         row = out.rows[lane]
-        if state.last_used[row] < clock.expired_before:
-            out.status[lane], state.born[row] = Status.RENEWED, clock.step
+        if state.last_used[row] < cutoffs.expired_before:
+            out.status[lane], state.born[row] = Status.RENEWED, cutoffs.step
             renewed += 1
         else:
-            out.status[lane] = Status.REPEATED if state.last_used[row] == clock.step else Status.FOUND
+            out.status[lane] = Status.REPEATED if state.last_used[row] == cutoffs.step else Status.FOUND
             previous[lane] = state.scores[row]
-        state.last_used[row] = clock.step
+        state.last_used[row] = cutoffs.step
     return missing, renewed
 
 
 @_compiled
-def _victims(state: Arrays, first_row: int, size: int, hand: int, count: int, clock: Clock) -> Array:
+def _victims(state: Arrays, first_row: int, size: int, hand: int, count: int, cutoffs: Cutoffs) -> Array:
     """Each key takes the lowest score among its own samples, which are spread over the table and no one else's."""
     last_used, scores = state.last_used[first_row : first_row + size], state.scores[first_row : first_row + size]
     victims, lowest = np.full(count, -1), np.zeros(count)
     for start in range(0, size, max(count, -(-size // SAMPLES), 1)):
         sampled, first = min(count, size - start), (hand + start) % size
         unwrapped = min(sampled, size - first)
-        _prefer(last_used, scores, first, victims[:unwrapped], lowest[:unwrapped], clock)
-        _prefer(last_used, scores, 0, victims[unwrapped:sampled], lowest[unwrapped:sampled], clock)
-    last_used[victims[victims >= 0]] = clock.step
+        _prefer(last_used, scores, first, victims[:unwrapped], lowest[:unwrapped], cutoffs)
+        _prefer(last_used, scores, 0, victims[unwrapped:sampled], lowest[unwrapped:sampled], cutoffs)
+    last_used[victims[victims >= 0]] = cutoffs.step
 
     offset = 0
     for turn in np.flatnonzero(victims < 0):  # All its samples are in flight, so any other row will do.
-        while offset < size and last_used[(hand + offset) % size] >= clock.protected_from:
+        while offset < size and last_used[(hand + offset) % size] >= cutoffs.protected_from:
             offset += 1
         if offset < size:
             victims[turn] = (hand + offset) % size
-            last_used[victims[turn]] = clock.step
+            last_used[victims[turn]] = cutoffs.step
     return victims
 
 
 @_compiled
-def _prefer(last_used: Array, scores: Array, first: int, victims: Array, lowest: Array, clock: Clock) -> None:
+def _prefer(last_used: Array, scores: Array, first: int, victims: Array, lowest: Array, cutoffs: Cutoffs) -> None:
     """Offers each key the next of the rows from `first` on. Without branches, so that it is vectorised."""
     last_used, scores = last_used[first:], scores[first:]
     for turn in range(len(victims)):
-        score = -np.inf if last_used[turn] < clock.expired_before else scores[turn]
-        better = (last_used[turn] < clock.protected_from) & ((score < lowest[turn]) | (victims[turn] < 0))
+        score = -np.inf if last_used[turn] < cutoffs.expired_before else scores[turn]
+        better = (last_used[turn] < cutoffs.protected_from) & ((score < lowest[turn]) | (victims[turn] < 0))
         victims[turn] = first + turn if better else victims[turn]
         lowest[turn] = score if better else lowest[turn]
 
@@ -212,13 +214,13 @@ def _unlink(state: Arrays, table: int, rows: Array) -> None:
 
 @_compiled
 def _link(
-    state: Arrays, table: int, rows: Array, keys: Array, lanes: Array, status: Status, clock: Clock, out: Arrays
+    state: Arrays, table: int, rows: Array, keys: Array, lanes: Array, status: Status, cutoffs: Cutoffs, out: Arrays
 ) -> None:
     links = _first_links(state, table, keys[lanes])
     for turn in range(len(rows)):
         row, lane = rows[turn], lanes[turn]
         out.rows[lane], out.status[lane] = row, status
-        state.keys[row], state.last_used[row], state.born[row] = keys[lane], clock.step, clock.step
+        state.keys[row], state.last_used[row], state.born[row] = keys[lane], cutoffs.step, cutoffs.step
         state.links[row], state.links[links[turn]] = state.links[links[turn]], row
 
 

@@ -20,13 +20,13 @@ _VALUES_WRITTEN_AT_ONCE = 2**22
 
 
 def initialize(
-    target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: TableOffsets, first: FirstValues
+    target: Rows, rows: Tensor, status: Tensor, ids: Tensor, offsets: TableOffsets, first: FirstValues
 ) -> None:
     """Rows whose status says that they are new get their ids' first values, and no optimizer history."""
     new = ((status >= Status.RENEWED) & (rows >= 0)).nonzero()[:, 0]
     columns = range(first.first_column, first.first_column + target.layout.dim)
     for at in new.split(max(1, _VALUES_WRITTEN_AT_ONCE // target.layout.dim)):
-        salt = first.salts[torch.searchsorted(lanes.bounds.long(), at, right=True) - 1]
+        salt = first.salts[torch.searchsorted(offsets.bounds.long(), at, right=True) - 1]
         values = initial_rows(salt, ids[at], columns, first.init_range)
         target.weights[rows[at]] = values.to(target.layout.dtype)
         target.state[rows[at]] = 0

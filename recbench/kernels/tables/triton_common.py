@@ -10,9 +10,9 @@ _FIRST_MULTIPLIER = tl.constexpr(hashing.MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(hashing.MULTIPLIERS[1])
 
 
-def grid_over(lanes: TableOffsets, block: int) -> tuple[int, int]:
+def grid_over(offsets: TableOffsets, block: int) -> tuple[int, int]:
     """A program for each block of each table's lanes."""
-    return max(1, -(-max(lanes.sizes) // block)), len(lanes.sizes)
+    return max(1, -(-max(offsets.sizes) // block)), len(offsets.sizes)
 
 
 def columns_for(width: int) -> int:

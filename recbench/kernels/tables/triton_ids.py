@@ -1,8 +1,4 @@
-"""Deduplication and the id map in Triton. No choice of row depends on the order of threads, so runs repeat exactly.
-
-A scratch hash table names each id by its first place in the batch. Sorting those 32-bit names, not the 64-bit ids,
-then groups the places of each id, in an order that does not depend on which thread came first.
-"""
+"""Deduplication and the id map in Triton. No result depends on the order of threads, so runs repeat exactly."""
 
 import torch
 import triton
@@ -12,7 +8,7 @@ from torch import Tensor
 from recbench.kernels.tables.arguments import (
     SAMPLES,
     Assignment,
-    Clock,
+    Cutoffs,
     Distinct,
     MapState,
     Rescore,
@@ -30,29 +26,32 @@ from recbench.kernels.tables.triton_common import (
     sum_blocks,
 )
 
-_EMPTY = tl.constexpr(2**31 - 1)
-_PROBE_BLOCK, _SCAN_BLOCK = 128, 1024
+_PROBE_BLOCK, _SCAN_BLOCK, _MAP_BLOCK = 128, 1024, 256
+_EMPTY = tl.constexpr(2**31 - 1)  # A free slot of the scratch table.
 SKIPPED, REPEATED, FOUND, MISSING, RENEWED, ADDED, REPLACED = (tl.constexpr(status.value) for status in Status)
 _SAMPLES = tl.constexpr(SAMPLES)
 _LEAVING = tl.constexpr(-1)  # Stands in `born` from when a row is picked until its new key is linked.
 # What each block counts, for the kernels after it.
 _ASKED, _RENEWED, _MISSED, _UNLUCKY = (tl.constexpr(kind) for kind in range(4))
-_BLOCK = 256
 
 
-def deduplicate(ids: Tensor, lanes: TableOffsets) -> Distinct:
+def deduplicate(ids: Tensor, offsets: TableOffsets) -> Distinct:
+    """A scratch hash table names each id by its first place in the batch.
+
+    Sorting those 32-bit names, not the 64-bit ids, then groups the places of each id.
+    """
     first = ids.new_empty(len(ids), dtype=torch.int32)
     scratch = first.new_full((2 * len(ids),), _EMPTY.value)
-    grid = grid_over(lanes, _PROBE_BLOCK)
-    _claim[grid](ids, lanes.bounds, scratch, _PROBE_BLOCK)
-    _resolve[grid](ids, lanes.bounds, scratch, first, _PROBE_BLOCK)
+    grid = grid_over(offsets, _PROBE_BLOCK)
+    _claim[grid](ids, offsets.bounds, scratch, _PROBE_BLOCK)
+    _resolve[grid](ids, offsets.bounds, scratch, first, _PROBE_BLOCK)
     names, order = first.sort(stable=True)
 
-    grid = grid_over(lanes, _SCAN_BLOCK)
+    grid = grid_over(offsets, _SCAN_BLOCK)
     counts = first.new_empty(grid[::-1])
     distinct, inverse, starts, ends = torch.empty_like(ids), first, torch.empty_like(first), torch.empty_like(first)
-    _count_runs[grid](names, lanes.bounds, counts, _SCAN_BLOCK)
-    _number_runs[grid](ids, names, order, lanes.bounds, counts, distinct, inverse, starts, ends, _SCAN_BLOCK)
+    _count_runs[grid](names, offsets.bounds, counts, _SCAN_BLOCK)
+    _number_runs[grid](ids, names, order, offsets.bounds, counts, distinct, inverse, starts, ends, _SCAN_BLOCK)
     return Distinct(distinct, ends - starts, inverse, Segments(order, starts, ends))
 
 
@@ -126,29 +125,31 @@ def _number_runs(
     tl.store(ends + at, 0, padding)
 
 
-def find(state: MapState, keys: Tensor, wanted: Tensor, lanes: TableOffsets) -> Tensor:
+def find(state: MapState, keys: Tensor, wanted: Tensor, offsets: TableOffsets) -> Tensor:
     rows = keys.new_empty(len(keys), dtype=torch.int32)
-    _find[grid_over(lanes, _BLOCK)](keys, wanted, lanes.bounds, state.keys, state.links, rows, state.capacity, _BLOCK)
+    _find[grid_over(offsets, _MAP_BLOCK)](
+        keys, wanted, offsets.bounds, state.keys, state.links, rows, state.capacity, _MAP_BLOCK
+    )
     return rows
 
 
 def assign(
-    state: MapState, keys: Tensor, wanted: Tensor, lanes: TableOffsets, clock: Clock, rescore: Rescore
+    state: MapState, keys: Tensor, wanted: Tensor, offsets: TableOffsets, cutoffs: Cutoffs, rescore: Rescore
 ) -> Assignment:
-    blocks, tables = grid = grid_over(lanes, _BLOCK)
+    blocks, tables = grid = grid_over(offsets, _MAP_BLOCK)
     rows, status = keys.new_empty(len(keys), dtype=torch.int32), keys.new_empty(len(keys), dtype=torch.int8)
     evicted, previous = torch.empty_like(keys), torch.empty_like(keys, dtype=torch.float64)
     tallies, counts = rows.new_empty((4, tables, blocks)), rows.new_empty((tables, 4))
-    capacity, step = state.capacity, clock.step
+    capacity, step = state.capacity, cutoffs.step
 
-    batch, index = (lanes.bounds, rows, status), (state.keys, state.links)
-    usage = state.last_used, state.born, state.cursors, tallies, capacity, step, clock.protected_from
-    stamps = state.last_used, state.scores, previous, tallies, capacity, step, clock.expired_before
-    _touch[grid](*batch, keys, wanted, *index, *stamps, _BLOCK)
-    _choose[grid](*batch, state.scores, *usage, clock.expired_before, _BLOCK)
+    batch, index = (offsets.bounds, rows, status), (state.keys, state.links)
+    usage = state.last_used, state.born, state.cursors, tallies, capacity, step, cutoffs.protected_from
+    stamps = state.last_used, state.scores, previous, tallies, capacity, step, cutoffs.expired_before
+    _touch[grid](*batch, keys, wanted, *index, *stamps, _MAP_BLOCK)
+    _choose[grid](*batch, state.scores, *usage, cutoffs.expired_before, _MAP_BLOCK)
     _conclude[1, tables](*batch, evicted, counts, state.overflow, blocks, *usage, 2048)
-    _unlink[grid](*batch, evicted, *index, state.born, capacity, _BLOCK)
-    _link[grid](*batch, keys, rescore(previous), *index, state.born, state.scores, capacity, step, _BLOCK)
+    _unlink[grid](*batch, evicted, *index, state.born, capacity, _MAP_BLOCK)
+    _link[grid](*batch, keys, rescore(previous), *index, state.born, state.scores, capacity, step, _MAP_BLOCK)
     return Assignment(rows, status, evicted, counts)
 
 

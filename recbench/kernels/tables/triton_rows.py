@@ -1,8 +1,4 @@
-"""Reading, moving and training rows in Triton. Rows may be in host memory, which kernels address over the bus.
-
-Under a power law, a few ids have thousands of gradients. A first kernel sums each whole chunk of those in parallel,
-so that the second has few terms left for any id.
-"""
+"""Reading, moving and training rows in Triton. Rows may be in host memory, which kernels address over the bus."""
 
 import torch
 import triton
@@ -31,37 +27,27 @@ from recbench.kernels.tables.triton_common import (
     shift_right,
 )
 
-_GOLDEN, _RENEWED = tl.constexpr(hashing.GOLDEN), tl.constexpr(Status.RENEWED.value)
-_BLOCK = 128
-_TILE_WORDS = 8192
+_INITIALIZE_BLOCK = 128
 _TRANSFER_PROGRAMS = 16
 """Enough to keep the bus busy. More would only slow the batch that is computing."""
-_GATHER_VALUES, _POOL_VALUES = 2048, 512
+_TRANSFER_WORDS, _GATHER_VALUES, _POOL_VALUES = 8192, 2048, 512
 """In one program's tile."""
+_UPDATE_VALUES = 512
+"""For each warp."""
 _CHUNK = tl.constexpr(64)
+_GOLDEN, _RENEWED = tl.constexpr(hashing.GOLDEN), tl.constexpr(Status.RENEWED.value)
 _MEAN_DECAY, _SQUARE_DECAY = (tl.constexpr(beta) for beta in ADAM_BETAS)
-_VALUES_PER_WARP = 512
 
 
 def initialize(
-    target: Rows, rows: Tensor, status: Tensor, ids: Tensor, lanes: TableOffsets, first: FirstValues
+    target: Rows, rows: Tensor, status: Tensor, ids: Tensor, offsets: TableOffsets, first: FirstValues
 ) -> None:
     layout, columns = target.layout, columns_for(target.layout.dim)
-    _initialize[grid_over(lanes, _BLOCK)](
-        target.weights, target.records, rows, status, ids, lanes.bounds, first.salts, first.init_range / 2**23,
+    _initialize[grid_over(offsets, _INITIALIZE_BLOCK)](
+        target.weights, target.records, rows, status, ids, offsets.bounds, first.salts, first.init_range / 2**23,
         first.first_column, layout.dim, target.weights.stride(0), layout.weight_words, layout.words, columns,
-        columns_for(layout.words - layout.weight_words), min(max(1, 1024 // columns), 32), _BLOCK,
+        columns_for(layout.words - layout.weight_words), min(max(1, 1024 // columns), 32), _INITIALIZE_BLOCK,
     )  # fmt: skip
-
-
-def exchange(near: Rows, slots: Tensor, far: Rows, save: Tensor | None = None, load: Tensor | None = None) -> None:
-    """In the order of the far rows. Translating host addresses bounds a random order, at half the bus's speed."""
-    columns = columns_for(near.layout.words)
-    shape = near.layout.words, far.layout.words, columns, min(max(1, _TILE_WORDS // columns), 128)
-    for rows, saving in ((save, True), (load, False)):
-        if rows is not None:
-            in_order = rows.int().sort(descending=True)
-            _transfer[(_TRANSFER_PROGRAMS,)](near.records, slots, far.records, *in_order, len(slots), saving, *shape)
 
 
 @triton.jit
@@ -87,6 +73,16 @@ def _initialize(
         tl.store(weights + row * STRIDE + column, values, (row >= 0) & (column < DIM))
         tl.store(records + row * WORDS + word, 0.0, (row >= 0) & (word < WORDS))
         done += ROWS
+
+
+def exchange(near: Rows, slots: Tensor, far: Rows, save: Tensor | None = None, load: Tensor | None = None) -> None:
+    """In the order of the far rows. Translating host addresses bounds a random order, at half the bus's speed."""
+    columns = columns_for(near.layout.words)
+    shape = near.layout.words, far.layout.words, columns, min(max(1, _TRANSFER_WORDS // columns), 128)
+    for rows, saving in ((save, True), (load, False)):
+        if rows is not None:
+            in_order = rows.int().sort(descending=True)
+            _transfer[(_TRANSFER_PROGRAMS,)](near.records, slots, far.records, *in_order, len(slots), saving, *shape)
 
 
 @triton.jit(do_not_specialize=["lanes"])
@@ -117,6 +113,16 @@ def gather(source: Rows, rows: Tensor, inverse: Tensor) -> Tensor:
     return out
 
 
+@triton.jit(do_not_specialize=["count"])
+def _gather(
+    weights: tl.tensor, rows: tl.tensor, inverse: tl.tensor, out: tl.tensor, count: tl.tensor, DIM: tl.constexpr,
+    STRIDE: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    place, column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), tl.arange(0, COLUMNS)[None, :]
+    values = _read(weights, rows, inverse, place, place < count, DIM, STRIDE, COLUMNS)
+    tl.store(out + place[:, None] * DIM + column, values, (place < count)[:, None] & (column < DIM))
+
+
 def pool(source: Rows, rows: Tensor, inverse: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
     dim, columns = source.layout.dim, columns_for(source.layout.dim)
     out, bag_of = rows.new_empty((bags.samples * bags.tables, dim), dtype=torch.float32), torch.empty_like(inverse)
@@ -126,26 +132,6 @@ def pool(source: Rows, rows: Tensor, inverse: Tensor, bags: Bags) -> tuple[Tenso
         dim, source.weights.stride(0), columns, tile, num_warps=2,
     )  # fmt: skip
     return out, bag_of
-
-
-@triton.jit
-def _read(
-    weights: tl.tensor, rows: tl.tensor, inverse: tl.tensor, place: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr,
-    STRIDE: tl.constexpr, COLUMNS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    row = tl.load(rows + tl.load(inverse + place, wanted, other=0), wanted, other=-1).to(tl.int64)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    return tl.load(weights + row * STRIDE + column, (row >= 0) & (column < DIM), other=0).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _gather(
-    weights: tl.tensor, rows: tl.tensor, inverse: tl.tensor, out: tl.tensor, count: tl.tensor, DIM: tl.constexpr,
-    STRIDE: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    place, column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), tl.arange(0, COLUMNS)[None, :]
-    values = _read(weights, rows, inverse, place, place < count, DIM, STRIDE, COLUMNS)
-    tl.store(out + place[:, None] * DIM + column, values, (place < count)[:, None] & (column < DIM))
 
 
 @triton.jit(do_not_specialize=["samples"])
@@ -172,20 +158,35 @@ def _pool(
     tl.store(out + bag.to(tl.int64)[:, None] * DIM + column, total, (sample < samples)[:, None] & (column < DIM))
 
 
+@triton.jit
+def _read(
+    weights: tl.tensor, rows: tl.tensor, inverse: tl.tensor, place: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr,
+    STRIDE: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    row = tl.load(rows + tl.load(inverse + place, wanted, other=0), wanted, other=-1).to(tl.int64)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    return tl.load(weights + row * STRIDE + column, (row >= 0) & (column < DIM), other=0).to(tl.float32)
+
+
 def update(target: Rows, rows: Tensor, gradient: Gradient, rule: UpdateRule, staged: Rows | None = None) -> None:
+    """Sums each id's gradients and steps its row, without atomics.
+
+    Under a power law, a few ids have thousands of gradients. A first kernel sums each whole chunk of those in parallel,
+    so that the second has few terms left for any id.
+    """
     assert gradient.distinct.segments is not None
     layout, (order, starts, ends) = target.layout, gradient.distinct.segments
     columns, chunks = columns_for(layout.dim), len(rows) // _CHUNK.value
     sums = gradient.values.new_empty((max(chunks, 1), layout.dim))
     terms = gradient.values, order, gradient.bag_of, gradient.weights, sums
     _sum_chunks[(chunks,)](*terms, gradient.distinct.inverse, layout.dim, columns, min(max(1, 4096 // columns), 64))
-    tile = max(1, _VALUES_PER_WARP // columns)
+    tile = max(1, _UPDATE_VALUES // columns)
     visits = rows.argsort(descending=True) if staged else None  # Host memory is faster in order.
     _update[(-(-len(rows) // tile),)](
         *terms, starts, ends, rows, visits, target.weights, target.records, staged and staged.weights, len(rows),
         rule.lr, rule.eps, *rule.bias_corrections, rule.name, layout.dim, target.weights.stride(0),
         staged and staged.weights.stride(0), layout.weight_words, layout.words, columns, tile,
-        num_warps=min(max(1, columns // _VALUES_PER_WARP), 16),
+        num_warps=min(max(1, columns // _UPDATE_VALUES), 16),
     )  # fmt: skip
 
 

@@ -306,18 +306,17 @@ def test_a_full_table_loads_whole_on_other_ranks(before, after, dynamic, tmp_pat
                 ids = store.ownership.static_ids(torch.arange(len(records))).tolist()
                 found |= {id_: record for id_, record in zip(ids, records, strict=True) if id_ < 101}
                 continue
-            assert (
-                store.ownership.owner_of(store.directory.id_map.entries(0).keys, True) == store.ownership.rank
-            ).all()
-            columns = [column.tolist() for column in store.directory.id_map.entries(0)]
+            entries = store.directory.id_map.entries(0)
+            assert (store.ownership.owner_of(entries.keys, dynamic) == store.ownership.rank).all()
+            columns = [column.tolist() for column in entries]
             found |= {id_: rest for id_, *rest in zip(*columns, records, strict=False)}
-            waiting = store.directory.waiting
-            keys = waiting.id_map.entries(0).keys.tolist()
-            found |= {("waiting", id_): seen for id_, seen in zip(keys, waiting.seen.tolist(), strict=False)}
+            admission = store.directory.admission
+            keys = admission.id_map.entries(0).keys.tolist()
+            found |= {("waiting", id_): seen for id_, seen in zip(keys, admission.seen.tolist(), strict=False)}
         return found
 
     old, new = (
-        [make_store(tables="a", share=RowOwnership(range(ranks), rank), **table) for rank in range(ranks)]
+        [make_store(tables="a", ownership=RowOwnership(range(ranks), rank), **table) for rank in range(ranks)]
         for ranks in (before, after)
     )
     batches = torch.randint(300 if dynamic else 101, (40, 40), generator=torch.Generator().manual_seed(0))
