@@ -1,7 +1,7 @@
 """Layers with random weights, and one pass through them."""
 
 import torch
-from test_attention import KERNEL_DEVICE
+from triton_tools import KERNEL_DEVICE
 
 from recbench.kernels import Attention
 from recbench.models.hstu import HSTUConfig, HSTULayer

@@ -4,13 +4,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from triton_tools import KERNEL_DEVICE, poisoned_memory, quick_interpreter  # noqa: F401
 
 from recbench.errors import UsageError
 from recbench.kernels import BucketedAttention, ChunkedAttention, JaggedMask, ReferenceAttention, TritonAttention
 from recbench.kernels.jagged import length_buckets
 
-# Without a GPU, the kernel runs in Triton's interpreter.
-KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
+
 MASKS = {
     "causal": {},
     "context": {"context": 3},
@@ -50,14 +51,6 @@ def assert_matches_reference(attention, mask, heads, head_dim, dtype, tolerance)
         # By sequence, so that a wrong short one cannot hide among the long ones.
         for got_rows, want_rows in zip(got.split(mask.lengths), want.split(mask.lengths), strict=True):
             assert (got_rows - want_rows).norm() <= tolerance * want_rows.norm(), (name, len(got_rows))
-
-
-@pytest.fixture
-def poisoned_memory():
-    """Fills every torch.empty with NaN, which exposes elements that a kernel never wrote."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
 
 
 @given(st.integers(0, 3), st.integers(0, 6), st.integers(0, 5), st.none() | st.integers(0, 6), st.integers(1, 3))

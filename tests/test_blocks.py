@@ -5,7 +5,8 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from test_attention import KERNEL_DEVICE, MASKS, make_mask, results
+from test_attention import MASKS, make_mask, results
+from triton_tools import KERNEL_DEVICE, quick_interpreter  # noqa: F401
 
 from recbench.kernels import ReferenceAttention
 from recbench.kernels.blocks import (
@@ -65,6 +66,7 @@ def test_plain_blocks(kernel, rules):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_interpreter")
 @pytest.mark.parametrize(("rules", "stripes", "head_dim"), [("everything", 2, 16), ("long-context", 3, 12)])
 def test_triton_blocks(rules, stripes, head_dim):
     mask = make_mask([1, 0, 197, 2, 4], KERNEL_DEVICE, **MASKS[rules])
@@ -117,5 +119,6 @@ def test_every_hop_of_a_pass_but_the_last_has_a_block_to_hide_behind(split):
     ring.backward([x, x], x, x, mask, 1)
     a, b = map(int, split.split("x"))
     for order, hops in ((forward, 2 * (a - 1) + b - 1), (backward, 2 * (a + b - 2))):
-        assert (order.blocks, len(order.blocks_in_hops)) == (8, hops)
+        assert order.blocks == 8
+        assert len(order.blocks_in_hops) == hops
         assert min(order.blocks_in_hops[:-1]) >= 1

@@ -1,16 +1,13 @@
 import itertools
-import subprocess
-import sys
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, child_environment
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_attention import MASKS, RAGGED, TOLERANCES, assert_matches_reference, make_mask, results
-from test_attention import poisoned_memory as poisoned_memory
+from triton_tools import compile_for_an_h100, poisoned_memory  # noqa: F401
 
 from recbench.kernels import TritonAttention
 from recbench.kernels.schedule import BlockSizes, backward_plan, query_tiles
@@ -78,12 +75,8 @@ def test_tiles_of_a_zipf_batch_end_together(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_kernels_compile_for_an_h100(tmp_path):
-    environment = child_environment() | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, ROOT / "tests/compile_job.py", "attention"]
-    job = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert job.returncode == 0, job.stderr[-3000:]
-    assert set(job.stdout.split()) == {"attend", "key_gradients", "query_gradients", "attention_pass"}
+def test_the_kernels_compile_for_an_h100():
+    assert compile_for_an_h100("attention") == {"attend", "key_gradients", "query_gradients", "attention_pass"}
 
 
 @on_hopper

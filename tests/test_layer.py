@@ -8,15 +8,16 @@ import tiny
 import torch
 from helpers import fit
 from layers import errors, make_inputs, make_layer, one_pass
-from test_attention import KERNEL_DEVICE, make_mask, poisoned_memory  # noqa: F401
+from test_attention import make_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton_tools import KERNEL_DEVICE, poisoned_memory, quick_interpreter  # noqa: F401
 
 from recbench.errors import UsageError
 from recbench.kernels import Attention, BucketedAttention, FusedOps, PlainOps, ReferenceAttention, TritonAttention
 from recbench.planning.fake_ops import UnlaunchedOps
 
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytestmark = pytest.mark.usefixtures("poisoned_memory", "quick_interpreter")
 
 # The interpreter truncates to bfloat16, where a GPU rounds.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2 if KERNEL_DEVICE == "cuda" else 6e-2}

@@ -69,15 +69,19 @@ def test_a_store_trains_like_fbgemm(kind, optimizer, dtype, device):
 
 
 def test_a_store_takes_the_static_tables_that_fbgemms_adam_cannot_train(device):
-    def losses(**table):
+    def losses_and_kernels(**table):
         module = tiny.module("dlrm", table_optimizer=TableOptimizer("adam"))
         module.tables = dict.fromkeys(module.tables, Table(16, **table))
         values = fit(module, tiny.data("dlrm"), device, **TRAINING)[1]
         return values, {planned["kernel"] for planned in module.sharded.plan_description["tables"]}
 
-    expected, _ = losses(sharding="data_parallel")
-    assert losses() == (pytest.approx(expected, rel=1e-4), {"fused" if device == "cuda" else "static_device"})
-    assert losses(dtype="fp16") == (pytest.approx(expected, rel=1e-3), {"static_device"})
+    expected, _ = losses_and_kernels(sharding="data_parallel")
+    losses, kernels = losses_and_kernels()
+    assert losses == pytest.approx(expected, rel=1e-4)
+    assert kernels == {"fused" if device == "cuda" else "static_device"}
+    losses, kernels = losses_and_kernels(dtype="fp16")
+    assert losses == pytest.approx(expected, rel=1e-3)
+    assert kernels == {"static_device"}
 
 
 OVERFILLED = {
@@ -133,7 +137,8 @@ def test_a_run_records_what_was_pipelined_and_refuses_if_nothing_was():
     ran = json.loads((spool_of(perf).artifacts / "kernels.json").read_text())
     assert ran["pipelined"] == {"stored_plain_0": ["plain_0", "plain_2"], "static": ["plain_1"]}
     assert ran["not_pipelined"] == {"replicated_weighted": ["weighted"]}
-    assert (ran["prefetched"], ran["stores"]) == (["stored_plain_0"], "plain")
+    assert ran["prefetched"] == ["stored_plain_0"]
+    assert ran["stores"] == "plain"
 
     module = tiny.module("dlrm", pipeline="sparse_dist")
     module.tables = dict.fromkeys(module.tables, Table(16, sharding="data_parallel"))
@@ -157,10 +162,8 @@ def test_no_store_and_no_metric_waits_for_the_gpu(placement, pipeline):
         on_exception = on_train_batch_end
 
     policies = {"dynamic": True, "rows": 2048, "eviction": Frequency(ttl=3), "admit_after": 2}
-    module, perf = (
-        tiny.module("dlrm", table=placements("dlrm")[placement] | policies, pipeline=pipeline),
-        spooling_callback(),
-    )
+    module = tiny.module("dlrm", table=placements("dlrm")[placement] | policies, pipeline=pipeline)
+    perf = spooling_callback()
     module.tables["plain_1"] = Table(16, placement="host")
     trainer = make_trainer("cuda", strategy=ShardedStrategy(), callbacks=[perf, ForbidSyncs()])
     trainer.fit(module, tiny.data("dlrm", eval_batches=0))

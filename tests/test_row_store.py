@@ -92,11 +92,8 @@ def check_stream(device, actions, placement, prefetching, **table):
         return make_store(device, "a", waiting_rows=64 if table["admit_after"] > 1 else None, **placement, **table)
 
     store, model, rng = new_store(placement), Dictionary(**table), np.random.default_rng(0)
-    upcoming, tolerance = (
-        [ids for action, ids in actions if action == "train"],
-        {"fp16": 4e-3, "fp32": 1e-5}[table["dtype"]],
-    )
-    untouchable = set()
+    upcoming = [ids for action, ids in actions if action == "train"]
+    tolerance = {"fp16": 4e-3, "fp32": 1e-5}[table["dtype"]]
     for action, ids in actions:
         if action == "restore":
             store = saved_and_loaded(store, new_store(PLACEMENTS[len(ids) % 3]))
@@ -186,7 +183,8 @@ def test_a_prefetched_batch_that_is_dropped_protects_no_rows(device):
     with recording_to(reports := Reports()):
         train(store, range(8, 12))
     assert set(held_ids(store)) == {*range(4), *range(8, 12)}
-    assert (reports.row["evictions"], reports.row["rows_held"]) == (4, 8)
+    assert reports.row["evictions"] == 4
+    assert reports.row["rows_held"] == 8
 
 
 def test_a_policy_of_ones_own(device):

@@ -66,7 +66,9 @@ def test_a_step_on_one_rank_neither_waits_nor_compiles(kind, settings):
     waits, perf = Waits(), spooling_callback()
     train(kind, [waits, perf], **settings)
     assert waits.found == []
-    assert spooled_rows(perf)[["compiles", "malloc_retries"]][WARMUP:].sum().tolist() == [0, 0]
+    steady = spooled_rows(perf)[WARMUP:]
+    assert steady["compiles"].sum() == 0
+    assert steady["malloc_retries"].sum() == 0
 
 
 @pytest.mark.gpu

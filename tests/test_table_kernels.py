@@ -1,20 +1,21 @@
 """The Triton kernels of tables against the plain ones: on a GPU, and smaller in Triton's interpreter."""
 
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, child_environment
+from helpers import ROOT
 from stores import EXTREMES, Reports, make_store, request
+from triton_tools import compile_for_an_h100, quick_interpreter  # noqa: F401
 
 from recbench.embeddings import Frequency, TimeToLive
 from recbench.embeddings.placements import Cached
 from recbench.errors import UsageError
 from recbench.kernels.tables import plain_kernels, triton_kernels
 from recbench.records import recording_to
+
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
 
 
 @pytest.fixture
@@ -120,11 +121,6 @@ def test_a_batch_fits_if_and_only_if_its_ids_do(triton_device):
 
 
 @pytest.mark.slow
-def test_the_kernels_compile_for_an_h100(tmp_path):
-    environment = child_environment() | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    job = subprocess.run(
-        [sys.executable, ROOT / "tests/compile_job.py", "tables"], env=environment, capture_output=True, text=True
-    )
-    assert job.returncode == 0, job.stderr[-3000:]
+def test_the_kernels_compile_for_an_h100():
     sources = "".join(path.read_text() for path in ROOT.glob("recbench/kernels/tables/triton_*.py"))
-    assert set(job.stdout.split()) == set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
+    assert compile_for_an_h100("tables") == set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
