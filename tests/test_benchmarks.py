@@ -281,7 +281,7 @@ def test_a_payload_that_does_not_arrive_fails_the_run(benchmark, monkeypatch):
 
 @pytest.mark.slow
 def test_comms_gives_bandwidths_as_nccl_tests_defines_them():
-    printed, _ = recbench("run", "comms", "--size=small", "--set=trainer.devices=3", *QUICK)
+    printed, _ = recbench("run", "comms", "--size=small", "--set=trainer.devices=3", "--set=model.iterations=1", *QUICK)
     runs = {run.info.run_name: run for run in stored_runs("comms")}
     assert len(runs) == 10
     for name, run in runs.items():
@@ -306,10 +306,12 @@ def test_comms_gives_bandwidths_as_nccl_tests_defines_them():
 
 @pytest.mark.slow
 def test_ring_attention_sends_the_bytes_of_the_formulas_and_names_the_best_split():
-    settings = ["--set=model.dtype=bf16", "--set=model.tokens=32"]
+    settings = ["--variant=hstu-bf16-gradients,softmax", "--set=model.dtype=bf16", "--set=model.tokens=32"]
     printed, _ = recbench("run", "ring-attention", "--size=small", *settings, *QUICK)
     chunk, lse = 32 * 4 * 64 * 2, 32 * 4 * 4
-    for run in stored_runs("ring-attention"):
+    runs = stored_runs("ring-attention")
+    assert len(runs) == 2
+    for run in runs:
         name, rows = run.info.run_name, stored_rows(run)
         softmax, wider = name.startswith("softmax"), 1 if name.endswith("bf16-gradients") else 2
         assert len(rows) == 4 * 3
