@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -88,3 +89,9 @@ def empty_store(store_file, tmp_path):
     """For a test that needs the store to be there already, or whose processes start cold."""
     (tmp_path / "mlruns").mkdir()
     shutil.copy(store_file, tmp_path / "mlruns")
+
+
+@pytest.fixture
+def frequent_pushes(monkeypatch):
+    """The uploader of a live run pushes at once, and often."""
+    monkeypatch.setenv(warm.CONSTANTS, json.dumps({"recbench.tracking.uploader": {"_SECONDS_BETWEEN_PUSHES": 0.5}}))

@@ -1,7 +1,6 @@
 """What several test files share."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -91,14 +90,7 @@ def child_environment():
 
 def start(*args):
     command = [sys.executable, "-m", "recbench", *map(str, args)]
-    # A test run started in the background ignores SIGINT, and its children would inherit that.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        return subprocess.Popen(
-            command, env=child_environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        )
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    return subprocess.Popen(command, env=child_environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def recbench(*args, status=0):

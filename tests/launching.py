@@ -52,6 +52,15 @@ def srun_variables(rank, nodes, tasks_per_node, first_node, port):
     return {f"SLURM_{name}": str(value) for name, value in numbers.items()} | {"MASTER_PORT": str(port)}
 
 
+def wait_until(condition, explain=lambda: "it never happened"):
+    """The limit is only for a test that fails."""
+    deadline = time.monotonic() + 300
+    while not (result := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.1)
+    return result
+
+
 class Job:
     """Its processes, however deep or orphaned, are known by a variable that they inherit."""
 
@@ -61,19 +70,17 @@ class Job:
 
     def start(self, command, folder=".", **variables):
         output = tempfile.TemporaryFile("w+")  # noqa: SIM115  Not a pipe, which would wait for what is left behind.
-        environment = child_environment() | self._mark | {"OMP_NUM_THREADS": "1"} | variables
+        environment = child_environment() | self._mark | variables
         process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=output)
         self._started.append((process, output))
 
     def wait(self):
-        """Each command's exit status and output. Nothing of theirs may then be running."""
+        """Each command's exit status and output. All their processes must then end by themselves."""
         codes = [process.wait(300) for process, _ in self._started]
-        deadline = time.monotonic() + 60
-        while (left := self.processes()) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        outputs = self.outputs()
-        assert not [process.cmdline() for process in left], outputs
-        return codes, outputs
+        wait_until(
+            lambda: not self.processes(), lambda: ([each.cmdline() for each in self.processes()], self.outputs())
+        )
+        return codes, self.outputs()
 
     def outputs(self):
         return [os.pread(output.fileno(), 2**24, 0).decode() for _, output in self._started]

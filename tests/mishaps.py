@@ -43,7 +43,6 @@ class Mishap(Callback):
         torch.empty(2**60, dtype=torch.uint8)
 
     def is_interrupted(self):
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A test run in the background ignores it.
         signal.raise_signal(signal.SIGINT)
 
     def is_terminated(self):

@@ -187,7 +187,7 @@ def on_two_ranks():
     results["retrieval"] = [
         untrained_retrieval(Path(), Table(8, placement=place), devices=2) for place in ("device", "host")
     ]
-    perf, straggler = spooling_callback(), tiny.Fault(step=3, rank=1, sleep=0.4)
+    perf, straggler = spooling_callback(), tiny.Fault(step=3, rank=1, sleep=1)
     fit(tiny.module("dlrm"), tiny.data("dlrm"), callbacks=[perf, straggler], devices=2)
     return results | {"steps": spooled_rows(perf, torch.distributed.get_rank())}
 

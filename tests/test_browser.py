@@ -3,12 +3,12 @@
 import json
 import os
 import shutil
-import socket
 from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 from helpers import ROOT, artifact, recbench, stored_runs
+from launching import free_port
 from made_up import HOSTILE, Shelf, taking
 
 from recbench.tracking.location import tracking_uri
@@ -38,11 +38,6 @@ def page():
     assert not dialogs
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def assert_whole(report):
     for section in SECTIONS:
         report.locator(f"#{section}").wait_for()
@@ -63,6 +58,7 @@ def compared_values(page, metric):
     return label.evaluate(beside)
 
 
+@pytest.mark.cold  # For the cost of collecting garbage.
 def test_regressions_are_named_in_the_terminal_the_report_and_mlflow(page, monkeypatch):
     planted = {"starved-loader": "data_wait", "recompile": "recompile", "garbage": "gc", "leak": "memory_growth"}
     variants = ",".join(["healthy", *planted])
@@ -101,7 +97,8 @@ def test_a_remote_store_is_read_and_its_description_keeps_names_as_text(page, mo
         shelf.study({"base": taking(10, memory), HOSTILE: taking(12, memory, params={"p": HOSTILE}, files=traced)})
         assert stored_runs("study")[0].info.artifact_uri.startswith("mlflow-artifacts:")
         (found,) = json.loads(recbench("compare", "study", "--json", "--log")[0])["comparisons"]
-        assert (found["verdict"], len(found["checks"])) == ("slower", 3)
+        assert found["verdict"] == "slower"
+        assert len(found["checks"]) == 3
         explained = json.loads(recbench("explain", f"study/{HOSTILE}", "--json")[0])
         assert "allocator" in [each["cause"] for each in explained["findings"] + explained["minor"]]
         recbench("compare", "study", "--html=report.html")

@@ -19,19 +19,22 @@ from recbench.runner.bisect import BisectClone, CommitRange, git
 from recbench.runner.forkserver_client import PythonEnv
 from recbench.runner.study import in_random_blocks
 
+# It sets the clock forward in each step. That takes no time, and is far above any machine's noise.
 LIBRARY = """
 import os, time
 from lightning.pytorch import Callback
 
 class Work(Callback):
     def on_train_batch_start(self, *_):
-        time.sleep({seconds} + float(os.environ.get("EXTRA_SECONDS", 0)))
+        clock, seconds = time.perf_counter, {seconds} + float(os.environ.get("EXTRA_SECONDS", 0))
+        time.perf_counter = lambda: clock() + seconds
 """
+FAST, SLOW = (LIBRARY.format(seconds=seconds) for seconds in (1000, 3000))
 
 
 def write_experiment(name, **content):
-    short = {"trainer.accelerator": "cpu", "data": {"batches": 9, "batch_size": 4, "eval_batches": 0}}
-    short |= {"perf.warmup_steps": 3, "trainer.callbacks": [{"class_path": "library.Work"}]}
+    short = {"trainer.accelerator": "cpu", "data": {"batches": 6, "batch_size": 4, "eval_batches": 0}}
+    short |= {"perf.warmup_steps": 1, "trainer.callbacks": [{"class_path": "library.Work"}]}
     base = experiment.load(experiment.find("smoke")).config("dlrm", "small", [short])
     Path(name).write_text(yaml.safe_dump({"base": base} | content, sort_keys=False))
     return name
@@ -60,7 +63,8 @@ def test_each_block_has_every_variant_in_a_random_order():
     assert [repeat for repeat, _ in order] == sorted([*range(600)] * 3)
     blocks = Counter("".join(variant for _, variant in order[at : at + 3]) for at in range(0, 1800, 3))
     assert {"".join(sorted(block)) for block in blocks} == {"abc"}
-    assert (len(blocks), min(blocks.values()) > 40) == (6, True)
+    assert len(blocks) == 6
+    assert min(blocks.values()) > 40
 
 
 @pytest.mark.parametrize(
@@ -152,23 +156,26 @@ def test_bad_revisions_are_refused(tmp_path):
 
 @pytest.mark.slow
 def test_two_builds_run_side_by_side(tmp_path):
-    for folder, seconds in (("old", 0.1), ("new", 0.3)):
+    for folder, library in (("old", FAST), ("new", SLOW)):
         (tmp_path / folder).mkdir()
-        (tmp_path / folder / "library.py").write_text(LIBRARY.format(seconds=seconds))
+        (tmp_path / folder / "library.py").write_text(library)
     venv.create(tmp_path / "other")
     (site,) = tmp_path.glob("other/lib/*/site-packages")
     (site / "more.pth").write_text(f"{sysconfig.get_path('purelib')}\n{tmp_path / 'new'}\n")
     variants = {
         "old": {"env": {"PYTHONPATH": "old"}},
         "new": {"python": "other/bin/python"},
-        "1e3": {"extends": "old", "env.EXTRA_SECONDS": "-0.08", "env.HUB_TOKEN": "hunter2"},
+        "1e3": {"extends": "old", "env.EXTRA_SECONDS": "-800", "env.HUB_TOKEN": "hunter2"},
     }
-    stdout, _ = recbench("run", write_experiment("builds.yaml", repeats=4, threshold=0.1, variants=variants))
+    stdout, _ = recbench("run", write_experiment("builds.yaml", repeats=2, threshold=0.1, variants=variants))
     assert "builds: 1 slower, 1 faster" in stdout
     new, tuned = json.loads(recbench("compare", "builds", "--json")[0])["comparisons"]
-    assert (new["verdict"], new["paired"], new["threshold"], tuned["verdict"]) == ("slower", True, 0.1, "faster")
+    assert new["verdict"] == "slower"
+    assert new["paired"]
+    assert new["threshold"] == 0.1
+    assert tuned["verdict"] == "faster"
     assert {each["key"] for each in new["differences"]} == {"env.PYTHONPATH", "env.python"}
-    assert {each["candidate"] for each in tuned["differences"]} == {"-0.08", "(hidden)"}
+    assert {each["candidate"] for each in tuned["differences"]} == {"-800", "(hidden)"}
     assert not any(b"hunter2" in path.read_bytes() for path in Path("mlruns").rglob("*") if path.is_file())
 
     venv.create(tmp_path / "empty")
@@ -177,10 +184,9 @@ def test_two_builds_run_side_by_side(tmp_path):
 
 
 @pytest.mark.slow
-def test_bisect_finds_the_slow_commit_of_sixteen_and_leaves_the_checkout_untouched(tmp_path, monkeypatch):
-    versions = [LIBRARY.format(seconds=0.1 if number < 11 else 0.3) for number in range(16)]
-    versions[7] = None  # It must not run with the checkout's file instead.
-    versions[8] = "def broken(:"
+def test_bisect_finds_the_slow_commit_and_leaves_the_checkout_untouched(tmp_path, monkeypatch):
+    # The middle commit has no library, and must not run with the checkout's instead.
+    versions = [FAST, "def broken(:", "def broken(:", None, FAST, SLOW, SLOW]
     commits = make_repository(repo := tmp_path / "repo", versions)
     monkeypatch.chdir(repo)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(repo), os.environ.get("PYTHONPATH")])))
@@ -188,10 +194,12 @@ def test_bisect_finds_the_slow_commit_of_sixteen_and_leaves_the_checkout_untouch
     write_experiment("speed.yaml", threshold=0.2)
     status, before = git(repo, "status", "--porcelain"), contents(repo)
 
-    stdout, stderr = recbench("bisect", "speed.yaml", "--good", commits[0], "--bad", "HEAD", "--size=small")
-    assert stdout.startswith(f"The first slow commit is {commits[11]} change 11")
-    assert f"{commits[7][:10]}: skip" in stderr or f"{commits[8][:10]}: skip" in stderr
-    assert (contents(repo), git(repo, "status", "--porcelain")) == (before, status)
+    options = ["--good", commits[0], "--bad", "HEAD", "--size=small", "--repeats=2"]
+    stdout, stderr = recbench("bisect", "speed.yaml", *options)
+    assert stdout.startswith(f"The first slow commit is {commits[5]} change 5")
+    assert f"{commits[3][:10]}: skip" in stderr
+    assert contents(repo) == before
+    assert git(repo, "status", "--porcelain") == status
     for run in stored_runs("speed-bisect"):
         assert run.data.tags["git.commit"].startswith(run.info.run_name)
     hint = stderr.splitlines()[-1].partition("recbench ")[2]
@@ -200,8 +208,7 @@ def test_bisect_finds_the_slow_commit_of_sixteen_and_leaves_the_checkout_untouch
 
 @pytest.mark.slow
 def test_bisect_refuses_when_there_is_nothing_to_find(tmp_path):
-    versions = ["raise ImportError", *(LIBRARY.format(seconds=seconds) for seconds in (0.3, 0.1))]
-    make_repository(tmp_path / "repo", versions)
-    command = ["bisect", write_experiment("speed.yaml"), "--repo=repo", "--bad=HEAD", "--size=small"]
+    make_repository(tmp_path / "repo", ["raise ImportError", SLOW, FAST])
+    command = ["bisect", write_experiment("speed.yaml"), "--repo=repo", "--bad=HEAD", "--size=small", "--repeats=2"]
     assert "The good commit does not run" in recbench(*command, "--good=HEAD~2", status=2)[1]
     assert "is not shown to be slower" in recbench(*command, "--good=HEAD~1", status=2)[1]

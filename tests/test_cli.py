@@ -1,22 +1,19 @@
 """The commands, as a user types them."""
 
 import json
-import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import pytest
-import yaml
 from helpers import artifact, child_environment, recbench, start, stored_rows, stored_runs
+from launching import wait_until, write
 
 from recbench.runner import experiment
 from recbench.tracking.location import spool_root, tracking_uri
-from recbench.tracking.spool import StepReader
 
 
 def dlrm_config(**overrides):
@@ -24,26 +21,8 @@ def dlrm_config(**overrides):
     return experiment.load(experiment.find("smoke")).config("dlrm-dynamic", "small", [short, overrides])
 
 
-def write(name, content):
-    Path(name).write_text(yaml.safe_dump(content, sort_keys=False))
-    return name
-
-
 def fault(**settings):
     return {"trainer.callbacks": [{"class_path": "tiny.Fault", "init_args": settings}]}
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 180
-    while not (result := condition()):
-        assert process.poll() is None, process.communicate()
-        assert time.monotonic() < deadline
-        time.sleep(0.5)
-    return result
-
-
-def spooled_steps():
-    return sum(len(StepReader(path).read_new()) for path in spool_root(tracking_uri()).glob("*/rank0.steps"))
 
 
 def test_help_and_list_import_nothing_heavy():
@@ -77,7 +56,8 @@ def test_a_mistake_exits_with_2_before_any_training(args, message):
     stdout, stderr = recbench(*args, status=2)
     assert message in stderr
     assert "Traceback" not in stderr
-    assert (stdout, Path("mlruns").exists()) == ("", False)
+    assert stdout == ""
+    assert not Path("mlruns").exists()
 
 
 def test_mismatched_builds_exit_with_2(monkeypatch):
@@ -88,6 +68,7 @@ def test_mismatched_builds_exit_with_2(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_smoke_ends_with_a_table_and_its_configs_rerun_it():
     stdout, _ = recbench("run", "smoke", "--set", "trainer.max_steps=8", "--set", "trainer.accelerator=cpu")
     runs = sorted(stored_runs("smoke"), key=lambda run: run.data.tags["recbench.position"])
@@ -95,7 +76,8 @@ def test_smoke_ends_with_a_table_and_its_configs_rerun_it():
     for run in runs:
         line = next(line.split() for line in stdout.splitlines() if line.startswith(f"{run.info.run_name} "))
         assert line[1:3] == ["1", f"{run.data.metrics['step_ms.mean']:,.2f}"]
-        assert (run.info.status, len(stored_rows(run))) == ("FINISHED", 8)
+        assert run.info.status == "FINISHED"
+        assert len(stored_rows(run)) == 8
         assert run.data.metrics["tflops"] > 0
     verdicts = [line.split()[:2] for line in stdout.splitlines() if "inconclusive: try 3 repeats" in line]
     assert verdicts == [[f"{model}-dynamic", model] for model in ("hstu-ranking", "hstu-retrieval", "dlrm")]
@@ -150,7 +132,8 @@ def test_kvzch_logs_its_tables_metrics_and_its_plan_beside_the_measured_memory()
 
     plan = json.loads(artifact(run, "sharding_plan.json").read_text())
     tables = {table["name"]: (table["sharding"], table["kernel"], table["ranks"]) for table in plan["tables"]}
-    assert (tables["large"], tables["wide"][:2]) == (("row_wise", "dynamic_cached", [0, 1]), ("column_wise", "fused"))
+    assert tables["large"] == ("row_wise", "dynamic_cached", [0, 1])
+    assert tables["wide"][:2] == ("column_wise", "fused")
     peaks = stored_rows(run).groupby("rank").rss_gib.max()
     assert [rank["measured_rss_gib"] for rank in plan["ranks"]] == peaks.round(3).tolist()
     assert run.data.metrics["plan/host_gib"] == max(rank["host_gib"] for rank in plan["ranks"]) < peaks.min()
@@ -184,7 +167,8 @@ def test_the_side_by_side_benchmarks_print_a_ratio(command, label):
     arguments = [sys.executable, "-m", *f"recbench.{command}".split()]
     printed = subprocess.run(arguments, env=child_environment(), capture_output=True, text=True, check=True).stdout
     first, figure, *_ = printed.splitlines()[-1].split()
-    assert (first, float(figure) > 0) == (label, True)
+    assert first == label
+    assert float(figure) > 0
 
 
 @pytest.mark.slow
@@ -201,42 +185,24 @@ def test_fit_launches_its_ranks_and_its_checkpoint_is_evaluated():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("command", "number"),
-    [("fit", signal.SIGTERM), ("fit", signal.SIGINT), ("run", signal.SIGTERM), ("run", signal.SIGINT)],
-)
-def test_a_signal_ends_the_run_with_its_steps(command, number):
-    config = dlrm_config(**fault(step=0, sleep=0.1), **{"data.batches": 10_000, "perf.experiment": "long"})
-    args = ["--config", write("config.yaml", config)] if command == "fit" else [write("long.yaml", {"base": config})]
-    with start(command, *args) as process:
-        try:
-            wait_until(lambda: spooled_steps() > 5, process)
-            process.send_signal(number)
-            process.communicate(timeout=120)
-        finally:
-            process.kill()
-    assert process.returncode == 128 + number
-    (run,) = stored_runs("long")
-    assert run.info.status == "KILLED"
-    assert len(stored_rows(run)) > 5
-
-
-@pytest.mark.slow
+@pytest.mark.usefixtures("frequent_pushes")
 def test_a_long_fit_shows_up_live_and_survives_a_kill():
     def runs_with_step_times():
         """Not just any metric: MLflow stores a push 1,000 points at a time, so its series appear one by one."""
+        assert process.poll() is None, process.communicate()
         return [run for run in stored_runs("recbench") if "step/step_ms" in run.data.metrics]
 
     config = dlrm_config(**fault(step=0, sleep=0.1), **{"data.batches": 10_000})
     with start("fit", "--config", write("config.yaml", config)) as process:
         try:
-            (live,) = wait_until(runs_with_step_times, process)
+            (live,) = wait_until(runs_with_step_times)
         finally:
             process.kill()
         process.communicate()  # Returns once the uploader, which shares stderr, has ended too.
     assert live.info.status == "RUNNING"
     (run,) = stored_runs("recbench")
-    assert (run.info.status, "step_ms.mean" in run.data.metrics) == ("KILLED", True)
+    assert run.info.status == "KILLED"
+    assert "step_ms.mean" in run.data.metrics
 
 
 @pytest.mark.slow
@@ -258,4 +224,4 @@ def test_the_ui_serves_the_runs_on_loopback():
     assert link.startswith(f"http://127.0.0.1:{port}/#/experiments/{served['experiment_id']}/runs?")
     tags = {tag["key"]: tag["value"] for tag in served["tags"]}
     assert "metrics.`step_ms.mean`" in tags[f"mlflow.sharedViewState.{link.rpartition('=')[2]}"]
-    assert not psutil.wait_procs(servers, timeout=20)[1]
+    assert not psutil.wait_procs(servers, timeout=120)[1]

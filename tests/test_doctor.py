@@ -25,6 +25,7 @@ def findings():
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_sound_installation_passes_and_nothing_is_created():
     stdout, _ = recbench("doctor")
     subjects = [line.split()[1] for line in stdout.splitlines() if line.startswith(("ok", "note"))]
@@ -91,7 +92,8 @@ def test_a_package_of_the_wrong_version_is_named_with_its_fix(monkeypatch):
         Path(f"site/{name}.dist-info/METADATA").write_text("Name: {}\nVersion: {}\n".format(*name.split("-")) + fields)
     monkeypatch.syspath_prepend("site")
     _, old, absent = islice(software.check(), 3)
-    assert (old.level, old.text) == ("problem", "recbench needs rich>=14, but 13.0 is installed.")
+    assert old.level == "problem"
+    assert old.text == "recbench needs rich>=14, but 13.0 is installed."
     assert old.fix.endswith("-m pip install 'rich>=14'")
     assert absent.fix.endswith("-m pip install absent")
 
@@ -109,7 +111,8 @@ def test_a_driver_is_set_against_the_builds(monkeypatch, cuda, build, level, fix
     monkeypatch.setattr(software, "has_driver", lambda: True)
     monkeypatch.setattr(software, "installed_versions", lambda _: {"torch": "2.13.0", build: "1.8.0"})
     found = software._driver(cuda)
-    assert (found.level, found.fix.endswith(fix)) == (level, True)
+    assert found.level == level
+    assert found.fix.endswith(fix)
 
 
 def test_the_torch_that_is_advised_is_the_one_that_is_required():

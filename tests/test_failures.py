@@ -1,13 +1,15 @@
 """A rank that fails ends its job, is named, and costs neither the rows so far nor a stray process."""
 
-import time
 from pathlib import Path
 
 import pytest
 from helpers import artifact, stored_rows, stored_runs
 from launching import BATCHES, RECBENCH, TORCHRUN, config, mishap, rows_by_rank, run_alone, strategy, write
 from mishaps import STEP
+from spools import dead_spool
 
+from recbench.runner import forkserver
+from recbench.supervisor import rank_status, supervise
 from recbench.supervisor.rank_status import State, find_hang
 from recbench.tracking.failures import Failure, first_failure
 from recbench.tracking.location import spool_root, tracking_uri
@@ -21,7 +23,8 @@ SECONDS_TO_END = 10  # As docs/nodes.md states.
 
 
 def check_failed(run, rank, words, steps=STEP):
-    assert (run.info.status, run.data.tags["recbench.failed_rank"]) == ("FAILED", str(rank))
+    assert run.info.status == "FAILED"
+    assert run.data.tags["recbench.failed_rank"] == str(rank)
     assert words in artifact(run, "failure.txt").read_text()
     assert rows_by_rank(stored_rows(run)) == ([steps] * 2 if steps else [])
 
@@ -46,8 +49,48 @@ def test_ranks_that_are_all_busy_do_not_hang():
     assert find_hang({0: timed_out, 1: State(collectives=6), 2: State(collectives=5)}, 60, 0).rank == 2
 
 
+class SimulatedRanks:
+    """Two ranks, and the clock of their supervisor. Rank 0 waits for good in a collective that rank 1 never joins."""
+
+    def __init__(self, second_rank):
+        self.now, self._second_rank = 1000.0, second_rank
+
+    def time(self):
+        return self.now
+
+    monotonic = time
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def states(self):
+        return {0: State(collectives=6), 1: self._second_rank()}
+
+    def stop(self):
+        self.sleep(forkserver._SECONDS_TO_STOP_SEVERAL)  # As neither obeys SIGTERM.
+
+    def wait(self, failure):
+        pass
+
+
+@pytest.mark.parametrize("timeout", [TIMEOUT, 1800])
+@pytest.mark.parametrize("how", ["dies", "hangs", "freezes"])
+def test_a_job_ends_within_the_stated_time(how, timeout, monkeypatch):
+    def second_rank():
+        return State(collectives=5) if how == "hangs" else probe.state(False, "died." if how == "dies" else None)
+
+    ranks, spool = SimulatedRanks(second_rank), dead_spool()
+    for module in (supervise, rank_status):
+        monkeypatch.setattr(module, "time", ranks)
+    probe, started = rank_status.RankProbe(spool, 1, timeout), ranks.now
+    failure = supervise.supervise(spool, 0, 2, ranks, {}, timeout)
+    assert failure.rank == 1
+    assert {"dies": "died", "hangs": "in a collective", "freezes": "does not answer"}[how] in failure.headline
+    least = 0 if how == "dies" else timeout
+    assert least < ranks.now - started < least + SECONDS_TO_END
+
+
 @pytest.mark.slow
-@pytest.mark.usefixtures("empty_store")
 def test_run_names_each_kind_of_failure_and_goes_on():
     variants = {
         "raises": mishap("raises"),
@@ -66,12 +109,12 @@ def test_run_names_each_kind_of_failure_and_goes_on():
     check_failed(runs["hangs"], 1, "time.sleep(3600)")
     check_failed(runs["freezes"], 0, "hangs, and does not answer")
     check_failed(runs["unequal"], 1, f"Rank 1 has {BATCHES - 1} training batches, and rank 0 has {BATCHES}", steps=0)
-    assert (runs["dawdles"].info.status, rows_by_rank(stored_rows(runs["dawdles"]))) == ("FINISHED", [BATCHES] * 2)
-    assert (output.count("failed first"), "closed by peer" in output) == (5, False)
-    seconds = {how: seconds_to_end(runs[how], how) for how in ("raises", "dies", "hangs", "freezes")}
-    print(f"Seconds to the run's end: {seconds}")
-    assert max(seconds["raises"], seconds["dies"]) < SECONDS_TO_END
-    assert all(TIMEOUT < seconds[how] < 1.25 * TIMEOUT + SECONDS_TO_END for how in ("hangs", "freezes"))
+    assert runs["dawdles"].info.status == "FINISHED"
+    assert rows_by_rank(stored_rows(runs["dawdles"])) == [BATCHES] * 2
+    assert output.count("failed first") == 5
+    assert "closed by peer" not in output
+    for how in ("hangs", "freezes"):
+        assert seconds_to_end(runs[how], how) > TIMEOUT
 
 
 @pytest.mark.slow
@@ -79,20 +122,18 @@ def test_run_names_each_kind_of_failure_and_goes_on():
 @pytest.mark.parametrize(
     ("launcher", "how", "settings", "words"),
     [
-        ("lightning", "dies", {"deaf_peers": True}, "died without a Python error"),
+        pytest.param("lightning", "dies", {"deaf_peers": True}, "died without a Python error", marks=pytest.mark.cold),
         ("torchrun", "hangs", {}, "time.sleep(3600)"),
     ],
 )
 def test_fit_ends_and_names_the_rank(launcher, how, settings, words):
-    overrides = mishap(how, **settings) | IMPATIENT | {"trainer.devices": 2, "data.workers": 1}
+    overrides = mishap(how, **settings) | {"trainer.devices": 2, "data.workers": 1}
+    if how == "hangs":
+        overrides |= IMPATIENT
     start = RECBENCH if launcher == "lightning" else [*TORCHRUN, "--standalone", "--nproc-per-node=2", *RECBENCH[1:]]
     code, output = run_alone(*start, "fit", "--config", write("config.yaml", config(**overrides)))
-    ended = time.time()
     assert code == 1, output
     (run,) = stored_runs("recbench")
     check_failed(run, 1, words)
     assert f"recbench: {run.data.tags['recbench.failure']}" in output
-    exited = ended - float(Path(f"{how}.time").read_text())
-    print(f"Seconds to the run's end: {seconds_to_end(run, how):.1f}, and to the job's: {exited:.1f}")
-    assert seconds_to_end(run, how) < SECONDS_TO_END + (1.25 * TIMEOUT if how == "hangs" else 0)
     assert not list(spool_root(tracking_uri()).iterdir())

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 CHECK = "from recbench.runner.builds import check_builds; check_builds()"
 WHICH = """if True:
     import recbench.install.fbgemm, fbgemm_gpu
-    print(fbgemm_gpu.variant, recbench.fbgemm_build.versions_in_use(["fbgemm-gpu", "fbgemm-gpu-cpu"]))
+    print(fbgemm_gpu.variant, recbench.install.fbgemm.versions_in_use(["fbgemm-gpu", "fbgemm-gpu-cpu"]))
 """
 STANDS_IN = "cpu {'fbgemm-gpu-cpu': '1.8.0'}\n"
 
@@ -128,6 +128,7 @@ def test_the_doctor_works_without_torch_and_mlflow_and_fetches_only_if_asked(env
     assert re.search(r"note +fbgemm .* first run will fetch.*\n.* recbench doctor --fetch", stdout)
     assert re.search(r"problem imports +torch cannot be imported: Aborted\n.*--no-deps torch==2.13.0\n", stdout)
     assert re.search(r"problem store .*MLflow cannot be imported.*\n.*-m pip install mlflow", stdout)
-    assert (stderr, env.cache.exists()) == ("", False)
+    assert stderr == ""
+    assert not env.cache.exists()
     Path("filelock.away").rename(env.site / "filelock")
     assert re.search(r"ok +fbgemm .* in .*the cache", env.run("-m", "recbench", "doctor", "--fetch", status=1)[0])

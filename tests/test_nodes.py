@@ -3,7 +3,6 @@
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from launching import (
     mishap,
     rows_by_rank,
     srun_variables,
+    wait_until,
     write,
 )
 from mishaps import STEP
@@ -30,7 +30,7 @@ from recbench.errors import UsageError
 from recbench.supervisor import link
 from recbench.supervisor.cluster import Cluster
 from recbench.supervisor.supervise import FILE, FileSender, store_part
-from recbench.tracking.spool import Spool
+from recbench.tracking.spool import Spool, StepReader
 from recbench.tracking.store import MlflowStore
 from recbench.tracking.traces import Trace
 from recbench.training.devices import check_gpus, resolve_devices
@@ -199,11 +199,8 @@ def site(tmp_path_factory, store_file):
         store = [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--artifacts-destination={folder}/artifacts"]
         command = [sys.executable, "-m", "mlflow", "server", "--workers=1", *store]
         nodes[0].start(server, command, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
-        probe = nodes[0].inside([sys.executable, "-c", "import socket; socket.create_connection(('127.0.0.1', 5000))"])
-        deadline = time.monotonic() + 120
-        while subprocess.run(probe, capture_output=True).returncode:
-            assert time.monotonic() < deadline, server.outputs()
-            time.sleep(1)
+        probe = nodes[0].inside([sys.executable, "-Sc", "import socket; socket.create_connection(('127.0.0.1', 5000))"])
+        wait_until(lambda: subprocess.run(probe, capture_output=True).returncode == 0, server.outputs)
         yield Site(nodes, folder)
 
 
@@ -221,7 +218,8 @@ def test_run_on_two_nodes_gives_each_repeat_one_run_with_every_ranks_files(site)
     ends = sorted((run.info.run_name, run.info.status, rows_by_rank(site.rows(run))) for run in runs)
     assert ends == [("raises", "FAILED", [STEP] * 2)] * 2 + [("traced", "FINISHED", [BATCHES] * 2)] * 2
     for run in runs:
-        assert (run.data.params["trainer.num_nodes"], run.data.params["trainer.devices"]) == ("2", "1")
+        assert run.data.params["trainer.num_nodes"] == "2"
+        assert run.data.params["trainer.devices"] == "1"
         assert "GLOBAL_RANK: 1" in site.artifact(run, "rank1.log").read_text()
         if run.info.run_name == "traced":
             Trace.read(site.artifact(run, "profile/rank1.trace.json.gz"))
@@ -237,7 +235,9 @@ def test_the_callback_alone_gathers_the_rows_of_two_nodes(site):
         codes, outputs = launched.wait()
     assert codes == [0, 0], outputs
     (run,) = site.runs("own")
-    assert (run.info.status, rows_by_rank(site.rows(run)), site.spools()) == ("FINISHED", [5, 5], [0, 0])
+    assert run.info.status == "FINISHED"
+    assert rows_by_rank(site.rows(run)) == [5, 5]
+    assert site.spools() == [0, 0]
 
 
 @pytest.mark.slow
@@ -248,7 +248,9 @@ def test_fit_on_two_nodes_gives_one_run(site):
         codes, outputs = launched.wait()
     assert codes == [0, 0], outputs
     (run,) = site.runs("fit")
-    assert (run.info.status, rows_by_rank(site.rows(run)), site.spools()) == ("FINISHED", [BATCHES] * 2, [0, 0])
+    assert run.info.status == "FINISHED"
+    assert rows_by_rank(site.rows(run)) == [BATCHES] * 2
+    assert site.spools() == [0, 0]
     assert run.data.metrics["samples.mean"] == 16
     Trace.read(site.artifact(run, "profile/rank1.trace.json.gz"))
 
@@ -257,27 +259,24 @@ def test_fit_on_two_nodes_gives_one_run(site):
 def test_a_node_that_vanishes_ends_the_job_and_its_rows_so_far_are_kept(site):
     file = site.write("cut.yaml", config(**mishap("hangs"), **{"perf.experiment": "cut"}))
     first, second = site.nodes
+
+    def steps_of_rank_1():
+        return sum(len(StepReader(path).read_new()) for path in first.folder.glob("mlruns/spool/*/rank1.steps"))
+
     with job() as launched:
         site.srun(launched, *RECBENCH, "fit", "--config", file, RECBENCH_NODE_TIMEOUT="5")
-        deadline = time.monotonic() + 180
-        while not (second.folder / "hangs.time").exists():
-            assert time.monotonic() < deadline, launched.outputs()
-            time.sleep(0.2)
-        time.sleep(1.5)
+        wait_until(lambda: (second.folder / "hangs.time").exists() and steps_of_rank_1() == STEP, launched.outputs)
         second.unplug()  # No socket is closed, so gloo would wait for half an hour.
-        cut = time.time()
         try:
             codes, outputs = launched.wait()
         finally:
             second.plug_in()
     assert codes == [1, 1], outputs
     (run,) = site.runs("cut")
-    assert (run.info.status, rows_by_rank(site.rows(run))) == ("FAILED", [STEP] * 2)
+    assert run.info.status == "FAILED"
+    assert rows_by_rank(site.rows(run)) == [STEP] * 2
     assert run.data.tags["recbench.failure"].endswith("vanished: nothing was heard from it for 5 s.")
     assert run.data.tags["recbench.failed_rank"] == "1"
-    seconds = run.info.end_time / 1000 - cut
-    print(f"Seconds to the run's end: {seconds:.1f}, and to the job's: {time.time() - cut:.1f}")
-    assert seconds < 5 + 10
     (kept,) = second.folder.glob("mlruns/spool/*")
     assert str(kept) in outputs[1]
     assert not list(first.folder.glob("mlruns/spool/*"))

@@ -116,7 +116,8 @@ def test_an_overfilled_table_continues_exactly_on_two_ranks_and_whole_on_others(
     for rank in ranks:
         (losses, counts), (resumed_losses, resumed_counts) = rank["overfilled"], rank["overfilled, resumed"]
         assert counts["table/plain/evictions"][20:].min() > 0
-        assert (resumed_losses, resumed_counts.to_dict("list")) == (losses[20:], counts[20:].to_dict("list"))
+        assert resumed_losses == losses[20:]
+        assert resumed_counts.to_dict("list") == counts[20:].to_dict("list")
 
     # The batch that was prefetched finds every row, so its loss is the same. Then other rows are evicted.
     expected = np.mean([rank["overfilled"][0][20] for rank in ranks])
@@ -160,6 +161,9 @@ def test_retrieval_quality_is_exact_over_uneven_batches(ranks, folder):
 
 def test_a_straggler_shows_as_the_other_ranks_wait(ranks):
     waiting, straggling = (rank["steps"] for rank in ranks)
-    assert (waiting["rank"].tolist(), straggling["rank"].tolist()) == ([0] * 6, [1] * 6)
-    assert (waiting.comm_wait_ms[1:] > 300).tolist() == [False, False, True, True, True]
-    assert (straggling.comm_wait_ms[1:] < 300).all()
+    assert waiting["rank"].tolist() == [0] * 6
+    assert straggling["rank"].tolist() == [1] * 6
+    before, during = waiting.comm_wait_ms[1:3], waiting.comm_wait_ms[3:]
+    assert (during > 500).all()  # Of the 1,000 ms that the straggler sleeps.
+    assert before.min() < during.min() / 2
+    assert straggling.comm_wait_ms[3:].min() < during.min() / 2

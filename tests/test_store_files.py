@@ -13,6 +13,7 @@ from urllib.request import urlopen
 import mlflow.db
 import pytest
 import sqlalchemy
+import warm
 from alembic import command
 from helpers import child_environment, recbench, stored_runs
 from launching import free_port
@@ -79,7 +80,8 @@ def test_a_copy_has_its_own_artifacts(empty_store, monkeypatch, noted, target):
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path(target).absolute()}/mlflow.db")
     add_run("second")
-    assert (notes(), notes("logger's")) == (["first", "second"], ["logged"])
+    assert notes() == ["first", "second"]
+    assert notes("logger's") == ["logged"]
     assert (contents("mlruns/artifacts"), DATABASE.read_bytes()) == original
 
 
@@ -90,7 +92,8 @@ def test_artifacts_kept_elsewhere_stay_where_they_are(store_file, monkeypatch, t
     add_run("beside", "beside", location=str(tmp_path / "home/project/files"))
     add_run("outside", "outside", location=str(tmp_path / "shared/artifacts"))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / shutil.move('home/mlflow.db', 'disk')}")
-    assert (notes("beside"), notes("outside")) == (["beside"], ["outside"])
+    assert notes("beside") == ["beside"]
+    assert notes("outside") == ["outside"]
 
 
 def test_a_database_that_moved_alone_says_what_to_bring(empty_store, monkeypatch, capsys, tmp_path):
@@ -107,7 +110,9 @@ def test_a_database_that_moved_alone_says_what_to_bring(empty_store, monkeypatch
 @pytest.mark.slow
 def test_a_moved_store_serves_sync_compare_explain_and_the_ui(empty_store, monkeypatch):
     leave_spool("fast", 10)
-    recbench("sync")
+    with monkeypatch.context() as as_a_user:
+        as_a_user.setenv(warm.COLD, "1")
+        recbench("sync")
     leave_spool("slow", 20)
     Path("there").mkdir()
     shutil.move("mlruns", "there")
@@ -126,15 +131,15 @@ def test_a_moved_store_serves_sync_compare_explain_and_the_ui(empty_store, monke
 
 
 @pytest.mark.slow
+@pytest.mark.real_migration
 def test_four_processes_start_at_once_on_an_empty_store():
     script = """if True:
         import sys, time
         from recbench.records import RunRecord
         from recbench.tracking.location import tracking_uri
-        from recbench.tracking.spool import Spool
-        from recbench.tracking.step_file import StepWriter
-        from recbench.tracking.store import Store
-        from recbench.tracking.upload import Upload
+        from recbench.tracking.spool import Spool, StepWriter
+        from recbench.tracking.uploader import Uploader
+        import recbench.tracking.mlflow_run
         print(flush=True)
         input()
         spool = Spool.new(tracking_uri())
@@ -144,10 +149,11 @@ def test_four_processes_start_at_once_on_an_empty_store():
         for step in range(100):
             writer.write({"rank": 0, "step": step, "warmup": 0, "end_time": time.time(), "step_ms": 1})
         spool.end("FINISHED")
-        Upload(Store(tracking_uri()), spool).finish()
+        Uploader(tracking_uri()).upload(spool)
     """
+    Path("script.py").write_text(script)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": child_environment(), "bufsize": 0}
-    processes = [subprocess.Popen([sys.executable, "-c", script, name], **pipes) for name in "abcd"]
+    processes = [subprocess.Popen([sys.executable, "script.py", name], **pipes) for name in "abcd"]
     for process in processes:  # All have done their imports before any goes on.
         process.stdout.readline()
     assert not Path("mlruns").exists()

@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pandas as pd
 import psutil
 import pytest
 from helpers import ROOT, child_environment, recbench, start, stored_runs
-from launching import BATCHES, RECBENCH, config, job, mishap, run_alone, write
+from launching import BATCHES, RECBENCH, config, job, mishap, run_alone, wait_until, write
 from mishaps import STEP
 from serving import MlflowServer, Proxy
 from spools import check_whole, dead_spool, only_run
@@ -54,17 +53,9 @@ def server(shared_server, monkeypatch):
 
 @pytest.fixture
 def proxy(server, monkeypatch):
-    with Proxy(server, delay=0.2) as slow:
+    with Proxy(server, delay=0.05) as slow:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", slow.uri)
         yield slow
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 240
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-    return result
 
 
 def no_spool_is_left():
@@ -92,7 +83,6 @@ def test_a_mishap_keeps_the_steps_and_shows_in_both_statuses(program, how):
     file = write("config.yaml", config(**mishap(how, rank=0), **ONE_RANK, **{"perf.experiment": name}))
     with job() as launched:
         launched.start([*OWN_SCRIPT, name, how] if program == "script" else [*RECBENCH, "fit", "--config", file])
-        wait_until(lambda: not launched.processes())  # After SIGKILL, the uploader ends last.
         (code,), (output,) = launched.wait()
     assert code == (1 if name == "script-is_interrupted" else exit_status), output  # That 1 is Lightning's.
     check_whole(run := only_run(name), status, steps)
@@ -107,7 +97,8 @@ def test_a_study_goes_on_through_each_mishap_with_a_slow_server(server, proxy, m
         "sound": {},
     }
     stdout, stderr = recbench("run", write("slow.yaml", {"base": config(**ONE_RANK), "variants": variants}), status=1)
-    assert ("1 of 1 out of memory" in stdout, "recbench sync" in stderr) == (True, False)
+    assert "1 of 1 out of memory" in stdout
+    assert "recbench sync" not in stderr
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
     expected = ENDS | dict.fromkeys(["dies", "dies_traced"], ("FAILED", STEP)) | {"sound": ("FINISHED", BATCHES)}
     runs = stored_runs("slow")
@@ -117,6 +108,7 @@ def test_a_study_goes_on_through_each_mishap_with_a_slow_server(server, proxy, m
     assert no_spool_is_left()
 
 
+@pytest.mark.usefixtures("frequent_pushes")
 def test_training_outlasts_a_restart_of_its_slow_server_and_the_death_of_its_uploader(server, proxy):
     def last_step_stored():
         client, runs = MlflowStore(server.uri).client, stored_runs("restarted")
@@ -150,7 +142,9 @@ def test_a_server_that_never_answers_holds_up_neither_a_script_nor_a_study(proxy
     file = write("unheard.yaml", {"base": config(**ONE_RANK), "variants": {"a": {}, "b": {}}})
     for command in ([*OWN_SCRIPT, "unheard-script", "waits"], [*RECBENCH, "run", file]):
         code, output = run_alone(*command, MLFLOW_TRACKING_URI=uri, **impatient)
-        assert (code, "hunter2" in output, "Traceback" in output) == (0, False, False), output
+        assert code == 0, output
+        assert "hunter2" not in output, output
+        assert "Traceback" not in output, output
         assert f"MLFLOW_TRACKING_URI={proxy.uri} recbench sync" in output
     assert [line.split()[:2] for line in output.splitlines() if line.startswith(("a ", "b "))] == [
         ["a", "1"],
@@ -172,7 +166,9 @@ def test_sync_doubles_nothing_when_it_is_killed_repeated_or_run_twice_at_once(se
     proxy.before_answer = lambda path: False
     secret = proxy.uri.replace("//", "//me:hunter2@")
     code, output = run_alone(*RECBENCH, "sync", MLFLOW_TRACKING_URI=secret, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
-    assert (code, "is not uploaded" in output, "hunter2" in output) == (1, True, False)
+    assert code == 1
+    assert "is not uploaded" in output
+    assert "hunter2" not in output
 
     for request in ("runs/create", "runs/log-batch", "runs/update"):
         victim = start("sync")
@@ -187,7 +183,8 @@ def test_sync_doubles_nothing_when_it_is_killed_repeated_or_run_twice_at_once(se
         dead_spool("doubled", f"other{number}", steps=1500)
     both = [start("sync"), start("sync")]
     assert sum(each.communicate()[0].count("Uploaded") for each in both) == 4
-    assert ([each.returncode for each in both], no_spool_is_left()) == ([0, 0], True)
+    assert [each.returncode for each in both] == [0, 0]
+    assert no_spool_is_left()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
     runs = stored_runs("doubled")
     assert len(runs) == 4
@@ -232,7 +229,8 @@ def test_a_study_is_resumed_after_each_signal():
     stdout, stderr = recbench("run", file, "--resume")
     assert "3 run(s) have finished, and 1 are left" in stderr
     rows = [line.split()[:2] for line in stdout.splitlines() if line.startswith(("a ", "b "))]
-    assert (rows[:2], ["b", "a"] in rows) == ([["a", "2"], ["b", "2"]], True)  # The table, and a verdict.
+    assert rows[:2] == [["a", "2"], ["b", "2"]]
+    assert ["b", "a"] in rows
 
     runs = stored_runs("night")
     assert len({run.data.tags["recbench.invocation"] for run in runs}) == 1
@@ -266,7 +264,8 @@ def test_a_full_disk_is_named_and_the_steps_so_far_are_kept(command, how, reques
     settings = config(**mishap(how, rank=0), **ONE_RANK, **{"data.batches": 1000, "perf.experiment": name})
     file = write(f"{name}.yaml", settings if command == "fit" else {"base": settings})
     code, output = run_alone(*RECBENCH, command, *(["--config"] if command == "fit" else []), file)
-    assert (code, "Traceback" in output) == (2 if command == "fit" else 1, False), output
+    assert code == (2 if command == "fit" else 1), output
+    assert "Traceback" not in output, output
     assert "The disk is full, or a limit is reached" in output
     run = only_run(name)
     steps = len(MlflowStore(tracking_uri()).client.get_metric_history(run.info.run_id, "step/step_ms"))
@@ -280,7 +279,8 @@ def test_a_store_whose_disk_is_full_is_named_and_takes_the_run_later(store_file)
     Path("mlruns/ballast").write_bytes(bytes(shutil.disk_usage("mlruns").free - 2**18))
     dead_spool(steps=1900)
     stderr = recbench("sync", status=1)[1]
-    assert ("mlflow.db is full. Free some space" in stderr, "Traceback" in stderr) == (True, False), stderr
+    assert "mlflow.db is full. Free some space" in stderr, stderr
+    assert "Traceback" not in stderr, stderr
     Path("mlruns/ballast").unlink()
     recbench("sync")
     check_whole(only_run("study"), "KILLED", 1900)
@@ -292,7 +292,9 @@ def test_a_long_run_arrives_whole():
     printed = subprocess.run(command, env=child_environment(), capture_output=True, text=True, check=True).stdout
     client, run = MlflowStore(tracking_uri()).client, only_run("long-run")
     rows = pd.read_parquet(client.download_artifacts(run.info.run_id, "steps.parquet", "."))
-    assert (run.info.status, rows.step.tolist(), "100,000 steps" in printed) == ("FINISHED", list(range(100_000)), True)
+    assert run.info.status == "FINISHED"
+    assert rows.step.tolist() == list(range(100_000))
+    assert "100,000 steps" in printed
     history = sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "step/step_ms"))
     peaks = rows.step_ms.groupby(window_start(rows.step.to_numpy())).idxmax()
     assert history == list(rows.step_ms[peaks].items())

@@ -13,12 +13,16 @@ the orphan's parent.
 
 These start cold, as they would without this file: `python -c`, an interpreter with an option other than -u or -P, one
 whose variables differ in READ_AT_START, whatever a forked process starts, and everything while COLD is set.
+
+A test of what is imported needs a cold process. So does one of what `gc.collect()` costs, as the libraries' objects
+are frozen here.
 """
 
 import atexit
 import ctypes
 import fcntl
 import gc
+import json
 import os
 import pickle
 import runpy
@@ -33,10 +37,12 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import patch
 
 import store_template
 
 COLD = "RECBENCH_TEST_COLD"
+CONSTANTS = "RECBENCH_TEST_CONSTANTS"  # JSON: by module, the constants to change before `python -m` calls its `main`.
 LIBRARIES = (
     *("torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.optim", "torch.distributed.run"),
     *("triton", "numba", "attrs", "filelock", "alembic.command", "sqlalchemy.dialects.sqlite"),
@@ -123,7 +129,8 @@ def install(zygote=None):
         if argv[:3] == ["ip", "netns", "exec"]:
             namespace, argv = argv[3], argv[4:]
         variables = dict(os.environ if env is None else (os.fsdecode(entry).split("=", 1) for entry in env))
-        if _program(argv) and zygote.serves(variables) and Path(folder or ".").is_dir():
+        has_preexec_fn = any(map(callable, arguments))
+        if _program(argv) and zygote.serves(variables) and Path(folder or ".").is_dir() and not has_preexec_fn:
             files = {number: number if file == -1 else file for number, file in enumerate([stdin, stdout, stderr])}
             files |= {number: number for number in kept if number != errors}
             ignored = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) == signal.SIG_IGN]
@@ -263,6 +270,9 @@ def _run(argv):
     sys.orig_argv = argv
     if program[0] == "-m":
         sys.argv[:] = ["-m", *program[2:]]
+        if constants := json.loads(os.environ.get(CONSTANTS, "{}")).get(program[1]):
+            with patch.multiple(program[1], **constants):
+                sys.exit(sys.modules[program[1]].main())
         runpy._run_module_as_main(program[1])
     else:
         sys.argv[:], script = program, Path(program[0]).absolute()
