@@ -129,6 +129,8 @@ def test_intervals_behave_like_sets(first, second):
     [
         b"a,b,fwd_kv_comm_ms\n1,4,10\n",
         b'\xef\xbb\xbfA, B ,fwd_kv_comm_ms,note\r\n\r\n1,4, 1e1,"one, two"\r\n,,,\r\n',
+        b"a;b;fwd_kv_comm_ms\n1;4;10\n",
+        b"a\tb\tfwd_kv_comm_ms\n1\t4\t10\n",
         b"b,a,fwd_kv_comm_ms,fwd_q_comm_ms\n4,1,10",
     ],
 )
@@ -140,9 +142,9 @@ def test_a_ring_profile_is_read_as_programs_and_spreadsheets_write_it(content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "No columns"),
-        ("a,b\n1,4".encode("utf-16"), "as UTF-8 text with commas"),
-        (b"a;b;fwd_kv_comm_ms\n1;4;10", r"with commas between them.*It has \['a;b;fwd_kv_comm_ms'\]"),
+        (b"", "Cannot read"),
+        ("a,b\n1,4".encode("utf-16"), "as a CSV file in UTF-8"),
+        (b"Hops,,\na,b,fwd_kv_comm_ms\n1,4,10", r"The first line .* It has \['hops', '', ''\]"),
         (b"a,b,fwd_kv_comm_ms,fwd_kv_comm_ms\n1,4,10,20", "each once"),
         (b"a,b,fwd_kv_comm_ms\n1,4,10,5", "Expected 3 fields in line 2, saw 4"),
         (b'a,b,fwd_kv_comm_ms\n\n1,4,"10,5"', "line 3: .*'10,5'"),

@@ -4,6 +4,7 @@
 """
 
 import argparse
+import csv
 import math
 import re
 from collections.abc import Mapping
@@ -41,15 +42,16 @@ def best_split(direction: str, profile: Mapping[Split, HopTimes]) -> Split | Non
 
 def read_profile(path: Path) -> dict[Split, HopTimes]:
     try:
-        # Without `header`, pandas neither renames a repeated column nor takes surplus cells for an index.
-        table = pd.read_csv(path, header=None, dtype=str, keep_default_na=False, skip_blank_lines=False)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path} as UTF-8 text with commas: {str(error).strip()}.") from None
-    header, *lines = table.map(lambda cell: cell.strip().lower()).to_numpy().tolist()
+        # With header=None, pandas neither renames a repeated column nor takes surplus cells for an index.
+        table = pd.read_csv(
+            path, sep=None, engine="python", header=None, dtype=str, keep_default_na=False, skip_blank_lines=False
+        )
+    except (OSError, ValueError, csv.Error) as error:
+        raise UsageError(f"Cannot read {path} as a CSV file in UTF-8 that starts with its header: {error}.") from None
+    header, *lines = table.fillna("").map(lambda cell: cell.strip().lower()).to_numpy().tolist()
     if not {"a", "b"} <= set(header) or any(header.count(column) > 1 for column in ("a", "b", *_HOP_COLUMNS)):
         raise UsageError(
-            f"The first line of {path} must name a, b and the hops, each once and with commas between them: "
-            f"{', '.join(_HOP_COLUMNS)}. It has {header}."
+            f"The first line of {path} must name a, b and the hops, each once: {', '.join(_HOP_COLUMNS)}. It has {header}."
         )
 
     profile: dict[Split, HopTimes] = {}
