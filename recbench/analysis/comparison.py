@@ -115,7 +115,7 @@ def compare_study(title: str, variants: list[RunSet], criteria: Criteria | None 
         if baseline := next((other for other in choices if not workload_difference(other, variant)), None):
             baselines[variant] = baseline
         elif extended:
-            difference = workload_difference(extended[0], variant) or "that has no ranked run"
+            difference = workload_difference(extended[0], variant) or "that has no usable run"
             remarks[variant] = f"{variant.name} is not set against {extended[0].name}: {difference}."
     verdicts = _compare_all(title, variants, baselines, criteria or Criteria())
     return replace(verdicts, skipped=_skipped_beside(variants), remarks=remarks)
@@ -211,7 +211,7 @@ def _doubts(baseline: RunSet, candidate: RunSet, main: Judgement) -> list[str]:
         lacking = [
             run_set.name for run_set, value in ((baseline, main.baseline), (candidate, main.candidate)) if value is None
         ]
-        return [f"{name} has no ranked run with {main.metric.name}, so it cannot be compared." for name in lacking]
+        return [f"{name} has no usable run with {main.metric.name}, so it cannot be compared." for name in lacking]
     starts = sorted([run.start_time for run in run_set.usable] for run_set in (baseline, candidate))
     if main.estimate.interval and not main.estimate.paired and max(starts[0]) < min(starts[1]):
         return [

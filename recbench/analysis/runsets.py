@@ -71,7 +71,7 @@ class RunSet:
 
     @cached_property
     def warnings(self) -> list[str]:
-        warnings = [*self.remarks, *(f"{run} is not ranked: it {flaw}." for run, flaw in self.unusable)]
+        warnings = [*self.remarks, *(f"{run} is left out: it {flaw}." for run, flaw in self.unusable)]
         for run in self.usable:
             if run.rows is None:
                 warnings.append(f"{run} {run.rows_problem}. Only its logged summaries are used: no tail and no causes.")

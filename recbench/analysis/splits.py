@@ -51,7 +51,8 @@ def read_profile(path: Path) -> dict[Split, HopTimes]:
     header, *lines = table.fillna("").map(lambda cell: cell.strip().lower()).to_numpy().tolist()
     if not {"a", "b"} <= set(header) or any(header.count(column) > 1 for column in ("a", "b", *_HOP_COLUMNS)):
         raise UsageError(
-            f"The first line of {path} must name a, b and the hops, each once: {', '.join(_HOP_COLUMNS)}. It has {header}."
+            f"The first line of {path} must name a, b and the hops, each once: {', '.join(_HOP_COLUMNS)}. "
+            f"It has {header}."
         )
 
     profile: dict[Split, HopTimes] = {}

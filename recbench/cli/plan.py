@@ -69,8 +69,7 @@ def _gpus_per_node(args: Namespace) -> int:
 
 
 def _forecast(config: Config, cluster: "PlannedCluster") -> dict[str, Any]:
-    from recbench.planning.forecast import Forecast
-    from recbench.planning.parsing import build_unchecked
+    from recbench.planning.forecast import Forecast, build_unchecked
 
     with as_file(config) as file:
         return Forecast(*build_unchecked(file), cluster).describe()

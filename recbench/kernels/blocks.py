@@ -13,21 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recbench.kernels.jagged import JaggedMask, length_buckets
-
-
-class Block(NamedTuple):
-    mask: JaggedMask
-    """The whole batch's. Its tokens are a multiple of `stripes`."""
-    scale: float
-    """Of HSTU's output. Softmax has none."""
-    stripes: int
-    query_stripe: int
-    key_stripe: int
-
-    def rows_before(self, tokens: Tensor, stripe: int) -> Tensor:
-        """How many of the batch's first `tokens` are in a stripe."""
-        return (tokens - stripe + self.stripes - 1) // self.stripes
+from recbench.kernels.jagged import Block, length_buckets
 
 
 class BlockKernel(ABC):

@@ -68,6 +68,22 @@ class JaggedMask:
         return sees & (i < length) & (j < length)
 
 
+class Block(NamedTuple):
+    """The queries of one stripe against the keys of another. Of n stripes, stripe r holds tokens r, r + n and so on."""
+
+    mask: JaggedMask
+    """The whole batch's. Its tokens are a multiple of `stripes`."""
+    scale: float
+    """Of HSTU's output. Softmax has none."""
+    stripes: int
+    query_stripe: int
+    key_stripe: int
+
+    def rows_before(self, tokens: Tensor, stripe: int) -> Tensor:
+        """How many of the batch's first `tokens` are in a stripe."""
+        return (tokens - stripe + self.stripes - 1) // self.stripes
+
+
 class Padding(NamedTuple):
     multiple: int
     """Lengths are rounded up to a multiple of this."""

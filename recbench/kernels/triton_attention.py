@@ -24,9 +24,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from recbench.kernels.blocks import Block
 from recbench.kernels.devices import is_hopper
-from recbench.kernels.jagged import JaggedMask, aligned, pad_heads
+from recbench.kernels.jagged import Block, JaggedMask, aligned, pad_heads
 from recbench.kernels.schedule import BlockSizes, key_tiles
 from recbench.kernels.triton_common import is_seen, sees, tanh
 

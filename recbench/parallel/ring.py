@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from recbench.kernels import Attention, JaggedMask
-from recbench.kernels.blocks import Block, BlockKernel, zero_total
+from recbench.kernels.blocks import BlockKernel, zero_total
+from recbench.kernels.jagged import Block
 from recbench.parallel.config import DTYPES, ContextParallel
 from recbench.parallel.mesh import Mesh, Pending, RankGroup
 

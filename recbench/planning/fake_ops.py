@@ -11,7 +11,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 
 from recbench.kernels import Attention, FusedOps, JaggedMask
-from recbench.kernels.blocks import Block, BlockKernel
+from recbench.kernels.blocks import BlockKernel
+from recbench.kernels.jagged import Block
 from recbench.kernels.layer.fused import Launcher
 from recbench.kernels.schedule import WIDEST_WITHOUT_WORKSPACE, WORKSPACE_BYTES
 from recbench.parallel.mesh import Mesh, Pending, RankGroup

@@ -1,9 +1,11 @@
 """Puts the sharding plan, the traced step, the expected loads and the tables' traffic together."""
 
 import bisect
+import logging
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -26,7 +28,8 @@ from recbench.parallel.sharding import (
 from recbench.planning.loads import batch_count, batch_of, estimate_loads
 from recbench.planning.tracing import Activations, DenseModel
 from recbench.training import RecModule, ShardedStrategy
-from recbench.training.checks import check_balancing, limited
+from recbench.training.checks import check_balancing, check_optimization, limited
+from recbench.training.cli import DryRun
 
 USABLE_SHARE = 0.9
 """Of a GPU's memory. The rest is left for the CUDA context, NCCL's buffers and the allocator's gaps."""
@@ -145,6 +148,27 @@ class Forecast:
             share = loads.mean / max(1, self._activations.heavy.load)
             sent["balancer"] = batch.values.nbytes * share * (ranks - 1) / ranks
         return sent
+
+
+class _Unchecked(DryRun):
+    def after_instantiate_classes(self) -> None:
+        self.model.trainer = self.trainer
+        self.trainer.datamodule = self.datamodule  # type: ignore[attr-defined]
+
+
+def build_unchecked(config_file: Path) -> tuple[RecModule, Trainer]:
+    """A config's objects, without the checks that ask for this machine's devices."""
+    logging.disable(logging.INFO)  # Lightning would tell of this machine, which is not the one planned for.
+    try:
+        cli = _Unchecked(["fit", f"--config={config_file}"])
+    finally:
+        logging.disable(logging.NOTSET)
+    if not isinstance(cli.model, RecModule) or not isinstance(cli.trainer.strategy, ShardedStrategy):
+        raise UsageError(
+            f"Only a RecModule under ShardedStrategy can be planned, and this is {type(cli.model).__name__}."
+        )
+    check_optimization(cli.trainer)
+    return cli.model, cli.trainer
 
 
 def _plan_tables(tables: Tables, cluster: PlannedCluster, workload: Workload) -> tuple[Plan, str | None]:

@@ -1,7 +1,6 @@
 """Fetches a MovieLens data set from GroupLens into the user's cache, once."""
 
 import os
-import re
 import sys
 import warnings
 import zipfile
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from recbench.credentials import without_credentials
 from recbench.data.files.source import blocks, find_source
 from recbench.errors import UsageError, suggest
 from recbench.user_cache import cache_dir, offline
@@ -44,7 +44,7 @@ def fetch(name: str) -> Path:
     if path.exists():
         return path
     url = f"{(os.environ.get(MIRROR_VARIABLE) or _GROUPLENS).rstrip('/')}/{path.name}"
-    shown_url = re.sub(r"^(\w+://)?.*@", r"\1", url)  # A mirror's password stays out of logs.
+    shown_url = without_credentials(url)
     try:
         if offline():
             raise _DownloadError("RECBENCH_OFFLINE forbids it")
