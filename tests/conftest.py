@@ -1,7 +1,11 @@
+import fcntl
+import gc
 import json
 import os
 import shutil
 import signal
+import tempfile
+from pathlib import Path
 from unittest.mock import patch
 
 # Before the imports that read them.
@@ -44,7 +48,27 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("install")])
         items[:] = [item for item in items if not item.get_closest_marker("install")]
     places = {f"test_{name}": place for place, name in enumerate(LONGEST_FILES)}
-    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    items.sort(key=lambda item: (needs_the_gpu_alone(item), places.get(item.path.stem, len(places))))
+
+
+def needs_the_gpu_alone(item):
+    return torch.cuda.is_available() and any(mark.kwargs.get("alone") for mark in item.iter_markers("gpu"))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Workers share the GPU, except with a test that judges its timings or takes most of its memory."""
+    if not torch.cuda.is_available() or not item.get_closest_marker("gpu"):
+        return (yield)
+    with Path(tempfile.gettempdir(), f"recbench-tests-gpu-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if needs_the_gpu_alone(item) else fcntl.LOCK_SH)
+        try:
+            return (yield)
+        finally:
+            if torch.cuda.memory_reserved() > 2**30:
+                gc.collect()
+                torch.cuda.empty_cache()
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would not do it, while a forked loader worker lives.
 
 
 def pytest_runtest_setup(item):

@@ -136,7 +136,7 @@ def test_a_timer_waits_for_every_stream():
     assert side.query()
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_a_timer_on_the_stream_times_the_gpu_and_lets_the_host_run_ahead():
     torch.cuda._sleep(GPU_CYCLES)  # Loading the kernel is no part of a lap.
     timer = Timer(torch.device("cuda"), on_stream=True)
@@ -149,7 +149,7 @@ def test_a_timer_on_the_stream_times_the_gpu_and_lets_the_host_run_ahead():
     assert means["long"] == pytest.approx(3 * means["short"], rel=0.25)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_the_gpu_is_held_back_while_the_host_queues_the_passes():
     x, busy = torch.ones(8, device="cuda", requires_grad=True), []
 

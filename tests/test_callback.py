@@ -297,7 +297,7 @@ def test_peaks_are_known_by_exact_model():
     assert [peak_tflops(name) for name in names] == [989, 756, 312, None, None]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_gpu_work_shows_at_its_step_though_the_host_runs_ahead():
     rows = record(Plain(lambda _: torch.cuda._sleep(10**9)), "cuda")
     assert steps_where(rows.gpu_ms > 300) == steps_where(rows.forward_ms > 300) == [PLANTED]
@@ -314,7 +314,7 @@ def test_a_passing_gpu_buffer_shows_in_that_steps_peak_alone():
     assert (rows.gpu_used_gib > rows.gpu_reserved_gib).all()
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_provoked_allocator_retries_show_at_their_step():
     def outgrow_the_cache(_):
         for gib in (2, 3):  # The second fits under the limit only once the first is given back.

@@ -23,7 +23,9 @@ from recbench.training import faults
 pytestmark = pytest.mark.usefixtures("empty_store", "one_thread")
 
 RECORDED = ROOT / "tests" / "recorded"
-recorded_or_on_a_gpu = pytest.mark.parametrize("source", ["recorded", pytest.param("cuda", marks=pytest.mark.gpu)])
+recorded_or_on_a_gpu = pytest.mark.parametrize(
+    "source", ["recorded", pytest.param("cuda", marks=pytest.mark.gpu(alone=True))]
+)
 
 
 @pytest.fixture
@@ -114,7 +116,7 @@ def test_the_step_records_alone_show(cause, steps, source, capsys):
     assert {"host_sync", "exposed_comms", "kernel"} <= {each["cause"] for each in explained["unchecked"]}
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 @pytest.mark.parametrize(
     ("cause", "fault", "call_made"),
     [
@@ -134,7 +136,7 @@ def test_a_gpu_shows(cause, fault, call_made, capsys, monkeypatch):
         assert call_made in finding["where"]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_a_loader_that_the_gpu_hides_is_no_finding(capsys):
     planted.train("run", device="cuda", loader_seconds=0.005, profile_steps=0)
     assert causes(as_json(capsys, "explain", "run")) == []

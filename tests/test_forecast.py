@@ -141,7 +141,7 @@ def test_traced_memory_is_what_a_real_step_takes():
     assert expected == pytest.approx(torch.tensor(changes).cumsum(0).max().item(), rel=0.05)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 @pytest.mark.parametrize("name", ["hstu", "dlrm"])
 def test_the_memory_figure_is_within_a_tenth_of_the_measured_peak(name):
     if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30:

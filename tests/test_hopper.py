@@ -131,7 +131,7 @@ def test_no_batch_or_mask_compiles_anew(monkeypatch):
     assert compiled == []
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 @pytest.mark.parametrize("portable", [False, True])
 def test_a_batch_past_2_to_the_31_elements(portable):
     lengths = [512] * 4100 + [300]

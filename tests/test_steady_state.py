@@ -78,7 +78,7 @@ def test_a_planted_wait_is_found():
     assert {"cudaStreamSynchronize", "Memcpy HtoD (Pageable -> Device)"} <= {name for name, _ in waits.found}
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_a_tiny_model_leaves_the_gpu_mostly_idle():
     perf = spooling_callback()
     train("dlrm", [perf, IdleShare(start=WARMUP)])
