@@ -75,12 +75,17 @@ def test_smoke_ends_with_a_table_and_its_configs_rerun_it():
     assert [run.info.run_name for run in runs] == list(experiment.load(experiment.find("smoke")).variants)
     for run in runs:
         line = next(line.split() for line in stdout.splitlines() if line.startswith(f"{run.info.run_name} "))
-        assert line[1:3] == ["1", f"{run.data.metrics['step_ms.mean']:,.2f}"]
+        assert float(line[1].replace(",", "")) == pytest.approx(run.data.metrics["step_ms.mean"], rel=1e-3, abs=0.006)
         assert run.info.status == "FINISHED"
         assert len(stored_rows(run)) == 8
         assert run.data.metrics["tflops"] > 0
-    verdicts = [line.split()[:2] for line in stdout.splitlines() if "inconclusive: try 3 repeats" in line]
-    assert verdicts == [[f"{model}-dynamic", model] for model in ("hstu-ranking", "hstu-retrieval", "dlrm")]
+    baselines = [(line.split()[0], line.split()[-2]) for line in stdout.splitlines() if line.rstrip().endswith("%")]
+    assert baselines == [(f"{model}-dynamic", model) for model in ("hstu-ranking", "hstu-retrieval", "dlrm")]
+    *shown, _link = stdout.splitlines()
+    assert max(map(len, shown)) <= 100
+    assert sum(line.startswith("──") for line in shown) == 1
+    assert stdout.count("--repeats 3") == 1
+    assert "inconclusive" not in stdout
     assert f"/#/experiments/{runs[0].info.experiment_id}/runs?" in stdout.splitlines()[-1]
     assert not list(spool_root(tracking_uri()).iterdir())
 
@@ -192,7 +197,7 @@ def test_a_long_fit_shows_up_live_and_survives_a_kill():
         assert process.poll() is None, process.communicate()
         return [run for run in stored_runs("recbench") if "step/step_ms" in run.data.metrics]
 
-    config = dlrm_config(**fault(step=0, sleep=0.1), **{"data.batches": 10_000})
+    config = dlrm_config(**fault(step=0, sleep=0.1), **{"data.batches": 10_000, "perf.warmup_steps": 0})
     with start("fit", "--config", write("config.yaml", config)) as process:
         try:
             (live,) = wait_until(runs_with_step_times)

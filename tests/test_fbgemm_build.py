@@ -127,8 +127,10 @@ def test_the_doctor_works_without_torch_and_mlflow_and_fetches_only_if_asked(env
     stdout, stderr = env.run("-m", "recbench", "doctor", status=1)
     assert re.search(r"note +fbgemm .* first run will fetch.*\n.* recbench doctor --fetch", stdout)
     assert re.search(r"problem imports +torch cannot be imported: Aborted\n.*--no-deps torch==2.13.0\n", stdout)
-    assert re.search(r"problem store .*MLflow cannot be imported.*\n.*-m pip install mlflow", stdout)
+    assert re.search(r"problem store .*No module named 'filelock'\n.*Install the package", stdout)
     assert stderr == ""
     assert not env.cache.exists()
     Path("filelock.away").rename(env.site / "filelock")
-    assert re.search(r"ok +fbgemm .* in .*the cache", env.run("-m", "recbench", "doctor", "--fetch", status=1)[0])
+    stdout, _ = env.run("-m", "recbench", "doctor", "--fetch", status=1)
+    assert re.search(r"ok +fbgemm .* in .*the cache", stdout)
+    assert re.search(r"problem store .*No module named 'mlflow'\n.*-m pip install mlflow", stdout)

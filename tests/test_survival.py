@@ -146,10 +146,8 @@ def test_a_server_that_never_answers_holds_up_neither_a_script_nor_a_study(proxy
         assert "hunter2" not in output, output
         assert "Traceback" not in output, output
         assert f"MLFLOW_TRACKING_URI={proxy.uri} recbench sync" in output
-    assert [line.split()[:2] for line in output.splitlines() if line.startswith(("a ", "b "))] == [
-        ["a", "1"],
-        ["b", "1"],
-    ]
+    step_ms = dict(line.split()[:2] for line in output.splitlines() if line.startswith(("a ", "b ")))
+    assert [name for name, ms in step_ms.items() if float(ms) > 0] == ["a", "b"]
 
     proxy.delay = 0
     proxy.open.set()
@@ -228,9 +226,9 @@ def test_a_study_is_resumed_after_each_signal():
     Path("ticket").touch()
     stdout, stderr = recbench("run", file, "--resume")
     assert "3 run(s) have finished, and 1 are left" in stderr
-    rows = [line.split()[:2] for line in stdout.splitlines() if line.startswith(("a ", "b "))]
-    assert rows[:2] == [["a", "2"], ["b", "2"]]
-    assert ["b", "a"] in rows
+    assert "2 repeats" in stdout
+    assert [line.split()[0] for line in stdout.splitlines() if line.startswith(("a ", "b "))] == ["a", "b"]
+    assert "The change is in step time, against " in stdout
 
     runs = stored_runs("night")
     assert len({run.data.tags["recbench.invocation"] for run in runs}) == 1

@@ -44,7 +44,14 @@ def read_profile(path: Path) -> dict[Split, HopTimes]:
     try:
         # With header=None, pandas neither renames a repeated column nor takes surplus cells for an index.
         table = pd.read_csv(
-            path, sep=None, engine="python", header=None, dtype=str, keep_default_na=False, skip_blank_lines=False
+            path,
+            sep=None,
+            engine="python",
+            encoding="utf-8-sig",
+            header=None,
+            dtype=str,
+            keep_default_na=False,
+            skip_blank_lines=False,
         )
     except (OSError, ValueError, csv.Error) as error:
         raise UsageError(f"Cannot read {path} as a CSV file in UTF-8 that starts with its header: {error}.") from None

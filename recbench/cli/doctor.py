@@ -27,7 +27,7 @@ def _findings() -> Iterator[Finding]:
     try:
         from recbench.install import store  # Late, as it needs packages that may be what is broken.
     except Exception as error:
-        text = f"Not checked, as MLflow cannot be imported: {error}"
+        text = f"Not checked, as MLflow or a package beside it cannot be imported: {error}"
         yield Finding("problem", "store", text, software.repair("mlflow", str(error)))
     else:
         yield from store.check()
