@@ -13,11 +13,13 @@ from recbench.records import DEFAULT_THRESHOLD
 from recbench.runner.config import SUFFIXES, Config, merge, read_yaml
 
 Size = Literal["small", "full"]
-_KEYS = ("gpu", "ranks", "ranks_multiple_of")
 MAX_VARIANTS = 1000
 MAX_ANCESTORS = 64
+_NEEDS = ("gpu", "ranks", "ranks_multiple_of")
 _NOT_OVERRIDES = ("extends", "sizes", "needs")
 _KEY_TYPES = {"description": str, "repeats": int, "threshold": float}
+_KEY_TYPES |= {"base": dict, "small": dict, "variants": dict, "grid": dict}
+_TYPE_NAMES = {str: "text", int: "a whole number", float: "a number such as 0.05", dict: "a mapping of keys to values"}
 
 
 class Resources(NamedTuple):
@@ -45,8 +47,8 @@ class Needs:
         dotted = {key.removeprefix("needs."): value for key, value in variant.items() if key.startswith("needs.")}
         needs = (needs or {}) | dotted
         for key, value in needs.items():
-            if key not in _KEYS:
-                raise UsageError(f"Unknown key {key!r} under {name}.needs. {suggest(key, _KEYS)}")
+            if key not in _NEEDS:
+                raise UsageError(f"Unknown key {key!r} under {name}.needs. {suggest(key, _NEEDS)}")
             if key == "gpu" and type(value) is not bool:
                 raise UsageError(f"{name}.needs.gpu must be true or false, not {value!r}. For a number, use `ranks`.")
             if key != "gpu" and (type(value) is not int or value < 1):
@@ -67,10 +69,6 @@ class Needs:
         if ranks % self.ranks_multiple_of:
             return f"needs a multiple of {self.ranks_multiple_of} ranks, and would have {ranks}"
         return None
-
-
-_KEY_TYPES |= {"base": dict, "small": dict, "variants": dict, "grid": dict}
-_TYPE_NAMES = {str: "text", int: "a whole number", float: "a number such as 0.05", dict: "a mapping of keys to values"}
 
 
 @dataclass(frozen=True)
