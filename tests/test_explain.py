@@ -128,7 +128,9 @@ def test_the_step_records_alone_show(cause, steps, source, capsys):
 )
 def test_a_gpu_shows(cause, fault, call_made, capsys, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(Path("triton").absolute()))
-    planted.train("run", fault(), device="cuda", precision="bf16-mixed", samples=32768)
+    # One pass over the gradients costs little more than the threshold, and is not always a finding.
+    copies = 8 if fault is faults.GradientNorms else 1
+    planted.train("run", *(fault() for _ in range(copies)), device="cuda", precision="bf16-mixed", samples=32768)
     finding = first(capsys, "run")
     assert finding["cause"] == cause
     if call_made:
