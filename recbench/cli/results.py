@@ -45,7 +45,7 @@ def conclude(experiment: str, runs: list[Run], store: MlflowStore | None) -> Non
 def print_comparison(verdicts: Verdicts) -> None:
     _print_sections(all_sections(verdicts))
     _print(f"{verdicts.title}: {tables.headline(verdicts)}", tables.verdict_table(verdicts))
-    results().print(text(tables.method(verdicts), "dim"), "")
+    results().print(text(tables.method(verdicts), "dim"), end="\n\n")
     _print("Other checks (? is inconclusive)", tables.check_table(verdicts))
     for at, part in enumerate(_split_to_fit(tables.figure_table(verdicts.run_sets), results().width)):
         _print(None if at else "Figures", part)
@@ -60,7 +60,7 @@ def warn(warnings: list[str]) -> None:
 def _print_sections(sections: list[Section]) -> None:
     for section in sections:
         _print(section.title, section.table)
-        results().print(text(section.note), "")
+        results().print(text(section.note), end="\n\n")
 
 
 def _print(title: str | None, table: Table) -> None:
