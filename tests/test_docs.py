@@ -172,6 +172,23 @@ def test_a_page_opens_with_what_its_command_prints(page, ratings):
 
 
 @pytest.mark.slow
+def test_the_tutorial_and_the_page_on_measurements():
+    Path("my_change.py").write_text(example("tutorial.md", "python"))
+    Path("tutorial.yaml").write_text(example("tutorial.md", "yaml"))
+    _, *on_the_change, _ = commands("tutorial.md")  # Without `smoke` and the UI, which have their own tests.
+    table, compared, explained = (run(words, "--repeats=1") for words in on_the_change)
+    assert len(runs := stored_runs("tutorial")) == 2
+    for each in runs:
+        assert_prints(table, each.data.metrics["step_ms.mean"])
+    assert "my_change.CollectGarbage" in compared
+    assert "is unexplained" in explained
+
+    header, *records = run(["python", "-c", example("measurements.md", "python")]).splitlines()
+    assert header.split() == example("measurements.md", "text").splitlines()[0].split()
+    assert [record.split()[2] for record in records] == ["0", "1", "2"]
+
+
+@pytest.mark.slow
 def test_the_callbacks_page():
     Path("train.py").write_text(example("callback.md", "python"))
     *_, verdict = map(run, commands("callback.md"))
