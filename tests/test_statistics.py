@@ -129,6 +129,7 @@ def test_intervals_behave_like_sets(first, second):
     [
         b"a,b,fwd_kv_comm_ms\n1,4,10\n",
         b'\xef\xbb\xbfA, B ,fwd_kv_comm_ms,note\r\n\r\n1,4, 1e1,"one, two"\r\n,,,\r\n',
+        b"Hops of a ring,,\n,,\na,b,fwd_kv_comm_ms\n1,4,10",
         b"a;b;fwd_kv_comm_ms\n1;4;10\n",
         b"a\tb\tfwd_kv_comm_ms\n1\t4\t10\n",
         b"b,a,fwd_kv_comm_ms,fwd_q_comm_ms\n4,1,10",
@@ -144,7 +145,7 @@ def test_a_ring_profile_is_read_as_programs_and_spreadsheets_write_it(content):
     [
         (b"", "Cannot read"),
         ("a,b\n1,4".encode("utf-16"), "as a CSV file in UTF-8"),
-        (b"Hops,,\na,b,fwd_kv_comm_ms\n1,4,10", r"The first line .* It has \['hops', '', ''\]"),
+        (b"1,4,10", "needs a header"),
         (b"a,b,fwd_kv_comm_ms,fwd_kv_comm_ms\n1,4,10,20", "each once"),
         (b"a,b,fwd_kv_comm_ms\n1,4,10,5", "Expected 3 fields in line 2, saw 4"),
         (b'a,b,fwd_kv_comm_ms\n\n1,4,"10,5"', "line 3: .*'10,5'"),

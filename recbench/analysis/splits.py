@@ -54,19 +54,17 @@ def read_profile(path: Path) -> dict[Split, HopTimes]:
             skip_blank_lines=False,
         )
     except (OSError, ValueError, csv.Error) as error:
-        raise UsageError(f"Cannot read {path} as a CSV file in UTF-8 that starts with its header: {error}.") from None
-    header, *lines = table.fillna("").map(lambda cell: cell.strip().lower()).to_numpy().tolist()
-    if not {"a", "b"} <= set(header) or any(header.count(column) > 1 for column in ("a", "b", *_HOP_COLUMNS)):
-        raise UsageError(
-            f"The first line of {path} must name a, b and the hops, each once: {', '.join(_HOP_COLUMNS)}. "
-            f"It has {header}."
-        )
+        raise UsageError(f"Cannot read {path} as a CSV file in UTF-8: {error}.") from None
+    lines = table.fillna("").map(lambda cell: cell.strip().lower()).to_numpy().tolist()
+    first = next((at for at, cells in enumerate(lines) if {"a", "b"} <= set(cells)), None)  # Below any title.
+    if first is None or any(lines[first].count(column) > 1 for column in ("a", "b", *_HOP_COLUMNS)):
+        raise UsageError(f"{path} needs a header with a, b and the hops, each once: {', '.join(_HOP_COLUMNS)}.")
 
     profile: dict[Split, HopTimes] = {}
-    for number, cells in enumerate(lines, start=2):
+    for number, cells in enumerate(lines[first + 1 :], start=first + 2):
         if any(cells):
             try:
-                split, hops = _parse_line(dict(zip(header, cells, strict=True)))
+                split, hops = _parse_line(dict(zip(lines[first], cells, strict=True)))
                 if split in profile or math.prod(split) != math.prod(next(iter(profile), split)):
                     raise ValueError("each line must be another split of the same number of ranks")
             except ValueError as error:
