@@ -366,3 +366,9 @@ def test_reading_imports_no_torch_and_makes_no_store(shelf, tmp_path):
     assert done.returncode == 2
     assert "There is no MLflow store" in done.stderr
     assert list(elsewhere.iterdir()) == []
+
+
+def test_a_study_that_had_not_settled_is_given_the_flag_to_set(shelf, capsys):
+    slow_start = rows().assign(step_ms=lambda frame: frame.step_ms + 20 * (frame.step < 15))
+    shelf.add("unsettled", slow_start, tags={"recbench.invocation": "first"})
+    assert "Try --set perf.warmup_steps=15." in " ".join(as_json(capsys, "explain", "study/unsettled")["warnings"])

@@ -77,7 +77,8 @@ class RunSet:
                 warnings.append(f"{run} {run.rows_problem}. Only its logged summaries are used: no tail and no causes.")
             if steps := unsettled_steps(run):
                 first_settled = run.timed_steps.index[steps]
-                warnings.append(f"{run} had not settled when warm-up ended. Try warmup_steps={first_settled}.")
+                setting = "--set perf.warmup_steps" if run.invocation else "warmup_steps"
+                warnings.append(f"{run} had not settled when warm-up ended. Try {setting}={first_settled}.")
             if warning := run.tags.get("recbench.warning"):
                 warnings.append(f"{run}: {warning}")
         training = (run for run in self.usable if "sweep" not in run.json("benchmark"))

@@ -1,4 +1,4 @@
-"""The clock of `step_ms`: the host's, or on CUDA the compute stream's."""
+"""The clock that steps and phases are marked on: the host's, or on CUDA the compute stream's."""
 
 import time
 from typing import Any, Protocol

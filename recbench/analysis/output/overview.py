@@ -54,7 +54,8 @@ def overview(verdicts: Verdicts, explanations: dict[RunSet, Explanation], fits: 
 
     notes = [*_missing_runs(verdicts), *_worse_checks(verdicts)]
     if "change" in available:
-        notes.append(f"The change is in step time, against {'the baseline' if 'baseline' in shown else against}.")
+        note = f"The change is in step time, against {'the baseline' if 'baseline' in shown else against}."
+        notes.append(f"{note} It compares geometric means." if repeats > 1 else note)
     notes += _lack_of_verdicts(verdicts, repeats)
     return Overview(_title(verdicts, repeats), _table(available, shown), notes)
 
