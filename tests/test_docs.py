@@ -175,7 +175,7 @@ def test_a_page_opens_with_what_its_command_prints(page, ratings):
 def test_the_tutorial_and_the_page_on_measurements():
     Path("my_change.py").write_text(example("tutorial.md", "python"))
     Path("tutorial.yaml").write_text(example("tutorial.md", "yaml"))
-    _, *on_the_change, _ = commands("tutorial.md")  # Without `smoke` and the UI, which have their own tests.
+    on_the_change = commands("tutorial.md")[1:4]  # `smoke`, the UI and two checkouts have their own tests.
     table, compared, explained = (run(words, "--repeats=1") for words in on_the_change)
     assert len(runs := stored_runs("tutorial")) == 2
     for each in runs:
