@@ -177,7 +177,8 @@ def test_the_tutorial_and_the_page_on_measurements():
     Path("tutorial.yaml").write_text(example("tutorial.md", "yaml"))
     on_the_change = commands("tutorial.md")[1:4]  # `smoke`, the UI and two checkouts have their own tests.
     table, compared, explained = (run(words, "--repeats=1") for words in on_the_change)
-    assert len(runs := stored_runs("tutorial")) == 2
+    runs = stored_runs("tutorial")
+    assert len(runs) == 2
     for each in runs:
         assert_prints(table, each.data.metrics["step_ms.mean"])
     assert "my_change.CollectGarbage" in compared
