@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -11,14 +12,28 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import ROOT, artifact, stored_runs
+from helpers import ROOT, artifact
 
 from recbench.install.fbgemm import has_driver
 from recbench.runner import experiment
+from recbench.tracking.location import tracking_uri
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(3600)]
 
 without_a_gpu = pytest.mark.skipif(has_driver(), reason="FBGEMM's CUDA build needs no stand-in here")
+
+DUMP_RUNS = """
+import pickle, sys
+from pathlib import Path
+from types import SimpleNamespace
+
+from mlflow import MlflowClient
+
+client = MlflowClient(sys.argv[1])
+runs = client.search_runs([client.get_experiment_by_name(sys.argv[2]).experiment_id])
+plain = [SimpleNamespace(info=SimpleNamespace(**dict(run.info)), tags=run.data.tags) for run in runs]
+Path("runs.pickle").write_bytes(pickle.dumps(plain))
+"""
 
 
 class Installation:
@@ -42,6 +57,11 @@ class Installation:
         done = subprocess.run([self.bin / program, *args], env=variables, capture_output=True, text=True)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout, done.stderr
+
+    def stored_runs(self, experiment):
+        """Read by the installed MLflow, whose schema may be newer than the pinned one knows."""
+        self.run("python", "-c", DUMP_RUNS, tracking_uri(), experiment)
+        return pickle.loads(Path("runs.pickle").read_bytes())
 
 
 def commit_of_the_working_tree(folder):
@@ -69,14 +89,14 @@ def installed_from(*ways):
 
 
 def fbgemm_of(run):
-    return {name: version for name, version in run.data.tags.items() if name.startswith("versions.fbgemm")}
+    return {name: version for name, version in run.tags.items() if name.startswith("versions.fbgemm")}
 
 
 @installed_from("wheel", "git")
 def test_smoke_runs_straight_after_the_install(installed):
     packages = installed.run("pip", "freeze")
     stdout, stderr = installed.run("recbench", "run", "smoke")
-    runs = stored_runs("smoke")
+    runs = installed.stored_runs("smoke")
     assert sorted(run.info.run_name for run in runs) == sorted(experiment.load(experiment.find("smoke")).variants)
     assert all(run.info.status == "FINISHED" and artifact(run, "steps.parquet").exists() for run in runs)
     assert "hstu-ranking" in stdout
@@ -126,7 +146,7 @@ def test_every_process_uses_the_stand_in(installed):
 
     installed.run("recbench", "run", "own.yaml", RECBENCH_OFFLINE="1")
     installed.run("recbench", "fit", "--config=config.yaml", "--perf.experiment=own", RECBENCH_OFFLINE="1")
-    assert [fbgemm_of(run) for run in stored_runs("own")] == [{"versions.fbgemm-gpu-cpu": "1.8.0"}] * 2
+    assert [fbgemm_of(run) for run in installed.stored_runs("own")] == [{"versions.fbgemm-gpu-cpu": "1.8.0"}] * 2
     assert json.loads(installed.run("recbench", "plan", "own.yaml", "--gpus=2", "--json")[0])["fits"]
     installed.run("python", "-c", "import recbench.training")
 
@@ -135,4 +155,4 @@ def test_every_process_uses_the_stand_in(installed):
         subprocess.run(command, check=True, capture_output=True)
     span = ["--good=HEAD~1", "--bad=HEAD", "--repeats=2", "--threshold=0.9", "--set=trainer.devices=1"]
     assert "not shown to be slower" in installed.run("recbench", "bisect", "own.yaml", *span, status=2)[1]
-    assert {run.info.status for run in stored_runs("own-bisect")} == {"FINISHED"}
+    assert {run.info.status for run in installed.stored_runs("own-bisect")} == {"FINISHED"}
