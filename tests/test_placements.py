@@ -113,6 +113,7 @@ def test_an_overfilled_table_continues_from_a_checkpoint_like_an_unbroken_run(ki
 @pytest.mark.parametrize("pipeline", ["base", "prefetch"])
 def test_an_overflow_stops_the_run_before_any_checkpoint(pipeline, device, tmp_path):
     module = tiny.module("dlrm", table={"placement": "cached", "cache_rows": 4}, pipeline=pipeline)
+    module.tables["weighted"] = Table(16)  # Of two that overflow, a GPU may tell of either first.
     saver = ModelCheckpoint("saved", every_n_train_steps=1)
     with pytest.raises(UsageError, match=r"model.tables.plain.cache_rows"):
         fit(module, tiny.data("dlrm"), device, [saver], enable_checkpointing=True)

@@ -4,22 +4,28 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.optim import RowWiseAdagrad
 
-from recbench.data import Feature, Schema
-from recbench.embeddings.eviction import Eviction
+from recbench.data.schema import Feature, Schema
+from recbench.embeddings.eviction import Eviction, Recency
 from recbench.errors import UsageError, require_at_least, suggest
 from recbench.kernels.tables.arguments import OptimizerName, UpdateRule
 
+Placement = Literal["device", "host", "cached"]
 Sharding = Literal["table_wise", "row_wise", "column_wise", "data_parallel"]
 _LARGEST_COUNT = 10**7
 _MAX_ROWS = 2**40
 _WIDEST_SLICE = 512
+
+
+def _require_one_of(setting: str, value: str, choices: Any) -> None:
+    if value not in get_args(choices):
+        raise UsageError(f"{setting} cannot be {value!r}. {suggest(str(value), get_args(choices))}")
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Table:
     dynamic: bool = False
     init_range: float = 0.05
     dtype: Literal["fp32", "fp16"] = "fp32"
-    placement: Literal["device", "host", "cached"] = "device"
+    placement: Placement = "device"
     cache_rows: int | None = None
     cache_share: float | None = None
     sharding: Sharding | None = None
@@ -72,6 +78,7 @@ class Table:
             raise UsageError("A table has both rows and rows_per_rank. Remove one, or set it to null.")
         if self.rows_per_rank and not self.dynamic:
             raise UsageError("rows_per_rank is for dynamic tables. Set dynamic, or set rows_per_rank to null.")
+        _require_one_of("placement", self.placement, Placement)
         self._check_cache()
         self._check_policies()
         self._check_sharding()
@@ -90,6 +97,8 @@ class Table:
             raise UsageError(f"cache_share must be above 0 and at most 1, not {self.cache_share}.")
 
     def _check_policies(self) -> None:
+        if not isinstance(self.eviction, Eviction | None):
+            raise UsageError(f"eviction must be a policy such as Frequency(), not {self.eviction!r}.")
         if not self.dynamic and (self.eviction or self.admit_after > 1 or self.prefill):
             raise UsageError("eviction, admit_after and prefill are for dynamic tables. Set dynamic, or remove them.")
         for name, value in {"admit_after": self.admit_after, "ttl": self.eviction and self.eviction.ttl}.items():
@@ -127,6 +136,7 @@ class TableOptimizer:
     eps: float = 1e-8
 
     def __post_init__(self) -> None:
+        _require_one_of("A table optimizer's name", self.name, OptimizerName)
         require_at_least(0, lr=self.lr, eps=self.eps)
 
     def rule(self, step: int) -> UpdateRule:
@@ -151,6 +161,10 @@ class TableSpec:
     table: Table
     columns: range
     """All of them, unless this is a slice of a column-wise table."""
+    init_center: float = 0.0
+    """New rows are within the table's `init_range` of this."""
+
+    batch_setting: ClassVar[str] = "data.batch_size"
 
     @property
     def dim(self) -> int:
@@ -162,7 +176,7 @@ class TableSpec:
 
     @property
     def rows_setting(self) -> str:
-        return f"{self.setting}.{'rows_per_rank' if self.table.rows_per_rank else 'rows'}"
+        return self.setting_of("rows_per_rank" if self.table.rows_per_rank else "rows")
 
     @property
     def cache_rows(self) -> int:
@@ -171,6 +185,17 @@ class TableSpec:
     @property
     def waiting_rows(self) -> int:
         return self.table.waiting_rows or self.rows if self.table.admit_after > 1 else 0
+
+    def setting_of(self, key: str) -> str:
+        return f"{self.setting}.{key}"
+
+    def form(self, optimizer: TableOptimizer) -> str:
+        """The settings that saved values mean nothing without."""
+        parts = [f"{self.dim} × {self.table.dtype}", optimizer.name]
+        if self.table.dynamic:
+            eviction = self.table.eviction or Recency()
+            parts += [eviction.describe(), "admission" if self.waiting_rows else "no admission"]
+        return ", ".join(parts)
 
     def slices(self) -> list["TableSpec"]:
         """For column-wise sharding: they do not depend on the ranks, so that checkpoints load on any number."""

@@ -27,6 +27,13 @@ class Admitted(NamedTuple):
     counts: list[Counts]
 
 
+class Capacity(NamedTuple):
+    """How many ids one rank has room for, in each table."""
+
+    rows: int
+    waiting: int
+
+
 class StaticDirectory:
     """The id is the row."""
 
@@ -65,11 +72,13 @@ class AdmissionFilter:
 
     def __init__(self, id_map: IdMap, admit_after: int) -> None:
         self.id_map, self._admit_after = id_map, admit_after
-        self.clear_counts()
+        self._clear_counts()
 
-    def clear_counts(self) -> None:
-        # The last element takes the writes of the lanes whose row is -1.
-        self.seen = self.id_map.state.born.new_zeros(len(self.id_map.state.born) + 1)
+    def restore(self, tables: list[Entries], clock_hands: list[int], seen: list[Tensor]) -> None:
+        self.id_map.restore(tables, clock_hands)
+        self._clear_counts()
+        for table, counts in enumerate(seen):
+            self.seen[self.id_map.rows_in_use(table)] = counts
 
     def admit(self, ids: Tensor, sightings: Tensor, offsets: TableOffsets, step: int) -> Tensor:
         rows, status, *_ = self.id_map.assign(ids, sightings, offsets, step, in_flight=1)
@@ -78,20 +87,22 @@ class AdmissionFilter:
         self.seen[rows] = seen * ~admitted  # Once evicted, an id has to earn its row again.
         return admitted
 
+    def _clear_counts(self) -> None:
+        # The last element takes the writes of the lanes whose row is -1.
+        self.seen = self.id_map.state.born.new_zeros(len(self.id_map.state.born) + 1)
+
 
 class DynamicDirectory:
     """Ids get rows as they come, and lose them to the eviction policy."""
 
-    def __init__(
-        self, specs: list[TableSpec], ownership: RowOwnership, device: torch.device, kernels: TableKernels
-    ) -> None:
+    def __init__(self, specs: list[TableSpec], capacity: Capacity, device: torch.device, kernels: TableKernels) -> None:
         spec, names = specs[0], [spec.name for spec in specs]
         eviction = spec.table.eviction or Recency()
-        self.id_map = IdMap(names, ownership.of(spec.rows), eviction, device, kernels, spec.rows_setting)
+        self.id_map = IdMap(names, capacity.rows, eviction, device, kernels, spec.rows_setting, spec.batch_setting)
         self.admission: AdmissionFilter | None = None
         if spec.waiting_rows:
-            setting = f"{spec.setting}.waiting_rows"
-            id_map = IdMap(names, ownership.of(spec.waiting_rows), Recency(), device, kernels, setting)
+            setting = spec.setting_of("waiting_rows")
+            id_map = IdMap(names, capacity.waiting, Recency(), device, kernels, setting, spec.batch_setting)
             self.admission = AdmissionFilter(id_map, spec.table.admit_after)
 
     @property

@@ -35,9 +35,11 @@ class IdMap:
         device: torch.device,
         kernels: TableKernels,
         setting: str,
+        batch_setting: str = "the batch size",
     ) -> None:
-        """`setting` is what a user has to raise if a batch does not fit."""
-        self.tables, self.eviction, self._kernels, self._setting = tables, eviction, kernels, setting
+        """If a batch does not fit, a user has to raise `setting` or lower `batch_setting`."""
+        self.tables, self.eviction, self._kernels = tables, eviction, kernels
+        self._advice = f"Raise {setting}, or lower {batch_setting}."
         self._in_flight = 1
         self._allocate(capacity, device)
 
@@ -80,7 +82,7 @@ class IdMap:
             beside = " beside those of the batch before, as prefetch needs" if self._in_flight > 1 else ""
             raise UsageError(
                 f"A batch needs {self._overflow[table]:,} distinct rows of table {self.tables[table]!r} on this rank. "
-                f"They do not fit in {self.capacity:,}{beside}. Raise {self._setting}, or lower data.batch_size."
+                f"They do not fit in {self.capacity:,}{beside}. {self._advice}"
             )
 
     def rows_in_use(self, table: int) -> slice:

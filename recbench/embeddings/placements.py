@@ -71,6 +71,10 @@ class OnDevice:
     def update(self, lookup: Lookup, gradient: Gradient, rule: UpdateRule) -> None:
         self._kernels.update(lookup.source, lookup.slots, gradient, rule)
 
+    def update_rows(self, rows: Tensor, offsets: TableOffsets, gradient: Gradient, rule: UpdateRule) -> None:
+        """Wherever they are now, for a batch whose slots may be out of date."""
+        self._kernels.update(self.home, rows, gradient, rule)
+
     def flush(self) -> None:
         """Makes `home` current."""
 
@@ -151,7 +155,7 @@ class Cached(OnHost):
         lookup.counts.append(Counts(("cache_hits", "cache_misses", "bytes_moved", "bytes_moved"), totals))
 
     def peek(self, rows: Tensor, offsets: TableOffsets) -> tuple[Rows, Tensor]:
-        cached = self.index.find(rows.long(), (rows >= 0).int(), offsets, step=0)
+        cached = self._slots_of(rows, offsets)
         staged, slots = self._stage(rows)
         self._kernels.exchange(staged, slots, self.cache, load=cached)
         self._kernels.exchange(staged, slots, self.home, load=torch.where(cached < 0, rows, -1))
@@ -159,6 +163,11 @@ class Cached(OnHost):
 
     def update(self, lookup: Lookup, gradient: Gradient, rule: UpdateRule) -> None:
         self._kernels.update(self.cache, lookup.slots, gradient, rule)
+
+    def update_rows(self, rows: Tensor, offsets: TableOffsets, gradient: Gradient, rule: UpdateRule) -> None:
+        cached = self._slots_of(rows, offsets)
+        self._kernels.update(self.cache, cached, gradient, rule)
+        self._kernels.update(self.home, torch.where(cached < 0, rows, -1), gradient, rule)
 
     def flush(self) -> None:
         for slots, rows in self._contents():
@@ -174,6 +183,9 @@ class Cached(OnHost):
 
     def check(self) -> None:
         self.index.check()
+
+    def _slots_of(self, rows: Tensor, offsets: TableOffsets) -> Tensor:
+        return self.index.find(rows.long(), (rows >= 0).int(), offsets, step=0)
 
     def _contents(self) -> list[tuple[Tensor, Tensor]]:
         keys, used = self.index.state.keys, map(self.index.rows_in_use, range(len(self.index.tables)))
@@ -199,7 +211,7 @@ def host_rows(layout: Layout, count: int, device: torch.device) -> Rows:
         if error := int(torch.cuda.cudart().cudaHostRegister(records.data_ptr(), len(memory), _PORTABLE_AND_MAPPED)):
             raise UsageError(
                 f"CUDA could not lock {len(memory) / 2**30:,.1f} GiB of host memory (error {error}). "
-                "Lower the rows or dim in model.tables, or raise the limit of `ulimit -l`."
+                "Lower the tables' rows or dim, or raise the limit of `ulimit -l`."
             )
     weakref.finalize(array, _release, memory, records.data_ptr(), device).atexit = False
     return Rows(layout, records)

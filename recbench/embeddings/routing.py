@@ -47,11 +47,11 @@ class RowOwnership(NamedTuple):
 class Routing(nn.Module):
     """Like TorchRec's row-wise exchange, but with any choice of rank, and the ids left as they are."""
 
-    def __init__(self, features: int, owner_of: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, features: int, owner_of: Callable[[Tensor], Tensor], group: Any) -> None:
         super().__init__()
-        self._ranks, self._owner_of = dist.get_world_size(), owner_of
+        self._ranks, self._owner_of = group.size(), owner_of
         # Pipelines look for this name, and merge the exchanges of sizes.
-        self._dist = KJTAllToAll(dist.group.WORLD, [features] * self._ranks)
+        self._dist = KJTAllToAll(group, [features] * self._ranks)
 
     def forward(self, features: KeyedJaggedTensor) -> tuple[Any, Tensor]:
         """The pending exchange, and where each id went in the order sent."""
@@ -92,23 +92,23 @@ class _Staying(nn.Module):
 class PaddedSums(nn.Module):
     """Sends row-wise bags back at one size for all ranks, as gloo cannot gather the gradients of unequal batches."""
 
-    def __init__(self, exchange: RwPooledEmbeddingDist) -> None:
+    def __init__(self, exchange: RwPooledEmbeddingDist, rank: int) -> None:
         super().__init__()
-        self._exchange = exchange
+        self._exchange, self._rank = exchange, rank
 
     def forward(self, sums: Tensor, context: Any) -> Any:
         samples = context.batch_size_per_rank
         if len(set(samples)) == 1:
             return self._exchange(sums, context)
         pending = self._exchange(pad_sequence(list(sums.split(samples)), batch_first=True).flatten(0, 1))
-        pending.callbacks.append(lambda padded: padded[: samples[dist.get_rank()]])
+        pending.callbacks.append(lambda padded: padded[: samples[self._rank]])
         return pending
 
 
 def allow_unequal_batches(collection: Any) -> None:
     """For one of TorchRec's collections on several ranks."""
-    exchanges = collection._output_dists
-    exchanges[:] = [PaddedSums(each) if isinstance(each, RwPooledEmbeddingDist) else each for each in exchanges]
+    exchanges, rank = collection._output_dists, dist.get_rank()
+    exchanges[:] = [PaddedSums(each, rank) if isinstance(each, RwPooledEmbeddingDist) else each for each in exchanges]
 
 
 def select_features(features: KeyedJaggedTensor, names: list[str]) -> KeyedJaggedTensor:

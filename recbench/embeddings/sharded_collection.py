@@ -1,5 +1,7 @@
-"""A RowStore as one of TorchRec's sharded modules, so that its exchanges and pipelines serve it too."""
+"""Row stores as TorchRec's sharded modules, so that its exchanges and pipelines serve them too."""
 
+from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.sharding.rw_sequence_sharding import RwSequenceEmbeddingDist
 from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
 from torchrec.distributed.sharding.sequence_sharding import SequenceShardingContext
-from torchrec.distributed.types import NoWait, ShardedModule
+from torchrec.distributed.types import Awaitable, NoWait, ShardedModule
 from torchrec.streamable import Multistreamable
 
 from recbench.embeddings.config import TableOptimizer, TableSpec
@@ -22,15 +24,63 @@ from recbench.embeddings.store import Request, RowStore
 
 
 @dataclass
-class _Context(Multistreamable):
+class Context(Multistreamable):
     sharding_contexts: list[SequenceShardingContext] = field(default_factory=list)
     """TorchRec fills in the sizes of the exchange."""
     sizes: list[int] = field(default_factory=list)
     """Each feature's ids on this rank."""
+    features: KeyedJaggedTensor = None
+    """This rank's batch, for a collection whose result needs more of it than the sizes."""
 
     def record_stream(self, stream: torch.Stream) -> None:
         for context in self.sharding_contexts:
             context.record_stream(stream)
+        if self.features is not None:
+            self.features.record_stream(stream)
+
+
+class RoutedCollection(ShardedModule):
+    """Sends each id to the rank that owns it, and its row back. On one rank, it skips the exchanges."""
+
+    def __init__(self, pooled: bool) -> None:
+        super().__init__()
+        self._pooled = pooled
+        # Lists, so that the exchanges' buffers stay out of state_dict().
+        self._input_dists: list[Routing] = []
+        self._output_dists: list[nn.Module] = []
+
+    def connect(self, group: Any, dims: list[int], owner_of: Callable[[Tensor], Tensor], device: torch.device) -> None:
+        """`dims` has each feature's."""
+        self._input_dists.append(Routing(len(dims), owner_of, group))
+        self._output_dists.append(
+            PaddedSums(RwPooledEmbeddingDist(group, dims), group.rank())
+            if self._pooled
+            else RwSequenceEmbeddingDist(group, len(dims), device)
+        )
+
+    def create_context(self) -> Context:
+        return Context()
+
+    def send(self, ctx: Context, own: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
+        ctx.sizes = own.length_per_key()
+        if not self._input_dists:
+            return KJTListSplitsAwaitable([NoWait(NoWait(own))], ctx)
+        exchange, places = self._input_dists[0](own)
+        ctx.sharding_contexts.append(SequenceShardingContext(unbucketize_permute_tensor=places))
+        return KJTListSplitsAwaitable([exchange], ctx)
+
+    def compute(self, ctx: Context, dist_input: KJTList) -> Tensor:
+        features = dist_input[0]
+        for context in ctx.sharding_contexts:
+            context.lengths_after_input_dist = features.lengths().view(len(ctx.sizes), features.stride())
+        return self.look_up(features)
+
+    @abstractmethod
+    def look_up(self, features: KeyedJaggedTensor) -> Tensor:
+        """[samples, all features' dims] for bags, and [ids, dim] for sequences."""
+
+    def send_back(self, ctx: Context, values: Tensor) -> Awaitable:
+        return self._output_dists[0](values, ctx.sharding_contexts[0]) if self._output_dists else NoWait(values)
 
 
 class _Pending(NamedTuple):
@@ -47,55 +97,37 @@ class _Pending(NamedTuple):
         return dict(zip(self.names, parts, strict=True))
 
 
-class StoredCollection(ShardedModule):
-    """Holds no memory until `allocate`. On one rank, it skips the exchanges."""
+class StoredCollection(RoutedCollection):
+    """One row store of `Tables`. It holds no memory until `allocate`."""
 
     store: RowStore
 
     def __init__(self, specs: list[TableSpec], pooled: bool) -> None:
-        super().__init__()
-        self.specs, self._pooled = specs, pooled
+        super().__init__(pooled)
+        self.specs = specs
         self._names = [spec.name for spec in specs]
-        self._input_dists: list[Routing] = []
 
     def allocate(self, optimizer: TableOptimizer, seed: int, device: torch.device, owners: range) -> None:
-        ownership, spec, world = RowOwnership(owners, dist.get_rank()), self.specs[0], dist.group.WORLD
+        ownership, spec = RowOwnership(owners, dist.get_rank()), self.specs[0]
         self.store = RowStore(self.specs, optimizer, seed, device, ownership)
         if dist.get_world_size() > 1:
             owner_of = partial(ownership.owner_of, dynamic=spec.table.dynamic)
-            self._input_dists.append(Routing(len(self.specs), owner_of))
-            self._output_dist = (
-                PaddedSums(RwPooledEmbeddingDist(world, [spec.dim] * len(self.specs)))
-                if self._pooled
-                else RwSequenceEmbeddingDist(world, len(self.specs), device)
-            )
+            self.connect(dist.group.WORLD, [spec.dim] * len(self.specs), owner_of, device)
 
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
         return nn.Module
 
-    def create_context(self) -> _Context:
-        return _Context()
-
-    def input_dist(self, ctx: _Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
-        own = select_features(features, self._names)
-        ctx.sizes = own.length_per_key()
-        if not self._input_dists:
-            return KJTListSplitsAwaitable([NoWait(NoWait(own))], ctx)
-        exchange, places = self._input_dists[0](own)
-        ctx.sharding_contexts.append(SequenceShardingContext(unbucketize_permute_tensor=places))
-        return KJTListSplitsAwaitable([exchange], ctx)
+    def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
+        return self.send(ctx, select_features(features, self._names))
 
     def prefetch(self, dist_input: KJTList, forward_stream: Any = None, ctx: Any = None) -> None:
         self.store.prefetch(Request.of(dist_input[0], self._pooled))
 
-    def compute(self, ctx: _Context, dist_input: KJTList) -> Tensor:
-        features, store = dist_input[0], self.store
-        for context in ctx.sharding_contexts:
-            context.lengths_after_input_dist = features.lengths().view(len(self.specs), features.stride())
+    def look_up(self, features: KeyedJaggedTensor) -> Tensor:
+        store = self.store
         values = (store.train if self.training else store.evaluate)(Request.of(features, self._pooled))
         return values.view(features.stride(), len(self.specs) * store.layout.dim) if self._pooled else values
 
-    def output_dist(self, ctx: _Context, output: Tensor) -> _Pending:
-        exchange = self._output_dist(output, ctx.sharding_contexts[0]) if self._input_dists else NoWait(output)
-        return _Pending(exchange, self._names, None if self._pooled else ctx.sizes)
+    def output_dist(self, ctx: Context, output: Tensor) -> _Pending:
+        return _Pending(self.send_back(ctx, output), self._names, None if self._pooled else ctx.sizes)

@@ -139,12 +139,11 @@ def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
     directory.id_map.restore(tables, [source.clock_hand("map") for source in sources])
     directory.recount(sources[0].step)
     if admission := directory.admission:
-        admission.id_map.restore(
-            [each.entries("waiting") for each in sources], [each.clock_hand("waiting") for each in sources]
+        admission.restore(
+            [source.entries("waiting") for source in sources],
+            [source.clock_hand("waiting") for source in sources],
+            [source.own("waiting", "seen") for source in sources],
         )
-        admission.clear_counts()
-        for table, source in enumerate(sources):
-            admission.seen[admission.id_map.rows_in_use(table)] = source.own("waiting", "seen")
 
 
 def _load_cache(placement: Cached, sources: list[_Source], capacity: int) -> None:
@@ -186,12 +185,7 @@ def _alone(view: Tensor) -> Tensor:
 
 
 def _form(store: RowStore) -> str:
-    """The settings that the saved values mean nothing without."""
-    table, directory = store.spec.table, store.directory
-    parts = [f"{store.layout.dim} × {table.dtype}", store.layout.optimizer]
-    if isinstance(directory, DynamicDirectory):
-        parts += [directory.id_map.eviction.describe(), "admission" if directory.admission else "no admission"]
-    return ", ".join(parts)
+    return store.spec.form(store.optimizer)
 
 
 def _key(spec: TableSpec) -> str:

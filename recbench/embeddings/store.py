@@ -10,11 +10,12 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
 from recbench.embeddings.config import TableOptimizer, TableSpec
-from recbench.embeddings.directory import Counts, DynamicDirectory, StaticDirectory
+from recbench.embeddings.directory import Capacity, Counts, DynamicDirectory, StaticDirectory
 from recbench.embeddings.eviction import Recency
 from recbench.embeddings.id_map import IdMap
 from recbench.embeddings.placements import Cached, Lookup, OnDevice, OnHost, host_rows
 from recbench.embeddings.routing import RowOwnership
+from recbench.errors import UsageError
 from recbench.kernels.tables import TableKernels, kernels_for
 from recbench.kernels.tables.arguments import Bags, FirstValues, Gradient, Layout, Rows, Status, TableOffsets
 from recbench.kernels.tables.hashing import table_salt
@@ -31,11 +32,12 @@ class Request(NamedTuple):
     bags: Bags | None
 
     @classmethod
-    def of(cls, features: KeyedJaggedTensor, pooled: bool) -> Self:
-        offsets, samples, sizes = features.offsets(), features.stride(), features.length_per_key()
-        bounds = offsets[::samples] if samples else offsets.expand(len(sizes) + 1)
+    def of(cls, features: KeyedJaggedTensor, pooled: bool, features_per_table: int = 1) -> Self:
+        offsets, samples, counts = features.offsets().int(), features.stride(), features.length_per_key()
+        sizes = [sum(counts[at : at + features_per_table]) for at in range(0, len(counts), features_per_table)]
+        bounds = offsets[:: samples * features_per_table] if samples else offsets.expand(len(sizes) + 1)
         weights = features.weights_or_none()
-        bags = Bags(offsets, len(sizes), None if weights is None else weights.float().contiguous()) if pooled else None
+        bags = Bags(offsets, len(counts), None if weights is None else weights.float().contiguous()) if pooled else None
         return cls(features.values().long().contiguous(), TableOffsets(sizes, bounds.contiguous()), bags)
 
 
@@ -50,8 +52,10 @@ class RowStore:
         device: torch.device,
         ownership: RowOwnership = RowOwnership(),
         kernels: TableKernels | None = None,
+        capacity: Capacity | None = None,
     ) -> None:
-        self.specs, self.ownership, self.device = specs, ownership, device
+        """Without a `capacity`, a rank has room for an equal share of each dynamic table."""
+        self.specs, self.optimizer, self.ownership, self.device = specs, optimizer, ownership, device
         self.kernels = kernels or kernels_for(device)
         self.spec = spec = specs[0]
         self.layout = Layout(spec.dim, spec.table.torch_dtype, optimizer.name)
@@ -61,14 +65,17 @@ class RowStore:
         """The batch that was prefetched."""
         self.restored_counts: list[Counts] | None = None
         """What prefetching the next batch counted, before the checkpoint. Doing it again will only find its rows."""
-        self._optimizer, self._side = optimizer, SideStream(device)
+        self._side = SideStream(device)
+        self._undisturbed: int | None = None
+        """The step of the last lookup, until a backward pass changes some rows."""
         self._flagged: torch.Event | None = None
         salts = torch.tensor([table_salt(seed, spec.name) for spec in specs], device=device)
-        self._first = FirstValues(salts, spec.table.init_range, spec.columns.start)
+        self._first = FirstValues(salts, spec.table.init_range, spec.columns.start, spec.init_center)
         self._prefix = "table/" + re.sub(r"\W", lambda odd: f"-{ord(odd[0]):x}", spec.entry, flags=re.ASCII) + "/"
         self._trainable = torch.zeros((), device=device, requires_grad=True)
+        capacity = capacity or Capacity(ownership.of(spec.rows), ownership.of(spec.waiting_rows))
         self.directory: DynamicDirectory | StaticDirectory = (
-            DynamicDirectory(specs, ownership, device, self.kernels)
+            DynamicDirectory(specs, capacity, device, self.kernels)
             if spec.table.dynamic
             else StaticDirectory(specs, ownership, device)
         )
@@ -91,7 +98,7 @@ class RowStore:
         self._check()
         self._flagged = lookup.flagged
         self._side.mark()
-        self.step = lookup.step
+        self.step = self._undisturbed = lookup.step
         self._report(lookup.counts, len(request.ids))
         return _Trained.apply(self._trainable, self, lookup, request.bags)
 
@@ -124,7 +131,14 @@ class RowStore:
         return self.kernels.gather(source, slots, inverse), None
 
     def update(self, lookup: Lookup, gradient: Gradient) -> None:
-        self.placement.update(lookup, gradient, self._optimizer.rule(lookup.step))
+        rule = self.optimizer.rule(lookup.step)
+        if lookup.step == self._undisturbed:
+            self.placement.update(lookup, gradient, rule)
+        else:  # The model has looked up twice before a backward pass, so rows may have changed, moved or been evicted.
+            self._side.join([lookup.distinct.ids, lookup.distinct.sightings])
+            rows = self.directory.find(lookup.distinct, lookup.offsets, self.step + 1)
+            self.placement.update_rows(torch.where(rows == lookup.rows, rows, -1), lookup.offsets, gradient, rule)
+        self._undisturbed = None
 
     def place(self) -> None:
         """Allocates the rows that the directory has room for, in place of any others."""
@@ -134,9 +148,10 @@ class RowStore:
         common = home, self._first, self.kernels
         self.placement: OnDevice
         if table.placement == "cached":
-            setting = f"{self.spec.setting}.{'cache_rows' if table.cache_rows else 'cache_share'}"
+            setting = self.spec.setting_of("cache_rows" if table.cache_rows else "cache_share")
             names, slots = [spec.name for spec in self.specs], self.ownership.of(self.spec.cache_rows)
-            self.placement = Cached(*common, IdMap(names, slots, Recency(), self.device, self.kernels, setting))
+            index = IdMap(names, slots, Recency(), self.device, self.kernels, setting, self.spec.batch_setting)
+            self.placement = Cached(*common, index)
         else:
             self.placement = (OnHost if table.placement == "host" else OnDevice)(*common)
 
@@ -192,6 +207,8 @@ class _Trained(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        if ctx.pending is None:
+            raise UsageError("A lookup's backward pass updates its rows, so it runs once. Sum the losses first.")
         (store, lookup, bag_of, weights), ctx.pending = ctx.pending, None
         store.update(lookup, Gradient(gradient.contiguous(), lookup.distinct, bag_of, weights))
         return None, None, None, None

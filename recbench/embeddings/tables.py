@@ -16,7 +16,7 @@ from torchrec import (
     KeyedTensor,
 )
 
-from recbench.data import Batch
+from recbench.data.batch import Batch
 from recbench.embeddings.config import Table, TableOptimizer, TableSpec
 from recbench.embeddings.sharded_collection import StoredCollection
 from recbench.embeddings.static import ReplicatedCollection, fused_kernels, local_shards

@@ -174,6 +174,8 @@ class FirstValues(NamedTuple):
     """[tables]"""
     init_range: float
     first_column: int = 0
+    center: float = 0.0
+    """The values lie within `init_range` of this."""
 
 
 class Bags(NamedTuple):

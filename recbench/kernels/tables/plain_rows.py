@@ -27,7 +27,7 @@ def initialize(
     columns = range(first.first_column, first.first_column + target.layout.dim)
     for at in new.split(max(1, _VALUES_WRITTEN_AT_ONCE // target.layout.dim)):
         salt = first.salts[torch.searchsorted(offsets.bounds.long(), at, right=True) - 1]
-        values = initial_rows(salt, ids[at], columns, first.init_range)
+        values = initial_rows(salt, ids[at], columns, first.init_range) + first.center
         target.weights[rows[at]] = values.to(target.layout.dtype)
         target.state[rows[at]] = 0
 

@@ -45,17 +45,17 @@ def initialize(
     layout, columns = target.layout, columns_for(target.layout.dim)
     _initialize[grid_over(offsets, _INITIALIZE_BLOCK)](
         target.weights, target.records, rows, status, ids, offsets.bounds, first.salts, first.init_range / 2**23,
-        first.first_column, layout.dim, target.weights.stride(0), layout.weight_words, layout.words, columns,
-        columns_for(layout.words - layout.weight_words), min(max(1, 1024 // columns), 32), _INITIALIZE_BLOCK,
+        first.center, first.first_column, layout.dim, target.weights.stride(0), layout.weight_words, layout.words,
+        columns, columns_for(layout.words - layout.weight_words), min(max(1, 1024 // columns), 32), _INITIALIZE_BLOCK,
     )  # fmt: skip
 
 
 @triton.jit
 def _initialize(
     weights: tl.tensor, records: tl.tensor, rows: tl.tensor, status: tl.tensor, ids: tl.tensor, bounds: tl.tensor,
-    salts: tl.tensor, scale: tl.tensor, first_column: tl.tensor, DIM: tl.constexpr, STRIDE: tl.constexpr,
-    STATE_AT: tl.constexpr, WORDS: tl.constexpr, COLUMNS: tl.constexpr, STATE_COLUMNS: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    salts: tl.tensor, scale: tl.tensor, center: tl.tensor, first_column: tl.tensor, DIM: tl.constexpr,
+    STRIDE: tl.constexpr, STATE_AT: tl.constexpr, WORDS: tl.constexpr, COLUMNS: tl.constexpr,
+    STATE_COLUMNS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     at, _, end = own_lanes(bounds, BLOCK)
     new = tl.load(status + at, at < end, other=0) >= _RENEWED
@@ -69,7 +69,7 @@ def _initialize(
         seed = mix(tl.load(ids + lane, lane >= 0, other=0) ^ tl.load(salts + tl.program_id(1)))
         bits = mix(seed[:, None] + ((first_column + column) // 2 + 1).to(tl.int64) * _GOLDEN)
         bits = tl.where(column % 2 == 0, bits, shift_right(bits, 32)).to(tl.int32)
-        values = ((bits & 0xFFFFFF) - 0x800000).to(tl.float32) * scale
+        values = ((bits & 0xFFFFFF) - 0x800000).to(tl.float32) * scale + center
         tl.store(weights + row * STRIDE + column, values, (row >= 0) & (column < DIM))
         tl.store(records + row * WORDS + word, 0.0, (row >= 0) & (word < WORDS))
         done += ROWS
