@@ -19,6 +19,8 @@ class Column:
     """For narrow tables."""
     traced_only: bool = False
     """Whether it comes from the traced steps, which every other statistic leaves out."""
+    occasional: bool = False
+    """Whether a step without it spent no time on it. Its mean is then over all steps, so that the phases add up."""
 
 
 def _time(label: str, short_label: str | None = None) -> Column:
@@ -55,7 +57,7 @@ _MEASURED = {
     "compile_ms": _time("Compiling"),
     "forward_ms": _time("Forward"),
     "backward_ms": _time("Backward"),
-    "optimizer_ms": _time("Optimizer"),
+    "optimizer_ms": Column("Optimizer", "ms", "max", occasional=True),
     "gpu_alloc_gib": _memory("GPU allocated", "GPU"),
     "gpu_reserved_gib": _memory("GPU reserved"),
     "gpu_used_gib": _memory("GPU used"),
@@ -67,7 +69,7 @@ _REPORTED = {
     "samples": _count("Samples"),
     "tokens": _count("Tokens"),
     "flops": Column("Work", "FLOPs", "sum", format=".3g"),
-    "data_ms": _time("Data wait"),
+    "data_ms": Column("Data wait", "ms", "max", occasional=True),
     "comm_wait_ms": _time("Collective wait"),
     "imbalance_before": Column("Imbalance before", "", "max", format=".3f"),
     "imbalance_after": Column("Imbalance after", "", "max", format=".3f"),

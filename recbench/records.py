@@ -21,6 +21,11 @@ Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 DEFAULT_THRESHOLD = 0.05
 """The least change that counts, as a share of the baseline."""
 
+WARNING_TAG = "recbench.warning"
+"""What `compare` and `explain` have to say of the run."""
+ENDS_RUN_TAG = "recbench.ends_run"
+"""Marks a run of the user's own that nothing else would end."""
+
 
 class StudyTag(StrEnum):
     """How `recbench run` marks its runs."""
@@ -60,7 +65,7 @@ class RunRecord:
     params: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     logger_run_id: str | None = None
-    """The run of the Trainer's MLFlowLogger, which is written to instead of a new one."""
+    """A run of the user's own, such as an MLFlowLogger's, which is written to instead of a new one."""
     format_version: int = FORMAT_VERSION
 
 
@@ -74,7 +79,7 @@ def dotted_items(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
 
 
 class StepSink(Protocol):
-    """Receives reports and phases while a PerfCallback is recording."""
+    """Receives reports and phases while a run is recorded."""
 
     def add(self, values: Mapping[str, SupportsFloat]) -> None: ...
     def add_each(self, columns: Sequence[str], values: Any) -> None: ...

@@ -5,11 +5,13 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 from unittest.mock import patch
 
 # Before the imports that read them.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", RECBENCH_OFFLINE="1", OMP_NUM_THREADS="1")
+os.environ["PYTHONUNBUFFERED"] = "1"  # As a study sets it for its command, which could otherwise not start warm.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts would compile recbench.
 
 import pytest
@@ -21,7 +23,7 @@ from hypothesis import settings
 from recbench.tracking.store import MlflowStore
 
 # The workers take whole files, so that a module's fixtures are built once. These go first, so that both end together.
-LONGEST_FILES = ("survival", "nodes", "cli", "parallel", "builds", "ranks", "docs", "failures", "explain")
+LONGEST_FILES = ("survival", "nodes", "cli", "parallel", "builds", "ranks", "docs", "commands", "failures", "explain")
 MARKERS = {
     "cold": (warm.COLD, "its processes start as a user's do, and are not forked by tests/warm.py"),
     "real_migration": (store_template.REAL_MIGRATION, "MLflow creates its stores, which are not copies of a template"),
@@ -39,6 +41,8 @@ def pytest_configure(config):
     store_template.install()
     if not torch.cuda.is_available():  # With a GPU, importing the libraries starts CUDA, which does not survive a fork.
         os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
+        # A study's reaper would wait for its own zygote, which ignores SIGTERM.
+        os.environ[warm.CONSTANTS] = json.dumps({"recbench.runner.reaper": {"_SECONDS_TO_STOP": 0.3}})
         warm.install()
 
 
@@ -99,6 +103,21 @@ def isolation(request, tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def injected_clock(request, monkeypatch):
+    """Only a sleep moves the host's clock, and it takes no time. A GPU's clock cannot be set, so there it is real."""
+    if "device" in request.fixturenames and request.getfixturevalue("device") == "cuda":
+        return
+    now = [1e6]
+
+    def sleep(seconds):
+        now[0] += seconds + 1e-6  # Rounding must not make it shorter.
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    for name in ("perf_counter", "time"):
+        monkeypatch.setattr(time, name, lambda: now[0])
 
 
 @pytest.fixture(scope="session")

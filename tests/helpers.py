@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from lightning.pytorch import Callback, Trainer, seed_everything
 
-from recbench import PerfCallback
+from recbench import PerfCallback, Recorder
 from recbench.supervisor.session import StudySession
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.spool import Spool, StepReader
@@ -57,6 +57,12 @@ def assert_same_losses(actual, expected, device):
 def spooling_callback(spool=None, **settings):
     """A PerfCallback that leaves its rows in a spool, for tests that are not about the upload."""
     return PerfCallback(**settings).with_session(StudySession(spool or Spool.new(tracking_uri())))
+
+
+def spooling_recorder(spool=None, **settings):
+    recorder = Recorder(**settings)
+    recorder.session = StudySession(spool or Spool.new(tracking_uri()))
+    return recorder
 
 
 def spool_of(callback):

@@ -1,4 +1,4 @@
-"""A plain Lightning project with planted mistakes. It knows nothing of recbench but the callback.
+"""A user's project with planted mistakes, under Lightning or in a plain loop. It knows only the callback or Recorder.
 
 As a script under torchrun, it runs the cases for two ranks that are named, or all of them.
 """
@@ -6,13 +6,15 @@ As a script under torchrun, it runs the cases for two ranks that are named, or a
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from helpers import child_environment, make_trainer, spool_of, spooling_callback
+from helpers import child_environment, make_trainer, spool_of, spooling_callback, spooling_recorder
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from recbench.tracking.location import tracking_uri
@@ -35,6 +37,9 @@ class Net(LightningModule):
     def training_step(self, batch):
         time.sleep(self.seconds)
         return self.layers(batch).square().mean()
+
+    def forward(self, batch):
+        return self.training_step(batch)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01)
@@ -76,8 +81,41 @@ class LargeAllReduce(Callback):
         work.wait()
 
 
+def train_plainly(recorder, net, loader, callbacks, device, precision=None, **_):
+    """The mistakes are callbacks, so it calls them where Lightning would."""
+    trainer = SimpleNamespace(global_step=0, global_rank=dist.get_rank() if dist.is_initialized() else 0)
+
+    def call(hook, *args):
+        for callback in callbacks:
+            getattr(callback, hook)(trainer, net, *args)
+
+    net.to(device)
+    model, optimizer = DistributedDataParallel(net) if dist.is_initialized() else net, net.configure_optimizers()
+    call("on_train_start")
+    with recorder:
+        for trainer.global_step, batch in enumerate(loader):
+            call("on_train_batch_start", batch, trainer.global_step)
+            with torch.autocast(device, torch.bfloat16, enabled=bool(precision)):
+                loss = model(batch.to(device))
+            optimizer.zero_grad()
+            call("on_before_backward", loss)
+            loss.backward()
+            call("on_after_backward")
+            optimizer.step()
+            recorder.step(samples=len(batch), loss=loss)
+
+
 def train(
-    name, *callbacks, device="cpu", steps=45, samples=0, loader_seconds=0.0, seconds=0.02, profile_steps=5, **settings
+    name,
+    *callbacks,
+    loop="lightning",
+    device="cpu",
+    steps=45,
+    samples=0,
+    loader_seconds=0.0,
+    seconds=0.02,
+    profile_steps=5,
+    **settings,
 ):
     """Leaves the run `planted/NAME` in the store."""
     torch.manual_seed(0)
@@ -87,15 +125,22 @@ def train(
     spools = [Spool.new(tracking_uri())]
     if dist.is_initialized():
         dist.broadcast_object_list(spools)
-    perf = spooling_callback(spools[0], experiment="planted", run_name=name, profile_steps=profile_steps)
-    trainer = make_trainer(device, callbacks=[perf, *callbacks], use_distributed_sampler=False, **settings)
-    trainer.fit(Net(width, 0 if large else seconds), DataLoader(batches, batch_size=None))
-    if trainer.is_global_zero:
+    net, loader = Net(width, 0 if large else seconds), DataLoader(batches, batch_size=None)
+    naming = {"experiment": "planted", "run_name": name, "profile_steps": profile_steps}
+    if loop == "plain":
+        perf = spooling_recorder(spools[0], device=device, **naming)
+        train_plainly(perf, net, loader, callbacks, device, **settings)
+        if dist.is_initialized():
+            dist.barrier()
+    else:
+        perf = spooling_callback(spools[0], **naming)
+        make_trainer(device, callbacks=[perf, *callbacks], use_distributed_sampler=False, **settings).fit(net, loader)
+    if not dist.is_initialized() or dist.get_rank() == 0:
         spool_of(perf).end("FINISHED")
         RunWriter(MlflowStore(tracking_uri()), spool_of(perf)).finish()
 
 
-def on_one_rank(name, device="cpu"):
+def on_one_rank(name, device="cpu", loop="lightning"):
     untraced = {"steps": 30, "profile_steps": 0}
     callbacks, settings = {
         "healthy": ([], {}),
@@ -109,10 +154,10 @@ def on_one_rank(name, device="cpu"):
         "memory_growth": ([faults.KeptOutputs(mib=16)], untraced),
     }[name]
     torch.compiler.reset()
-    train(name, *callbacks, device=device, **settings)
+    train(name, *callbacks, loop=loop, device=device, **settings)
 
 
-def on_two_ranks(device, names):
+def on_two_ranks(device, loop, names):
     dist.init_process_group("gloo")
     cases = {
         "healthy-ranks": ([], {}),
@@ -129,13 +174,13 @@ def on_two_ranks(device, names):
         strategy = DDPStrategy(process_group_backend="gloo", parallel_devices=[torch.device(device, 0)] * 2)
         strategy.determine_ddp_device_ids = lambda: None
         settings = {"steps": 30, "seconds": RANK_STEP_SECONDS, "strategy": strategy, "devices": "auto"} | settings
-        train(name, *callbacks, device=device, **settings)
+        train(name, *callbacks, loop=loop, device=device, **settings)
 
 
-def launch_two_ranks(device, *names):
+def launch_two_ranks(device, *names, loop="lightning"):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run([sys.executable, *launcher, __file__, device, *names], env=child_environment(), check=True)
+    subprocess.run([sys.executable, *launcher, __file__, device, loop, *names], env=child_environment(), check=True)
 
 
 if __name__ == "__main__":
-    on_two_ranks(sys.argv[1], sys.argv[2:])
+    on_two_ranks(*sys.argv[1:3], sys.argv[3:])

@@ -26,21 +26,6 @@ def pause(*_):
     time.sleep(PAUSE_MS / 1000)
 
 
-@pytest.fixture
-def injected_clock(request, monkeypatch):
-    """Only a sleep moves the host's clock, and it takes no time. A GPU's clock cannot be set, so there it is real."""
-    if "device" in request.fixturenames and request.getfixturevalue("device") == "cuda":
-        return
-    now = [1e6]
-
-    def sleep(seconds):
-        now[0] += seconds + 1e-6  # Rounding must not make it shorter.
-
-    monkeypatch.setattr(time, "sleep", sleep)
-    for name in ("perf_counter", "time"):
-        monkeypatch.setattr(time, name, lambda: now[0])
-
-
 class Plain(LightningModule):
     def __init__(self, planted=None, every_step=None, width=4):
         super().__init__()

@@ -199,6 +199,18 @@ def test_the_callbacks_page():
 
 
 @pytest.mark.slow
+def test_the_pages_on_your_own_loop_and_script():
+    Path("loop.py").write_text(example("recorder.md", "python"))
+    *_, listed = map(run, commands("recorder.md"))
+    Path("width.yaml").write_text(example("commands.md", "yaml"))
+    table = run(*commands("commands.md"), "--repeats=1")
+    for name, printed in [("mine", listed), ("width", table)]:
+        assert sorted(each.data.params["width"] for each in stored_runs(name)) == ["4096", "64"]
+        for each in stored_runs(name):
+            assert_prints(printed, each.data.metrics["step_ms.mean"])
+
+
+@pytest.mark.slow
 def test_the_page_on_adding_a_model():
     Path("mine.py").write_text(example("adding-a-model.md", "python"))
     Path("mine.yaml").write_text(example("adding-a-model.md", "yaml"))

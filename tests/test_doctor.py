@@ -5,16 +5,14 @@ import shutil
 import socket
 import sqlite3
 import sys
-import tomllib
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, recbench
+from helpers import recbench
 
 from recbench.install import software, store
-from recbench.install.builds import find_mismatch
 from recbench.tracking.database import known_revisions
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.spool import Spool
@@ -113,8 +111,3 @@ def test_a_driver_is_set_against_the_builds(monkeypatch, cuda, build, level, fix
     found = software._driver(cuda)
     assert found.level == level
     assert found.fix.endswith(fix)
-
-
-def test_the_torch_that_is_advised_is_the_one_that_is_required():
-    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert find_mismatch({}, has_driver=False).split()[-1] in required

@@ -23,8 +23,11 @@ from recbench.training import faults
 pytestmark = pytest.mark.usefixtures("empty_store", "one_thread")
 
 RECORDED = ROOT / "tests" / "recorded"
+LOOPS = ("lightning", "plain")
+in_either_loop = pytest.mark.parametrize("loop", LOOPS)
 recorded_or_on_a_gpu = pytest.mark.parametrize(
-    "source", ["recorded", pytest.param("cuda", marks=pytest.mark.gpu(alone=True))]
+    ("source", "loop"),
+    [("recorded", None), *(pytest.param("cuda", loop, marks=pytest.mark.gpu(alone=True)) for loop in LOOPS)],
 )
 
 
@@ -51,37 +54,40 @@ def shelve_recorded(name, folder=RECORDED, change=lambda trace: trace):
     Shelf().add(name, pd.read_csv(folder / f"{name}.csv"), files=traces)
 
 
-def plant(source, *names):
+def plant(source, *names, loop=None):
     for name in names:
         if source == "recorded":
             shelve_recorded(name, RECORDED / "cpu")
         else:
-            planted.on_one_rank(name, source)
+            planted.on_one_rank(name, source, loop)
 
 
 @pytest.mark.parametrize("cause", ["data_wait", "gc", "recompile", "memory_growth"])
-def test_a_live_run_shows(cause, capsys):
-    plant("cpu", cause)
+@in_either_loop
+def test_a_live_run_shows(cause, loop, capsys):
+    plant("cpu", cause, loop=loop)
     explained = as_json(capsys, "explain", cause)
     assert cause in causes(explained)
 
 
-def test_live_traces_show_an_extra_kernel(capsys):
-    planted.train("healthy", steps=20, seconds=0)
-    planted.train("sorting", faults.SortedGradients(100), steps=20, seconds=0)
+@in_either_loop
+def test_live_traces_show_an_extra_kernel(loop, capsys):
+    planted.train("healthy", loop=loop, steps=20, seconds=0)
+    planted.train("sorting", faults.SortedGradients(100), loop=loop, steps=20, seconds=0)
     assert "kernel" in causes(as_json(capsys, "explain", "sorting", "--against=healthy"))
 
 
 @pytest.mark.slow
-def test_live_ranks_show_a_straggler_and_exposed_collectives(capsys):
-    planted.launch_two_ranks("cpu", "slow-forward", "exposed")
+@in_either_loop
+def test_live_ranks_show_a_straggler_and_exposed_collectives(loop, capsys):
+    planted.launch_two_ranks("cpu", "slow-forward", "exposed", loop=loop)
     assert "straggler" in causes(as_json(capsys, "explain", "slow-forward"))
     assert "exposed_comms" in causes(as_json(capsys, "explain", "exposed"))
 
 
 @recorded_or_on_a_gpu
-def test_a_healthy_run_has_no_findings_and_an_extra_kernel_is_found_against_it(source, capsys):
-    plant(source, "healthy", "again", "kernel")
+def test_a_healthy_run_has_no_findings_and_an_extra_kernel_is_found_against_it(source, loop, capsys):
+    plant(source, "healthy", "again", "kernel", loop=loop)
     assert causes(as_json(capsys, "explain", "healthy")) == []
     assert causes(as_json(capsys, "explain", "again", "--against=healthy")) == []
 
@@ -107,8 +113,8 @@ def test_the_compilers_own_work_is_no_kernel(capsys):
     ("cause", "steps"),
     [("data_wait", range(5, 30)), ("gc", [10, 20]), ("recompile", [10, 20]), ("memory_growth", range(5, 30))],
 )
-def test_the_step_records_alone_show(cause, steps, source, capsys):
-    plant(source, cause)
+def test_the_step_records_alone_show(cause, steps, source, loop, capsys):
+    plant(source, cause, loop=loop)
     explained = as_json(capsys, "explain", cause)
     assert causes(explained) == [cause]
     assert explained["findings"][0]["steps"] == list(steps)
@@ -126,11 +132,13 @@ def test_the_step_records_alone_show(cause, steps, source, capsys):
         ("recompile", faults.TritonWindow, None),
     ],
 )
-def test_a_gpu_shows(cause, fault, call_made, capsys, monkeypatch):
+@in_either_loop
+def test_a_gpu_shows(cause, fault, call_made, loop, capsys, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(Path("triton").absolute()))
     # One pass over the gradients costs little more than the threshold, and is not always a finding.
     copies = 8 if fault is faults.GradientNorms else 1
-    planted.train("run", *(fault() for _ in range(copies)), device="cuda", precision="bf16-mixed", samples=32768)
+    mistakes = [fault() for _ in range(copies)]
+    planted.train("run", *mistakes, loop=loop, device="cuda", precision="bf16-mixed", samples=32768)
     finding = first(capsys, "run")
     assert finding["cause"] == cause
     if call_made:
@@ -144,10 +152,13 @@ def test_a_loader_that_the_gpu_hides_is_no_finding(capsys):
     assert causes(as_json(capsys, "explain", "run")) == []
 
 
-@pytest.mark.parametrize("source", ["recorded", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])])
-def test_two_ranks(source, capsys):
+@pytest.mark.parametrize(
+    ("source", "loop"),
+    [("recorded", None), *(pytest.param("cuda", loop, marks=[pytest.mark.gpu, pytest.mark.slow]) for loop in LOOPS)],
+)
+def test_two_ranks(source, loop, capsys):
     if source == "cuda":
-        planted.launch_two_ranks("cuda")
+        planted.launch_two_ranks("cuda", loop=loop)
     else:
         plant(source, "healthy-ranks", "slow-forward", "slow-backward", "slow-backward-untraced", "slow-loader")
         plant(source, "exposed", "hidden")
@@ -162,7 +173,10 @@ def test_two_ranks(source, capsys):
             assert (finding["cause"], finding["rank"]) == (cause, 1)
             assert finding["ms_per_step"] == pytest.approx(1000 * planted.LATE_SECONDS, rel=0.3)
             assert (finding["where"] or "").startswith(where)
-    assert "straggler (in backward needs a trace" in call(capsys, "explain", "slow-backward-untraced").out
+    if loop == "plain":  # Its rows have the waits.
+        assert first(capsys, "slow-backward-untraced")["rank"] == 1
+    else:
+        assert "straggler (in backward needs a trace" in call(capsys, "explain", "slow-backward-untraced").out
 
     exposed = first(capsys, "exposed")
     assert exposed["cause"] == "exposed_comms"

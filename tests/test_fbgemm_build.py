@@ -81,6 +81,16 @@ def test_processes_that_start_together_fetch_once_and_leave_the_environment_alon
     assert env.run("-c", WHICH) == env.run("-c", f"{CHECK}\n{WHICH}", RECBENCH_OFFLINE="1") == (STANDS_IN, "")
 
 
+def test_the_stand_in_follows_the_installed_version(env):
+    env.run("-c", CHECK)
+    for name, (old, new) in {"torch": ("2.13.0+cpu", "2.14.1"), "fbgemm_gpu": ("1.8.0", "1.9.0")}.items():
+        file = env.site / f"{name}-{old}.dist-info/METADATA"
+        file.write_text(file.read_text().replace(old, new))
+        if name == "torch":
+            assert "pip install 'torchrec==1.9.*' 'fbgemm-gpu==1.9.*'" in env.run("-c", CHECK, status=1)[1]
+    assert env.run("-c", f"{CHECK}\n{WHICH}")[0] == STANDS_IN.replace("1.8.0", "1.9.0")
+
+
 def test_the_library_fetches_nothing_and_gives_the_fix(env):
     env.run("-c", "import recbench, importlib.util; assert importlib.util.find_spec('fbgemm_gpu')")
     error = env.run("-c", WHICH, status=1)[1].splitlines()[-1]

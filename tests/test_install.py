@@ -1,26 +1,32 @@
-"""Both ways of installing, each in a new virtual environment, from the index that pip is set up to use."""
+"""Each way of installing, each in a new virtual environment, from the index that pip is set up to use."""
 
 import json
 import os
 import pickle
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
 from email import message_from_bytes
+from importlib import metadata
 from pathlib import Path
 
+import measuring_half
 import pytest
 import yaml
 from helpers import ROOT, artifact
 
 from recbench.install.fbgemm import has_driver
+from recbench.install.halves import TORCHES, paired_with, release
 from recbench.runner import experiment
 from recbench.tracking.location import tracking_uri
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(3600)]
 
 without_a_gpu = pytest.mark.skipif(has_driver(), reason="FBGEMM's CUDA build needs no stand-in here")
+NEWEST_FBGEMM = paired_with(TORCHES[-1])
 
 DUMP_RUNS = """
 import pickle, sys
@@ -37,18 +43,26 @@ Path("runs.pickle").write_bytes(pickle.dumps(plain))
 
 
 class Installation:
+    """The way is `wheel`, `git`, or `measure`, which is the measuring half from git, beside torch and torchmetrics."""
+
     def __init__(self, way, folder):
         self.folder, self.bin, self.cache = folder, folder / "env/bin", folder / "cache"
         subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
         source = commit_of_the_working_tree(folder / "source")
-        if way == "wheel":
-            self.run("pip", "wheel", "--no-deps", f"--wheel-dir={folder}", source)
-            (self.wheel,) = folder.glob("*.whl")
-            shutil.rmtree(source)
-            self.run("pip", "install", self.wheel)
-        else:
-            self.run("pip", "install", f"git+{source.as_uri()}")
-            shutil.rmtree(source)
+        self.run("pip", "wheel", "--no-deps", f"--wheel-dir={folder}", source)
+        (self.wheel,) = folder.glob("*.whl")
+        if way == "measure":
+            self.run("pip", "install", f"torch=={metadata.version('torch').partition('+')[0]}", "torchmetrics")
+        self.packages_before = self.packages()
+        url = f"git+{source.as_uri()}"
+        self.run("pip", "install", {"wheel": self.wheel, "git": url, "measure": f"{url}#subdirectory=measure"}[way])
+        shutil.rmtree(source)
+
+    def packages(self):
+        return set(self.run("pip", "freeze")[0].splitlines())
+
+    def python(self, *args, **options):
+        return self.run("python", *args, **options)
 
     def run(self, program, *args, status=0, **variables):
         ours = ("PYTHONPATH", "TRITON_INTERPRET", "RECBENCH_OFFLINE", "VIRTUAL_ENV")
@@ -88,8 +102,13 @@ def installed_from(*ways):
     return pytest.mark.parametrize("installed", ways, indirect=True)
 
 
+def files_of(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name for name in archive.namelist() if ".dist-info/" not in name}
+
+
 def fbgemm_of(run):
-    return {name: version for name, version in run.tags.items() if name.startswith("versions.fbgemm")}
+    return {name: release(version) for name, version in run.tags.items() if name.startswith("versions.fbgemm")}
 
 
 @installed_from("wheel", "git")
@@ -102,7 +121,7 @@ def test_smoke_runs_straight_after_the_install(installed):
     assert "hstu-ranking" in stdout
     if not has_driver():
         assert stderr.count("Fetching fbgemm-gpu-cpu") == 1
-        assert all(fbgemm_of(run) == {"versions.fbgemm-gpu-cpu": "1.8.0"} for run in runs)
+        assert all(fbgemm_of(run) == {"versions.fbgemm-gpu-cpu": NEWEST_FBGEMM} for run in runs)
     assert installed.run("pip", "freeze") == packages
     installed.run("pip", "check")
     assert "No problems" in installed.run("recbench", "doctor")[0]
@@ -113,8 +132,8 @@ def test_the_wheel_is_portable_and_whole(installed):
     assert installed.wheel.name.endswith("-py3-none-any.whl")
     with zipfile.ZipFile(installed.wheel) as wheel:
         names = set(wheel.namelist())
-        (metadata,) = (wheel.read(name) for name in names if name.endswith("/METADATA"))
-    assert not [each for each in message_from_bytes(metadata).get_all("Requires-Dist") if "@" in each or "+" in each]
+        (fields,) = (wheel.read(name) for name in names if name.endswith("/METADATA"))
+    assert not [each for each in message_from_bytes(fields).get_all("Requires-Dist") if "@" in each or "+" in each]
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"recbench"}
     shipped = {f"recbench/experiments/{path.name}" for path in ROOT.glob("experiments/*")}
     own = (path for path in ROOT.glob("recbench/**/*.*") if "__pycache__" not in path.parts)
@@ -130,7 +149,7 @@ def test_the_library_and_commands_without_fbgemm_fetch_nothing(installed):
     installed.run("python", "-c", "from recbench import PerfCallback", **empty)
     assert "recbench doctor --fetch" in installed.run("python", "-c", "import recbench.training", status=1, **empty)[1]
     stderr = installed.run("recbench", "run", "smoke", status=2, RECBENCH_OFFLINE="1", **empty)[1]
-    assert "pip install --no-deps fbgemm-gpu-cpu==1.8.0" in stderr
+    assert f"pip install --no-deps fbgemm-gpu-cpu=={NEWEST_FBGEMM}." in stderr
     assert not Path("empty").exists()
 
 
@@ -146,7 +165,7 @@ def test_every_process_uses_the_stand_in(installed):
 
     installed.run("recbench", "run", "own.yaml", RECBENCH_OFFLINE="1")
     installed.run("recbench", "fit", "--config=config.yaml", "--perf.experiment=own", RECBENCH_OFFLINE="1")
-    assert [fbgemm_of(run) for run in installed.stored_runs("own")] == [{"versions.fbgemm-gpu-cpu": "1.8.0"}] * 2
+    assert [*map(fbgemm_of, installed.stored_runs("own"))] == [{"versions.fbgemm-gpu-cpu": NEWEST_FBGEMM}] * 2
     assert json.loads(installed.run("recbench", "plan", "own.yaml", "--gpus=2", "--json")[0])["fits"]
     installed.run("python", "-c", "import recbench.training")
 
@@ -156,3 +175,41 @@ def test_every_process_uses_the_stand_in(installed):
     span = ["--good=HEAD~1", "--bad=HEAD", "--repeats=2", "--threshold=0.9", "--set=trainer.devices=1"]
     assert "not shown to be slower" in installed.run("recbench", "bisect", "own.yaml", *span, status=2)[1]
     assert {run.info.status for run in installed.stored_runs("own-bisect")} == {"FINISHED"}
+
+
+@installed_from("measure")
+def test_the_measuring_half_only_adds_packages(installed):
+    packages = installed.packages()
+    assert installed.packages_before < packages
+    assert not [each for each in packages if re.match("torchrec|fbgemm|numba|(pytorch.)?lightning==", each)]
+    installed.run("pip", "check")
+    assert "No problems" in installed.run("recbench", "doctor")[0]
+
+
+@installed_from("measure")
+def test_the_measuring_half_records_runs_and_compares(installed):
+    measuring_half.check_a_plain_loop_is_recorded_and_compared(installed.python)
+    assert all(run.tags["versions.recbench"].endswith("+measure") for run in installed.stored_runs("mine"))
+    measuring_half.check_a_command_is_run_and_judged(installed.python)
+
+
+@installed_from("measure")
+def test_the_advice_works_as_printed_and_either_project_replaces_the_other(installed):
+    (line,) = installed.run("recbench", "run", "smoke", status=2)[1].splitlines()
+    installed.python(*shlex.split(line.partition("Run: ")[2])[1:])
+    installed.run("recbench", "run", "smoke", "--variant=dlrm-dynamic")
+    matching_set = {each for each in installed.packages() if re.match("(torch|torchrec|fbgemm.gpu)==", each)}
+    assert len(matching_set) == 3
+    assert matching_set & installed.packages_before
+
+    installed.run("pip", "install", "build")
+    source = commit_of_the_working_tree(Path("source"))
+    installed.python("-m", "build", "--outdir=dist", source / "measure")  # Builds the wheel from the sdist.
+    (light,) = Path("dist").glob("*.whl")
+    assert files_of(light) == files_of(installed.wheel)
+    for wheel in (installed.wheel, light):
+        installed.run("pip", "install", wheel)
+        (found,) = installed.folder.glob("env/lib/*/site-packages/recbench-*")
+        assert found.stem == wheel.name.partition("-py3")[0]
+        assert matching_set <= installed.packages()
+        assert "No problems" in installed.run("recbench", "doctor")[0]

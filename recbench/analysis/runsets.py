@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from recbench.analysis.metrics import STEPS_FOR_A_TAIL, Metric, over_repeats, value_of
-from recbench.records import DEFAULT_THRESHOLD, StudyTag
+from recbench.records import DEFAULT_THRESHOLD, WARNING_TAG, StudyTag
 from recbench.tracking.runs import Run
 from recbench.tracking.traces import Trace
 
@@ -79,7 +79,7 @@ class RunSet:
                 first_settled = run.timed_steps.index[steps]
                 setting = "--set perf.warmup_steps" if run.invocation else "warmup_steps"
                 warnings.append(f"{run} had not settled when warm-up ended. Try {setting}={first_settled}.")
-            if warning := run.tags.get("recbench.warning"):
+            if warning := run.tags.get(WARNING_TAG):
                 warnings.append(f"{run}: {warning}")
         training = (run for run in self.usable if "sweep" not in run.json("benchmark"))
         if short := [len(run.timed_steps) for run in training if 0 < len(run.timed_steps) < STEPS_FOR_A_TAIL]:

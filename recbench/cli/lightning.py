@@ -11,9 +11,10 @@ from recbench.tracking.disk import explaining_full_disk
 def main() -> int:
     check_flags(sys.argv[2:])
     check_builds()
-    from lightning.pytorch.utilities.exceptions import SIGTERMException
+    from recbench.training.cli import FitCLI  # First, as this import says what to install.
 
-    from recbench.training.cli import FitCLI
+    # isort: split
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
 
     # Lightning would exit with 0 after SIGTERM, and with 1 after Ctrl-C.
     try:

@@ -1,5 +1,6 @@
 """`recbench run`."""
 
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -8,10 +9,11 @@ from typing import TYPE_CHECKING
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from recbench.cli.terminal import log, plain_table, results, text
-from recbench.credentials import without_credentials
+from recbench.credentials import hide, without_credentials
+from recbench.runner.command import Command
 from recbench.runner.resolve import Options, Resolved
 from recbench.runner.run import Request, run_experiment
-from recbench.runner.study import OnProgress, Outcome, Study
+from recbench.runner.study import CheckedVariant, OnProgress, Outcome, Study
 from recbench.supervisor.agents import AgentLost
 from recbench.supervisor.cluster import Cluster
 from recbench.tracking.location import is_server, tracking_uri
@@ -66,23 +68,30 @@ class _RunTerminal(Terminal):
             print(f"In MLflow{hint}:\n{link}", flush=True)
 
     def dry_run(self, title: str, study: Study, resolved: Resolved, repeats: int, cluster: Cluster | None) -> None:
+        rows = [{"Variant": name, "Runs": repeats} | _what_starts(each) for name, each in study.checked.items()]
         table = plain_table()
-        for header in ("Variant", "Runs", "Nodes", "Ranks", "Device", "Backend", "Python", "Variables"):
+        for header in rows[0]:
             table.add_column(header, overflow="fold")
-        for variant, checked in study.checked.items():
-            topology, env = checked.topology, checked.env
-            cells = variant, repeats, topology.nodes, checked.ranks, topology.device, topology.backend
-            variables = " ".join(f"{name}={value}" for name, value in env.shown_variables().items())
-            table.add_row(*(text(str(cell or "-")) for cell in (*cells, env.python or sys.executable, variables)))
+        for row in rows:
+            table.add_row(*(text(str(cell or "-")) for cell in row.values()))
         console = results()
         console.print(text(title, "bold"))
         console.print(table, "")
         for skip in resolved.skipped:
             console.print(text(f"Skipped: {skip.name} {skip.reason}."), soft_wrap=True)
         by = f"{cluster.launcher}, with rank 0 at {cluster.address}" if cluster else "recbench, on this machine"
-        console.print(text(f"Ranks: started by {by}"), soft_wrap=True)
+        console.print(text(f"Ranks: started by {'the command' if 'Command' in rows[0] else by}"), soft_wrap=True)
         console.print(text(f"Store: {without_credentials(tracking_uri())}"), soft_wrap=True)
         console.print("Every variant passed its checks. Nothing was started, and the store was not opened.")
+
+
+def _what_starts(checked: CheckedVariant) -> dict[str, object]:
+    topology, env = checked.topology, checked.env
+    variables = " ".join(f"{name}={value}" for name, value in env.shown_variables().items())
+    if isinstance(checked.job, Command):
+        return {"Command": hide(shlex.join(checked.job.arguments)), "Variables": variables}
+    ranks = {"Nodes": topology.nodes, "Ranks": checked.ranks, "Device": topology.device, "Backend": topology.backend}
+    return ranks | {"Python": env.python or sys.executable, "Variables": variables}
 
 
 def _how_it_went(outcome: Outcome) -> str:

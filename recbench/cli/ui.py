@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from recbench.tracking.location import is_server, tracking_uri
 from recbench.tracking.store import MlflowStore
-from recbench.tracking.ui import run_list_links, serve
+from recbench.tracking.ui import require_ui, run_list_links, serve
 
 
 def main(args: Namespace) -> int:
@@ -13,6 +13,7 @@ def main(args: Namespace) -> int:
     if is_server(store.uri):  # It has a UI of its own.
         _print_links(store, args.port)
         return 0
+    require_ui()
     print("Starting the MLflow UI. Stop it with Ctrl-C.", file=sys.stderr)
     with serve(store, args.port) as server:
         _print_links(store, args.port)

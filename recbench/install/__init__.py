@@ -1,1 +1,1 @@
-"""Whether recbench can run here: which build of FBGEMM is used, and the checks of `recbench doctor`."""
+"""Whether recbench can run here: what is installed, which build of FBGEMM is used, and `recbench doctor`'s checks."""

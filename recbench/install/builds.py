@@ -1,6 +1,5 @@
 """Checks that torch, FBGEMM and TorchRec go together, and fetches FBGEMM's CPU build where that is lacking."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +7,7 @@ import sysconfig
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from recbench.credentials import hide
 from recbench.errors import UsageError, pip_command
@@ -15,59 +15,86 @@ from recbench.install.fbgemm import (
     CPU_BUILD,
     CUDA_BUILD,
     CpuFbgemm,
+    UnusableBuild,
     has_driver,
     installed_versions,
     needed_cpu_fbgemm,
     swap_command,
     why_no_cuda,
 )
+from recbench.install.halves import NEEDS, TORCHES, TRAINING, matching_set, paired_with, release, what_to_install
 from recbench.user_cache import offline
 
-_TORCH_MINOR_LESS_FBGEMM_MINOR = 5  # FBGEMM 1.8 is built for torch 2.13.
-_TORCH = "2.13.0"
 _LINES_OF_PIP_SHOWN = 4
 
 
 def check_builds() -> None:
     """For commands that are about to import FBGEMM. It fetches the CPU build if that is all that is lacking."""
     if problem := installed_mismatch():
-        raise UsageError(problem)
+        raise UsageError(what_to_install(TRAINING) or problem)
     if stand_in := needed_cpu_fbgemm():
         fetch(stand_in)
+
+
+class NotInstalled(UsageError, ModuleNotFoundError):
+    pass
+
+
+class ImportGuard:
+    """For `sys.meta_path`. It finds nothing, but stops the import of a part of recbench that would fail obscurely."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        if name not in NEEDS:
+            return
+        if advice := what_to_install(name):
+            raise NotInstalled(advice)
+        if "torchrec" in NEEDS[name] and _fbgemm_would_crash() and (problem := installed_mismatch()):
+            raise UnusableBuild(problem)
+
+
+def _fbgemm_would_crash() -> bool:
+    """Less strict than the commands are: a nightly build, or one that the user has imported, is their own affair."""
+    if sys.modules.get("fbgemm_gpu") or not (torch := installed_versions(["torch"]).get("torch")):
+        return False
+    releases = {release(version) for version in installed_versions([CUDA_BUILD, CPU_BUILD]).values()}
+    return not find_spec("fbgemm_gpu") or any(each.startswith("1.") for each in releases - {paired_with(torch)})
 
 
 def installed_mismatch() -> str | None:
     """One that no stand-in can cure."""
     versions = installed_versions(["torch", "torchrec", CUDA_BUILD, CPU_BUILD])
-    if needed_cpu_fbgemm():
-        versions[CPU_BUILD] = versions.pop(CUDA_BUILD)
-    return find_mismatch(versions, has_driver())
+    return find_mismatch(versions, has_driver(), stand_in=needed_cpu_fbgemm() is not None)
 
 
-def find_mismatch(versions: dict[str, str], has_driver: bool) -> str | None:
-    if "torch" not in versions:
-        return f"torch is not installed. Run: {pip_command('install', f'torch=={_TORCH}')}"
+def find_mismatch(versions: dict[str, str], has_driver: bool, stand_in: bool = False) -> str | None:
+    install_set = pip_command("install", *matching_set(versions.get("torch")))
+    for name in ("torch", "torchrec"):
+        if name not in versions:
+            return f"{name} is not installed. Run: {install_set}"
     torch = versions["torch"]
-    lack = why_no_cuda(torch, has_driver)
-    wanted = f"1.{_minor(torch) - _TORCH_MINOR_LESS_FBGEMM_MINOR}"
-    if "torchrec" not in versions:
-        return f"torchrec is not installed. Run: {pip_command('install', f'torchrec=={wanted}.*')}"
-    fix = f"Run: {swap_command(f'{CPU_BUILD if lack else CUDA_BUILD}=={wanted}.*')}"
-
+    lack, wanted = None if stand_in else why_no_cuda(torch, has_driver), paired_with(torch)
     builds = [name for name in versions if name.startswith("fbgemm")]
     if not builds:
-        return f"FBGEMM is not installed. {fix}"
-    if len(builds) > 1:
-        return f"FBGEMM's CPU and CUDA builds are both installed, and overwrite each other. {fix}"
-    if not versions[builds[0]].startswith(f"{wanted}."):
-        return f"torch {torch} needs FBGEMM {wanted}, but {versions[builds[0]]} is installed. {fix}"
-    if builds[0] == CUDA_BUILD and lack and not versions[CUDA_BUILD].endswith("+cpu"):
-        return f"FBGEMM's CUDA build is installed, but {lack}. {fix}"
-    return None
+        problem = "FBGEMM is not installed."
+    elif len(builds) > 1:
+        problem = "FBGEMM's CPU and CUDA builds are both installed, and overwrite each other."
+    elif release(versions[builds[0]]) != wanted:
+        problem = f"torch {torch} needs FBGEMM {wanted}, but {versions[builds[0]]} is installed."
+    elif builds[0] == CUDA_BUILD and lack and not versions[CUDA_BUILD].endswith("+cpu"):
+        problem = f"FBGEMM's CUDA build is installed, but {lack}."
+    else:
+        return None
 
-
-def _minor(version: str) -> int:
-    return int(re.findall(r"\d+", version)[1])
+    if release(torch) not in TORCHES:
+        return f"{problem} recbench takes only torch {TORCHES[0]} to {TORCHES[-1]}. Run: {install_set}"
+    if has_driver and "+cu" in torch:
+        problem += " Have pip use the index that this torch came from, so that both are built for one CUDA."
+    if builds == [CUDA_BUILD] and not lack:
+        return f"{problem} Run: {install_set}"
+    swap = swap_command(f"{CPU_BUILD if lack else CUDA_BUILD}=={wanted}.*")
+    # Each release of TorchRec has requirements of its own, so it cannot be swapped in without them.
+    return f"{problem} Run: {swap if release(versions['torchrec']) == wanted else f'{install_set} && {swap}'}"
 
 
 def fetch(stand_in: CpuFbgemm) -> None:

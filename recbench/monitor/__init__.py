@@ -1,1 +1,1 @@
-"""PerfCallback, and the clocks and probes that it reads."""
+"""`Recorder`, the probes and the profiler that it reads, and `PerfCallback`."""

@@ -34,6 +34,13 @@ def peak_tflops(gpu_name: str) -> float | None:
     return next((peak for model, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", gpu_name)), None)
 
 
+def device_in_use() -> torch.device:
+    """The GPU that holds most of this process's tensors, or else the CPU. It does not start CUDA."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    held = [torch.cuda.memory_allocated(index) for index in range(gpus)]
+    return torch.device("cuda", held.index(max(held))) if any(held) else torch.device("cpu")
+
+
 def describe_environment(device: torch.device) -> dict[str, Any]:
     hardware: dict[str, Any] = {
         "device": device.type,

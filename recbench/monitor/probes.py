@@ -1,6 +1,7 @@
 """Counters that are read once a step. None of them waits for the device."""
 
 import gc
+import math
 import os
 import resource
 import sys
@@ -15,6 +16,8 @@ import torch
 from recbench.records import StepRow
 
 _GIB = 2**30
+_SECONDS_BETWEEN_RSS_READINGS = 0.01
+_SECONDS_BETWEEN_ASKING_THE_DRIVER = 1
 
 
 class Probe(Protocol):
@@ -34,6 +37,8 @@ class HostTime:
 class PeakRss:
     """Linux keeps the peak, and lets a process reset its own."""
 
+    _gib = _due = 0.0
+
     def __init__(self, resources: ExitStack) -> None:
         self._status = os.open("/proc/self/status", os.O_RDONLY)
         resources.callback(os.close, self._status)
@@ -45,9 +50,13 @@ class PeakRss:
         self._inherited_kib = inherited if inherited > self._read_status() else 0
 
     def read(self, row: StepRow) -> None:
-        kib = resource.getrusage(resource.RUSAGE_THREAD).ru_maxrss
-        row["rss_gib"] = (kib if kib > self._inherited_kib else self._read_status()) * 1024 / _GIB
-        os.write(self._reset, b"5")
+        # Very short steps share a reading while it stays the same. One that touches much memory is never that short.
+        if (now := time.monotonic()) >= self._due:
+            kib = resource.getrusage(resource.RUSAGE_THREAD).ru_maxrss
+            gib = (kib if kib > self._inherited_kib else self._read_status()) * 1024 / _GIB
+            os.write(self._reset, b"5")
+            self._gib, self._due = gib, now + _SECONDS_BETWEEN_RSS_READINGS * (gib == self._gib)
+        row["rss_gib"] = self._gib
 
     def _read_status(self) -> int:
         status = os.pread(self._status, 4096, 0)
@@ -89,8 +98,9 @@ class Compilations:
             total += dynamo.counters["stats"]["unique_graphs"]
             spent = dynamo.cumulative_time_spent_ns
             total_ms += (spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e6
-        row["compiles"], self._counted = max(total - self._counted, 0), total
-        row["compile_ms"], self._counted_ms = max(total_ms - self._counted_ms, 0.0), total_ms
+        row["compiles"] = total - self._counted if total > self._counted else 0  # torch's can be reset.
+        row["compile_ms"] = total_ms - self._counted_ms if total_ms > self._counted_ms else 0.0
+        self._counted, self._counted_ms = total, total_ms
 
     @contextmanager
     def _counting_triton(self) -> Iterator[None]:
@@ -116,7 +126,8 @@ class Compilations:
 
 
 class CudaMemory:
-    _retries = _mallocs = 0
+    _retries = _mallocs = _reserved = 0
+    _used_gib, _asked = 0.0, -math.inf
 
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index
@@ -127,10 +138,14 @@ class CudaMemory:
         # What torch.cuda's own functions call, once they have spent longer on checking their argument.
         stats = torch._C._cuda_memoryStats(self._index)
         torch._C._cuda_resetPeakMemoryStats(self._index)
-        free, total = self._runtime.cudaMemGetInfo(self._index)
+        reserved, now = stats["reserved_bytes"]["all"], time.monotonic()
+        # Asking the driver can take longer than all the rest of a step's recording.
+        if reserved["current"] != self._reserved or now - self._asked > _SECONDS_BETWEEN_ASKING_THE_DRIVER:
+            free, total = self._runtime.cudaMemGetInfo(self._index)
+            self._used_gib, self._reserved, self._asked = (total - free) / _GIB, reserved["current"], now
         row["gpu_alloc_gib"] = stats["allocated_bytes"]["all"]["peak"] / _GIB
-        row["gpu_reserved_gib"] = stats["reserved_bytes"]["all"]["peak"] / _GIB
-        row["gpu_used_gib"] = (total - free) / _GIB
+        row["gpu_reserved_gib"] = reserved["peak"] / _GIB
+        row["gpu_used_gib"] = self._used_gib
         if self._counts_mallocs:
             retries, mallocs = stats["num_alloc_retries"], stats["num_device_alloc"]
             row["malloc_retries"], row["device_mallocs"] = retries - self._retries, mallocs - self._mallocs

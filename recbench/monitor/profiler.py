@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from recbench.errors import UsageError
 from recbench.monitor.waits import timing_collective_waits, timing_gradient_wait
 from recbench.records import FORMAT_VERSION, StepRow, naming_spans
 from recbench.tracking.spool import PROFILE_FOLDER, StepWriter, memory_name, trace_name
@@ -68,7 +69,7 @@ class TraceWindow:
         """Between two steps. Returns whether that took time, to start or to stop."""
         self._end_spans()
         self._step = step
-        if step == self._disturbed.start and not self._tracing:
+        if self._disturbed.start <= step < self._steps.stop and not self._tracing:
             self._start()
             return True
         if step == self._steps.stop and self._tracing:
@@ -109,6 +110,8 @@ class TraceWindow:
                 self._rows.write(row)
 
     def _start(self) -> None:
+        if torch.autograd._profiler_enabled():  # Ours would end it, and take its events.
+            raise UsageError("torch runs one profiler at a time, and yours is running.")
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._allocator else [])]
         warnings.filterwarnings("ignore", ".*Profiler clears events at the end of each cycle")  # There is only one.
         with ExitStack() as tracing:

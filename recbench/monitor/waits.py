@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,23 +15,29 @@ from recbench.records import phase
 Watch = Callable[[], AbstractContextManager[Any]]
 
 _as_column: Watch = partial(phase, "comm_wait_ms")
+_wait = dist.Work.wait
+_watches: list[tuple[int, Watch]] = []
 
 
 @contextmanager
 def timing_collective_waits(watch: Watch = _as_column) -> Iterator[None]:
     """Times every wait made from Python. TorchRec's are spread over many classes, but all end in this method."""
-    wait, training_thread = dist.Work.wait, threading.get_ident()
-
-    def timed_wait(*args: Any, **kwargs: Any) -> bool:
-        # Another thread's wait, such as the balancer's, does not hold the compute up.
-        with watch() if threading.get_ident() == training_thread else nullcontext():
-            return wait(*args, **kwargs)
-
-    dist.Work.wait = timed_wait  # type: ignore[method-assign]
+    _watches.append(entry := (threading.get_ident(), watch))
+    dist.Work.wait = _timed_wait  # type: ignore[method-assign]
     try:
         yield
     finally:
-        dist.Work.wait = wait  # type: ignore[method-assign]
+        _watches.remove(entry)  # A trace's need not end before the run's.
+        if not _watches:
+            dist.Work.wait = _wait  # type: ignore[method-assign]
+
+
+def _timed_wait(*args: Any, **kwargs: Any) -> bool:
+    with ExitStack() as watching:
+        for thread, watch in _watches:
+            if thread == threading.get_ident():  # Another's wait, such as the balancer's, does not hold the compute up.
+                watching.enter_context(watch())
+        return _wait(*args, **kwargs)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,7 @@ from recbench.tracking.runs import Run
 Mark = Literal["good", "bad", "skip"]
 
 _POINTS_ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+_PLACEHOLDERS = (":!*.gitignore", ":!*.gitkeep", ":!*README*")  # All that git has of a folder of data.
 _LEAST_DEFAULT_REPEATS, _MOST_REPEATS_FACTOR = 3, 4
 _PATIENCE_FACTOR, _PATIENCE_SECONDS = 10, 60
 
@@ -263,9 +265,12 @@ class _Bisection:
         worktree = self._clone.check_out(commit)
         env = _in_worktree(self._variant.env, self._commits.root, worktree)
         tags = {key: value for key, value in self._variant.tags.items() if key != StudyTag.EXTENDS}
+        if command := self._variant.command:
+            arguments = [_argument_in_worktree(each, self._commits.root, worktree) for each in command.arguments]
+            command = replace(command, arguments=arguments)
         try:
             try:
-                self._study.check(replace(self._variant, name=short(commit), env=env, tags=tags))
+                self._study.check(replace(self._variant, name=short(commit), env=env, tags=tags, command=command))
             except UsageError as error:
                 raise _DoesNotRun(str(error), commit) from None
             yield
@@ -285,6 +290,24 @@ def _with_absolute_data(variant: ResolvedVariant) -> ResolvedVariant:
     if not (isinstance(path, str) and Path(path).exists()):
         return variant
     return replace(variant, config=merge(variant.config, {"data.path": str(Path(path).absolute())}))
+
+
+def _argument_in_worktree(argument: str, checkout: Path, worktree: Path) -> str:
+    """A path to what git tracks is to the commit's own. One to anything else, such as data, stays what it was."""
+    flag = found[0] if (found := re.match(r"[\w.+-]+=", argument)) else ""
+    value = argument.removeprefix(flag)
+    if not (("/" in value or "." in value) and os.path.exists(value)):  # noqa: PTH110  Path's raises on a long one.
+        return argument
+    # Its last part is not resolved, as a virtual environment's Python is a link.
+    path = Path(value).resolve() if Path(value).is_dir() else Path(value).parent.resolve() / Path(value).name
+    if path.is_relative_to(checkout):
+        within = path.relative_to(checkout)
+        if git(checkout, "ls-files", "--", f":(literal){within}", *_PLACEHOLDERS):
+            path = worktree / within
+        elif path.suffix in (".py", ".sh"):  # Where it lies, it would import the checkout's code.
+            (worktree / within).parent.mkdir(parents=True, exist_ok=True)
+            path = Path(shutil.copy(path, worktree / within))
+    return f"{flag}{path}{'/' * value.endswith('/')}"
 
 
 def _in_worktree(env: PythonEnv, checkout: Path, worktree: Path) -> PythonEnv:

@@ -3,9 +3,10 @@
 `init_args` may be left out of any key: `model.pipeline` is `model.init_args.pipeline`.
 """
 
+import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -37,7 +38,7 @@ def merge(*layers: Config) -> Config:
     return _with_init_args(merged)
 
 
-def parse_settings(settings: list[str]) -> list[Config]:
+def parse_settings(settings: list[str], for_command: bool = False) -> list[Config]:
     """The layers that `--set KEY=VALUE` gives."""
     layers = []
     for setting in settings:
@@ -45,8 +46,22 @@ def parse_settings(settings: list[str]) -> list[Config]:
         if not key or not equals:
             raise UsageError(f"--set takes KEY=VALUE, such as trainer.max_steps=50, not {setting!r}.")
         check_key(key, f"--set {key[:80]}")
-        layers.append({key: parse_yaml(value, f"--set {key}")})
+        is_argument = for_command and key.partition(".")[0] not in ("command", "env", "python")
+        parse = _parse_argument if is_argument else parse_as_typed if for_command else parse_yaml
+        layers.append({key: parse(value, f"--set {key}")})
     return layers
+
+
+def _parse_argument(text: str, source: str) -> str:
+    """It is taken as it stands, whatever YAML would make of it, but for quotes around it all."""
+    with suppress(UsageError):
+        if (
+            text.startswith(("'", '"'))
+            and text.endswith(text[0])
+            and isinstance(inner := parse_yaml(text, source), str)
+        ):
+            return inner
+    return text
 
 
 def read_data_config(path: Path) -> Config:
@@ -184,12 +199,46 @@ class _Loader(yaml.SafeLoader):
         raise UsageError(f"{self._source}, line {mark.line + 1}: {problem}.")
 
 
-def parse_yaml(text: str | bytes, source: str) -> Any:
+class AsTyped(str):
+    """A scalar that YAML would change: it makes 8 of `010`, 1.1 of `1.10` and False of `no`. A script gets the text."""
+
+    parsed: Any
+
+
+class _AsTypedLoader(_Loader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        parsed = super().construct_object(node, deep)
+        if not isinstance(node, yaml.ScalarNode) or isinstance(parsed, str | None):
+            return parsed
+        typed = AsTyped(node.value)
+        typed.parsed = parsed
+        return typed
+
+
+def as_parsed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: as_parsed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(as_parsed, value))
+    return value.parsed if isinstance(value, AsTyped) else value
+
+
+def as_argument(value: Any) -> str:
+    """A list or a mapping becomes JSON."""
+    return json.dumps(as_parsed(value), default=str) if isinstance(value, dict | list) else str(value)
+
+
+def parse_as_typed(text: str | bytes, source: str) -> Any:
+    return parse_yaml(text, source, _AsTypedLoader)
+
+
+def parse_yaml(text: str | bytes, source: str, loader: type[_Loader] = _Loader) -> Any:
     try:
-        return _Loader(text, source).get_single_data()
+        return loader(text, source).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{source}{line}: {error.problem}.{_invisible_cause(error.problem_mark)}") from None
+        brace = " Put text that has braces in quotes." if str(error.problem).endswith("but got '{'") else ""
+        raise UsageError(f"{source}{line}: {error.problem}.{_invisible_cause(error.problem_mark)}{brace}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{source} is not UTF-8 text: {error}") from None
 
@@ -201,7 +250,7 @@ def _invisible_cause(mark: Any) -> str:
     return "".join(f" Replace the {name} on this line or the one before with plain spaces." for name in found)
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, parse: Callable[[bytes, str], Any] = parse_yaml) -> Any:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
@@ -209,7 +258,7 @@ def read_yaml(path: Path) -> Any:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     if len(text) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB for a config. Is it a data file?")
-    return parse_yaml(text, str(path))
+    return parse(text, str(path))
 
 
 def check_key(key: str, source: str) -> None:

@@ -1,4 +1,4 @@
-"""Experiment files: finding them, checking them, and expanding them to one `fit` config a variant."""
+"""Experiment files: finding them, checking them, and expanding them to one config a variant."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 from recbench.errors import UsageError, require_threshold, suggest
 from recbench.records import DEFAULT_THRESHOLD
-from recbench.runner.config import SUFFIXES, Config, merge, read_yaml
+from recbench.runner.config import SUFFIXES, Config, as_parsed, merge, parse_as_typed, read_yaml
 
 Size = Literal["small", "full"]
 MAX_VARIANTS = 1000
@@ -19,6 +19,7 @@ _NEEDS = ("gpu", "ranks", "ranks_multiple_of")
 _NOT_OVERRIDES = ("extends", "sizes", "needs")
 _KEY_TYPES = {"description": str, "repeats": int, "threshold": float}
 _KEY_TYPES |= {"base": dict, "small": dict, "variants": dict, "grid": dict}
+_OF_A_COMMAND = ("command", "hang_timeout")
 _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number such as 0.05", dict: "a mapping of keys to values"}
 
 
@@ -93,6 +94,16 @@ class Experiment:
     skipped: dict[str, str] = field(default_factory=dict)
     """The variants that `without_unrunnable` has found unable to run, and why."""
 
+    @property
+    def has_command(self) -> bool:
+        """Whether it runs a script of the user's own, and not `recbench fit`."""
+        return "command" in self.base
+
+    @property
+    def has_sizes(self) -> bool:
+        sized = (each.overrides.get("small") or each.needs.sizes != get_args(Size) for each in self.variants.values())
+        return bool(self.small) or any(sized)
+
     def select(self, names: list[str] | None) -> list[str]:
         for name in names or []:
             if name not in self.variants:
@@ -100,7 +111,7 @@ class Experiment:
         return list(dict.fromkeys(names or self.variants))
 
     def config(self, variant: str, size: Size, overrides: list[Config]) -> Config:
-        """What `recbench fit --config` takes, and any `python` and `env`."""
+        """What `recbench fit --config` takes, or a `command` and its settings; and any `python` and `env`."""
         sized = [self.base, self.small] if size == "small" else [self.base]
         lineage = [self.variants[name].overrides for name in (variant, *self.ancestors(variant))]
         for layer in [*reversed(lineage), self.variants[variant].point]:
@@ -150,7 +161,7 @@ def find(name_or_file: str) -> Path:
 
 
 def load(path: Path) -> Experiment:
-    content = read_yaml(path)
+    content = read_yaml(path, parse_as_typed)
     try:
         return _build(path.stem, content)
     except UsageError as error:
@@ -160,13 +171,20 @@ def load(path: Path) -> Experiment:
 def _build(name: str, content: Any) -> Experiment:
     if content is None:
         raise UsageError("The file is empty. It needs at least `base`, the config to run.")
-    _require_type("an experiment", content, dict)
+    _require_type("an experiment", as_parsed(content), dict)
     for key, value in content.items():
-        if key not in _KEY_TYPES:
-            raise UsageError(f"Unknown key {key!r}. {suggest(key, _KEY_TYPES)}")
-        if value is not None:
-            _require_type(key, value, _KEY_TYPES[key])
+        if key not in (*_KEY_TYPES, *_OF_A_COMMAND):
+            raise UsageError(f"Unknown key {key!r}. {suggest(key, [*_KEY_TYPES, *_OF_A_COMMAND])}")
+        if key in _KEY_TYPES and value is not None:
+            _require_type(key, as_parsed(value), _KEY_TYPES[key])
     content = {key: value for key, value in content.items() if value is not None}
+    if "command" in content:
+        content["base"] = content.get("base", {}) | {key: content[key] for key in _OF_A_COMMAND if key in content}
+        content |= {key: as_parsed(content[key]) for key in ("repeats", "threshold") if key in content}
+    elif "hang_timeout" in content:
+        raise UsageError("hang_timeout goes with a `command`. For recbench's models, set trainer.strategy.timeout.")
+    else:
+        content = as_parsed(content)
     if content.get("repeats", 1) < 1:
         raise UsageError(f"repeats must be at least 1, not {content['repeats']}.")
     require_threshold("threshold", content.get("threshold"))
@@ -198,7 +216,7 @@ def _variant(written: Config, name: str) -> Variant:
     own = {key: value for key, value in overrides.items() if key not in _NOT_OVERRIDES and not key.startswith("needs.")}
     if own.get("small") is not None:
         _require_type(f"variants.{name}.small", own["small"], dict)
-    needs = Needs.of(overrides, f"variants.{name}")
+    needs = Needs.of(as_parsed(overrides), f"variants.{name}")
     if overrides.get("extends") is None:
         return Variant(None, own, needs)
     parent = str(overrides["extends"])

@@ -97,7 +97,7 @@ def _outcome(function: Callable[..., Any], *args: Any) -> dict[str, Any]:
     try:
         return {"result": function(*args)}
     except Exception as error:
-        for_users = type(error).__name__ == "UsageError"
+        for_users = any(kind.__name__ == "UsageError" for kind in type(error).__mro__)
         return {"error": str(error) if for_users else f"{type(error).__name__}: {error}"}
 
 

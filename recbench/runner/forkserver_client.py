@@ -15,7 +15,7 @@ from typing import Any, Self
 from recbench.credentials import shown_value
 from recbench.errors import UsageError
 from recbench.runner import forkserver
-from recbench.runner.config import Config, as_file
+from recbench.runner.config import AsTyped, Config, as_file
 from recbench.runner.experiment import Resources
 from recbench.supervisor.rank_status import RankProbe, State
 from recbench.tracking.failures import Failure
@@ -44,7 +44,12 @@ class PythonEnv:
             raise UsageError(f"env must be a mapping of variables to values, not {env!r}.")
         for name, value in env.items():
             # YAML has by now made True of `on`, and 12.1 of `12.10`.
-            if not name or "=" in name or "\0" in f"{name}{value}" or type(value) not in (str, int, type(None)):
+            if (
+                not name
+                or "=" in name
+                or "\0" in f"{name}{value}"
+                or type(value) not in (str, AsTyped, int, type(None))
+            ):
                 raise UsageError(f"env cannot set {name!r} to {value!r}. Give a variable's name, and text in quotes.")
         for entry in str(env.get("PYTHONPATH") or "").split(os.pathsep):
             if not Path(entry).exists():  # Python would pass over it, and a build would be compared with itself.
@@ -58,13 +63,13 @@ class PythonEnv:
     def shown_variables(self) -> dict[str, str]:
         return {name: "(unset)" if value is None else shown_value(name, value) for name, value in self.changes}
 
-    def variables(self) -> dict[str, str]:
+    def variables(self, **needed: str) -> dict[str, str]:
+        """`needed` wins over the runner's own, but not over the changes."""
         changes = dict(self.changes)
         if first := changes.get("PYTHONPATH"):
             changes["PYTHONPATH"] = os.pathsep.join(filter(None, [first, os.environ.get("PYTHONPATH")]))
         cache = {"RECBENCH_CACHE_DIR": str(cache_dir())}  # The same one, whatever its working directory or HOME.
-        # A process that has asked the CUDA driver anything cannot fork children that use it.
-        variables = {**users_variables(), "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **cache, **changes}
+        variables = {**users_variables(), **needed, **cache, **changes}
         return {name: value for name, value in variables.items() if value is not None}
 
 
@@ -81,7 +86,8 @@ class ForkServer:
                 self._process = subprocess.Popen(
                     [self._python, "-P", forkserver.__file__, str(theirs.fileno())],
                     cwd=env.folder,
-                    env=env.variables(),
+                    # A process that has asked the CUDA driver anything cannot fork children that use it.
+                    env=env.variables(PYTORCH_NVML_BASED_CUDA_CHECK="1"),
                     stdin=subprocess.DEVNULL,
                     stdout=sys.__stderr__,
                     pass_fds=[theirs.fileno()],
@@ -167,7 +173,7 @@ class ForkedRanks:
     def states(self) -> dict[int, State]:
         self._on_poll()
         codes = zip(self._probes.items(), self._server.exit_codes(), strict=True)
-        return {rank: probe.state(code == 0, _death(code) if code else None) for (rank, probe), code in codes}
+        return {rank: probe.state(code == 0, how_it_ended(code) if code else None) for (rank, probe), code in codes}
 
     def stop(self) -> None:
         self._server.stop()
@@ -176,7 +182,7 @@ class ForkedRanks:
         """`stop` has waited."""
 
 
-def _death(code: int) -> str:
+def how_it_ended(code: int) -> str:
     if code > 0:
         return f"exited with {code}."
     return f"was killed by {next((each.name for each in signal.Signals if each == -code), f'signal {-code}')}."

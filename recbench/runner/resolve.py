@@ -1,11 +1,15 @@
 """From an experiment and a command's options to what will run. `run`, `bisect`, `plan` and the rest all start here."""
 
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 from recbench.errors import UsageError
 from recbench.records import Skip, StudyTag
+from recbench.runner.command import Command, has_gpu
 from recbench.runner.config import SUFFIXES, Config, merge, parse_settings, read_data_config
 from recbench.runner.experiment import Experiment, Resources, Size
 from recbench.runner.forkserver_client import PythonEnv
@@ -24,9 +28,9 @@ class Options:
     fixed: Config = field(default_factory=dict)
     """The command's own overrides, which come last."""
 
-    def layers(self) -> list[Config]:
+    def layers(self, for_command: bool = False) -> list[Config]:
         layers: list[Config] = [{"perf.profile_steps": _STEPS_PROFILED}] if self.profile else []
-        layers += parse_settings(self.settings)
+        layers += parse_settings(self.settings, for_command)
         if self.data is not None:
             path = Path(self.data).expanduser().absolute()  # So that the run's config.yaml works from anywhere.
             if not path.exists():
@@ -59,13 +63,29 @@ class GivenMachine:
 
 
 @dataclass(frozen=True)
+class _CommandsMachine:
+    """A command starts its own ranks. Asking for a GPU takes an import of torch, so that is done only if it matters."""
+
+    experiment: Experiment
+
+    def size(self, env: PythonEnv, asked: Size | None) -> Size:
+        return asked or ("small" if self.experiment.has_sizes and not has_gpu(env) else "full")
+
+    def resources(self, env: PythonEnv, config: Config) -> Resources:
+        if any(each.needs.ranks * each.needs.ranks_multiple_of > 1 for each in self.experiment.variants.values()):
+            raise UsageError("A command starts its own ranks, so its variants cannot need any. Keep only needs.gpu.")
+        return Resources(1, has_gpu(env))
+
+
+@dataclass(frozen=True)
 class ResolvedVariant:
     name: str
     env: PythonEnv
     config: Config
-    """What `recbench fit --config` takes."""
+    """What `recbench fit --config` takes, or what the command is made from."""
     tags: dict[str, str]
     """For its runs, with what it chose of its environment, so that `compare` can list that."""
+    command: Command | None = None
 
 
 @dataclass(frozen=True)
@@ -79,8 +99,13 @@ class Resolved:
 
 def resolve(experiment: Experiment, names: list[str], options: Options, machine: Machine) -> Resolved:
     """`names` are from `experiment.select`."""
-    layers = options.layers()
-    first_env, _ = _split(experiment, names[0], options.size or "full", layers)
+    if experiment.has_command:
+        if isinstance(machine, GivenMachine):
+            raise UsageError(f"{experiment.name} has a `command`, which only `run` and `bisect` take.")
+        machine = _CommandsMachine(experiment)
+    layers = options.layers(experiment.has_command)
+    with _naming(experiment, names[0]):
+        first_env = PythonEnv.take_from(experiment.config(names[0], options.size or "full", layers))
     size = machine.size(first_env, options.size)
     experiment = experiment.without_unrunnable(
         names, size, layers, lambda config: machine.resources(PythonEnv.take_from(config), config)
@@ -96,14 +121,24 @@ def resolve(experiment: Experiment, names: list[str], options: Options, machine:
         nearest = (ancestor for ancestor in experiment.ancestors(name) if ancestor in running)
         extends = next(nearest, experiment.variants[name].extends)
         if name in running:
-            env, config = _split(experiment, name, size, layers)
-            variants.append(ResolvedVariant(name, env, config, _tags(env, size, experiment.threshold, extends)))
+            config = experiment.config(name, size, layers)
+            with _naming(experiment, name):
+                env = PythonEnv.take_from(config)
+                command = Command.of(config) if experiment.has_command else None
+            tags = _tags(env, size, experiment.threshold, extends, command)
+            variants.append(ResolvedVariant(name, env, config, tags, command))
         else:
             skipped.append(Skip(name, experiment.skipped[name], extends, len(variants)))
     warnings = [
         f"{name} {reason}, so the variants that extend it run without its overrides."
         for name, reason in experiment.skipped.items()
         if name not in names and size in experiment.variants[name].needs.sizes
+    ]
+    commands = [variant.command for variant in variants if variant.command]
+    warnings += [
+        f"The command has no {{{key}}}, so that setting is only recorded, and changes nothing."
+        for key in dict.fromkeys(key for command in commands for key in command.unused)
+        if all(key in command.unused for command in commands if key in command.params)
     ]
     return Resolved(size, variants, skipped, warnings)
 
@@ -120,16 +155,20 @@ def for_launcher(experiment: Experiment) -> Experiment:
     return replace(experiment, small=experiment.small | {"trainer.devices": "auto"})
 
 
-def _split(experiment: Experiment, name: str, size: Size, layers: list[Config]) -> tuple[PythonEnv, Config]:
-    config = experiment.config(name, size, layers)
+@contextmanager
+def _naming(experiment: Experiment, name: str) -> Iterator[None]:
     try:
-        return PythonEnv.take_from(config), config
+        yield
     except UsageError as error:
         raise UsageError(f"{experiment.name}, variant {name}: {error}") from None
 
 
-def _tags(env: PythonEnv, size: Size, threshold: float, extends: str | None) -> dict[str, str]:
+def _tags(env: PythonEnv, size: Size, threshold: float, extends: str | None, command: Command | None) -> dict[str, str]:
     tags = {f"env.{name}": value for name, value in env.shown_variables().items()}
     tags |= {StudyTag.SIZE: size, StudyTag.THRESHOLD: str(threshold)}
-    optional = {"env.python": env.python, StudyTag.EXTENDS: extends}
+    optional = {
+        "env.python": env.python,
+        StudyTag.EXTENDS: extends,
+        "command": command and shlex.join(command.template),
+    }
     return tags | {key: value for key, value in optional.items() if value}

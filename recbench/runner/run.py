@@ -16,7 +16,7 @@ from recbench.runner.study import Display, Study, in_random_blocks
 from recbench.supervisor.agents import AgentGroup
 from recbench.supervisor.cluster import Cluster
 from recbench.tracking.disk import explaining_full_disk
-from recbench.tracking.location import is_server, tracking_uri
+from recbench.tracking.location import is_server, stored_name, tracking_uri
 from recbench.tracking.spool import abandoned_spools
 from recbench.tracking.uploader import cause_of, sync_command
 
@@ -45,6 +45,11 @@ def run_experiment(name_or_file: str, request: Request, display: RunDisplay) -> 
     """Returns whether no run failed."""
     with explaining_full_disk("a file"), AgentGroup(Cluster.detect()) as agents:
         experiment = load(find(name_or_file))  # Only now, so that the other agents hear if this one lacks it.
+        if agents.cluster and experiment.has_command:
+            launcher = agents.cluster.launcher
+            raise UsageError(
+                f"A `command` starts its own ranks. Put {launcher} into it, and not before `recbench run`."
+            )
         if agents.cluster:
             experiment = for_launcher(experiment)
         names, repeats, stopped = _choose(experiment, request, agents, display.note)
@@ -79,7 +84,7 @@ def _choose(
     require_at_least(1, **{"--repeats": request.repeats})
     if request.resume and request.dry_run:
         raise UsageError("--resume reads the store, which --dry-run does not open. Give one of them.")
-    request.options.layers()  # A mistake in them is refused before anything is uploaded.
+    request.options.layers(experiment.has_command)  # A mistake in them is refused before anything is uploaded.
     stopped = ResumeState.find(tracking_uri(), experiment.name, note) if request.resume and agents.is_leader else None
     stopped_names = agents.share(stopped.settings.variants if stopped else None)
     if stopped_names and (not request.variants or set(names) == set(stopped_names)):
@@ -92,13 +97,16 @@ def _settings(resolved: Resolved, names: list[str], repeats: int) -> StudySettin
         each.name: {"--size": resolved.size, "python": each.env.python, "env": each.env.shown_variables()} | each.config
         for each in resolved.variants
     }
+    for config in configs.values():
+        config.pop("hang_timeout", None)  # Raising it is a reason to resume.
     return StudySettings.of(names, repeats, configs)
 
 
 def _check(study: Study, resolved: Resolved) -> list[str]:
     """Returns the warnings."""
     for variant in resolved.variants:
-        study.server(variant.env)  # So that all import at once.
+        if not variant.command:
+            study.server(variant.env)  # So that all import at once.
     if resolved.skipped:
         study.artifacts["skipped"] = {"variants": list(map(asdict, resolved.skipped))}
     return resolved.warnings + [warning for variant in resolved.variants for warning in study.check(variant)]
@@ -109,7 +117,9 @@ def _shared_settings(experiment: Experiment, request: Request, study: Study, res
     settings: dict[str, object] = {"--dry-run": request.dry_run, "--profile": request.options.profile}
     settings["the variants"] = list(study.checked)
     for variant, checked in study.checked.items():
-        config = experiment.config(variant, resolved.size, parse_settings(request.options.settings))
+        config = experiment.config(
+            variant, resolved.size, parse_settings(request.options.settings, experiment.has_command)
+        )
         settings[f"the config of {variant}"] = json.dumps(config, default=str)
         settings[f"the devices of {variant}"] = asdict(checked.topology)
     return settings
@@ -125,6 +135,7 @@ def _follow(study: Study, agents: AgentGroup, display: Display) -> bool:
 
 def _begin(study: Study, resolved: Resolved, title: str, resuming: bool, display: Display) -> None:
     uri = study.uploader.uri
+    stored_name(uri, study.experiment)
     if not is_server(uri):  # A server may be back later, but a wrong path or a broken file stays so.
         study.uploader.store().experiment_id(study.experiment)
     display.note(title)

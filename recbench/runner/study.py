@@ -6,19 +6,20 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from recbench.errors import UsageError
 from recbench.records import RunRecord, StudyTag
+from recbench.runner.command import Command, RunningCommand
 from recbench.runner.config import Config, Quoted, as_file, merge
 from recbench.runner.experiment import Resources, Size
 from recbench.runner.forkserver_client import ForkedRanks, ForkServer, PythonEnv
 from recbench.runner.resolve import ResolvedVariant
 from recbench.runner.worker import Topology
 from recbench.supervisor.agents import AgentGroup
-from recbench.supervisor.supervise import supervise
+from recbench.supervisor.supervise import LocalRanks, supervise
 from recbench.tracking.failures import Failure
 from recbench.tracking.location import spool_root, tracking_uri
 from recbench.tracking.spool import Flusher, Spool, StepReader
@@ -52,10 +53,11 @@ class Display(Protocol):
 @dataclass(frozen=True)
 class CheckedVariant:
     env: PythonEnv
-    config_file: Path
-    ranks: int
-    topology: Topology
+    job: Path | Command
+    """The file that `recbench fit --config` takes, or the user's own command."""
     tags: dict[str, str]
+    ranks: int = 1
+    topology: Topology = field(default_factory=Topology)
 
 
 def in_random_blocks(variants: list[str], repeats: range) -> Iterator[tuple[int, str]]:
@@ -114,15 +116,16 @@ class Study:
 
     def check(self, variant: ResolvedVariant) -> list[str]:
         """Raises UsageError if the variant cannot train here, and returns its warnings."""
-        naming = {"perf.experiment": Quoted(self.experiment), "perf.run_name": Quoted(variant.name), "record": True}
-        config = merge({"trainer.enable_progress_bar": False}, variant.config, naming)
-        config_file = self._files.enter_context(as_file(config))
+        tags = variant.tags | {StudyTag.INVOCATION: self.id, StudyTag.POSITION: str(len(self.checked))}
         try:
+            if variant.command:
+                self.checked[variant.name] = CheckedVariant(variant.env, variant.command.located(variant.env), tags)
+                return []
+            config_file = self._write_config(variant)
             ranks, warnings = self.server(variant.env).check(config_file)
         except UsageError as error:
             raise UsageError(f"{self.experiment}, variant {variant.name}: {error}") from None
-        tags = variant.tags | {StudyTag.INVOCATION: self.id, StudyTag.POSITION: str(len(self.checked))}
-        self.checked[variant.name] = CheckedVariant(variant.env, config_file, ranks, Topology.read(config_file), tags)
+        self.checked[variant.name] = CheckedVariant(variant.env, config_file, tags, ranks, Topology.read(config_file))
         return warnings
 
     def run(self, variant: str, repeat: int, on_progress: OnProgress) -> Outcome:
@@ -156,12 +159,21 @@ class Study:
                 display.note(line)
         return uploaded
 
+    def _write_config(self, variant: ResolvedVariant) -> Path:
+        naming = {"perf.experiment": Quoted(self.experiment), "perf.run_name": Quoted(variant.name), "record": True}
+        config = merge({"trainer.enable_progress_bar": False}, variant.config, naming)
+        return self._files.enter_context(as_file(config))
+
     def _supervise(
         self, variant: str, spool: Spool, variables: dict[int, dict[str, str]], on_poll: Callable[[], None]
     ) -> Failure | None:
         checked, agents = self.checked[variant], self._agents
         timeout = checked.topology.hang_timeout
-        local = ForkedRanks(self.server(checked.env), checked.config_file, spool, variables, timeout, on_poll)
+        local: LocalRanks
+        if isinstance(checked.job, Command):
+            local = RunningCommand(checked.job, checked.env, spool, on_poll)
+        else:
+            local = ForkedRanks(self.server(checked.env), checked.job, spool, variables, timeout, on_poll)
         return supervise(spool, agents.rank, checked.ranks, local, agents.links, timeout)
 
     def _describe(self, spool: Spool, variant: str, repeat: int) -> None:
@@ -169,7 +181,8 @@ class Study:
         spool.address_to(self.uploader.uri, self.checked[variant].tags | {StudyTag.REPEAT: str(repeat)})
         for name, content in self.artifacts.items():
             spool.write_json(name, content)
-        spool.write_record(RunRecord(self.experiment, variant, time.time()))
+        params = job.params if isinstance(job := self.checked[variant].job, Command) else {}
+        spool.write_record(RunRecord(self.experiment, variant, time.time(), params=params))
 
 
 def _poller(spool: Spool, on_progress: OnProgress) -> Callable[[], None]:

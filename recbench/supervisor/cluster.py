@@ -4,16 +4,23 @@ import json
 import os
 import re
 import socket
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
-from recbench.errors import UsageError
+from recbench.errors import UsageError, say
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's batch script and salloc's shell are steps too.
 _FIRST_SLURM_PORT, _SLURM_PORTS = 15000, 10000
 _TIME_TO_MEET = timedelta(minutes=10)
+_SECONDS_OF_SILENT_WAITING = 30
+_RANKS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -104,9 +111,9 @@ class Rendezvous:
 
     def exchange(self, problem: UsageError | None, value: Any = None) -> Any:
         """Rank 0's value, as JSON carries it. If any rank has a problem, all raise it."""
-        problems, hosts, values = zip(
-            *self._gather([problem and str(problem), socket.gethostname(), value]), strict=True
-        )
+        advice = "Start the same command on every node, and check MASTER_ADDR and MASTER_PORT."
+        own = [problem and str(problem), socket.gethostname(), value]
+        problems, hosts, values = zip(*self.gather(own, advice), strict=True)
         if problem:
             raise problem
         for rank, theirs in enumerate(problems):
@@ -114,7 +121,7 @@ class Rendezvous:
                 raise UsageError(f"Rank {rank} on {hosts[rank]}: {theirs}")
         return values[0]
 
-    def _gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Any, advice: str) -> list[Any]:
         from torch.distributed import DistError, TCPStore  # Late, as a runner otherwise does without torch.
 
         cluster = self._cluster
@@ -128,18 +135,82 @@ class Rendezvous:
                 wait_for_workers=False,
                 multi_tenant=True,
             )
-            # torchrun's store outlives a command, and a restart of its workers.
-            prefix = f"recbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-            prefix += f"/{store.add(f'{prefix}/meetings/{cluster.rank}', 1)}"
-            store.set(f"{prefix}/{cluster.rank}", json.dumps(value))
-            values = [json.loads(store.get(f"{prefix}/{rank}")) for rank in range(cluster.ranks)]
-            # The store may go with the first process that exits.
-            if store.add(f"{prefix}/readers", 1) == cluster.ranks:
-                store.set(f"{prefix}/read", "")
-            if cluster.rank == 0:
-                store.wait([f"{prefix}/read"])
+            return _gather(store, cluster.rank, cluster.ranks, value, advice)
         except DistError as error:
             place, cause = f"{cluster.address}, port {cluster.port}", str(error).partition("\n")[0]
-            advice = "Start the same command on every node, and check MASTER_ADDR and MASTER_PORT."
             raise UsageError(f"The {cluster.ranks} ranks did not all meet at {place}. {advice} {cause}") from None
-        return values
+
+
+def _gather(store: "Store", rank: int, ranks: int, value: Any, advice: str) -> list[Any]:
+    """Every rank's value, as JSON carries it. `advice` is for when some do not come."""
+    # torchrun's store outlives a command, and a restart of its workers.
+    prefix = f"recbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    prefix += f"/{store.add(f'{prefix}/meetings/{rank}', 1)}"
+    keys = [f"{prefix}/{each}" for each in range(ranks)]
+    store.set(keys[rank], json.dumps(value))
+    _wait_for_ranks(store, keys, advice)
+    values = [json.loads(store.get(key)) for key in keys]
+    # The store may go with the first process that exits.
+    if store.add(f"{prefix}/readers", 1) == ranks:
+        store.set(f"{prefix}/read", "")
+    if rank == 0:
+        store.wait([f"{prefix}/read"])
+    return values
+
+
+def _wait_for_ranks(store: "Store", keys: list[str], advice: str) -> None:
+    """By polling, as the store's own wait is deaf to Ctrl-C, and cannot say who is missing."""
+
+    def missing() -> str:
+        ranks = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
+        return f"rank {', '.join(ranks[:_RANKS_SHOWN])} of {len(keys)}"
+
+    started, told = time.monotonic(), False
+    while not store.check(keys):
+        waited = time.monotonic() - started
+        if waited > _TIME_TO_MEET.total_seconds():
+            raise UsageError(f"The ranks did not all meet: {missing()} never came. {advice}")
+        if waited > _SECONDS_OF_SILENT_WAITING and not told:
+            say(f"waiting for {missing()}. {advice}")
+            told = True
+        time.sleep(0.02)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A process among the ranks of its job."""
+
+    rank: int = 0
+    local_rank: int = 0
+    ranks: int = 1
+    nodes: int = 1
+    address: str = ""
+    """Of rank 0's node."""
+    hang_timeout: float | None = None
+    broadcast: Callable[[Any], Any] = lambda value: value
+    """Gives every rank the value of rank 0, which JSON can carry."""
+
+    @classmethod
+    def find(cls) -> Self:
+        """By the process group or, before there is one, by the launcher. Every rank has to call it.
+
+        The ranks talk through a store, as a collective would have to run on a GPU that may not have been chosen yet.
+        """
+        import torch.distributed as dist
+
+        advice, cluster = "Every rank has to enter its Recorder.", Cluster.detect()
+        if dist.is_available() and dist.is_initialized():
+            rank, ranks = dist.get_rank(), dist.get_world_size()
+            gather = partial(_gather, dist.distributed_c10d._get_default_store(), rank, ranks, advice=advice)
+        elif cluster:
+            rank, ranks = cluster.rank, cluster.ranks
+            gather = partial(Rendezvous(cluster).gather, advice=advice)
+        else:
+            return cls()
+        if ranks == 1:
+            return cls()
+        # A launcher's count of nodes holds even where they have one name, as containers may.
+        nodes = gather([socket.gethostname(), os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID")])
+        address = cluster.address if cluster else os.environ.get("MASTER_ADDR", nodes[0][0])
+        local_rank, count = nodes[:rank].count(nodes[rank]), len(set(map(tuple, nodes)))
+        return cls(rank, local_rank, ranks, count, address, broadcast=lambda value: gather(value)[0])

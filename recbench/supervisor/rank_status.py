@@ -1,10 +1,11 @@
-"""What a supervisor learns of a rank: its error and, if it stands still, its stack.
+"""What a supervisor learns of a rank: its error or signal and, if it stands still, its stack.
 
 The rank leaves both as files in its spool. Their names, and the address at which it is asked, are the same in every
 version, as a study's ranks may run another checkout's recbench.
 """
 
 import json
+import os
 import re
 import signal
 import socket
@@ -12,8 +13,10 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from recbench.errors import UsageError
@@ -113,13 +116,55 @@ def stopping_signal(error: BaseException) -> signal.Signals | None:
     return signal.SIGTERM if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM else None
 
 
+@contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """So that a rank can write its last rows. A handler of the user's own stays."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, _exit)
+    try:
+        yield
+    finally:
+        _remove_handler()
+
+
+def _exit(number: int, _: object) -> None:
+    sys.exit(128 + number)
+
+
+def _remove_handler() -> None:
+    if signal.getsignal(signal.SIGTERM) is _exit:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _before_fork() -> None:
+    """A child must die of SIGTERM as it would without us, or `Pool.terminate` hangs. That may come at once."""
+    if signal.getsignal(signal.SIGTERM) is _exit:
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _after_fork(in_child: bool) -> None:
+    if (mask := vars(_forking).pop("mask", None)) is not None:
+        if in_child:
+            _remove_handler()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+_forking = threading.local()
+os.register_at_fork(
+    before=_before_fork, after_in_parent=partial(_after_fork, False), after_in_child=partial(_after_fork, True)
+)
+
+
 def report_failure(spool: Spool, rank: int, error: BaseException) -> None:
     """In the rank."""
     write_failure(spool, rank, _as_failure(as_disk_full(error, "a file") or error, rank))
 
 
+@cache
 def serve_stack_dumps(spool: Spool, rank: int) -> None:
-    """In the rank, from a thread that sleeps until it is asked."""
+    """In the rank, from a thread that sleeps until it is asked. A second call does nothing."""
     requests = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     requests.bind(_stack_request_address(spool, rank))
     training = threading.get_ident()

@@ -24,7 +24,7 @@ _LOG_LINES_SHOWN = 15
 
 
 class LocalRanks(Protocol):
-    """The ranks that a supervisor sees itself: those that a study has forked, or the one beside a sidecar."""
+    """The ranks that a supervisor sees itself: those that a study has started, or the one beside a sidecar."""
 
     def states(self) -> dict[int, State]: ...
 
@@ -178,7 +178,8 @@ class _LeaderSupervisor(_Supervisor):
         return None
 
     def _with_host(self, failure: Failure) -> Failure:
-        return replace(failure, host=self._states[failure.rank].host)
+        state = self._states.get(failure.rank)  # A command's ranks are not watched one by one.
+        return replace(failure, host=state.host) if state else failure
 
     def _with_log(self, failure: Failure) -> Failure:
         """For a rank that left no traceback."""
@@ -186,7 +187,7 @@ class _LeaderSupervisor(_Supervisor):
         if failure.detail or failure.kind == Kind.SIGNAL or failure.exit_code == 2 or not log.exists():
             return failure
         tail = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
-        return replace(failure, detail="\n".join([f"The run's artifact {log.name} ends:", *tail]))
+        return replace(failure, detail="\n".join([f"The run's artifact {log.name} ends:", *tail]) if tail else "")
 
 
 class _RankSupervisor(_Supervisor):

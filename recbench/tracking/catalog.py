@@ -12,7 +12,7 @@ from mlflow import MlflowException
 from recbench.credentials import hide, without_credentials
 from recbench.errors import UsageError
 from recbench.tracking.database import local_path
-from recbench.tracking.location import sqlite_file
+from recbench.tracking.location import experiment_prefix, sqlite_file
 from recbench.tracking.runs import Artifacts, Folder, Run
 from recbench.tracking.store import MlflowStore
 
@@ -29,9 +29,12 @@ class Catalog:
 
     @cached_property
     def experiments(self) -> dict[str, str]:
-        """Their ids, by name."""
+        """Their ids, by name. Those with the prefix go by the rest of theirs, and hide any other of that name."""
         with _reading(self.store):
-            return {each.name: each.experiment_id for each in _all_pages(self.store.client.search_experiments)}
+            ids = {each.name: each.experiment_id for each in _all_pages(self.store.client.search_experiments)}
+        prefix = experiment_prefix()
+        prefixed_last = sorted(ids, key=lambda name: name.startswith(prefix))
+        return {name.removeprefix(prefix): ids[name] for name in prefixed_last}
 
     def runs(self, experiment: str) -> list[Run]:
         """Oldest first."""
@@ -44,13 +47,10 @@ class Catalog:
 
     def run(self, run_id: str) -> Run | None:
         with _reading(self.store):
-            try:
-                found = self.store.client.get_run(run_id)
-            except MlflowException as error:
-                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-                    return None
-                raise
-            return self._convert(found, self.store.client.get_experiment(found.info.experiment_id).name)
+            if not (found := self.store.run(run_id)):
+                return None
+            experiment = self.store.client.get_experiment(found.info.experiment_id).name
+            return self._convert(found, experiment.removeprefix(experiment_prefix()))
 
     def _convert(self, run: Any, experiment: str) -> Run:
         info, data = run.info, run.data

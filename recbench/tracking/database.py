@@ -15,6 +15,7 @@ import mlflow
 import mlflow.db
 import sqlalchemy
 from alembic.script import ScriptDirectory
+from mlflow.store.db import utils as db_utils
 from mlflow.store.db.utils import create_sqlalchemy_engine
 from mlflow.utils.file_utils import local_file_uri_to_path
 
@@ -90,7 +91,11 @@ def _migrate(database: Path, schema: Schema) -> None:
                 backup = database.with_name(f"{database.name}.{time.strftime('%Y%m%d-%H%M%S')}.backup")
                 _copy(store, draft).rename(backup)
                 print(f"recbench: migrating the store for this MLflow. Its backup is {backup}", file=sys.stderr)
-            mlflow.db.upgrade.main([f"sqlite:///{_copy(store, draft)}"], standalone_mode=False)
+            draft_uri = f"sqlite:///{_copy(store, draft)}"
+            if schema.age == "empty":  # The `db upgrade` of an older MLflow cannot start from nothing.
+                db_utils._initialize_tables(create_sqlalchemy_engine(draft_uri))
+            else:
+                mlflow.db.upgrade.main([draft_uri], standalone_mode=False)
             if store.execute("PRAGMA data_version").fetchone() != writes:
                 raise UsageError(f"Another program wrote to {database} during its migration. Stop it, and try again.")
             with closing(sqlite3.connect(draft)) as migrated:

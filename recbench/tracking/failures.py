@@ -11,7 +11,7 @@ from enum import StrEnum
 from recbench.credentials import hide, hide_in_logs
 from recbench.records import Status
 from recbench.tracking.disk import DiskFull, write_whole
-from recbench.tracking.spool import Spool
+from recbench.tracking.spool import COMMAND, Spool
 
 FAILURE_TAG = "recbench.failure"
 
@@ -48,6 +48,8 @@ class Failure:
 
     @property
     def headline(self) -> str:
+        if self.rank == COMMAND:
+            return f"The command {self.what}"
         name = f"Rank {self.rank} on {self.host}" if self.host else f"Rank {self.rank}"
         return f"{name} {self.what}" if self.kind == Kind.SIGNAL else f"{name} failed first: it {self.what}"
 
@@ -82,6 +84,13 @@ def read_failure(spool: Spool, rank: int) -> Failure | None:
     return Failure(**json.loads(path.read_text())) if path.exists() else None
 
 
+def written_failure(spool: Spool) -> Failure | None:
+    """The first of those that the ranks have left, in this spool or in their own beside it."""
+    places = [(each, rank) for rank in range(spool.read_record().ranks) for each in (spool, spool.for_rank(rank))]
+    written = [failure for place in places if (failure := read_failure(*place))]
+    return first_failure(written) if written else None
+
+
 def end_run(spool: Spool, failure: Failure | None) -> None:
     if failure:
         _blame(spool, failure)
@@ -95,8 +104,7 @@ def finalize_spool(spool: Spool) -> None:
         return
     others = {rank: other for rank in range(1, record.ranks) if (other := spool.for_rank(rank)).exists()}
     last_write = max(path.stat().st_mtime for path in [spool.record_file, *spool.path.glob("*.steps")])
-    written = list(filter(None, (read_failure(others.get(rank, spool), rank) for rank in range(record.ranks))))
-    failure = first_failure(written) if written else None
+    failure = written_failure(spool)
     if record.status == "RUNNING":
         spool.end(failure.status if failure else "KILLED", last_write)
     if failure and FAILURE_TAG not in record.tags:
@@ -112,7 +120,9 @@ def _blame(spool: Spool, failure: Failure) -> None:
     spool.free_reserve()
     write_whole(spool.artifacts / "failure.txt", hide(f"{failure}\n"))
     record = spool.read_record()
-    record.tags |= {"recbench.failed_rank": str(failure.rank), FAILURE_TAG: failure.headline}
+    record.tags[FAILURE_TAG] = failure.headline
+    if failure.rank != COMMAND:
+        record.tags["recbench.failed_rank"] = str(failure.rank)
     spool.write_record(record)
 
 

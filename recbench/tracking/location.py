@@ -1,10 +1,15 @@
-"""Where the store and the spools are, and how recbench's own processes have MLflow talk to a store."""
+"""Where a run goes: its store, experiment and spool. And how recbench's own processes have MLflow talk to a store."""
 
 import logging
 import os
 import re
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
+from recbench.errors import UsageError
+
+DEFAULT_EXPERIMENT = "recbench"
 _SQLITE = "sqlite:///"
 _MLFLOW_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # MLflow's 7 block for four minutes.
@@ -20,6 +25,43 @@ def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{Path('mlruns/mlflow.db').absolute()}"
 
 
+class UsersRun(NamedTuple):
+    """An MLflow run that the user has made, which takes the rows in the place of a new one."""
+
+    uri: str
+    id: str
+    ends_itself: bool = True
+
+
+def users_run() -> UsersRun | None:
+    mlflow = sys.modules.get("mlflow")  # Slow to import, and has no active run if nobody has.
+    if mlflow and (active := mlflow.active_run()):
+        return UsersRun(mlflow.get_tracking_uri(), active.info.run_id)
+    if run_id := os.environ.get("MLFLOW_RUN_ID"):
+        return UsersRun(tracking_uri(), run_id, ends_itself=False)
+    return None
+
+
+def chosen_experiment(name: str) -> str:
+    """As in MLflow, the variable counts where the code has named none."""
+    return (name == DEFAULT_EXPERIMENT and os.environ.get("MLFLOW_EXPERIMENT_NAME")) or name
+
+
+def experiment_prefix() -> str:
+    """One that starts with a slash is a folder."""
+    prefix = os.environ.get("RECBENCH_EXPERIMENT_PREFIX", "")
+    return f"{prefix.rstrip('/')}/" if prefix.startswith("/") else prefix
+
+
+def stored_name(uri: str, experiment: str) -> str:
+    """What the store calls an experiment."""
+    name = experiment if experiment.startswith("/") else experiment_prefix() + experiment
+    if uri.startswith("databricks") and not name.startswith("/"):
+        advice = "Set RECBENCH_EXPERIMENT_PREFIX to a folder of the workspace, such as /Users/NAME."
+        raise UsageError(f"Databricks takes only a path as an experiment's name, and not {name!r}. {advice}")
+    return name
+
+
 def sqlite_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(_SQLITE).partition("?")[0]).absolute() if uri.startswith(_SQLITE) else None
 
@@ -33,6 +75,8 @@ def is_database(uri: str) -> bool:
 
 
 def spool_root(uri: str) -> Path:
+    if uri.startswith("file:"):  # An older MLflow's default store is mlruns, and takes each folder for an experiment.
+        return Path("recbench-spool").absolute()
     database = sqlite_file(uri)
     return (database.parent if database else Path("mlruns").absolute()) / "spool"
 

@@ -3,19 +3,23 @@
 import re
 import shutil
 import tempfile
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 from mlflow.entities import Metric, Param, RunTag
 
-from recbench.records import RunRecord
+from recbench.errors import UsageError
+from recbench.records import ENDS_RUN_TAG, WARNING_TAG, RunRecord
 from recbench.tracking.disk import explaining_full_disk
 from recbench.tracking.runs import STEPS_ARTIFACT, write_steps
 from recbench.tracking.spool import Spool
 from recbench.tracking.store import MlflowStore
 from recbench.tracking.summary import SpooledSteps, series_points, to_frame, window_start, with_index_types
+
+Value = TypeVar("Value")
 
 _SPOOL_TAG = "recbench.spool"
 _MAX_KEY_LENGTH = 250
@@ -33,7 +37,10 @@ class RunWriter:
         record = spool.read_record()
         if record.logger_run_id:
             self.run_id = record.logger_run_id
-            self._experiment_id = self._client.get_run(self.run_id).info.experiment_id
+            if not (run := store.live_run(self.run_id)):
+                advice = "For a new run with its rows: recbench sync --redirect"
+                raise UsageError(f"The store has no run {self.run_id}, or it has been deleted. {advice}")
+            self._experiment_id = run.info.experiment_id
         else:
             self._experiment_id = store.experiment_id(record.experiment)
             self.run_id = next(iter(self._own_runs()), None) or self._create_run(record)
@@ -41,6 +48,8 @@ class RunWriter:
         self._spooled = SpooledSteps(spool, self._rows_of_earlier_fits(record))
         self._next_step = self._spooled.first_step
         self._metrics_sent = 0
+        self._metric_keys = _Keys()
+        self._warnings: list[str] = []
         self._described = False
 
     def push(self) -> None:
@@ -66,7 +75,8 @@ class RunWriter:
         if not record.logger_run_id:
             for twin in set(self._own_runs()) - {self.run_id}:
                 self._client.delete_run(twin)
-        if not (record.logger_run_id and record.status == "FINISHED"):  # A logger ends its own run.
+        ends_itself = record.logger_run_id and ENDS_RUN_TAG not in record.tags
+        if not (ends_itself and record.status == "FINISHED"):
             self._client.set_terminated(self.run_id, record.status, round(record.end_time * 1000))
         self._spool.remove()
         return self.run_id
@@ -84,7 +94,7 @@ class RunWriter:
         return re.sub(r"\W", "_", self._spool.path.name)
 
     def _rows_of_earlier_fits(self, record: RunRecord) -> pd.DataFrame:
-        """A logger's run can span several calls of `fit`. Each one's steps follow the last's."""
+        """A user's own run can span several recordings. Each one's steps follow the last's."""
         artifacts = self._client.list_artifacts(self.run_id) if record.logger_run_id else []
         if not any(artifact.path == STEPS_ARTIFACT for artifact in artifacts):
             return to_frame([])
@@ -93,14 +103,15 @@ class RunWriter:
         return with_index_types(rows[rows["end_time"] < record.start_time])
 
     def _warn_of_gaps(self, record: RunRecord) -> None:
-        warnings = []
+        self._warnings = warnings = [record.tags[WARNING_TAG]] if WARNING_TAG in record.tags else []
         if 0 < self._spooled.ranks < record.ranks:
             warnings.append(f"Only {self._spooled.ranks} of {record.ranks} ranks left rows.")
+        counts = self._spooled.rows["rank"].value_counts()
+        if record.status == "FINISHED" and counts.nunique() > 1 and not self._spooled.damaged_ranks:
+            warnings.append(f"Rank {counts.idxmin()} left {counts.min()} of {counts.max()} steps. Only those count.")
         for rank in self._spooled.damaged_ranks:
             kept = Path(shutil.copy(self._spool.steps_file(rank), self._spool.artifacts))
             warnings.append(f"The rows of rank {rank} end where their file, the artifact {kept.name}, is damaged.")
-        if warnings:
-            self._client.set_tag(self.run_id, "recbench.warning", " ".join(warnings))
 
     def _send_rows(self) -> None:
         # Not in the spool, whose disk may be full.
@@ -110,12 +121,14 @@ class RunWriter:
     def _describe(self) -> None:
         record = self._spool.read_record()
         stored = self._client.get_run(self.run_id).data.params
-        wanted = dict(_fit(key, value) for key, value in record.params.items())
+        wanted = _fit(record.params)
         params = [Param(key, value) for key, value in wanted.items() if key not in stored]
         # A param cannot change, but a later fit into a logger's run may have another value.
         changed = {f"changed.{key}": value for key, value in wanted.items() if stored.get(key, value) != value}
-        tags = [RunTag(*_fit(key, value)) for key, value in (record.tags | self._spool.tags() | changed).items()]
-        self._client.log_batch(self.run_id, params=params, tags=tags)
+        tags = record.tags | self._spool.tags() | changed
+        tags |= {f"recbench.renamed.{key}": name for name, key in self._metric_keys.renamed().items()}
+        tags |= {WARNING_TAG: " ".join(self._warnings)} if self._warnings else {}
+        self._client.log_batch(self.run_id, params=params, tags=[RunTag(*each) for each in _fit(tags).items()])
         self._client.log_artifacts(self.run_id, str(self._spool.artifacts))
         self._described = True
 
@@ -123,7 +136,8 @@ class RunWriter:
         points = [_metric(*point) for point in series_points(steps.loc[self._next_step : before - 1])]
         entries = self._spool.read_metrics()
         for entry in entries[self._metrics_sent :]:
-            points += [_metric(key, value, entry["time"], entry["step"]) for key, value in entry["metrics"].items()]
+            metrics, step = self._metric_keys.of(entry["metrics"]), self._spooled.first_step + entry["step"]
+            points += [_metric(key, value, entry["time"], step) for key, value in metrics.items()]
         self._log(points)
         self._next_step, self._metrics_sent = max(before, self._next_step), len(entries)
 
@@ -135,11 +149,30 @@ def _metric(key: str, value: float, seconds: float, step: int) -> Metric:
     return Metric(_valid_key(key), value, round(seconds * 1000), step)
 
 
-def _fit(key: str, value: Any) -> tuple[str, str]:
-    return _valid_key(key), str(value)[:_MAX_VALUE_LENGTH]
+def _fit(values: dict[str, str]) -> dict[str, str]:
+    return {key: str(value)[:_MAX_VALUE_LENGTH] for key, value in _Keys().of(values).items()}
+
+
+class _Keys:
+    """Gives each name a key of its own. MLflow's rules alone would make one of `HR@10` and `HR_10`."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, str] = {}
+
+    def of(self, values: dict[str, Value]) -> dict[str, Value]:
+        """The first name keeps a key and, among names that come together, the one that is already valid."""
+        for name in sorted(values.keys() - self._keys.keys(), key=lambda name: (name != _valid_key(name), name)):
+            key = _valid_key(name)
+            numbered = (f"{key[: _MAX_KEY_LENGTH - 8]}_{number}" for number in count(2))
+            self._keys[name] = next(each for each in chain([key], numbered) if each not in self._keys.values())
+        return {self._keys[name]: value for name, value in values.items()}
+
+    def renamed(self) -> dict[str, str]:
+        """The keys of the names that had to give way."""
+        return {name: key for name, key in self._keys.items() if key != _valid_key(name)}
 
 
 def _valid_key(key: str) -> str:
     """MLflow rejects a whole batch for one bad key. It also refuses keys that read as relative paths."""
     parts = [part if part.strip(".") else "_" for part in re.sub(r"[^\w .:/-]", "_", key).split("/")]
-    return "/".join(parts)[:_MAX_KEY_LENGTH]
+    return re.sub(r"^\.\.", "__", "/".join(parts))[:_MAX_KEY_LENGTH]

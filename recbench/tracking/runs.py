@@ -58,15 +58,22 @@ class Run:
     def out_of_memory(self) -> bool:
         return self.status == "FAILED" and is_out_of_memory(self.tags.get(FAILURE_TAG, ""))
 
+    @property
+    def stored_rows(self) -> pd.DataFrame | None:
+        return self._rows_or_problem[0]
+
     @cached_property
     def rows(self) -> pd.DataFrame | None:
         """Those of the steps that every rank finished, by step and then by rank."""
-        return self._rows_or_problem[0]
+        if (stored := self.stored_rows) is None:
+            return None
+        rows = _whole_steps(stored[stored["step_ms"] > 0])
+        return rows if len(rows) else None
 
     @property
     def rows_problem(self) -> str | None:
         """Why there are no rows."""
-        return self._rows_or_problem[1]
+        return self._rows_or_problem[1] or ("recorded no step" if self.rows is None else None)
 
     @cached_property
     def ranks(self) -> list[int]:
@@ -119,8 +126,7 @@ class Run:
                 return None, "recorded no step"
         except (pa.ArrowException, OSError, ValueError, KeyError):
             return None, f"has a damaged {STEPS_ARTIFACT}"
-        rows = _whole_steps(rows[rows["step_ms"] > 0])
-        return (rows, None) if len(rows) else (None, "recorded no step")
+        return rows, None
 
 
 def write_steps(rows: pd.DataFrame, folder: Path) -> Path:

@@ -9,8 +9,10 @@ import shutil
 import struct
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +22,8 @@ from recbench.records import FORMAT_VERSION, RunRecord, Status, StepRow
 from recbench.tracking.disk import Lock, explaining_full_disk, is_held, write_whole
 from recbench.tracking.location import spool_root, sqlite_file
 
+COMMAND = -1
+"""In the place of a rank: a study's `command` as a whole."""
 PROFILE_FOLDER = "profile"
 REMOVED = ".removed"
 """The suffix of a spool that is being deleted."""
@@ -62,6 +66,11 @@ class Spool:
     def record_file(self) -> Path:
         return self.path / "run.json"
 
+    @property
+    def training_lock(self) -> Path:
+        """Held by the ranks alone, where nothing supervises them."""
+        return self.path / "training.lock"
+
     def steps_file(self, rank: int) -> Path:
         return self.path / f"rank{rank}.steps"
 
@@ -70,7 +79,7 @@ class Spool:
         return self.path / f"rank{rank}.held.steps"
 
     def log_file(self, rank: int) -> Path:
-        return self.artifacts / f"rank{rank}.log"
+        return self.artifacts / ("command.log" if rank == COMMAND else f"rank{rank}.log")
 
     def trace_file(self, rank: int) -> Path:
         return self.artifacts / trace_name(rank)
@@ -100,6 +109,10 @@ class Spool:
 
     def exists(self) -> bool:
         return self.artifacts.is_dir()
+
+    def has_trained(self) -> bool:
+        """Whether any rank has begun to record, even if it has ended no step."""
+        return any(self.path.glob("*.steps"))
 
     def is_written(self) -> bool:
         return is_held(self.path / "writing.lock")
@@ -233,12 +246,19 @@ class StepWriter:
     def __init__(self, path: Path) -> None:
         self._path = path
         with explaining_full_disk(path):
-            self._file = path.open("xb")
-        self._layouts: dict[tuple[str, ...], tuple[int, struct.Struct]] = {}
+            self._file = path.open("xb", buffering=0)
+        self._layouts: dict[tuple[str, ...], Callable[..., bytes]] = {}
 
     def write(self, row: StepRow) -> None:
+        if pack := self._layouts.get(columns := tuple(row)):
+            entry = pack(*row.values())
+        else:
+            names = json.dumps(columns).encode()
+            self._layouts[columns] = pack = partial(_row_format(len(columns)).pack, len(self._layouts))
+            entry = _TAG.pack(-len(names)) + names + pack(*row.values())
         try:
-            self._write(row)
+            while entry:  # A disk that is filling up takes a part.
+                entry = entry[self._file.write(entry) :]
         except OSError:
             with explaining_full_disk(self._path):  # Only now, as entering it would cost every step time.
                 raise
@@ -246,16 +266,6 @@ class StepWriter:
     def close(self) -> None:
         with explaining_full_disk(self._path):
             self._file.close()
-
-    def _write(self, row: StepRow) -> None:
-        columns = tuple(row)
-        if columns not in self._layouts:
-            names = json.dumps(columns).encode()
-            self._file.write(_TAG.pack(-len(names)) + names)
-            self._layouts[columns] = len(self._layouts), _row_format(len(columns))
-        number, row_format = self._layouts[columns]
-        self._file.write(row_format.pack(number, *row.values()))
-        self._file.flush()
 
 
 class StepReader:

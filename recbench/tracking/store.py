@@ -13,6 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Run
 
 from recbench.columns import HEADLINE_METRICS
 from recbench.credentials import hide, without_credentials
@@ -26,7 +27,7 @@ from recbench.tracking.database import (
     repoint_artifacts,
     require_usable,
 )
-from recbench.tracking.location import is_database, is_server, sqlite_file
+from recbench.tracking.location import DEFAULT_EXPERIMENT, is_database, is_server, sqlite_file, stored_name
 
 VIEW_NAME = "recbench"
 _SECONDS_TO_ANSWER = 8
@@ -46,6 +47,7 @@ class MlflowStore:
 
     def experiment_id(self, name: str) -> str:
         """Creates the experiment if need be."""
+        name = stored_name(self.uri, name)
         with self._exclusively():
             experiment = self.client.get_experiment_by_name(name)
             if experiment and experiment.lifecycle_stage == "active":
@@ -60,6 +62,19 @@ class MlflowStore:
                 if created_meanwhile := self.client.get_experiment_by_name(name):
                     return created_meanwhile.experiment_id
                 raise
+
+    def run(self, run_id: str) -> Run | None:
+        try:
+            return self.client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return None
+            raise
+
+    def live_run(self, run_id: str) -> Run | None:
+        """None also for one in the bin, which takes no more metrics."""
+        run = self.run(run_id)
+        return run if run and run.info.lifecycle_stage == "active" else None
 
     def preset_run_list(self, experiment_id: str) -> None:
         """Store the view that our links open, since MLflow's own shows no metrics. The format is its UI's."""
@@ -126,6 +141,7 @@ def look_at_store(uri: str) -> Schema | None:
             f"{shown} is neither a database nor a server. "
             "Set MLFLOW_TRACKING_URI to sqlite:///PATH or http://HOST:PORT, or unset it."
         )
+    stored_name(uri, DEFAULT_EXPERIMENT)
     answer: Future[Schema | None] = Future()
     # A daemon, since a database's driver may wait for minutes.
     threading.Thread(target=_ask, args=(uri, answer), daemon=True).start()

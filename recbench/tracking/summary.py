@@ -55,9 +55,11 @@ def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
 
 def statistic_of(steps: pd.DataFrame, column: str, statistic: str) -> float | None:
     """Over the steps after warm-up. What MLflow shows and what `compare` judges both come from here."""
-    values = steps[column]
-    if not columns.column(column).traced_only:
+    values, meaning = steps[column], columns.column(column)
+    if not meaning.traced_only:
         values = values[_is_timed(steps)]
+    if meaning.occasional and statistic == "mean" and values.notna().any():
+        values = values.fillna(0)
     if (values := values.dropna().astype(float)).empty:
         return None
     return float(values.mean() if statistic == "mean" else values.quantile(QUANTILES[statistic]))
@@ -80,7 +82,9 @@ def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dic
     }
     for column, (name, unit) in rates.items():
         if f"{column}.mean" in summary and "step_ms.mean" in summary:
-            summary[name] = steps[column].sum() / unit / (steps["step_ms"].sum() / 1000)
+            # Every step has samples, even where they could not be counted.
+            counted = steps.dropna(subset=column) if column == "samples" else steps
+            summary[name] = counted[column].sum() / unit / (counted["step_ms"].sum() / 1000)
     if peak_tflops and "tflops" in summary:
         summary["mfu"] = summary["tflops"] / peak_tflops
     # MLflow's run list shows every digit.

@@ -9,11 +9,14 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from http.client import HTTPConnection
+from importlib import metadata
 
+import mlflow
 from mlflow import MlflowException
+from packaging.version import Version
 
 from recbench.credentials import hide, without_credentials
-from recbench.errors import UsageError
+from recbench.errors import UsageError, pip_command
 from recbench.tracking.location import is_server
 from recbench.tracking.store import VIEW_NAME, MlflowStore
 
@@ -43,17 +46,20 @@ def run_list_links(store: MlflowStore, port: int) -> dict[str, str]:
     }
 
 
+def require_ui() -> None:
+    """The measuring half brings only mlflow-skinny, which has no UI."""
+    if not any(metadata.distributions(name="mlflow")):
+        fix = pip_command("install", f"mlflow=={mlflow.__version__}")
+        raise UsageError(f"MLflow's UI is not installed. Run: {fix}")
+
+
 @contextmanager
 def serve(store: MlflowStore, port: int) -> Iterator[subprocess.Popen]:
     """Runs the UI on loopback, and yields once it answers."""
     _check_free(port)
-    command = [
-        "server",
-        f"--host={_HOST}",
-        f"--port={port}",
-        "--workers=1",
-        "--uvicorn-opts=--log-level=warning",
-    ]
+    command = ["server", f"--host={_HOST}", f"--port={port}", "--workers=1"]
+    if Version(mlflow.__version__) >= Version("3.3"):  # Older ones serve with gunicorn.
+        command.append("--uvicorn-opts=--log-level=warning")
     # With one worker and no job runner, it starts in a third of the time and a sixth of the memory.
     settings = {"MLFLOW_BACKEND_STORE_URI": store.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with subprocess.Popen(

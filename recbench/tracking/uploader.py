@@ -172,7 +172,7 @@ class Synced(NamedTuple):
 def sync(uri: str, redirect: bool = False) -> Iterator[Synced]:
     """Uploads the spools that dead processes have left, oldest first. What is wrong with one does not stop the others.
 
-    With `redirect`, it also takes those that are meant for other stores.
+    With `redirect`, it also takes those that are meant for other stores, or for a user's run that is gone.
     """
     for folder in spool_folders(uri):
         for half_deleted in folder.glob(f"*{REMOVED}"):
@@ -206,6 +206,8 @@ def _sync_one(uploader: Uploader, spool: Spool, redirect: bool) -> Synced | None
         except UsageError as error:  # Tried once, as a server that is absent takes a while to give up on.
             uploader.problem = str(error)
             raise
+        if redirect and record.logger_run_id and not store.live_run(record.logger_run_id):
+            _readdress(spool, uploader.uri, redirect)
         run = store.client.get_run(uploader.upload(spool)).info
     return Synced("uploaded", f"{record.experiment}/{run.run_name} ({run.run_id}): {run.status}")
 
@@ -268,11 +270,14 @@ def _follow(spool: Spool, uploader: Uploader) -> bool:
     with suppress(OSError, ValueError):  # The upload reports a spool that cannot be read.
         while spool.is_written() and spool.read_record().status == "RUNNING":
             # Nothing at first, so that a short run is over before MLflow's import competes with it for the CPU.
-            if time.monotonic() - pushed > _SECONDS_BETWEEN_PUSHES:
+            if time.monotonic() - pushed > _SECONDS_BETWEEN_PUSHES and spool.has_trained():
                 uploader.push(spool)
                 pushed = time.monotonic()
             flusher.poll()
             time.sleep(_SECONDS_BETWEEN_LOOKS)
+        if spool.read_record().status == "FINISHED" and not spool.has_trained():  # As after Lightning's Tuner.
+            spool.remove()
+            return True
     import recbench.tracking.mlflow_run  # noqa: F401  The time that this takes is not the server's.
 
     uploader.add(spool, claim)

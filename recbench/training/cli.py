@@ -25,7 +25,7 @@ from recbench.kernels import Attention
 from recbench.monitor.callback import PerfCallback
 from recbench.supervisor.cluster import Cluster, Rendezvous, export_launcher_env
 from recbench.supervisor.link import node_timeout
-from recbench.supervisor.session import RunSession, StandaloneSession
+from recbench.supervisor.session import RunSession, own_session
 from recbench.training import checkpoint
 from recbench.training.checks import check_precision
 from recbench.training.devices import resolve_devices
@@ -56,7 +56,7 @@ _UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\w+)$")
 class RecCLI(LightningCLI):
     def __init__(self, args: list[str] | None = None, session: RunSession | None = None) -> None:
         """Parses `args`, or the process's own, and runs them. `session` says who owns the run."""
-        self._session, self._cluster = session or StandaloneSession(), Cluster.detect()
+        self._session, self._cluster = session or own_session(), Cluster.detect()
         export_launcher_env(self._cluster)
         logging.getLogger("lightning").propagate = False  # TorchRec adds a root handler, which doubles each line.
         for message in _IRRELEVANT_WARNINGS:
@@ -147,7 +147,7 @@ class FitCLI(RecCLI):
         self._rendezvous = Rendezvous(cluster) if cluster else None
         self._met = False
         try:
-            super().__init__(session=StandaloneSession(ends_failed_job=True))
+            super().__init__(session=own_session(ends_failed_job=True))
         except Exception as error:
             if isinstance(error, UsageError):
                 self._meet(error)

@@ -55,6 +55,7 @@ class HooksAlone(Callback):
         if index != _WARMUP_STEPS:
             return
         perf, optimizer = self.perf, trainer.optimizers[0]
+        assert perf._hooks is not None
         started = time.perf_counter()
         for _ in range(self.steps):
             perf._hooks.before_fetch()
@@ -63,7 +64,7 @@ class HooksAlone(Callback):
             perf.on_before_backward(trainer, module, outputs["loss"])
             perf.on_after_backward(trainer, module)
             perf.on_before_optimizer_step(trainer, module, optimizer)
-            perf._hooks.after_optimizer()
+            perf._hooks.after_optimizer(optimizer)
             perf.on_train_batch_end(trainer, module, outputs, batch, index)
         self.mean_us = (time.perf_counter() - started) / self.steps * 1e6
 
