@@ -134,6 +134,30 @@ def test_a_spool_goes_to_another_store_only_when_told_to(other, capsys):
     check_whole(only_run("study"), "KILLED", 2)
 
 
+@pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "runs", "./runs/", "file:runs", "/my runs"])
+def test_a_spool_is_meant_for_the_store_that_it_was_made_for_and_that_it_names(uri):
+    spool = dead_spool(uri=uri)
+    assert spool.is_meant_for(uri)
+    assert spool.is_meant_for(spool.store())
+    assert not spool.is_meant_for(f"sqlite:///mlruns/{uri}")
+
+
+@pytest.mark.parametrize("uri", ["mlruns", "./mlruns", "file:mlruns"])
+def test_a_spool_lies_outside_a_store_that_is_a_folder(uri):
+    os.environ.update(MLFLOW_TRACKING_URI=uri, MLFLOW_ALLOW_FILE_STORE="true")
+    dead_spool(steps=2)
+    os.environ["MLFLOW_TRACKING_URI"] = Path("mlruns").absolute().as_uri()
+    assert (run_sync(), left()) == (0, [])
+    check_whole(run := only_run("study"), "KILLED", 2)
+    assert {path.name for path in Path("mlruns").glob("*/")} <= {"0", ".trash", run.info.experiment_id}
+
+
+def test_a_spool_for_a_folder_can_be_redirected():
+    dead_spool(steps=2, uri="file:runs")
+    assert (run_sync(), run_sync(redirect=True)) == (1, 0)
+    check_whole(only_run("study"), "KILLED", 2)
+
+
 def test_the_sample_spool_of_format_1_is_uploaded_whole():
     shutil.copytree(SAMPLES / "spool", spool_root(tracking_uri()) / "sample")
     assert (run_sync(), left()) == (0, [])

@@ -6,10 +6,12 @@ import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote, urlparse
 
 from recbench.errors import UsageError
 
 DEFAULT_EXPERIMENT = "recbench"
+DATABRICKS = "databricks"
 _SQLITE = "sqlite:///"
 _MLFLOW_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # MLflow's 7 block for four minutes.
@@ -56,7 +58,7 @@ def experiment_prefix() -> str:
 def stored_name(uri: str, experiment: str) -> str:
     """What the store calls an experiment."""
     name = experiment if experiment.startswith("/") else experiment_prefix() + experiment
-    if uri.startswith("databricks") and not name.startswith("/"):
+    if uri.startswith(DATABRICKS) and not name.startswith("/"):
         advice = "Set RECBENCH_EXPERIMENT_PREFIX to a folder of the workspace, such as /Users/NAME."
         raise UsageError(f"Databricks takes only a path as an experiment's name, and not {name!r}. {advice}")
     return name
@@ -64,6 +66,13 @@ def stored_name(uri: str, experiment: str) -> str:
 
 def sqlite_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(_SQLITE).partition("?")[0]).absolute() if uri.startswith(_SQLITE) else None
+
+
+def store_folder(uri: str) -> Path | None:
+    """Of MLflow's file store, which a path names as well as a `file:` URI does."""
+    if uri.startswith("file:"):
+        return Path(unquote(urlparse(uri).path)).absolute()
+    return None if uri == DATABRICKS or re.match(r"[\w+.-]+:", uri) else Path(uri).absolute()
 
 
 def is_server(uri: str) -> bool:
@@ -75,7 +84,7 @@ def is_database(uri: str) -> bool:
 
 
 def spool_root(uri: str) -> Path:
-    if uri.startswith("file:"):  # An older MLflow's default store is mlruns, and takes each folder for an experiment.
+    if store_folder(uri):  # It is often mlruns, and MLflow takes each folder in it for an experiment.
         return Path("recbench-spool").absolute()
     database = sqlite_file(uri)
     return (database.parent if database else Path("mlruns").absolute()) / "spool"

@@ -20,7 +20,7 @@ from recbench.credentials import hide, without_credentials
 from recbench.errors import UsageError
 from recbench.records import FORMAT_VERSION, RunRecord, Status, StepRow
 from recbench.tracking.disk import Lock, explaining_full_disk, is_held, write_whole
-from recbench.tracking.location import spool_root, sqlite_file
+from recbench.tracking.location import DATABRICKS, spool_root, sqlite_file, store_folder
 
 COMMAND = -1
 """In the place of a rank: a study's `command` as a whole."""
@@ -142,9 +142,9 @@ class Spool:
     def store(self) -> str | None:
         """The URI that it is meant for, without credentials."""
         store = self._address().get("store")
-        if store and "/" not in store:
-            return _store_name(f"sqlite:///{self.path.parents[1] / store}")
-        return store
+        if store and "/" not in store and store != DATABRICKS:
+            store = f"sqlite:///{self.path.parents[1] / store}"
+        return store and _store_name(store)
 
     def is_meant_for(self, tracking_uri: str) -> bool:
         return self.store() == _store_name(tracking_uri)
@@ -210,8 +210,8 @@ class Flusher:
 
 
 def spool_folders(tracking_uri: str) -> list[Path]:
-    """The store's own, and the working directory's, where the runs for any server wait."""
-    return list(dict.fromkeys(spool_root(uri).resolve() for uri in (tracking_uri, "http://")))
+    """The store's own, and the working directory's, where the runs for any server or folder wait."""
+    return list(dict.fromkeys(spool_root(uri).resolve() for uri in (tracking_uri, "http://", "file:")))
 
 
 def all_spools(tracking_uri: str) -> list[Spool]:
@@ -227,6 +227,8 @@ def abandoned_spools(tracking_uri: str) -> list[Spool]:
 
 
 def _store_name(uri: str) -> str:
+    if folder := store_folder(without_credentials(uri)):
+        return folder.resolve().as_uri()
     database = sqlite_file(uri)
     return f"sqlite:///{database.resolve()}" if database else without_credentials(uri).rstrip("/")
 
