@@ -283,7 +283,13 @@ def on_two_ranks():
     results["other calls"] = through_other_calls()
 
     sharded = shard(dynamic_model(beside_static=False))
+    written, lopsided = shard(dynamic_model(beside_static=False)), dynamic_model(beside_static=False)
+    dcp.load(written.module.state_dict(), checkpoint_id="inner")
+    if dist.get_rank() == 0:
+        lopsided(own_batch(0))
     results["refusals"] = {
+        "in place": refusal(written.state_dict),
+        "differ": refusal(lambda: shard(lopsided)),
         "unsharded": refusal(lambda: DistributedModelParallel(dynamic_model(beside_static=False))(own_batch(0))),
         "one part": refusal(lambda: dynamic_model(beside_static=False).load_state_dict(sharded.state_dict())),
         "moved": refusal(lambda: sharded.to("meta")),

@@ -15,7 +15,9 @@ from helpers import child_environment
 from stores import EXTREMES, Reports
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torchrec import (
     DataType,
     EmbeddingBagCollection,
@@ -24,6 +26,8 @@ from torchrec import (
     KeyedJaggedTensor,
     PoolingType,
 )
+from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 from recbench.embeddings import DynamicEmbeddingBagCollection, DynamicEmbeddingCollection, Frequency, TableOptimizer
 from recbench.errors import UsageError
@@ -234,14 +238,55 @@ def test_a_state_that_would_lose_something_is_refused(other, message):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_loading_in_place_is_not_taken_for_enough():
-    (saved := table())(ids(1))
+@pytest.mark.parametrize("next_use", [lambda tables: tables(ids(1)), torch.nn.Module.state_dict, copy.deepcopy])
+@pytest.mark.parametrize("same_step", [False, True])
+def test_loading_in_place_is_not_taken_for_enough(next_use, same_step):
+    saved, fresh = table(), table()
+    saved(ids(1))
+    if same_step:
+        fresh(ids(2))
     dcp.save(saved.state_dict(), checkpoint_id="checkpoint")
-    dcp.load(state := (fresh := table()).state_dict(), checkpoint_id="checkpoint")
+    state, _ = fresh.state_dict(), fresh.state_dict()
+    dcp.load(state, checkpoint_id="checkpoint")
     with pytest.raises(UsageError, match="load_state_dict"):
-        fresh(ids(1))
+        next_use(fresh)
     fresh.load_state_dict(state)
     assert_close(rows(fresh, 1), rows(saved, 1))
+
+
+@pytest.mark.parametrize(("entry", "through"), [("weight", torch.detach), ("step", lambda entry: entry.data)])
+def test_a_write_to_a_state_that_is_gone_is_noticed(entry, through):
+    through((tables := table()).state_dict()[f"embedding_bags.t.{entry}"]).add_(1)
+    with pytest.raises(UsageError, match="load_state_dict"):
+        tables(ids(1))
+
+
+def test_the_tables_do_not_keep_a_state_in_memory():
+    memory = StorageWeakRef((tables := table()).state_dict()["embedding_bags.t.weight"].untyped_storage())
+    assert memory.expired()
+    assert held(tables) == []
+
+
+def test_torchrec_clips_the_dense_gradients_beside_tables_that_were_on_meta():
+    tables, scale = table(device="meta").to_empty(device="cpu"), torch.nn.Parameter(torch.zeros(()))
+    dense = KeyedOptimizerWrapper({"scale": scale}, lambda weights: torch.optim.SGD(weights, lr=1))
+    clipped = GradientClippingOptimizer(CombinedOptimizer([tables.fused_optimizer, dense]), GradientClipping.NORM, 0.5)
+    (tables(ids(1)).values().sum() + 100 * scale).backward()
+    clipped.step()
+    assert scale.item() == pytest.approx(-0.5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_only_frozen_tables_can_be_recomputed(reentrant):
+    def gradient(tables):
+        scale = torch.ones((), requires_grad=True)
+        checkpoint(lambda by: (tables(ids(1)).values() * by).sum(), scale, use_reentrant=reentrant).backward()
+        return scale.grad
+
+    with pytest.raises(UsageError, match="activation checkpointing"):
+        gradient(table())
+    frozen = table(prefill=2).requires_grad_(False)
+    assert gradient(frozen) == rows(frozen, 1).sum() != 0
 
 
 def with_torchrecs_optimizer():

@@ -235,6 +235,8 @@ def test_what_two_ranks_refuse(two):
     assert "sharders=recbench.embeddings.sharders()" in two["refusals"]["unsharded"]
     assert "one part in 2" in two["refusals"]["one part"]
     assert "cannot be moved" in two["refusals"]["moved"]
+    assert "load_state_dict() too" in two["refusals"]["in place"]
+    assert "same state on every rank" in two["refusals"]["differ"]
 
 
 @pytest.mark.gpu

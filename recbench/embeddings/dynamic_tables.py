@@ -7,13 +7,23 @@ from itertools import groupby
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.optim.fused import FusedOptimizer
 
 from recbench.embeddings.config import TableOptimizer, TableSpec
 from recbench.embeddings.directory import Capacity
-from recbench.embeddings.state_dicts import Ranks, SavedTable, Shares, TableState, entry_names, export, restore
+from recbench.embeddings.state_dicts import (
+    LentEntries,
+    Ranks,
+    SavedTable,
+    Shares,
+    TableState,
+    entry_names,
+    export,
+    restore,
+)
 from recbench.embeddings.store import Request, RowStore
 from recbench.errors import UsageError
 from recbench.kernels.jagged import joined
@@ -45,8 +55,16 @@ class _Placeholder(nn.Module):
 class _RowOptimizer(FusedOptimizer):
     """Holds the settings that a scheduler may change. The state is saved with the rows, in the module's state dict."""
 
-    def __init__(self, weights: dict[str, nn.Parameter], optimizer: TableOptimizer) -> None:
-        super().__init__(weights, {}, [{"params": list(weights.values()), "lr": optimizer.lr, "eps": optimizer.eps}])
+    def __init__(self, tables: dict[str, _Placeholder], optimizer: TableOptimizer) -> None:
+        super().__init__({}, {}, [{"params": [], "lr": optimizer.lr, "eps": optimizer.eps}])
+        self._tables = tables
+        self.take_weights()
+
+    def take_weights(self) -> None:
+        """Again after a move. If one on `meta` were left here, TorchRec would clip none of the model's gradients."""
+        self.params = {name: table.weight for name, table in self._tables.items()}
+        (settings,) = self.param_groups
+        settings["params"] = list(self.params.values())
 
     def step(self, closure: Any = None) -> None:
         """The backward pass has already updated the rows."""
@@ -83,13 +101,12 @@ class DynamicTables:
         self.specs, self._ranks, self._optimizer, self._seed = specs, Ranks(), optimizer, seed
         self._features = {spec.name: count for spec, count in zip(specs, features_per_table, strict=True)}
         self.placeholders = {spec.name: _Placeholder(spec, entry_names(spec, optimizer), device) for spec in specs}
-        weights = {f"{path}.{name}.weight": table.weight for name, table in self.placeholders.items()}
-        self.row_optimizer = _RowOptimizer(weights, optimizer)
+        by_weight = {f"{path}.{name}.weight": table for name, table in self.placeholders.items()}
+        self.row_optimizer = _RowOptimizer(by_weight, optimizer)
         self._groups: list[_Group] = []
         self._parked: dict[str, TableState] = {}
         """The tables' contents after a move or a copy, until they are next used."""
-        self._lent: tuple[Tensor, int] | None = None
-        """The last `step` that `state_dict` gave out, and its value then."""
+        self._lent = LentEntries()
 
     @property
     def device(self) -> torch.device:
@@ -108,11 +125,16 @@ class DynamicTables:
         trainable = {table.weight.requires_grad for table in self.placeholders.values()}
         if len(trainable) > 1:
             raise UsageError("A dynamic collection is frozen as a whole. Put the frozen tables in one of their own.")
-        return trainable.pop()
+        if (trains := trainable.pop()) and torch._C._current_graph_task_id() != -1:
+            raise UsageError(
+                "A dynamic table cannot be recomputed in the backward pass, as each lookup admits and evicts ids. "
+                "Call the collection outside the function that activation checkpointing wraps."
+            )
+        return trains
 
     def look_up(self, features: KeyedJaggedTensor, pooled: bool, trains: bool) -> Tensor:
         """[samples, all features' dims] for bags, and [ids, dim] for sequences. `features` are in the tables' order."""
-        self._check_not_half_loaded()
+        self._lent.check_unchanged()
         groups, optimizer, results = self._allocate(), self.optimizer, []
         if features.device() != self.device:
             raise UsageError(f"The ids are on {features.device()}, but the dynamic tables are on {self.device}.")
@@ -129,6 +151,7 @@ class DynamicTables:
         """Keeps this rank's part of the contents."""
         self._park()
         self._ranks = ranks
+        self._check_ranks_agree()
         self._allocate()
         # Not before: if DDP replicates a parameter with these marks, it clears every gradient after the backward pass.
         for table in self.placeholders.values():
@@ -139,7 +162,7 @@ class DynamicTables:
             self._park()
 
     def reset(self) -> None:
-        self._groups, self._parked, self._lent = [], {}, None
+        self._groups, self._parked, self._lent = [], {}, LentEntries()
 
     def check_optimizer(self) -> None:
         if any(any(getattr(table.weight, "_optimizer_classes", ())) for table in self.placeholders.values()):
@@ -152,9 +175,10 @@ class DynamicTables:
         return [f"{spec.name}.{name}" for spec in self.specs for name in entry_names(spec, self._optimizer)]
 
     def state_dict(self) -> dict[str, Tensor]:
+        self._lent.check_unchanged()
         states = self._export()
-        step = states[self.specs[0].name]["step"]
-        self._lent = step, int(step)
+        for state in states.values():
+            self._lent.add(state)
         return {f"{table}.{name}": entry for table, state in states.items() for name, entry in state.items()}
 
     def load_state_dict(self, entries: dict[str, Tensor]) -> None:
@@ -167,15 +191,18 @@ class DynamicTables:
             self._load(states if len(states) == len(self.specs) else self._export() | states)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_groups": [], "_parked": self._whole_contents(), "_lent": None}
+        return vars(self) | {"_groups": [], "_parked": self._whole_contents(), "_lent": LentEntries()}
 
-    def _check_not_half_loaded(self) -> None:
-        """Loading into state_dict() in place is enough for most modules, so a user may well stop there."""
-        if self._lent and int(self._lent[0]) != self._lent[1]:
-            raise UsageError(
-                "A checkpoint was loaded into state_dict(), which has only a copy of the dynamic tables. "
-                "Pass that dict to load_state_dict() too."
-            )
+    def _check_ranks_agree(self) -> None:
+        """Each keeps only its own ids of what it holds, so a state that one rank has loaded would lose the rest."""
+        if self._ranks.group:
+            with self._building():
+                steps = [int(self._parked[spec.name]["step"]) if self._parked else 0 for spec in self.specs]
+                own = torch.tensor(steps, device=self.device)
+                everyones = [torch.empty_like(own) for _ in range(self._ranks.size)]
+                dist.all_gather(everyones, own, group=self._ranks.group)
+            if any(each.tolist() != steps for each in everyones):
+                raise UsageError("The ranks' dynamic tables differ. Load the same state on every rank before sharding.")
 
     def _allocate(self) -> list[_Group]:
         if not self._groups:
@@ -188,6 +215,7 @@ class DynamicTables:
     def _whole_contents(self) -> dict[str, TableState]:
         if self._ranks.group:
             raise UsageError("Sharded dynamic tables cannot be moved, copied or pickled. Use their state_dict().")
+        self._lent.check_unchanged()
         return self._export() if self._groups else self._parked
 
     def _export(self) -> dict[str, TableState]:
@@ -208,7 +236,7 @@ class DynamicTables:
             }
             self._groups = []  # Only once the contents are known to fit, but before their memory is needed again.
             self._groups = [self._build(list(alike), saved) for _, alike in groupby(self.specs, kind)]
-        self._parked, self._lent = {}, None
+        self._parked, self._lent = {}, LentEntries()
 
     def _build(self, specs: list[TableSpec], saved: dict[str, SavedTable]) -> _Group:
         ranks, first = self._ranks, specs[0]
@@ -260,4 +288,6 @@ class TablesModule(nn.ModuleDict):
         if moved.dtype != torch.float32:
             raise UsageError("A dynamic table cannot be cast. Set its config's data_type, and cast the other modules.")
         self._tables.prepare_move(moved.device)
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self._tables.row_optimizer.take_weights()
+        return self

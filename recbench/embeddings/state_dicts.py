@@ -12,6 +12,7 @@ nothing to a job that loads it: it goes to the rank that owns its id there.
     step, form                      two small tensors that all ranks have: the lookups so far, and `TableSpec.form`
 """
 
+import weakref
 from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
@@ -155,6 +156,33 @@ def _as_shard(used: Tensor, shares: list[int], ranks: Ranks) -> Tensor:
     )
 
 
+class LentEntries:
+    """Notices writes to what `state_dict` gave out. They would load any other module, so a user may stop there."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[weakref.ref[Tensor], Tensor, object]] = []
+
+    def add(self, state: TableState) -> None:
+        for entry in state["weight"], state["step"]:
+            lent = entry.local_tensor() if isinstance(entry, ShardedTensor) else entry
+            alias = lent.detach()
+            if alias.dim():
+                alias.data = lent.new_empty(0)  # It still counts the entry's writes, but lets its memory go.
+            self._watched.append((weakref.ref(lent), alias, self._mark(alias)))
+
+    def check_unchanged(self) -> None:
+        if any(self._mark(alias) != mark for _, alias, mark in self._watched):
+            raise UsageError(
+                "The entries of state_dict() were loaded or changed in place, but those of dynamic tables are copies. "
+                "Pass that dict to load_state_dict() too."
+            )
+        self._watched = [each for each in self._watched if each[0]() is not None]
+
+    @staticmethod
+    def _mark(alias: Tensor) -> object:
+        return alias._version, alias.tolist()  # A write through `.data` is not counted, but shows in the step.
+
+
 class SavedTable:
     """One table's entries, checked and ready for `restore`. If they are sharded, all ranks must load together."""
 
@@ -167,7 +195,7 @@ class SavedTable:
         if absent := [name for name in entry_names(spec, optimizer) if name not in state]:
             raise UsageError(
                 f"The state of table {spec.name!r} lacks {', '.join(absent)}. A dynamic table loads only as a whole, "
-                "and only from a dynamic table."
+                "on every rank, and only from a dynamic table."
             )
         self.step = int(state["step"])
         self.rows = _SavedMap(spec.name, state, "", ranks, device)
