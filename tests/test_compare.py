@@ -3,6 +3,7 @@
 import csv
 import gc
 import io
+import re
 import subprocess
 import sys
 import weakref
@@ -19,6 +20,7 @@ from markdown_it import MarkdownIt
 from recbench.analysis.comparison import compare_study
 from recbench.analysis.explanation import explain
 from recbench.analysis.output.report import keep_extremes
+from recbench.analysis.output.tables import largest_cause
 from recbench.analysis.selection import select_study
 from recbench.errors import UsageError
 from recbench.tracking.catalog import Catalog
@@ -185,6 +187,13 @@ def test_a_variant_with_another_workload_than_the_one_it_extends_says_so(shelf, 
     for _ in range(2):
         assert compare_study("study", variants).warnings == [remark]
     assert as_json(capsys, "compare", "study")["variants"][1]["warnings"] == [remark]
+
+
+@pytest.mark.parametrize(("gc_ms", "shown"), [(15.0, r"gc, 15\.0 ms"), (4.0, r"gc, 4\.0 of (19|20)\.\d ms")])
+def test_a_cause_of_a_small_part_of_the_difference_is_shown_as_that(shelf, gc_ms, shown):
+    shelf.study({"base": taking(10, {"gc_ms": 0.0}), "slow": taking(30, {"gc_ms": gc_ms})}, repeats=3)
+    base, slow = select_study(Catalog(tracking_uri()), "study")
+    assert re.fullmatch(shown, largest_cause(explain(slow, base)))
 
 
 def test_explaining_keeps_no_run_alive(shelf):

@@ -192,7 +192,11 @@ def largest_cause(explanation: Explanation) -> str:
     if not explanation.findings:
         return ABSENT
     cost = explanation.findings[0]
-    return f"{cost.cause}, {cost.ms_per_step:,.1f} ms" if cost.ms_per_step >= 0.05 else cost.cause
+    if cost.ms_per_step < 0.05:
+        return cost.cause
+    difference = explanation.difference_ms or 0
+    whole = f" of {difference:,.1f}" if cost.ms_per_step < difference / 2 else ""  # Or it would pass for the reason.
+    return f"{cost.cause}, {cost.ms_per_step:,.1f}{whole} ms"
 
 
 def run_count(run_set: RunSet) -> str:
