@@ -10,6 +10,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import pyarrow.parquet as pq
 import pytest
 from helpers import ROOT, artifact, child_environment, stored_rows, stored_runs
@@ -20,10 +21,12 @@ from spools import check_whole, dead_spool, only_run, write_rows
 from recbench.cli import sync
 from recbench.errors import UsageError
 from recbench.runner.resume import StudySettings, sole_runner
+from recbench.supervisor.link import invite
+from recbench.supervisor.sidecar import Settings, SidecarClient
 from recbench.tracking.location import spool_root, tracking_uri
 from recbench.tracking.runs import Folder, Run
 from recbench.tracking.spool import REMOVED, Spool, StepReader, abandoned_spools
-from recbench.tracking.uploader import upload_timeout
+from recbench.tracking.uploader import UploaderProcess, upload_timeout
 
 SAMPLES = ROOT / "tests/samples/v1"
 pytestmark = pytest.mark.usefixtures("empty_store")
@@ -52,6 +55,36 @@ def test_a_dead_run_is_uploaded_once_and_ends_when_it_died(capsys):
     assert run.info.end_time == 2e12
     uploaded = f"Uploaded study/run ({run.info.run_id}): KILLED"
     assert capsys.readouterr().out.splitlines() == [uploaded, uploaded, "There is nothing to upload."]
+
+
+def has_started(uploader):
+    """It lowers its priority once its imports are done."""
+    return uploader.nice() == min(psutil.Process().nice() + 10, 19)
+
+
+def test_an_uploader_has_started_before_training_goes_on():
+    with (spool := dead_spool(steps=2)).create():
+        uploader = UploaderProcess(spool, tracking_uri())
+        started = has_started(psutil.Process(uploader._process.pid))
+    uploader.wait()
+    assert started
+    check_whole(only_run("study"), "KILLED", 2)
+
+
+def test_a_sidecar_and_its_uploader_have_started_before_training_goes_on():
+    spool, (listener, invitation) = dead_spool(ranks=2), invite("127.0.0.1", 1)
+    with listener:
+        place = os.getpid(), 0, 0, 2
+        client = SidecarClient(
+            Settings(str(spool.path), tracking_uri(), *place, invitation, listener.fileno(), False, None)
+        )
+    sidecar = psutil.Process(client._process.pid)
+    uploaders = [each for each in sidecar.children() if "recbench.tracking.uploader" in each.cmdline()]
+    started = list(map(has_started, uploaders))
+    for process in [*uploaders, sidecar]:
+        process.kill()
+    client.finish()
+    assert started == [True]
 
 
 def test_a_run_is_alive_for_as_long_as_its_rank_and_no_longer_than_that():

@@ -21,7 +21,7 @@ from recbench.monitor.recorder import Recorder
 from recbench.monitor.recording import Recording, surviving
 from recbench.supervisor.cluster import Place
 from recbench.supervisor.session import RunSession, StandaloneSession, own_session
-from recbench.tracking.location import UsersRun
+from recbench.tracking.location import DEFAULT_EXPERIMENT, UsersRun
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 """Lightning's two import names, which share no class."""
@@ -44,7 +44,7 @@ else:
 class PerfCallback(Callback):
     def __init__(
         self,
-        experiment: str = "recbench",
+        experiment: str = DEFAULT_EXPERIMENT,
         run_name: str | None = None,
         warmup_steps: int = 5,
         tags: dict[str, str] | None = None,

@@ -64,6 +64,8 @@ class SidecarClient:
             start_new_session=True,  # Launchers signal a rank's whole process group.
         )
         self._tell(json.dumps(asdict(settings)))  # Not as arguments, which other users can read.
+        assert self._process.stdout is not None
+        self._process.stdout.readline()  # Until it has started, it takes a core from the first steps.
         if settings.ends_job:
             # Not a daemon: a rank that has failed stays until the rows are safe.
             threading.Thread(target=self._exit_when_told, name="recbench-exit").start()
@@ -161,6 +163,8 @@ class _Rank:
 
 def _run(settings: Settings, spool: Spool, rank: _Rank) -> None:
     uploader = None if settings.rank else UploaderProcess(spool, settings.uri)
+    with suppress(OSError):  # The rank waits for this line, unless it has died.
+        os.write(sys.stdout.fileno(), b"\n")
     try:
         rank.connect()
     except UsageError as error:

@@ -252,14 +252,19 @@ class UploaderProcess:
             say(_kept_message(self._uri, 1, "Its process was killed."))
 
     def _start(self) -> subprocess.Popen:
-        return subprocess.Popen(
+        """Returns once it has started, which takes a core for long enough to slow the first steps."""
+        process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(self._spool.path)],
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             # The URI may hold credentials, so it stays out of the command line and the spool.
             env=helper_variables() | {"MLFLOW_TRACKING_URI": self._uri},
             start_new_session=True,  # Ctrl-C stops the training, not its upload.
         )
+        assert process.stdout is not None
+        with process.stdout:
+            process.stdout.read()
+        return process
 
 
 def _follow(spool: Spool, uploader: Uploader) -> bool:
@@ -291,6 +296,7 @@ def main() -> None:
     os.nice(10)
     use_mlflow_defaults()
     hide_in_stream(sys.stderr)  # MLflow's errors and warnings quote the URI.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The pipe's end says that this has started.
     os._exit(0 if _follow(Spool(Path(sys.argv[1])), Uploader(tracking_uri())) else 1)
 
 
