@@ -1,7 +1,7 @@
 """The process that supervises one rank which a launcher has started, and the rank's handle on it.
 
-It outlives its rank. Its settings are a line on stdin, and a second line says that the rank is done. If the job is to
-end, it writes the rank's exit code to stdout.
+It outlives its rank. Its settings are a line on stdin, and a second line says that the rank is done. On stdout, it
+writes an empty line once it has started, and then the rank's exit code if the job is to end.
 """
 
 import json
