@@ -60,6 +60,15 @@ def test_a_mistake_exits_with_2_before_any_training(args, message):
     assert not Path("mlruns").exists()
 
 
+@pytest.mark.parametrize("args", [["list"], ["plan", "smoke", "--gpus", "1", "--size", "small"]])
+def test_a_reader_that_leaves_ends_the_command_quietly(args):
+    process = start(*args)
+    process.stdout.close()
+    _, stderr = process.communicate()
+    assert process.returncode == 141
+    assert "BrokenPipeError" not in stderr
+
+
 def test_mismatched_builds_exit_with_2(monkeypatch):
     Path("site/torch-2.9.0.dist-info").mkdir(parents=True)
     Path("site/torch-2.9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.0\n")

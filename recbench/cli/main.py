@@ -4,6 +4,8 @@ import argparse
 import atexit
 import gc
 import io
+import os
+import select
 import signal
 import sys
 from importlib import import_module
@@ -161,9 +163,23 @@ def main() -> int:
         gc.set_threshold(500_000)
         atexit.register(gc.freeze)
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that all is cleaned up.
-        return import_module(f"recbench.cli.{args.command}").main(args)
+        status = import_module(f"recbench.cli.{args.command}").main(args)
+        print(end="", flush=True)  # At exit, a broken pipe could not be caught.
+        return status
     except UsageError as error:
         print(f"recbench: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:
+        if not _stdout_is_unread():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more.
+        return 128 + signal.SIGPIPE
+
+
+def _stdout_is_unread() -> bool:
+    """As after `| head`. A broken pipe to a child or a server is a real fault."""
+    watch = select.poll()
+    watch.register(sys.stdout, select.POLLERR)
+    return bool(watch.poll(0))

@@ -13,9 +13,14 @@ _COLUMN_GAP = 2
 log = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+class _Results(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with 1, which means a regression.
+
+
 def results() -> Console:
     """For stdout. A pipe gets unbroken lines."""
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = _Results(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000
     return console
