@@ -4,7 +4,6 @@ import copy
 import gc
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -347,7 +346,7 @@ def test_a_fault_in_tracing_loses_only_the_trace(method, monkeypatch, capsys):
 def test_losing_the_spool_does_not_end_the_training(capsys):
     with Recorder("mine") as recorder:
         recorder.step()
-        shutil.rmtree(spool_root(tracking_uri()))
+        spool_root(tracking_uri()).rename("lost")  # Deleting it would race with the uploader's writes.
         recorder.step()
         recorder.log_metrics({"val/auc": 1})
     assert "could not end the run" in capsys.readouterr().err

@@ -26,7 +26,7 @@ from recbench.supervisor.sidecar import Settings, SidecarClient
 from recbench.tracking.location import spool_root, tracking_uri
 from recbench.tracking.runs import Folder, Run
 from recbench.tracking.spool import REMOVED, Spool, StepReader, abandoned_spools
-from recbench.tracking.uploader import UploaderProcess, upload_timeout
+from recbench.tracking.uploader import Uploader, UploaderProcess, upload_timeout
 
 SAMPLES = ROOT / "tests/samples/v1"
 pytestmark = pytest.mark.usefixtures("empty_store")
@@ -55,6 +55,18 @@ def test_a_dead_run_is_uploaded_once_and_ends_when_it_died(capsys):
     assert run.info.end_time == 2e12
     uploaded = f"Uploaded study/run ({run.info.run_id}): KILLED"
     assert capsys.readouterr().out.splitlines() == [uploaded, uploaded, "There is nothing to upload."]
+
+
+def test_a_spool_that_is_gone_is_not_said_to_be_kept():
+    uploader, gone, damaged = Uploader(tracking_uri()), dead_spool(steps=1), dead_spool(steps=1)
+    with gone.claim() as first, damaged.claim() as second:
+        uploader.add(gone, first)
+        uploader.add(damaged, second)
+        shutil.rmtree(gone.path)
+        damaged.record_file.unlink()
+        assert not uploader.finish()
+    assert "1 run(s) are kept in" in uploader.kept()
+    assert "1 run(s) are no longer in" in uploader.kept()
 
 
 def has_started(uploader):

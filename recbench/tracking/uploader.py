@@ -77,7 +77,7 @@ class Uploader:
 
     def kept(self) -> str:
         """What to tell of the spools that are waiting."""
-        return _kept_message(self.uri, len(self.waiting), str(self.problem))
+        return _kept_message(self.uri, list(self.waiting), str(self.problem))
 
     def store(self) -> "MlflowStore":
         from recbench.tracking.store import MlflowStore
@@ -159,9 +159,13 @@ def cause_of(error: Exception, uri: str) -> str:
     return words.strip().partition("\n")[0][:_MOST_CAUSE_CHARACTERS] or type(error).__name__
 
 
-def _kept_message(uri: str, count: int, problem: str) -> str:
-    kept = f"{count} run(s) are kept in {spool_root(uri)}"
-    return f"The upload failed. {problem}\n{kept}. To upload them later: {sync_command(uri)}"
+def _kept_message(uri: str, spools: list[Spool], problem: str) -> str:
+    lines, root = [f"The upload failed. {problem}"], spool_root(uri)
+    if kept := sum(spool.path.is_dir() for spool in spools):
+        lines.append(f"{kept} run(s) are kept in {root}. To upload them later: {sync_command(uri)}")
+    if kept < len(spools):
+        lines.append(f"{len(spools) - kept} run(s) are no longer in {root}.")
+    return "\n".join(lines)
 
 
 class Synced(NamedTuple):
@@ -249,7 +253,7 @@ class UploaderProcess:
     def wait(self) -> None:
         """For when the spool is ended, or no longer locked by any writer. The process bounds the wait."""
         if self._process.wait() < 0 and self._start().wait() < 0:  # If it was killed, another does its work.
-            say(_kept_message(self._uri, 1, "Its process was killed."))
+            say(_kept_message(self._uri, [self._spool], "Its process was killed."))
 
     def _start(self) -> subprocess.Popen:
         """Returns once it has started, which takes a core for long enough to slow the first steps."""
