@@ -196,6 +196,13 @@ def test_a_cause_of_a_small_part_of_the_difference_is_shown_as_that(shelf, gc_ms
     assert re.fullmatch(shown, largest_cause(explain(slow, base)))
 
 
+def test_a_larger_cause_does_not_hide_a_leak(shelf):
+    steady, leaking = {"gc_ms": 0.0, "rss_gib": 1.0}, {"gc_ms": 15.0, "rss_gib": np.linspace(1, 2, 105)}
+    shelf.study({"base": taking(10, steady), "slow": taking(30, leaking)}, repeats=1)
+    base, slow = select_study(Catalog(tracking_uri()), "study")
+    assert largest_cause(explain(slow, base)) == "gc, 15.0 ms; memory_growth"
+
+
 def test_explaining_keeps_no_run_alive(shelf):
     shelf.study({"base": taking(10, {"gc_ms": 5.0})}, repeats=1)
     (variant,) = select_study(Catalog(tracking_uri()), "study")

@@ -191,12 +191,14 @@ def scope(cost: Cost, explanation: Explanation) -> str:
 def largest_cause(explanation: Explanation) -> str:
     if not explanation.findings:
         return ABSENT
-    cost = explanation.findings[0]
+    cost, *others = explanation.findings
+    # A leak ends a long run, however little time it costs.
+    leak = "; memory_growth" if any(other.cause == "memory_growth" for other in others) else ""
     if cost.ms_per_step < 0.05:
-        return cost.cause
+        return cost.cause + leak
     difference = explanation.difference_ms or 0
     whole = f" of {difference:,.1f}" if cost.ms_per_step < difference / 2 else ""  # Or it would pass for the reason.
-    return f"{cost.cause}, {cost.ms_per_step:,.1f}{whole} ms"
+    return f"{cost.cause}, {cost.ms_per_step:,.1f}{whole} ms{leak}"
 
 
 def run_count(run_set: RunSet) -> str:
