@@ -25,6 +25,12 @@ def fault(**settings):
     return {"trainer.callbacks": [{"class_path": "tiny.Fault", "init_args": settings}]}
 
 
+def printed_ratios(words):
+    """Found by their signs, since which columns a table has depends on the timings."""
+    changes = [word.replace(",", "") for word in words if word.endswith(("%", "×"))]
+    return [1 + float(change[:-1]) / 100 if change.endswith("%") else float(change[:-1]) for change in changes]
+
+
 def test_help_and_list_import_nothing_heavy():
     for command, expected in [("--help", "validate"), ("list", "Each model with static")]:
         timed = [sys.executable, "-X", "importtime", "-m", "recbench", command]
@@ -82,14 +88,18 @@ def test_smoke_ends_with_a_table_and_its_configs_rerun_it():
     stdout, _ = recbench("run", "smoke", "--set", "trainer.max_steps=8", "--set", "trainer.accelerator=cpu")
     runs = sorted(stored_runs("smoke"), key=lambda run: run.data.tags["recbench.position"])
     assert [run.info.run_name for run in runs] == list(experiment.load(experiment.find("smoke")).variants)
+    step_ms = {run.info.run_name: run.data.metrics["step_ms.mean"] for run in runs}
     for run in runs:
-        line = next(line.split() for line in stdout.splitlines() if line.startswith(f"{run.info.run_name} "))
-        assert float(line[1].replace(",", "")) == pytest.approx(run.data.metrics["step_ms.mean"], rel=1e-3, abs=0.006)
+        name = run.info.run_name
+        line = next(line.split() for line in stdout.splitlines() if line.startswith(f"{name} "))
+        assert float(line[1].replace(",", "")) == pytest.approx(step_ms[name], rel=1e-3, abs=0.006)
+        static = name.removesuffix("-dynamic")
+        expected = [] if name == static else [step_ms[name] / step_ms[static]]
+        assert printed_ratios(line) == pytest.approx(expected, rel=0.006, abs=0.001)
+        assert static in line or "against the nearest variant above" in stdout
         assert run.info.status == "FINISHED"
         assert len(stored_rows(run)) == 8
         assert run.data.metrics["tflops"] > 0
-    baselines = [(line.split()[0], line.split()[-2]) for line in stdout.splitlines() if line.rstrip().endswith("%")]
-    assert baselines == [(f"{model}-dynamic", model) for model in ("hstu-ranking", "hstu-retrieval", "dlrm")]
     *shown, _link = stdout.splitlines()
     assert max(map(len, shown)) <= 100
     assert sum(line.startswith("──") for line in shown) == 1
