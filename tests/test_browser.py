@@ -71,7 +71,7 @@ def test_regressions_are_named_in_the_terminal_the_report_and_mlflow(page, monke
     assert_whole(page)
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     for variant, cause in planted.items():
-        assert cause in next(line for line in stdout.splitlines() if line.startswith(f"{variant} "))
+        assert any(cause in line for line in stdout.splitlines() if line.startswith((f"{variant} ", f"{variant}: ")))
         assert cause in page.locator("#verdicts tr", has_text=variant).first.inner_text()
 
     store, port, experiment = MlflowStore(tracking_uri()), free_port(), runs[0].info.experiment_id

@@ -129,6 +129,17 @@ def test_runs_recorded_on_an_h100_show_their_causes(capsys):
     for name, cause in planted.items():
         assert cells(printed, name)[-1].startswith(cause)
     assert "against healthy" in printed
+    assert "largest cause" not in printed
+
+
+def test_causes_that_do_not_fit_are_named_below_the_table(capsys):
+    steady, leaking = {"gc_ms": 0.0, "rss_gib": 1.0}, {"gc_ms": 15.0, "rss_gib": np.linspace(1, 2, 105)}
+    variants = {"healthy": variant(10, columns=steady), "same": variant(10, columns=steady)}
+    Shelf().study(variants | {"a-leak-behind-the-collector": variant(60, columns=leaking)}, repeats=2)
+    printed = concluded(capsys)
+    assert "Largest cause" not in printed
+    (note,) = (line for line in printed.splitlines() if "largest cause" in line)
+    assert re.fullmatch(r"a-leak-behind-the-collector: the largest cause is gc, 15.0 of \S+ ms; memory_growth.", note)
 
 
 def test_what_failed_or_was_skipped_stays_visible(capsys):

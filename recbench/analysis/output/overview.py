@@ -53,6 +53,8 @@ def overview(verdicts: Verdicts, explanations: dict[RunSet, Explanation], fits: 
             shown.update(together)
 
     notes = [*_missing_runs(verdicts), *_worse_checks(verdicts)]
+    if "cause" not in shown:
+        notes += _causes_in_words(available)
     if "change" in available:
         note = f"The change is in step time, against {'the baseline' if 'baseline' in shown else against}."
         notes.append(f"{note} It compares geometric means." if repeats > 1 else note)
@@ -114,6 +116,13 @@ def _baselines_in_words(verdicts: Verdicts) -> str | None:
         return names.pop()
     neighbours = pairwise(variant for variant in verdicts.run_sets if variant.usable)
     return "the nearest variant above that has figures" if pairs <= set(neighbours) else None
+
+
+def _causes_in_words(available: dict[str, list[Cell]]) -> Iterator[str]:
+    """One long cell can cost the whole column its place."""
+    for variant, cause in zip(available["variant"][1:], available.get("cause", [])[1:], strict=False):
+        if cause.text not in ("", ABSENT):
+            yield f"{variant.text}: the largest cause is {cause.text}."
 
 
 def _missing_runs(verdicts: Verdicts) -> Iterator[str]:
