@@ -19,6 +19,8 @@ from recbench.training import ShardedStrategy
 
 ROOT = Path(__file__).parents[1]
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
+# On a GPU that others share, events are recorded late and kernels take longer.
+on_an_idle_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(alone=True))])
 
 
 def make_trainer(device="cpu", **settings):

@@ -8,7 +8,15 @@ import time
 
 import pytest
 import torch
-from helpers import child_environment, make_trainer, spooled_rows, spooling_callback, stored_rows, stored_runs
+from helpers import (
+    child_environment,
+    make_trainer,
+    on_an_idle_device,
+    spooled_rows,
+    spooling_callback,
+    stored_rows,
+    stored_runs,
+)
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import MLFlowLogger
@@ -61,6 +69,7 @@ def steps_where(condition):
     return [step for step in condition.index[condition] if step]
 
 
+@on_an_idle_device
 def test_a_sleep_shows_in_wall_time_but_not_cpu_time(device):
     rows = record(Plain(pause), device)
     assert rows.wall_ms[PLANTED] >= PAUSE_MS
@@ -96,6 +105,7 @@ def test_what_cannot_be_measured_is_absent():
         ("optimizer_ms", lambda module: setattr(module, "on_before_optimizer_step", pause_once(module))),
     ],
 )
+@on_an_idle_device
 def test_a_pause_shows_in_its_own_phase(column, plant, device, injected_clock):
     rows = record(Plain(plant), device)
     for phase in ("forward_ms", "backward_ms", "optimizer_ms", "data_ms"):

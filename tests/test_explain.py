@@ -154,7 +154,10 @@ def test_a_loader_that_the_gpu_hides_is_no_finding(capsys):
 
 @pytest.mark.parametrize(
     ("source", "loop"),
-    [("recorded", None), *(pytest.param("cuda", loop, marks=[pytest.mark.gpu, pytest.mark.slow]) for loop in LOOPS)],
+    [
+        ("recorded", None),
+        *(pytest.param("cuda", loop, marks=[pytest.mark.gpu(alone=True), pytest.mark.slow]) for loop in LOOPS),
+    ],
 )
 def test_two_ranks(source, loop, capsys):
     if source == "cuda":

@@ -13,7 +13,17 @@ import planted
 import pytest
 import tiny
 import torch
-from helpers import artifact, fit, make_trainer, spool_of, spooled_rows, spooling_callback, stored_rows, stored_runs
+from helpers import (
+    artifact,
+    fit,
+    make_trainer,
+    on_an_idle_device,
+    spool_of,
+    spooled_rows,
+    spooling_callback,
+    stored_rows,
+    stored_runs,
+)
 
 from recbench import PerfCallback
 from recbench.monitor.profiler import LineSampler
@@ -25,6 +35,7 @@ def trace_of(callback):
 
 
 @pytest.mark.usefixtures("empty_store")
+@on_an_idle_device
 def test_the_last_steps_are_traced_and_left_out_of_the_summaries(device):
     planted.train("run", device=device, steps=20, profile_steps=3)
     (run,) = stored_runs("planted")

@@ -14,7 +14,15 @@ from itertools import islice
 
 import pytest
 import torch
-from helpers import child_environment, make_trainer, spooled_rows, spooling_recorder, stored_rows, stored_runs
+from helpers import (
+    child_environment,
+    make_trainer,
+    on_an_idle_device,
+    spooled_rows,
+    spooling_recorder,
+    stored_rows,
+    stored_runs,
+)
 from test_callback import PAUSE_MS, PLANTED, Plain, batches, pause, record, steps_where
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -28,8 +36,6 @@ from recbench.tracking.summary import across_ranks, summarize
 
 PHASES = ("data_ms", "forward_ms", "backward_ms", "optimizer_ms")
 with_injected_clock = pytest.mark.usefixtures("injected_clock")
-# On a GPU that others share, an event may be recorded late.
-on_an_idle_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(alone=True))])
 
 
 class Loop:

@@ -1,7 +1,7 @@
 import pytest
 import tiny
 import torch
-from helpers import assert_same_losses, fit, make_trainer, spooled_rows, spooling_callback
+from helpers import assert_same_losses, fit, make_trainer, on_an_idle_device, spooled_rows, spooling_callback
 from lightning.pytorch import Callback
 
 from recbench.data import Distribution
@@ -93,6 +93,7 @@ def test_models_learn(kind, least_auc, device):
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
+@on_an_idle_device
 def test_a_slow_loader_shows_in_data_ms(pipeline, device):
     perf = spooling_callback()
     fit(tiny.module("dlrm", pipeline=pipeline), tiny.data("dlrm", tiny.SlowClicks, batches=8), device, [perf])
