@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import child_environment
+from helpers import child_environment, start
 from made_up import HOSTILE, Shelf, as_json, call, rows, taking
 from markdown_it import MarkdownIt
 
@@ -358,6 +358,15 @@ def test_logging_keeps_the_users_description_and_replaces_its_own(shelf, capsys)
     assert described.count("**slower**") == 1
     for run in client.search_runs([experiment]):
         assert "report.html" in {each.path for each in client.list_artifacts(run.info.run_id)}
+
+
+def test_the_report_is_written_though_the_output_is_not_read(shelf):
+    shelf.study({"base": taking(10), "slow": taking(12)})
+    process = start("compare", "study", "--html=report.html")
+    process.stdout.close()
+    _, stderr = process.communicate()
+    assert process.returncode == 141, stderr
+    assert "slower" in Page(Path("report.html").read_text()).text
 
 
 def test_thinning_keeps_each_spike_at_its_step():

@@ -1,6 +1,9 @@
 """The one table that `recbench run` ends with."""
 
+import io
+import os
 import re
+from contextlib import redirect_stdout
 
 import numpy as np
 import pandas as pd
@@ -161,6 +164,16 @@ def test_what_failed_or_was_skipped_stays_visible(capsys):
 def test_a_loss_that_diverged_is_named_even_with_one_repeat(capsys):
     Shelf().study({"base": taking(10, {"loss": 0.5}), "wild": taking(10, {"loss": np.nan})}, repeats=1)
     assert "wild: worse than base in Loss (nan)." in concluded(capsys)
+
+
+def test_the_report_is_published_though_the_output_is_not_read():
+    (shelf := Shelf()).study({"base": taking(10), "slow": taking(12)}, repeats=1)
+    runs = Catalog(tracking_uri()).runs("study")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with io.TextIOWrapper(io.FileIO(writer, "w")) as unread, redirect_stdout(unread), pytest.raises(BrokenPipeError):
+        conclude("study", runs, shelf.store)
+    assert "report.html" in {each.path for each in shelf.store.client.list_artifacts(runs[0].id)}
 
 
 def test_names_stay_text(capsys):

@@ -22,24 +22,11 @@ def main(args: Namespace) -> int:
     if args.fail_on_regression and not verdicts.comparisons:
         raise UsageError("There is nothing to gate on: it takes two variants with one workload, or a CANDIDATE.")
 
-    if args.json:
-        print(json.dumps(formats.verdicts_json(verdicts), indent=2))
-    elif args.markdown:
-        print(formats.verdicts_markdown(verdicts))
-    elif args.csv:
-        print(formats.verdicts_csv(verdicts), end="")
-    else:
-        print_comparison(verdicts)
-    warn(verdicts.warnings)
-
-    if args.html or args.log:
-        from recbench.analysis.output import report  # Matplotlib is slow to import.
-
-        explanations = explain_all(verdicts)
-        if args.html:
-            _write(args.html, report.render(verdicts, explanations))
-        if args.log:
-            report.publish(catalog.store, verdicts, explanations)
+    try:
+        _print(verdicts, args)
+    finally:  # Even if the output's reader has left.
+        if args.html or args.log:
+            _keep_report(verdicts, catalog, args)
     gate_failures = verdicts.gate_failures if args.fail_on_regression else []
     for gate_failure in gate_failures:
         log.print(text(f"The gate fails: {gate_failure}."))
@@ -51,6 +38,28 @@ def _compare(catalog: Catalog, args: Namespace) -> Verdicts:
     if not args.candidates and (variants := select_study(catalog, args.baseline)):
         return compare_study(args.baseline, variants, criteria)
     return compare_with_first(select_each(catalog, [args.baseline, *dict.fromkeys(args.candidates)]), criteria)
+
+
+def _print(verdicts: Verdicts, args: Namespace) -> None:
+    if args.json:
+        print(json.dumps(formats.verdicts_json(verdicts), indent=2))
+    elif args.markdown:
+        print(formats.verdicts_markdown(verdicts))
+    elif args.csv:
+        print(formats.verdicts_csv(verdicts), end="")
+    else:
+        print_comparison(verdicts)
+    warn(verdicts.warnings)
+
+
+def _keep_report(verdicts: Verdicts, catalog: Catalog, args: Namespace) -> None:
+    from recbench.analysis.output import report  # Matplotlib is slow to import.
+
+    explanations = explain_all(verdicts)
+    if args.html:
+        _write(args.html, report.render(verdicts, explanations))
+    if args.log:
+        report.publish(catalog.store, verdicts, explanations)
 
 
 def _write(path: Path, page: str) -> None:

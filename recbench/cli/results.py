@@ -25,21 +25,22 @@ def conclude(experiment: str, runs: list[Run], store: MlflowStore | None) -> Non
     warn(verdicts.warnings)
 
     console = results()
-    console.print()
-    _print_sections(benchmark_sections(verdicts.run_sets))
     width = min(console.width, _OVERVIEW_WIDTH)
     title, table, notes = overview(verdicts, explanations, fits=lambda table: _width(table) <= width)
-    console.print(text(title, "bold"), width=width)
-    _print(None, table)
     if store:
         notes.append(f"All figures and checks: `recbench compare {shlex.quote(experiment)}`, or the report in MLflow.")
-    for note in notes:
-        console.print(text(note), width=width)
+    try:
+        console.print()
+        _print_sections(benchmark_sections(verdicts.run_sets))
+        console.print(text(title, "bold"), width=width)
+        _print(None, table)
+        for note in notes:
+            console.print(text(note), width=width)
+    finally:  # Even if the output's reader has left.
+        if store:
+            from recbench.analysis.output import report  # Matplotlib is slow to import.
 
-    if store:
-        from recbench.analysis.output import report  # Matplotlib is slow to import.
-
-        report.publish(store, verdicts, explanations)
+            report.publish(store, verdicts, explanations)
 
 
 def print_comparison(verdicts: Verdicts) -> None:
