@@ -35,6 +35,13 @@ def _count(label: str, over_ranks: Reduction = "sum", unit: str = "") -> Column:
     return Column(label, unit, over_ranks, format=",.0f")
 
 
+THROTTLE_REASONS = {
+    "power": "its power limit",
+    "setting": "a lowered limit of its power or clock",
+    "thermal": "heat",
+    "hardware": "a fault of its hardware or power supply",
+}
+
 _INDEX = {
     "rank": Column("Rank", format=".0f"),
     "step": Column("Step", format=",.0f"),
@@ -64,6 +71,13 @@ _MEASURED = {
     "rss_gib": _memory("Host memory", "Host"),
     **_EVENTS,
 }
+# A program may report these itself, from a sampler of its own. Its values then stand.
+_OF_THE_MACHINE = {
+    "cpu_wait_ms": _time("Core wait"),
+    "gpu_power_w": Column("GPU power", "W", "sum", format=",.0f"),
+    "gpu_clock_mhz": Column("GPU clock", "MHz", "min", more_is_better=True, format=",.0f"),
+    **{f"throttled/{reason}": Column(f"Throttled, {reason}", "", "max", format=".0%") for reason in THROTTLE_REASONS},
+}
 _REPORTED = {
     "loss": Column("Loss", "", "mean", format=".4f"),
     "samples": _count("Samples"),
@@ -90,6 +104,8 @@ _DERIVED = {
     "tokens_per_s": Column("Tokens/s", more_is_better=True, format=",.0f"),
     "tflops": Column("TFLOPS", more_is_better=True, format=".3g"),
     "mfu": Column("MFU", more_is_better=True, format=".1%"),
+    "joules_per_sample": Column("Joules/sample", format=".3g"),
+    **{f"throttled_share/{reason}": Column(f"Throttled, {reason}", format=".0%") for reason in THROTTLE_REASONS},
     "train/loss": Column("Training loss", format=".4f"),
     "plan/hbm_gib": Column("Planned GPU tables", "GiB"),
     "plan/host_gib": Column("Planned host tables", "GiB"),
@@ -108,6 +124,7 @@ _QUALITY = {
 COLUMNS = {
     **_INDEX,
     **_MEASURED,
+    **_OF_THE_MACHINE,
     **_REPORTED,
     **_DERIVED,
     **{f"val/{name}": each for name, each in _QUALITY.items()},

@@ -131,6 +131,26 @@ def test_a_slow_loader_shows_in_data_ms(injected_clock):
     assert steps_where(rows.forward_ms >= PAUSE_MS) == []
 
 
+@pytest.mark.parametrize("settings", [{}, {"reload_dataloaders_every_n_epochs": 1}], ids=["kept", "reloaded"])
+def test_the_start_of_each_later_epochs_loader_is_data_wait(settings, injected_clock):
+    class SlowStart(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            pause()
+            return iter(torch.ones(3, 3, 4))
+
+    class Validating(Plain):
+        def validation_step(self, batch):
+            pause()
+
+        def val_dataloader(self):
+            return batches(1)
+
+    loader = torch.utils.data.DataLoader(SlowStart(), batch_size=None)
+    rows = record(Validating(), loader=loader, max_epochs=3, **settings)
+    assert steps_where(rows.data_ms >= PAUSE_MS) == steps_where(rows.step_ms >= PAUSE_MS) == [3, 6]
+    assert rows.step_ms.max() < 2 * PAUSE_MS
+
+
 def test_a_passing_buffer_shows_in_that_steps_peak_alone():
     def allocate(_):
         with mmap.mmap(-1, 2**28, mmap.MAP_PRIVATE) as buffer:

@@ -4,6 +4,7 @@ import math
 import signal
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
 from operator import attrgetter
@@ -11,14 +12,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import yaml
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from recbench.errors import UsageError
 from recbench.monitor.batch_size import batch_size
-from recbench.monitor.hooks import wrapping
+from recbench.monitor.phases import Block
 from recbench.monitor.recorder import Recorder
 from recbench.monitor.recording import Recording, surviving
+from recbench.monitor.waits import timing_collective_waits, timing_gradient_wait
+from recbench.monitor.wrapping import wrapping
 from recbench.supervisor.cluster import Place
 from recbench.supervisor.session import RunSession, StandaloneSession, own_session
 from recbench.tracking.location import DEFAULT_EXPERIMENT, UsersRun
@@ -122,11 +126,11 @@ class PerfCallback(Callback):
 
     def on_before_backward(self, trainer: "Trainer", pl_module: "LightningModule", loss: Tensor) -> None:
         if self._hooks:
-            self._hooks.phases.switch("backward", loss)
+            self._hooks.before_backward(loss)
 
     def on_after_backward(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._hooks:
-            self._hooks.phases.switch(None)
+            self._hooks.after_backward()
 
     def on_before_optimizer_step(self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer) -> None:
         if self._hooks:
@@ -201,12 +205,21 @@ class StepHooks:
         self._in_batch = False
 
         loop = trainer.fit_loop.epoch_loop
+        # Either may call iter(loader), which can start workers, open files and fill a shuffle buffer.
+        for owner, name in ((trainer.fit_loop, "setup_data"), (loop, "on_run_start")):
+            recording.resources.enter_context(wrapping(type(owner), name, self.start_loader))
         self._call_after(loop, "_on_before_fetch", self.before_fetch)
         self._call_after(loop, "_on_after_fetch", self.after_fetch)
         # on_save_checkpoint is not called for checkpoints of the weights alone.
         self._call_after(trainer, "save_checkpoint", self.interrupt)
         # An optimizer that has no hooks, such as DeepSpeed's, has its phase end with the batch.
         recording.resources.enter_context(register_optimizer_step_post_hook(self.after_optimizer))
+        strategy = trainer.strategy
+        with_ddp = isinstance(strategy.model, DistributedDataParallel) or getattr(strategy, "replicates", False)
+        self._gradient_wait: ExitStack | None = None
+        if with_ddp and trainer.world_size > 1:
+            recording.resources.enter_context(timing_collective_waits())
+            self._gradient_wait = recording.resources.enter_context(ExitStack())
 
     def interrupt(self) -> None:
         """The time since the last step was not training. The clocks restart when training goes on."""
@@ -216,6 +229,13 @@ class StepHooks:
         if self._interrupted:
             self._interrupted = False
             self._recording.restart()
+
+    def start_loader(self, method: Callable[..., None], loop: Any, *args: Any) -> None:
+        if loop.trainer is not self._trainer:
+            return method(loop, *args)
+        self.resume()
+        with Block(self.phases, "data"):
+            return method(loop, *args)
 
     def before_fetch(self) -> None:
         self.resume()
@@ -231,6 +251,16 @@ class StepHooks:
         self._in_batch = True
         self.phases.switch(None)
         self.phases.batch_arrived()
+
+    def before_backward(self, loss: Tensor) -> None:
+        self.phases.switch("backward")
+        if self._gradient_wait:
+            self._gradient_wait.enter_context(timing_gradient_wait(loss))
+
+    def after_backward(self) -> None:
+        if self._gradient_wait:
+            self._gradient_wait.close()
+        self.phases.switch(None)
 
     def after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         if self.phases.current == "optimizer" and any(optimizer is each for each in self._trainer.optimizers):

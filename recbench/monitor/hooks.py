@@ -6,7 +6,6 @@ No hook is put on a module. That would slow every call, have `torch.compile` rec
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import wraps
 from threading import get_ident
 from typing import Any
 
@@ -20,6 +19,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from recbench.monitor.phases import Block, Phases
 from recbench.monitor.waits import timing_collective_waits, timing_gradient_wait
+from recbench.monitor.wrapping import wrapping
 
 _PIPELINE_MODULES = tuple(
     f"torchrec.distributed.train_pipeline.{name}" for name in ("train_pipelines", "experimental_pipelines")
@@ -28,22 +28,6 @@ _PIPELINE_MODULES = tuple(
 _PIPELINE_SPANS = {"forward": "forward", "backward": "backward", "optimizer": "optimizer"}
 _PIPELINE_SPANS |= dict.fromkeys(("next_batch", "load_batch", "load"), "data")
 _FETCHES_CHECKED = 16  # A loop keeps its order, and the check costs a step several microseconds.
-
-
-@contextmanager
-def wrapping(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile, a class's or a module's function is `around`, which is given the real one before the arguments."""
-    real, inherited = getattr(owner, name), name not in vars(owner)
-
-    @wraps(real, updated=())
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(real, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if inherited else setattr(owner, name, real)
 
 
 class TorchHooks:
@@ -55,10 +39,7 @@ class TorchHooks:
         self._around_optimizer: str | None = None
         self._in_backward = False
         self._nodes, self._fetches_to_check, self._fetches_first = _get_sequence_nr(), _FETCHES_CHECKED, True
-        # NCCL's blocking collectives and FSDP wait on streams, so that a part of the waiting would pass for all.
-        self._times_waits = (
-            dist.is_initialized() and dist.get_world_size() > 1 and "nccl" not in dist.get_backend_config()
-        )
+        self._times_waits = dist.is_initialized() and dist.get_world_size() > 1
 
         enter = resources.enter_context
         enter(wrapping(DataLoader, "__iter__", self.fetch))
@@ -97,12 +78,11 @@ class TorchHooks:
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         if is_dynamo_compiling() or self._in_backward or get_ident() != self._thread:
             return backward(tensors, *args, **kwargs)
-        loss = tensors if isinstance(tensors, Tensor) else None
-        outer, self._in_backward = self._phases.switch("backward", loss), True
+        outer, self._in_backward = self._phases.switch("backward"), True
         try:
-            if not (self._times_waits and loss is not None and loss.grad_fn):
+            if not (self._times_waits and isinstance(tensors, Tensor)):
                 return backward(tensors, *args, **kwargs)
-            with timing_gradient_wait(loss):
+            with timing_gradient_wait(tensors):
                 return backward(tensors, *args, **kwargs)
         finally:
             self._phases.switch(outer)

@@ -3,8 +3,6 @@
 import time
 from typing import Any
 
-from torch import Tensor
-
 from recbench.monitor.profiler import TraceWindow
 from recbench.monitor.steps import StepRecorder
 
@@ -24,8 +22,8 @@ class Phases:
         self._since: Any = None
         self._forward_is_marked: bool | None = None
 
-    def switch(self, name: str | None, loss: Tensor | None = None) -> str | None:
-        """Returns the phase that this ends. The backward pass comes with its `loss`."""
+    def switch(self, name: str | None) -> str | None:
+        """Returns the phase that this ends."""
         ended, steps, mark = self.current, self._steps, None
         if self.paused or name == ended:
             return ended
@@ -47,7 +45,7 @@ class Phases:
         elif name == "data":
             self._since = time.perf_counter()
         if self._window:
-            self._window.begin_phase(name, loss)
+            self._window.begin_phase(name)
         return ended
 
     def batch_arrived(self) -> None:

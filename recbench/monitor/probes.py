@@ -7,17 +7,19 @@ import resource
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any, Protocol
 
 import torch
 
+from recbench.errors import say
 from recbench.records import StepRow
 
 _GIB = 2**30
 _SECONDS_BETWEEN_RSS_READINGS = 0.01
 _SECONDS_BETWEEN_ASKING_THE_DRIVER = 1
+_SECONDS_BETWEEN_ASKING_THE_SCHEDULER = 0.001
 
 
 class Probe(Protocol):
@@ -32,6 +34,25 @@ class HostTime:
         wall, cpu = time.perf_counter(), time.process_time()
         row["wall_ms"], row["cpu_ms"] = (wall - self._wall) * 1000, (cpu - self._cpu) * 1000
         self._wall, self._cpu = wall, cpu
+
+
+class CpuWait:
+    """The time for which the thread that makes it was ready to run, and had no core."""
+
+    _waited_ns, _due = 0, 0.0
+
+    def __init__(self, resources: ExitStack) -> None:
+        self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        resources.callback(os.close, self._schedstat)
+
+    def read(self, row: StepRow) -> None:
+        # A step that has lost its core is not this short. What little it waited counts for the next.
+        if (now := time.monotonic()) < self._due:
+            row.setdefault("cpu_wait_ms", 0.0)
+            return
+        waited_ns = int(os.pread(self._schedstat, 64, 0).split()[1])
+        row.setdefault("cpu_wait_ms", (waited_ns - self._waited_ns) / 1e6)
+        self._waited_ns, self._due = waited_ns, now + _SECONDS_BETWEEN_ASKING_THE_SCHEDULER
 
 
 class PeakRss:
@@ -152,15 +173,20 @@ class CudaMemory:
             self._retries, self._mallocs = retries, mallocs
 
 
-def open_probes(device: torch.device, resources: ExitStack) -> list[Probe]:
+def open_probes(device: torch.device, run: str, resources: ExitStack) -> list[Probe]:
     probes: list[Probe] = [HostTime(), GarbageCollection(resources), Compilations(resources, device)]
     try:
         probes.append(PeakRss(resources))
     except (OSError, ValueError):
-        print(
-            "recbench: this system cannot reset the peak of resident memory; rss_gib is left out.",
-            file=sys.stderr,
-        )
+        say("this system cannot reset the peak of resident memory; rss_gib is left out.")
+    with suppress(OSError):  # Some sandboxes have no such file.
+        probes.append(CpuWait(resources))
     if device.type == "cuda":
+        from recbench.monitor.gpu_state import GpuState, nvml
+
         probes.append(CudaMemory(device))
+        try:
+            probes.append(GpuState(device, run, resources))
+        except nvml.NVMLError as error:
+            say(f"NVML cannot read this GPU ({error}); its power, clock and throttling are left out.")
     return probes

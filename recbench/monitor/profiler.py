@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import pickle
 import sys
@@ -20,11 +21,10 @@ from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from recbench.errors import UsageError
-from recbench.monitor.waits import timing_collective_waits, timing_gradient_wait
+from recbench.monitor.waits import timing_collective_waits
 from recbench.records import FORMAT_VERSION, StepRow, naming_spans
 from recbench.tracking.spool import PROFILE_FOLDER, StepWriter, memory_name, trace_name
 from recbench.tracking.traces import STEP_PREFIX, WAIT_SPAN, Trace
@@ -83,14 +83,12 @@ class TraceWindow:
             self._step_span.enter_context(record_function(name))
             self._began[name] = time.time_ns()
 
-    def begin_phase(self, name: str | None, loss: Tensor | None = None) -> None:
-        """Ends the phase before. The backward pass comes with its `loss`."""
+    def begin_phase(self, name: str | None) -> None:
+        """Ends the phase before."""
         if self._tracing:
             self._phase_span.close()
             if name:
                 self._phase_span.enter_context(record_function(name))
-            if loss is not None and loss.requires_grad and self._marks_waits:
-                self._phase_span.enter_context(timing_gradient_wait(loss, partial(record_function, WAIT_SPAN)))
 
     def close(self, flush: Callable[[], None]) -> None:
         """Stores the steps that are whole. `flush` has the recorder write every row that it still holds."""
@@ -145,7 +143,7 @@ class TraceWindow:
             (self._artifacts / memory_name(self._rank)).write_bytes(pickle.dumps(snapshot))
         busy = Trace.parse(content).busy_ms()
         for row in self._held:
-            if row["step"] in busy:
+            if busy.get(int(row["step"]), math.inf) <= row["step_ms"]:  # Not if the trace has work that was paused.
                 row["gpu_busy_ms"] = busy[int(row["step"])]
 
     def _complete(self, events: list[dict[str, Any]], snapshot: dict[str, Any] | None) -> list[dict[str, Any]]:

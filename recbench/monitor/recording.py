@@ -7,6 +7,7 @@ import torch
 
 from recbench.errors import UsageError, say
 from recbench.monitor.phases import Phases
+from recbench.monitor.probes import open_probes
 from recbench.monitor.profiler import TraceWindow
 from recbench.monitor.steps import CudaStepRecorder, StepRecorder
 from recbench.records import recording_to
@@ -81,7 +82,8 @@ class Recording:
         if self._traced:
             window = TraceWindow(self._traced, device, self._rank, self._spool.artifacts, self._rows, self._held_rows)
         kind = CudaStepRecorder if device.type == "cuda" else StepRecorder
-        self.steps = kind(device, self._rank, self._warmup_steps, (window or self._rows).write, resources)
+        probes = open_probes(device, self._spool.path.stem, resources)
+        self.steps = kind(device, self._rank, self._warmup_steps, (window or self._rows).write, probes)
         self.phases, self._window = Phases(self.steps, window), window
         resources.callback(self._flush)
         if window:

@@ -6,15 +6,14 @@ This runs in every step, with cold caches, where each call of a Python function 
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
 
 from recbench.errors import say
-from recbench.monitor.probes import open_probes
-from recbench.records import StepRow
+from recbench.monitor.probes import Probe
+from recbench.records import EVENT_COLUMNS, StepRow
 from recbench.tracking.disk import DiskFull
 
 Write = Callable[[StepRow], None]
@@ -27,12 +26,12 @@ _PAUSED = "(paused)"  # No column can have this name.
 class StepRecorder:
     """On the host's clock. A fault of its own ends the recording, and not the user's training."""
 
-    def __init__(self, device: torch.device, rank: int, warmup_steps: int, write: Write, resources: ExitStack) -> None:
+    def __init__(self, device: torch.device, rank: int, warmup_steps: int, write: Write, probes: list[Probe]) -> None:
         self.steps = 0
         self.fault: str | None = None
         self.row: StepRow = {}
         self._rank, self._warmup_steps, self._write = rank, warmup_steps, write
-        self._probes = [probe.read for probe in open_probes(device, resources)]
+        self._probes = [probe.read for probe in probes]
         self._before_pauses: list[StepRow] = []
         self.restart()
 
@@ -81,7 +80,10 @@ class StepRecorder:
                 read(row)
             while self._before_pauses:
                 for name, value in self._before_pauses.pop().items():
-                    row[name] = max(row[name], value) if name.endswith("_gib") else row[name] + value
+                    if name.endswith("_gib"):
+                        row[name] = max(row[name], value)
+                    elif name.endswith("_ms") or name in EVENT_COLUMNS:
+                        row[name] += value
             row["rank"], row["step"], row["warmup"] = self._rank, step, step < self._warmup_steps
             row["end_time"], row["step_ms"] = time.time(), row["wall_ms"]
             self._write(row)
@@ -147,7 +149,7 @@ class _Pending:
 class CudaStepRecorder(StepRecorder):
     """On the compute stream's clock. A row waits until the device has passed its end, so the host never has to."""
 
-    def __init__(self, device: torch.device, rank: int, warmup_steps: int, write: Write, resources: ExitStack) -> None:
+    def __init__(self, device: torch.device, rank: int, warmup_steps: int, write: Write, probes: list[Probe]) -> None:
         self._device, self._write_whole = device, write
         self._stream = torch.accelerator.current_stream(device)
         self._raw_stream = self._stream.device_index, torch.cuda.current_stream(device).cuda_stream
@@ -156,7 +158,7 @@ class CudaStepRecorder(StepRecorder):
         self._last_written = 0.0
         self._pending = _Pending(None)
         self._unwritten: deque[_Pending] = deque()
-        super().__init__(device, rank, warmup_steps, self._queue, resources)
+        super().__init__(device, rank, warmup_steps, self._queue, probes)
 
     def restart(self) -> None:
         super().restart()

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from recbench import columns
-from recbench.columns import INDEX_COLUMNS, QUANTILES
+from recbench.columns import INDEX_COLUMNS, QUANTILES, THROTTLE_REASONS
 from recbench.records import StepRow
 from recbench.tracking.disk import write_whole
 from recbench.tracking.spool import Spool, StepReader
@@ -71,10 +71,13 @@ def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dic
         f"{column}.{statistic}": value
         for column in _measured(steps)
         for statistic in _LOGGED_STATISTICS
-        if column != "loss" and (value := statistic_of(steps, column, statistic)) is not None
+        if not column.startswith("throttled/")
+        and column != "loss"
+        and (value := statistic_of(steps, column, statistic)) is not None
     }
 
     steps = timed(steps)
+    summary |= _of_the_gpus(steps)
     rates = {
         "samples": ("samples_per_s", 1),
         "tokens": ("tokens_per_s", 1),
@@ -89,6 +92,18 @@ def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dic
         summary["mfu"] = summary["tflops"] / peak_tflops
     # MLflow's run list shows every digit.
     return {name: float(f"{value:.5g}") for name, value in summary.items()}
+
+
+def _of_the_gpus(timed_steps: pd.DataFrame) -> dict[str, float]:
+    """Their energy and their throttling, for which a step counts by its length."""
+    found = {}
+    for reason in THROTTLE_REASONS:
+        if (column := f"throttled/{reason}") in timed_steps and len(steps := timed_steps.dropna(subset=column)):
+            found[f"throttled_share/{reason}"] = np.average(steps[column], weights=steps["step_ms"])
+    steps = timed_steps.reindex(columns=["gpu_power_w", "step_ms", "samples"]).dropna()
+    if samples := steps["samples"].sum():
+        found["joules_per_sample"] = (steps["gpu_power_w"] * steps["step_ms"]).sum() / 1000 / samples
+    return found
 
 
 def window_start(step: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import gzip
 import json
 import zlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -91,6 +92,16 @@ class Trace:
         """Into CUDA's runtime and driver."""
         return self.of(*_CALLS)
 
+    @cached_property
+    def compute(self) -> pd.DataFrame:
+        """The kernels that do work. One of NCCL's spins for as long as its rank waits."""
+        return self.of("kernel").drop(self.nccl.index)
+
+    @cached_property
+    def nccl(self) -> pd.DataFrame:
+        kernels = self.of("kernel")
+        return kernels[kernels["name"].str.startswith("nccl")]
+
     def without(self, steps: pd.Index) -> Self:
         """As if those had not been traced, unless that leaves none."""
         kept = self.steps.drop(steps, errors="ignore")
@@ -122,6 +133,12 @@ class Trace:
         return next((name for name in ops["name"] if not name.startswith("autograd::")), None)
 
     def busy_ms(self) -> dict[int, float]:
-        """For each step, the union of its kernels' intervals."""
-        by_step = self.of("kernel").groupby("step")
-        return {step: intervals.length(spans_of(kernels)) for step, kernels in by_step if step >= 0}
+        """For each step, how long any kernel computed between its first and its last on the compute stream.
+
+        Another stream's kernel counts when it runs, which may be a step before or after the one that launched it.
+        """
+        if (compute := self.compute).empty:
+            return {}
+        main = compute[compute["thread"] == compute.groupby("thread")["ms"].sum().idxmax()]
+        windows = main[main["step"] >= 0].groupby("step").agg({"start": "min", "end": "max"})
+        return dict(zip(windows.index, intervals.covered(spans_of(windows), spans_of(compute)).tolist(), strict=True))

@@ -3,7 +3,6 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, ClassVar, Literal, cast
@@ -19,7 +18,6 @@ from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.config import resolve_tables
 from recbench.errors import UsageError, require_at_least
 from recbench.models import Model
-from recbench.monitor.waits import timing_gradient_wait
 from recbench.parallel.balancer import Balancer
 from recbench.parallel.recommender import Recommender, ShardedRecommender
 from recbench.records import report
@@ -294,9 +292,8 @@ class RecModule(LightningModule, ABC):
 
     def _backward(self, loss: Tensor) -> None:
         # Lightning's autocast spans the whole step, but must not change the backward pass's dtypes.
-        waits = timing_gradient_wait(loss) if self.trainer.world_size > 1 else nullcontext()
         # A rank has one device, so autograd's thread for it would only cost two hand-overs.
-        with torch.autocast(loss.device.type, enabled=False), torch.autograd.set_multithreading_enabled(False), waits:
+        with torch.autocast(loss.device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
             self.manual_backward(loss)
         assert self.sharded is not None
         self.sharded.split_weights.after_backward()

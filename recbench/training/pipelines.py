@@ -138,7 +138,8 @@ def timed_batches(loader: DataLoader, epoch: int, start: int, stop: int) -> Iter
     """
     started = time.perf_counter()
     loader.sampler.go_to(epoch, start)  # type: ignore[attr-defined]
-    batches = islice(loader, stop - start)
+    with span("data"):
+        batches = islice(loader, stop - start)
     while True:
         with span("data"):
             batch = next(batches, None)
