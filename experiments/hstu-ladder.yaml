@@ -63,8 +63,8 @@ variants:
     model.tables:
       item: &cached {placement: cached, cache_share: 0.1}
       user: *cached
-      # A batch uses most of these tables' rows, so they are kept on the device whole.
-      action: &whole {placement: device}
+      # A batch uses most of these tables' rows, so every rank keeps them on its device whole.
+      action: &whole {placement: device, sharding: data_parallel}
       age: *whole
       region: *whole
   prefetch: {extends: embedding-cache, model.pipeline: prefetch}

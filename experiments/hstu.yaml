@@ -13,9 +13,10 @@ base:
       tables:
         item: {dim: 128, dynamic: true, rows_per_rank: 3125000}
         user: {dim: 128, dynamic: true, rows_per_rank: 3125000}
-        action: {dim: 128}
-        age: {dim: 128}
-        region: {dim: 128}
+        # Every token looks up one of these few rows, so each rank has its own copy.
+        action: {dim: 128, sharding: data_parallel}
+        age: {dim: 128, sharding: data_parallel}
+        region: {dim: 128, sharding: data_parallel}
       table_optimizer: {name: adam, lr: 0.001}
   data:
     class_path: recbench.data.SyntheticSequences

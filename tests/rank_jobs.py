@@ -18,6 +18,7 @@ from recbench.data import InteractionLog, SyntheticClicks, SyntheticSequences, k
 from recbench.embeddings import Frequency, Table, TableOptimizer
 from recbench.embeddings.static import local_shards
 from recbench.errors import UsageError
+from recbench.parallel.config import Transit
 from recbench.training import DenseOptimizer, HSTURetrieval, ShardedStrategy
 
 DYNAMIC = {"dynamic": True, "rows": 2048}
@@ -43,6 +44,7 @@ MOVED_TO_THREE = [
 ]
 TRAINING = {"max_epochs": 2, "val_check_interval": 4}
 PARTS = 6
+BF16, IN_16_BITS = Transit("bf16", "bf16", "bf16"), ("row_wise", "dynamic")
 MAIN_TABLE = {"ranking": "item", "dlrm": "plain_0"}
 
 
@@ -127,7 +129,7 @@ def held_values(tables):
 def outcome(module, trainer, losses):
     return {
         "losses": losses,
-        "dense": module.recommender.model.state_dict(),
+        "dense": {name: weight.cpu() for name, weight in module.recommender.model.state_dict().items()},
         "values": held_values(module.recommender.tables),
         "quality": {name: value.item() for name, value in trainer.callback_metrics.items()},
         "plan": module.sharded.plan_description,
@@ -151,13 +153,35 @@ def overfilled(ranks, callbacks=(), **settings):
     return losses, spooled_rows(perf, torch.distributed.get_rank()).filter(like="table/").sort_index(axis=1)
 
 
-def odd_losses(kind, ranks, device="cpu"):
+def odd_losses(kind, ranks, device="cpu", part_count=PARTS, strategy=None):
     module = make_module(kind, "dynamic_cached", "prefetch")
     module.tables = {
         name: replace(table, sharding=None if table.dynamic else "table_wise") for name, table in module.tables.items()
     }
-    settings = {"strategy": SameStart(), "devices": ranks, "limit_val_batches": 0}
-    return fit(module, shared_data(kind, odd=True), device, [spooling_callback()], **settings)[1]
+    settings = {"strategy": strategy or SameStart(), "devices": ranks, "limit_val_batches": 0}
+    return fit(module, shared_data(kind, True, part_count), device, [spooling_callback()], **settings)[1]
+
+
+def counted(ranks):
+    """Sequences in a table that goes by how often each id is seen: its outcome, scores and bytes looked up."""
+    module, perf = make_module("ranking", "dynamic", "prefetch"), spooling_callback()
+    module.tables["item"] = replace(module.tables["item"], admit_after=3, eviction=Frequency(5))
+    found = outcome(module, *fit(module, shared_data("ranking"), callbacks=[perf], devices=ranks))
+    entries = module.recommender.tables.stores()[0].directory.id_map.entries(0)
+    scores = dict(zip(entries.keys.tolist(), entries.scores.tolist(), strict=True))
+    rows = spooled_rows(perf, torch.distributed.get_rank())
+    return found | {"scores": scores, "bytes": rows["table/item/bytes_looked_up"].to_numpy()}
+
+
+def in_16_bits(kind, layout, transit, ranks):
+    module = make_module(kind, layout, "base")
+    return outcome(module, *fit(module, shared_data(kind), strategy=ShardedStrategy(transit=transit), devices=ranks))
+
+
+TRANSITS = [(kind, layout, BF16) for kind in MAIN_TABLE for layout in IN_16_BITS]
+TRANSITS += [
+    ("ranking", "dynamic", Transit(**{part: dtype})) for part, dtype in (vars(BF16) | {"rows": "fp16"}).items()
+]
 
 
 def overflow_on_one_rank():
@@ -183,6 +207,8 @@ def on_two_ranks():
     results["overfilled"] = overfilled(2, [saver], enable_checkpointing=True)
     results["overfilled, resumed"] = overfilled(2, ckpt_path="overfilled/step=20.ckpt")
     results["odd"] = {kind: odd_losses(kind, 2) for kind in MAIN_TABLE}
+    results["counted"] = counted(2)
+    results |= {case: in_16_bits(*case, 2) for case in TRANSITS}
     results["overflow"] = overflow_on_one_rank()
     results["retrieval"] = [
         untrained_retrieval(Path(), Table(8, placement=place), devices=2) for place in ("device", "host")

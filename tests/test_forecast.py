@@ -35,7 +35,9 @@ def test_128_gpus_are_planned_without_allocating_the_model(command):
     assert plan["fits"] is True
     assert plan["estimates"] is True
     assert len(plan["ranks"]) == 128
-    assert {"name": "item", "sharding": "row_wise", "kernel": "dynamic_device"}.items() <= plan["tables"][-1].items()
+    tables = {table["name"]: table for table in plan["tables"]}
+    assert {"name": "item", "sharding": "row_wise", "kernel": "dynamic_device"}.items() <= tables["item"].items()
+    assert {tables[name]["sharding"] for name in ("action", "age", "region")} == {"data_parallel"}
     rank, rows_gib = plan["ranks"][1], (2e9 / 128 + 3_125_000) * 128 * 4 / 2**30  # Items and users.
     assert rank["optimizer_gib"] == pytest.approx(2 * rows_gib + rank["dense_gib"], rel=0.01)
     parts = ("tables", "optimizer", "dense", "lookups", "activations")
@@ -67,7 +69,12 @@ def test_what_is_sent_follows_the_formulas(command):
     fixed = [*SMALL_HSTU, "--gpus=4", "--json", "--set=data.lengths={min: 100, max: 100}"]
     data, tensor, context = (command(*fixed, f"--variant={name}") for name in ("data", "tensor", "context-1x2"))
     rows = 8 * 201 * 128 * 4 / MIB  # One rank's activations. Q, K and V are each as large.
-    assert data["sent_mib"]["rows"] == pytest.approx(2 * 8 * 101 * 32 * 4 * 3 / 4 / MIB, rel=1e-3)
+    every_row = 2 * 8 * 101 * 32 * 4 * 3 / 4 / MIB
+    assert 0.6 * every_row < data["sent_mib"]["rows"] < 0.9 * every_row  # The commonest items go once.
+    evenly = [f"--set=data.{ids}={{max: {2**60}, exponent: 0}}" for ids in ("items", "context.user")]
+    packed = command(*fixed, *evenly, "--set=trainer.strategy.transit={rows: bf16, dense_gradients: bf16}")["sent_mib"]
+    assert packed["rows"] == pytest.approx(0.75 * every_row, rel=1e-3)
+    assert packed["gradients"] == pytest.approx(data["sent_mib"]["gradients"] / 2, rel=1e-3)
     weights = data["ranks"][0]["dense_gib"] / 2 * 1024
     assert data["sent_mib"]["gradients"] == pytest.approx(1.5 * (weights + 100 * 32 * 4 / MIB), rel=1e-3)
     # Both ways: in and out of the group, and in each of two layers the ring's hops.

@@ -20,11 +20,11 @@ def plan_for_gpus(monkeypatch):
     """Planning only asks a GPU for its size."""
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=4 * GIB))
 
-    def plan(ranks, **entries):
+    def plan(ranks, batch_size=8, **entries):
         schema, cuda = tiny.data("dlrm").schema, torch.device("cuda")
         specs = resolve_tables({"plain": Table(128), "weighted": Table(128)} | entries, schema)
         tables = Tables(specs, True, TableOptimizer("sgd"), 0, cuda, ranks)
-        return plan_sharding(tables, cuda, ranks, ranks, Workload(8, {})).description
+        return plan_sharding(tables, cuda, ranks, ranks, Workload(batch_size, {})).description
 
     return plan
 
@@ -48,6 +48,16 @@ def test_a_cache_moves_the_rows_to_the_host_and_a_lone_table_shows_as_imbalance(
     assert [rank["host_gib"] for rank in lone["ranks"]] == [2, 0]
     assert spread["imbalance"]["host_gib"] == 1
     assert lone["imbalance"]["host_gib"] == 2
+
+
+@pytest.mark.filterwarnings("error::UserWarning:recbench")
+def test_a_hot_table_on_one_rank_is_warned_of(plan_for_gpus):
+    spread = {"plain": Table(128, sharding="data_parallel"), "weighted": Table(128, sharding="row_wise")}
+    hot = spread | {"plain_1": Table(128, sharding="table_wise")}
+    with pytest.warns(UserWarning, match=r"plain_1 is hot: it has 1,000 rows.*16,384 ids.*tables.plain_1.sharding"):
+        plan_for_gpus(4, 4096, **hot)
+    for ranks, batch_size, entries in [(4, 4096, spread), (4, 64, hot), (1, 16384, hot)]:
+        assert plan_for_gpus(ranks, batch_size, **entries)["tables"]
 
 
 def test_stores_and_fbgemms_tables_share_the_gpu(plan_for_gpus):

@@ -47,23 +47,53 @@ def mean_losses(ranks, case, key="losses"):
 
 
 def all_values(ranks, case, table):
-    first, second = (rank[case]["values"][table] for rank in ranks)
-    assert not first.keys() & second.keys()
-    return first | second
+    parts = [rank[case]["values"][table] for rank in ranks]
+    values = {key: value for part in parts for key, value in part.items()}
+    assert len(values) == sum(map(len, parts))
+    return values
+
+
+def assert_like_one_rank(ranks, case, alone, tolerance=1e-4):
+    assert mean_losses(ranks, case) == pytest.approx(alone["losses"], rel=tolerance), case
+    for rank in ranks:
+        assert rank[case]["quality"] == ranks[0][case]["quality"] == pytest.approx(alone["quality"], rel=tolerance)
+        torch.testing.assert_close(rank[case]["dense"], ranks[0][case]["dense"], rtol=0, atol=0)
+    closeness = {"rtol": 10 * tolerance, "atol": tolerance / 10}
+    torch.testing.assert_close(ranks[0][case]["dense"], alone["dense"], **closeness)
+    for table, values in alone["values"].items():
+        sharded = all_values(ranks, case, table)
+        assert sharded.keys() == values.keys(), case
+        np.testing.assert_allclose([sharded[key] for key in values], list(values.values()), **closeness)
+
+
+def assert_only_rounded(ranks, case, alone, least=2e-6):
+    """The weights end further from one rank's than fp32 leaves them, but no further than rounding does."""
+    assert mean_losses(ranks, case) == pytest.approx(alone["losses"], rel=5e-3), case
+    errors = [(ranks[0][case]["dense"][name] - weight).abs().max().item() for name, weight in alone["dense"].items()]
+    for table, values in alone["values"].items():
+        sharded = all_values(ranks, case, table)
+        errors.append(np.abs(np.subtract([sharded[key] for key in values], list(values.values()))).max())
+    assert least < max(errors) < 5e-3, case
 
 
 @each_case
 def test_two_ranks_train_like_one(ranks, case):
     module = rank_jobs.make_module(*case)
     alone = rank_jobs.outcome(module, *fit(module, shared_data(case[0]), **rank_jobs.TRAINING))
-    assert mean_losses(ranks, case) == pytest.approx(alone["losses"], rel=1e-4)
-    assert ranks[0][case]["quality"] == ranks[1][case]["quality"] == pytest.approx(alone["quality"], rel=1e-4)
-    torch.testing.assert_close(ranks[0][case]["dense"], ranks[1][case]["dense"], rtol=0, atol=0)
-    torch.testing.assert_close(ranks[0][case]["dense"], alone["dense"], rtol=1e-3, atol=1e-5)
-    for table, values in alone["values"].items():
-        sharded = all_values(ranks, case, table)
-        assert sharded.keys() == values.keys()
-        np.testing.assert_allclose([sharded[key] for key in values], list(values.values()), rtol=1e-3, atol=1e-5)
+    assert_like_one_rank(ranks, case, alone)
+
+
+def test_ids_that_are_sent_once_still_count_for_admission_and_eviction(ranks):
+    alone = rank_jobs.counted(1)
+    assert_like_one_rank(ranks, "counted", alone)
+    assert ranks[0]["counted"]["scores"] | ranks[1]["counted"]["scores"] == alone["scores"]
+    assert sum(rank["counted"]["bytes"] for rank in ranks).tolist() == alone["bytes"].tolist()
+
+
+@pytest.mark.parametrize("case", rank_jobs.TRANSITS, ids=str)
+def test_rows_and_gradients_in_16_bits_are_only_rounded(ranks, case):
+    assert_only_rounded(ranks, case, rank_jobs.in_16_bits(*case, 1), least=0)
+    assert mean_losses(ranks, case) != mean_losses(ranks, (*case[:2], "base"))[:6]
 
 
 @each_case

@@ -22,8 +22,10 @@ from torchrec import (
     KeyedTensor,
     PoolingType,
 )
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.embedding_types import BaseEmbeddingSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import (
     Awaitable,
@@ -46,7 +48,7 @@ from torchrec.optim.keyed import KeyedOptimizer
 from recbench.embeddings.config import Placement, Table, TableOptimizer, TableSpec
 from recbench.embeddings.dynamic_tables import DynamicTables, TablesModule, mark_as_fused
 from recbench.embeddings.eviction import Eviction
-from recbench.embeddings.routing import select_features
+from recbench.embeddings.routing import Codecs, select_features
 from recbench.embeddings.sharded_collection import Context, RoutedCollection
 from recbench.embeddings.state_dicts import Ranks
 from recbench.errors import UsageError, suggest
@@ -317,7 +319,7 @@ class _Assembled(LazyGetItemMixin, LazyAwaitable):
 class ShardedDynamicCollection(RoutedCollection, FusedOptimizerModule):
     """Either collection, with its ids spread over the ranks by hash. It starts with what the unsharded one held."""
 
-    def __init__(self, unsharded: _DynamicCollection, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, unsharded: _DynamicCollection, ranks: Ranks, device: torch.device, codecs: Codecs) -> None:
         super().__init__(unsharded.pooled)
         unsharded.tables.check_optimizer()
         own = deepcopy(unsharded).to_empty(device=device)
@@ -326,7 +328,7 @@ class ShardedDynamicCollection(RoutedCollection, FusedOptimizerModule):
         self.train(own.training)
         self.tables.spread_over(ranks)
         if ranks.group:
-            self.connect(ranks.group, own.dims, ranks.owner_of, device)
+            self.connect(ranks.group, own.dims, ranks.owner_of, device, codecs)
 
     @property
     def fused_optimizer(self) -> KeyedOptimizer:
@@ -350,8 +352,8 @@ class ShardedDynamicCollection(RoutedCollection, FusedOptimizerModule):
 
 
 class DynamicSharder(BaseEmbeddingSharder):
-    def __init__(self, module_type: type[_DynamicCollection]) -> None:
-        super().__init__()
+    def __init__(self, module_type: type[_DynamicCollection], qcomm_codecs_registry: Codecs = None) -> None:
+        super().__init__(qcomm_codecs_registry=qcomm_codecs_registry)
         self._module_type = module_type
 
     @property
@@ -389,7 +391,7 @@ class DynamicSharder(BaseEmbeddingSharder):
         for spec in module.tables.specs:
             _check_plan(spec.name, params.get(spec.name), env.world_size)
         ranks = Ranks(env.process_group if env.world_size > 1 else None)
-        return ShardedDynamicCollection(module, ranks, torch.device(device or "cpu"))
+        return ShardedDynamicCollection(module, ranks, torch.device(device or "cpu"), self.qcomm_codecs_registry)
 
 
 def _check_plan(table: str, plan: ParameterSharding | None, ranks: int) -> None:
@@ -405,7 +407,12 @@ def _check_plan(table: str, plan: ParameterSharding | None, ranks: int) -> None:
         raise UsageError(f"Remove stochastic_rounding and output_dtype from the plan of table {table!r}.")
 
 
-def sharders() -> list[ModuleSharder]:
-    """TorchRec's default sharders, and those of the two dynamic collections."""
-    dynamic = DynamicEmbeddingBagCollection, DynamicEmbeddingCollection
-    return [*get_default_sharders(), *map(DynamicSharder, dynamic)]
+def sharders(qcomm_codecs_registry: Codecs = None) -> list[ModuleSharder]:
+    """TorchRec's default sharders, and those of the two dynamic collections.
+
+    With TorchRec's `qcomm_codecs_registry`, the rows of those two and of its own two collections travel in fewer bits.
+    """
+    codecs = {"qcomm_codecs_registry": qcomm_codecs_registry}
+    coded = [EmbeddingBagCollectionSharder(**codecs), EmbeddingCollectionSharder(**codecs)]
+    coded += [DynamicSharder(kind, **codecs) for kind in (DynamicEmbeddingBagCollection, DynamicEmbeddingCollection)]
+    return list({sharder.module_type: sharder for sharder in [*get_default_sharders(), *coded]}.values())

@@ -1,6 +1,7 @@
 """Which rank owns an id's row, and how the id gets there."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,16 @@ from torch.nn.utils.rnn import pad_sequence
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.distributed.sharding.rw_sharding import RwPooledEmbeddingDist
-from torchrec.distributed.types import NoWait
+from torchrec.distributed.types import NoWait, QuantizedCommCodecs
 
 from recbench.kernels.jagged import joined
+from recbench.kernels.tables import kernels_for
+from recbench.kernels.tables.arguments import TableOffsets
 from recbench.kernels.tables.hashing import mix, owner_rank
+
+OwnerOf = Callable[[Tensor], Tensor]
+Codecs = dict[str, QuantizedCommCodecs] | None
+"""TorchRec's `qcomm_codecs_registry`, which says how rows and their gradients are packed for each exchange."""
 
 
 class RowOwnership(NamedTuple):
@@ -47,30 +54,64 @@ class RowOwnership(NamedTuple):
 class Routing(nn.Module):
     """Like TorchRec's row-wise exchange, but with any choice of rank, and the ids left as they are."""
 
-    def __init__(self, features: int, owner_of: Callable[[Tensor], Tensor], group: Any) -> None:
+    def __init__(self, features: int, owner_of: OwnerOf, group: Any, pooled: bool) -> None:
         super().__init__()
-        self._ranks, self._owner_of = group.size(), owner_of
+        self._route = partial(route_bags if pooled else route_sequences, owner_of=owner_of, ranks=group.size())
         # Pipelines look for this name, and merge the exchanges of sizes.
-        self._dist = KJTAllToAll(group, [features] * self._ranks)
+        self._dist = KJTAllToAll(group, [features] * group.size())
 
-    def forward(self, features: KeyedJaggedTensor) -> tuple[Any, Tensor]:
-        """The pending exchange, and where each id went in the order sent."""
-        ids, lengths, weights = features.values().long(), features.lengths(), features.weights_or_none()
-        owners = self._owner_of(ids)
-        order = owners.int().argsort(stable=True)
-
-        bags = torch.repeat_interleave(lengths, output_size=len(ids))
-        routed_lengths = lengths.new_zeros(self._ranks * len(lengths))
-        routed_lengths.index_add_(0, owners * len(lengths) + bags, lengths.new_ones(len(ids)))
-        routed = KeyedJaggedTensor(
-            keys=features.keys() * self._ranks,
-            values=ids[order],
-            weights=None if weights is None else weights[order],
-            lengths=routed_lengths,
-            stride=features.stride(),
-        )
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
+    def forward(self, features: KeyedJaggedTensor) -> tuple[Any, Tensor | None]:
+        """The pending exchange and, for sequences, which of the rows that come back is each id's."""
+        routed, places = self._route(features)
         return self._dist(routed), places
+
+
+def route_bags(features: KeyedJaggedTensor, owner_of: OwnerOf, ranks: int) -> tuple[KeyedJaggedTensor, None]:
+    """Each rank's part of every bag, rank after rank. It sends back the sums, which repeats make no larger."""
+    ids, lengths, weights = features.values().long(), features.lengths(), features.weights_or_none()
+    owners = owner_of(ids)
+    order = owners.int().argsort(stable=True)
+
+    bags = torch.repeat_interleave(lengths, output_size=len(ids))
+    routed_lengths = lengths.new_zeros(ranks * len(lengths))
+    routed_lengths.index_add_(0, owners * len(lengths) + bags, lengths.new_ones(len(ids)))
+    routed = KeyedJaggedTensor(
+        keys=features.keys() * ranks,
+        values=ids[order],
+        weights=None if weights is None else weights[order],
+        lengths=routed_lengths,
+        stride=features.stride(),
+    )
+    return routed, None
+
+
+def route_sequences(features: KeyedJaggedTensor, owner_of: OwnerOf, ranks: int) -> tuple[KeyedJaggedTensor, Tensor]:
+    """Each feature's distinct ids as one sequence for each rank, with their counts as its weights.
+
+    Under a power law, the owner of the commonest id would otherwise get many times the mean, and all would wait for it.
+    """
+    ids, offsets, count = features.values().long().contiguous(), table_offsets(features), len(features.keys())
+    with torch.cuda.device_of(ids):  # Triton launches on the current device.
+        distinct = kernels_for(ids.device).deduplicate(ids, offsets)
+    feature = torch.repeat_interleave(offsets.bounds.diff(), output_size=len(ids))
+    # The lanes of padding go last, and nowhere.
+    keys = torch.where(distinct.sightings > 0, owner_of(distinct.ids) * count + feature, ranks * count).int()
+    keys, order = keys.sort(stable=True)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))[distinct.inverse]
+    every_key = torch.arange(ranks * count + 1, dtype=torch.int32, device=ids.device)
+    lengths = torch.searchsorted(keys, every_key, out_int32=True).diff()
+
+    sizes = lengths.tolist()  # The exchange would wait for these anyway.
+    sent = order[: sum(sizes)]
+    values, counts = distinct.ids[sent], distinct.sightings[sent].float()
+    return KeyedJaggedTensor(features.keys() * ranks, values, counts, lengths, stride=1, length_per_key=sizes), places
+
+
+def table_offsets(features: KeyedJaggedTensor, features_per_table: int = 1) -> TableOffsets:
+    offsets, samples, counts = features.offsets().int(), features.stride(), features.length_per_key()
+    sizes = [sum(counts[at : at + features_per_table]) for at in range(0, len(counts), features_per_table)]
+    bounds = offsets[:: samples * features_per_table] if samples else offsets.expand(len(sizes) + 1)
+    return TableOffsets(sizes, bounds.contiguous())
 
 
 def keep_ids_local(collection: Any) -> None:

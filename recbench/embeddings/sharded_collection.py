@@ -1,7 +1,6 @@
 """Row stores as TorchRec's sharded modules, so that its exchanges and pipelines serve them too."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from torchrec.distributed.types import Awaitable, NoWait, ShardedModule
 from torchrec.streamable import Multistreamable
 
 from recbench.embeddings.config import TableOptimizer, TableSpec
-from recbench.embeddings.routing import PaddedSums, Routing, RowOwnership, select_features
+from recbench.embeddings.routing import Codecs, OwnerOf, PaddedSums, Routing, RowOwnership, select_features
 from recbench.embeddings.store import Request, RowStore
 
 
@@ -49,13 +48,13 @@ class RoutedCollection(ShardedModule):
         self._input_dists: list[Routing] = []
         self._output_dists: list[nn.Module] = []
 
-    def connect(self, group: Any, dims: list[int], owner_of: Callable[[Tensor], Tensor], device: torch.device) -> None:
+    def connect(self, group: Any, dims: list[int], owner_of: OwnerOf, device: torch.device, codecs: Codecs) -> None:
         """`dims` has each feature's."""
-        self._input_dists.append(Routing(len(dims), owner_of, group))
+        self._input_dists.append(Routing(len(dims), owner_of, group, self._pooled))
         self._output_dists.append(
-            PaddedSums(RwPooledEmbeddingDist(group, dims), group.rank())
+            PaddedSums(RwPooledEmbeddingDist(group, dims, codecs), group.rank())
             if self._pooled
-            else RwSequenceEmbeddingDist(group, len(dims), device)
+            else RwSequenceEmbeddingDist(group, len(dims), device, codecs)
         )
 
     def create_context(self) -> Context:
@@ -107,12 +106,14 @@ class StoredCollection(RoutedCollection):
         self.specs = specs
         self._names = [spec.name for spec in specs]
 
-    def allocate(self, optimizer: TableOptimizer, seed: int, device: torch.device, owners: range) -> None:
+    def allocate(
+        self, optimizer: TableOptimizer, seed: int, device: torch.device, owners: range, codecs: Codecs
+    ) -> None:
         ownership, spec = RowOwnership(owners, dist.get_rank()), self.specs[0]
         self.store = RowStore(self.specs, optimizer, seed, device, ownership)
         if dist.get_world_size() > 1:
             owner_of = partial(ownership.owner_of, dynamic=spec.table.dynamic)
-            self.connect(dist.group.WORLD, [spec.dim] * len(self.specs), owner_of, device)
+            self.connect(dist.group.WORLD, [spec.dim] * len(self.specs), owner_of, device, codecs)
 
     @property
     def unsharded_module_type(self) -> type[nn.Module]:

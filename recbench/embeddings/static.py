@@ -14,6 +14,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ModuleSharder, NoWait, ShardingType
 
 from recbench.embeddings.config import TableOptimizer, TableSpec
+from recbench.embeddings.routing import Codecs
 from recbench.kernels.tables.arguments import Layout
 from recbench.kernels.tables.hashing import initial_rows, table_salt
 from recbench.kernels.tables.plain_rows import stepped
@@ -43,9 +44,12 @@ class _BagSharder(_Fused, EmbeddingBagCollectionSharder):
     pass
 
 
-def make_sharders() -> list[ModuleSharder]:
+def make_sharders(codecs: Codecs = None, deduplicate: bool = False) -> list[ModuleSharder]:
     # fp16 rows round to nearest everywhere, so that runs repeat and placements agree.
-    return [kind(fused_params={"stochastic_rounding": False}) for kind in (_SequenceSharder, _BagSharder)]
+    return [
+        _SequenceSharder({"stochastic_rounding": False}, codecs, use_index_dedup=deduplicate),
+        _BagSharder({"stochastic_rounding": False}, codecs),
+    ]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from recbench.embeddings.directory import Capacity, Counts, DynamicDirectory, St
 from recbench.embeddings.eviction import Recency
 from recbench.embeddings.id_map import IdMap
 from recbench.embeddings.placements import Cached, Lookup, OnDevice, OnHost, host_rows
-from recbench.embeddings.routing import RowOwnership
+from recbench.embeddings.routing import RowOwnership, table_offsets
 from recbench.errors import UsageError
 from recbench.kernels.tables import TableKernels, kernels_for
 from recbench.kernels.tables.arguments import Bags, FirstValues, Gradient, Layout, Rows, Status, TableOffsets
@@ -30,15 +30,17 @@ class Request(NamedTuple):
     ids: Tensor
     offsets: TableOffsets
     bags: Bags | None
+    counts: Tensor | None = None
+    """How often each id occurred, for sequences that their ranks have deduplicated."""
 
     @classmethod
     def of(cls, features: KeyedJaggedTensor, pooled: bool, features_per_table: int = 1) -> Self:
-        offsets, samples, counts = features.offsets().int(), features.stride(), features.length_per_key()
-        sizes = [sum(counts[at : at + features_per_table]) for at in range(0, len(counts), features_per_table)]
-        bounds = offsets[:: samples * features_per_table] if samples else offsets.expand(len(sizes) + 1)
+        ids, offsets = features.values().long().contiguous(), table_offsets(features, features_per_table)
         weights = features.weights_or_none()
-        bags = Bags(offsets, len(counts), None if weights is None else weights.float().contiguous()) if pooled else None
-        return cls(features.values().long().contiguous(), TableOffsets(sizes, bounds.contiguous()), bags)
+        if not pooled:
+            return cls(ids, offsets, None, None if weights is None else weights.int())
+        weights = None if weights is None else weights.float().contiguous()
+        return cls(ids, offsets, Bags(features.offsets().int(), len(features.keys()), weights))
 
 
 class RowStore:
@@ -99,7 +101,7 @@ class RowStore:
         self._flagged = lookup.flagged
         self._side.mark()
         self.step = self._undisturbed = lookup.step
-        self._report(lookup.counts, len(request.ids))
+        self._report(lookup.counts, len(request.ids) if request.counts is None else request.counts.sum())
         return _Trained.apply(self._trainable, self, lookup, request.bags)
 
     def evaluate(self, request: Request) -> Tensor:
@@ -156,10 +158,13 @@ class RowStore:
             self.placement = (OnHost if table.placement == "host" else OnDevice)(*common)
 
     def _prepare(self, request: Request, in_flight: int) -> Lookup:
-        ids, offsets, step = request.ids, request.offsets, self.step + 1
+        ids, offsets, counts, step = request.ids, request.offsets, request.counts, self.step + 1
+        inputs = [ids, offsets.bounds] if counts is None else [ids, offsets.bounds, counts]
         aside = in_flight > 1 or self.spec.table.placement != "device"
-        with self._side.running([ids, offsets.bounds]) if aside else nullcontext():
+        with self._side.running(inputs) if aside else nullcontext():
             distinct = self.kernels.deduplicate(ids, offsets)
+            if counts is not None:
+                distinct.sightings.zero_().index_add_(0, distinct.inverse, counts)
             admitted = self.directory.admit(distinct, offsets, step, in_flight)
             lookup = Lookup(step, in_flight, offsets, distinct, *admitted)
             self.placement.bring(lookup)
@@ -172,7 +177,7 @@ class RowStore:
         self.directory.check()
         self.placement.check()
 
-    def _report(self, counts: list[Counts], ids: int) -> None:
+    def _report(self, counts: list[Counts], ids: int | Tensor) -> None:
         report(**{self._prefix + "bytes_looked_up": ids * self.spec.dim * self.spec.table.torch_dtype.itemsize})
         for names, values in counts:
             report_each([self._prefix + name for name in names], values)

@@ -18,6 +18,7 @@ from torchrec import (
 
 from recbench.data.batch import Batch
 from recbench.embeddings.config import Table, TableOptimizer, TableSpec
+from recbench.embeddings.routing import Codecs
 from recbench.embeddings.sharded_collection import StoredCollection
 from recbench.embeddings.static import ReplicatedCollection, fused_kernels, local_shards
 from recbench.embeddings.store import RowStore
@@ -86,7 +87,7 @@ class Tables(nn.Module):
         ]
         return _collect(lookups)
 
-    def initialize(self, device: torch.device, owners: Mapping[str, range]) -> None:
+    def initialize(self, device: torch.device, owners: Mapping[str, range], codecs: Codecs = None) -> None:
         """Once TorchRec has sharded its collections. `owners` has the ranks of each stored one."""
         for collection in self.fused():
             for shard in local_shards(collection, self.specs, self.seed):
@@ -94,7 +95,7 @@ class Tables(nn.Module):
         for replicated in self._replicated():
             replicated.initialize(self.seed)
         for name, stored in self.stored().items():
-            stored.allocate(self.optimizer, self.seed, device, owners[name])
+            stored.allocate(self.optimizer, self.seed, device, owners[name], codecs)
 
     def stored(self) -> dict[str, StoredCollection]:
         return {name: each for name, each in self.collections.items() if isinstance(each, StoredCollection)}

@@ -1,4 +1,4 @@
-"""The settings of tensor and context parallelism."""
+"""The settings of tensor and context parallelism, and of the types in which values travel between the ranks."""
 
 import re
 from dataclasses import dataclass
@@ -13,6 +13,21 @@ RingSplit = tuple[int, int]
 TransitDtype = Literal["bf16", "fp16", "fp32"]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Transit:
+    """The types in which values travel between the ranks. Gradients cannot be fp16, in which most would round to 0.
+
+    Args:
+        rows: The looked-up rows of sharded tables, or their bags' sums.
+        row_gradients: The gradients of those.
+        dense_gradients: The gradients of the replicated weights, with those of data-parallel tables.
+    """
+
+    rows: TransitDtype = "fp32"
+    row_gradients: Literal["bf16", "fp32"] = "fp32"
+    dense_gradients: Literal["bf16", "fp32"] = "fp32"
 
 
 @dataclass(frozen=True)

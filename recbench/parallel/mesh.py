@@ -26,10 +26,7 @@ REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tens
 
 
 class RankGroup:
-    """Tensors are cut and joined along their first dimension.
-
-    Each collective is started and then waited for, as NCCL would otherwise run it where `comm_wait_ms` cannot see.
-    """
+    """Tensors are cut and joined along their first dimension."""
 
     def __init__(self, process_group: Any, size: int, rank: int) -> None:
         self._group, self.size, self.rank = process_group, size, rank

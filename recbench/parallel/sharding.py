@@ -5,6 +5,7 @@ The plan comes with estimates of each shard's memory and time, also for the tabl
 
 import logging
 import math
+import warnings
 from collections.abc import Mapping
 from copy import copy
 from statistics import fmean
@@ -32,6 +33,7 @@ SHARE_KEPT_FOR_THE_MODEL = 0.15
 
 _MAX_ROWS_IN_A_STORE = 2**31 - 1
 _WORKING_BYTES_PER_ID = 96
+_HOT_IDS_PER_ROW = 10
 
 # TorchRec warns that a Topology should come from a factory, which looks the hardware up as we do here.
 logging.getLogger("torchrec.distributed.planner.types").addFilter(lambda record: "TopologyFactory" not in record.msg)
@@ -111,6 +113,7 @@ def plan_sharding(
     left = _room_left(machine, ours, tables)
     fused, theirs = _plan_fused(module, tables, left, workload)
     planned = [*(estimator.itemized(table, tables.specs[table.name]) for table in theirs), *ours]
+    _warn_of_hot_tables(planned, tables, ranks, workload)
     return Plan(fused, owners, _describe_plan(planned, ranks), planned)
 
 
@@ -119,6 +122,24 @@ def check_shared_gpu(tables: Tables) -> None:
         raise UsageError(
             f"TorchRec shards {fused[0].setting} only with a GPU for each rank, and ranks_per_gpu is set. "
             "Choose from: sharding data_parallel, dynamic true, or placement host or cached."
+        )
+
+
+def _warn_of_hot_tables(planned: list[PlannedTable], tables: Tables, ranks: int, workload: Workload) -> None:
+    """One rank answers all lookups of a table-wise table, or of a slice. If it has few rows, copies cost far less."""
+    hot = {}
+    for table in planned if ranks > 1 else ():
+        spec, ids = tables.specs[table.name], ranks * workload.batch_size * workload.ids_per_sample.get(table.name, 1)
+        if table.sharding in ("table_wise", "column_wise") and ids > _HOT_IDS_PER_ROW * spec.rows:
+            hot[table.name] = ids, spec, table.shards[0].rank
+    if hot:
+        (ids, spec, rank), *others = sorted(hot.values(), key=lambda each: -each[0])
+        settings = list(dict.fromkeys(each.setting_of("sharding") for _, each, _ in hot.values()))
+        warnings.warn(
+            f"The table {spec.name} is hot: it has {spec.rows:,} rows, and rank {rank} alone serves its {ids:,.0f} ids "
+            f"a step.{f' {len(others)} more are hot too.' if others else ''} Set {', '.join(settings)} to "
+            "data_parallel or, for a dynamic or offloaded table, to row_wise.",
+            stacklevel=1,
         )
 
 

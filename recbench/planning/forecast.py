@@ -2,7 +2,6 @@
 
 import bisect
 import logging
-from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from recbench.data import SequenceBatch, SequenceSchema
 from recbench.data.batch import take_apart
 from recbench.embeddings import Tables
 from recbench.errors import UsageError
+from recbench.parallel.config import DTYPES, Transit
 from recbench.parallel.sharding import (
     GIB,
     SHARE_KEPT_FOR_THE_MODEL,
@@ -25,7 +25,7 @@ from recbench.parallel.sharding import (
     Workload,
     plan_sharding,
 )
-from recbench.planning.loads import batch_count, batch_of, estimate_loads
+from recbench.planning.loads import Loads, batch_count, batch_of, estimate_loads
 from recbench.planning.tracing import Activations, DenseModel
 from recbench.training import RecModule, ShardedStrategy
 from recbench.training.checks import check_balancing, check_optimization, limited
@@ -54,7 +54,9 @@ class PlannedCluster:
 class Forecast:
     def __init__(self, module: RecModule, trainer: Trainer, cluster: PlannedCluster) -> None:
         self._module, self._cluster, data, ranks = module, cluster, module.data, cluster.gpus
-        self._parallelism = parallelism = cast(ShardedStrategy, trainer.strategy).parallelism
+        strategy = cast(ShardedStrategy, trainer.strategy)
+        self._parallelism = parallelism = strategy.parallelism
+        self._transit = strategy.transit
         self._batch_size = data.batch_size
         self._tables = tables = module.build_tables(0, _CUDA, ranks)
         self._dense = dense = DenseModel(module, tables, parallelism, ranks, trainer.precision == "bf16-mixed")
@@ -139,8 +141,9 @@ class Forecast:
 
     def _traffic(self) -> dict[str, float]:
         ranks, loads, schema = self._cluster.gpus, self._loads, self._module.data.schema
-        sent = _table_traffic(self._plan.tables, self._tables, ranks, self._batch_size, loads.ids_per_sample)
-        sent["gradients"] += 2 * (ranks - 1) / ranks * self._dense.replicated_bytes
+        sent = _table_traffic(self._plan.tables, self._tables, ranks, self._batch_size, loads, self._transit)
+        packed = DTYPES[self._transit.dense_gradients].itemsize / _VALUE_BYTES
+        sent["gradients"] += 2 * (ranks - 1) / ranks * self._dense.replicated_bytes * packed
         if self._parallelism.group_size > 1:
             sent["layers"] = self._activations.bytes_sent(loads.mean)
         if self._module.balance:
@@ -185,24 +188,30 @@ def _plan_tables(tables: Tables, cluster: PlannedCluster, workload: Workload) ->
 
 
 def _table_traffic(
-    planned: list[PlannedTable], tables: Tables, ranks: int, batch_size: int, ids_per_sample: Mapping[str, float]
+    planned: list[PlannedTable], tables: Tables, ranks: int, batch_size: int, loads: Loads, transit: Transit
 ) -> dict[str, float]:
     """The bytes that a rank sends for the tables in a step, on average over the ranks.
 
     They are `ids` to their rows' ranks, `rows` back and their gradients out, and the `gradients` of replicated tables.
     """
     sent = dict.fromkeys(("ids", "rows", "gradients"), 0.0)
+    both_ways = DTYPES[transit.rows].itemsize + DTYPES[transit.row_gradients].itemsize
     for table in planned:
         spec, holder = tables.specs[table.name], tables.holders[table.name]
         if holder == "replica":
-            sent["gradients"] += 2 * spec.rows * spec.dim * _VALUE_BYTES
+            sent["gradients"] += 2 * spec.rows * spec.dim * DTYPES[transit.dense_gradients].itemsize
             continue
         # Where rows go by id, every rank gets a length for each sample, and sends back a partial sum for each bag.
         by_id = holder == "store" or table.sharding == "row_wise"
         slices = table.shards[:1] if by_id else table.shards
-        ids, bags = batch_size * ids_per_sample.get(table.name, 0), batch_size * (ranks if by_id else 1)
-        sent["ids"] += len(slices) * (ids * (_ID_BYTES + _VALUE_BYTES * spec.weighted) + bags * _VALUE_BYTES)
-        sent["rows"] += 2 * (bags if tables.pooled else ids) * sum(each.shape[1] for each in slices) * _VALUE_BYTES
+        ids, bags = batch_size * loads.ids_per_sample.get(table.name, 0), batch_size * (ranks if by_id else 1)
+        has_factor = spec.weighted
+        if not tables.pooled:
+            ids *= loads.distinct_share.get(table.name, 1)
+            if holder == "store":  # It sends each rank one sequence, with the ids' counts.
+                bags, has_factor = ranks, True
+        sent["ids"] += len(slices) * (ids * (_ID_BYTES + _VALUE_BYTES * has_factor) + bags * _VALUE_BYTES)
+        sent["rows"] += (bags if tables.pooled else ids) * sum(each.shape[1] for each in slices) * both_ways
     return {name: size * (ranks - 1) / ranks for name, size in sent.items()}
 
 

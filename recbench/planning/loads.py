@@ -14,6 +14,7 @@ from recbench.models import Model, Work
 from recbench.parallel.balancer import assign_ranks, imbalance
 
 _BATCHES_DRAWN, _SAMPLES_DRAWN = 256, 2**15
+_BATCHES_DEDUPLICATED = 16
 _MOST_STEPS = 1000
 _MOST_SAMPLES = 2**22
 
@@ -30,6 +31,8 @@ class Loads(NamedTuple):
     heaviest_batch: Batch
     ids_per_sample: dict[str, float]
     method: str
+    distinct_share: dict[str, float]
+    """Of each feature's ids in a batch."""
 
     def peak_for(self, batch_size: int, planned_size: int) -> float:
         """The mean grows with the batch, and the excess over it with the batch's square root."""
@@ -61,13 +64,25 @@ def estimate_loads(model: Model, data: RecData, ranks: int, group_size: int, ste
         work = model.work(heaviest)
         load = load_of(work)
         peaks, lengths = np.full(ranks, load), mean_lengths(heaviest)
-        return Loads(peaks, load, load / max(1, work.samples), 1, 1, heaviest, lengths, "the first batch")
+        return Loads(
+            peaks,
+            load,
+            load / max(1, work.samples),
+            1,
+            1,
+            heaviest,
+            lengths,
+            "the first batch",
+            _distinct_share([heaviest]),
+        )
 
     steps = min(steps, data.pool or steps, _MOST_STEPS, max(1, _MOST_SAMPLES // (ranks * data.batch_size)))
-    drawn, lengths_seen, most = [], defaultdict(list), 0
+    drawn, first_batches, lengths_seen, most = [], list[Batch](), defaultdict(list), 0
     for number in range(min(steps * ranks, _BATCHES_DRAWN, max(1, _SAMPLES_DRAWN // data.batch_size))):
         batch = batch_of(data, number % ranks, ranks, number // ranks)
         drawn.append(samples := np.array(model.sample_work(batch)))  # [flops and tokens, samples]
+        if number < _BATCHES_DEDUPLICATED:
+            first_batches.append(batch)
         if samples[1].sum() > most:
             heaviest, most = batch, samples[1].sum()
         for name, length in mean_lengths(batch).items():
@@ -92,4 +107,14 @@ def estimate_loads(model: Model, data: RecData, ranks: int, group_size: int, ste
     method = f"the batches of {steps} steps" if exact else f"{steps} steps, resampled from {len(drawn)} batches"
     before, after = np.mean(imbalances, axis=0).tolist()
     lengths = {name: fmean(seen) for name, seen in lengths_seen.items()}
-    return Loads(peaks, pooled[1].sum() / len(drawn), pooled[1].max(), before, after, heaviest, lengths, method)
+    mean, longest = pooled[1].sum() / len(drawn), pooled[1].max()
+    return Loads(peaks, mean, longest, before, after, heaviest, lengths, method, _distinct_share(first_batches))
+
+
+def _distinct_share(batches: list[Batch]) -> dict[str, float]:
+    counts = defaultdict(list)
+    for batch in batches:
+        for name, ids in batch.ids.to_dict().items() if batch.ids is not None else ():
+            counts[name].append((len(ids.values().unique()), len(ids.values())))
+    totals = {name: np.sum(pairs, axis=0) for name, pairs in counts.items()}
+    return {name: float(distinct / max(every, 1)) for name, (distinct, every) in totals.items()}

@@ -1,9 +1,9 @@
 """The Lightning strategies: one that only joins the ranks, and one for TorchRec's DistributedModelParallel."""
 
 import os
+import socket
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import ExitStack
 from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,8 +20,7 @@ from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 
 from recbench.data import RecData
 from recbench.errors import UsageError, require_at_least
-from recbench.monitor.waits import timing_collective_waits
-from recbench.parallel.config import ContextParallel, TensorParallel
+from recbench.parallel.config import ContextParallel, TensorParallel, Transit
 from recbench.parallel.dense import HeadSplit, Parallelism, SplitWeights
 from recbench.parallel.mesh import Mesh, raising_on_all_ranks
 from recbench.parallel.recommender import Recommender, ShardedRecommender
@@ -51,11 +50,9 @@ class RankStrategy(DDPStrategy):
             ranks_per_gpu: Ranks that share each of `trainer.devices`. It is for trying a config out, not for timing it.
         """
         require_at_least(1, ranks_per_gpu=ranks_per_gpu, timeout=timeout.total_seconds())
-        if ranks_per_gpu > 1 and process_group_backend == "nccl":
-            raise UsageError("NCCL takes one rank a GPU. Remove process_group_backend, or ranks_per_gpu.")
         self.ranks_per_gpu = ranks_per_gpu
         self.timeout = timeout
-        backend = "gloo" if ranks_per_gpu > 1 else process_group_backend
+        backend = process_group_backend or ("gloo" if ranks_per_gpu > 1 else None)
         super().__init__(process_group_backend=backend, timeout=timeout + _BACKEND_MARGIN)
 
     @property
@@ -76,6 +73,8 @@ class RankStrategy(DDPStrategy):
     def setup_environment(self) -> None:
         self.check()
         os.environ["LOCAL_WORLD_SIZE"] = str(self.num_processes)  # TorchRec's only way to know.
+        if self.ranks_per_gpu > 1 and self.process_group_backend == "nccl":
+            self._pose_as_a_host()
         super().setup_environment()
 
     def setup(self, trainer: Trainer) -> None:
@@ -99,9 +98,17 @@ class RankStrategy(DDPStrategy):
         self.precision_plugin.teardown()
         self.accelerator.teardown()
 
+    def _pose_as_a_host(self) -> None:
+        """NCCL refuses two ranks of one host on one GPU. Those that it takes for other hosts, it joins by sockets."""
+        os.environ.update(NCCL_HOSTID=f"{socket.gethostname()}-{self.local_rank}", NCCL_IB_DISABLE="1")
+        if self.num_nodes == 1:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
 
 class ShardedStrategy(RankStrategy):
     strategy_name = SHARDED
+    replicates = True
+    """Tells PerfCallback that the gradients are averaged by DDP, whose waits it can time."""
 
     def __init__(
         self,
@@ -112,26 +119,27 @@ class ShardedStrategy(RankStrategy):
         ranks_per_gpu: int = 1,
         tensor_parallel: TensorParallel = TensorParallel(),
         context_parallel: ContextParallel = ContextParallel(),
+        transit: Transit = Transit(),
     ) -> None:
         """Shards a RecModule's tables and replicates the rest, on any number of ranks.
 
         It keeps DDPStrategy's launcher and process group, but TorchRec does the wrapping in DDP.
 
         Args:
-            process_group_backend: Leave it out for NCCL on GPUs, and gloo on CPUs.
+            process_group_backend: Leave it out for NCCL on GPUs, and gloo on CPUs or shared GPUs.
             timeout: How long ranks wait for one that hangs.
             bucket_cap_mb: The size of DDP's gradient buckets.
             find_unused_parameters: Needed if some dense weights get no gradient in some steps.
             ranks_per_gpu: Ranks that share each of `trainer.devices`. It is for trying a config out, not for timing it.
             tensor_parallel: Splits HSTU's heads over groups of ranks.
             context_parallel: Splits its sequences over groups of ranks.
+            transit: The types in which rows and gradients travel between the ranks.
         """
         super().__init__(process_group_backend, timeout, ranks_per_gpu)
-        self.parallelism = Parallelism(tensor_parallel, context_parallel)
+        self.parallelism, self.transit = Parallelism(tensor_parallel, context_parallel), transit
         self._replication = partial(
             DefaultDataParallelWrapper, bucket_cap_mb, static_graph=False, find_unused_parameters=find_unused_parameters
         )
-        self._while_training = ExitStack()
 
     @property
     def module(self) -> RecModule:
@@ -152,7 +160,7 @@ class ShardedStrategy(RankStrategy):
 
     def plan(self, recommender: Recommender, data: RecData) -> Plan:
         self.parallelism.check(recommender.model, self.world_size)
-        if self.ranks_per_gpu > 1:
+        if self.ranks_per_gpu > 1 and self.process_group_backend == "gloo":
             check_shared_gpu(recommender.tables)
         workload = Workload(data.batch_size, data.ids_per_sample)
         return plan_sharding(recommender, self.root_device, self.world_size, self.num_processes, workload)
@@ -164,14 +172,6 @@ class ShardedStrategy(RankStrategy):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         return self.module.adopt_loader(dataloader) if self.module.trainer.training else dataloader
-
-    def on_train_start(self) -> None:
-        if self.world_size > 1:
-            self._while_training.enter_context(timing_collective_waits())
-
-    def teardown(self) -> None:
-        self._while_training.close()
-        super().teardown()
 
     def run_artifacts(self) -> dict[str, Any]:
         assert self.module.sharded is not None
@@ -208,9 +208,14 @@ class ShardedStrategy(RankStrategy):
         with raising_on_all_ranks():  # TorchRec's own way would leave the other ranks with a closed connection.
             first_ranks_plan = self.plan(recommender, self.module.data) if self.is_global_zero else None
         plan = cast(Plan, self.broadcast(first_ranks_plan))
+        if self.ranks_per_gpu > 1:  # TEMPORARY
+            for table in (table for tables in plan.fused.plan.values() for table in tables.values()):
+                for shard in table.sharding_spec.shards:
+                    shard.placement._device = self.root_device
         split_weights = self._split_dense_model(recommender.model.to(self.root_device))
         replication = self._replication(params_to_ignore=[f"model.{name}" for name in split_weights.splits])
-        return ShardedRecommender(recommender, plan, self.root_device, self.mesh, replication, split_weights)
+        device, transit = self.root_device, self.transit
+        return ShardedRecommender(recommender, plan, device, self.mesh, replication, split_weights, transit)
 
     def _split_dense_model(self, model: nn.Module) -> SplitWeights:
         if self.parallelism.tensor.size > 1:
