@@ -15,6 +15,7 @@ from lightning.pytorch import Callback, LightningModule
 from recbench.data import SyntheticClicks
 
 STEP = 3
+LATE_SECONDS = 0.08
 
 
 class Mishap(Callback):
@@ -63,6 +64,20 @@ class Mishap(Callback):
 
     def dawdles(self):
         time.sleep(3)
+
+
+class SlowRank(Callback):
+    def __init__(self, phase: str):
+        """Rank 1 sleeps in that pass of the dense model."""
+        self.phase = phase
+
+    def on_train_start(self, trainer, module):
+        if trainer.global_rank == 1 and self.phase == "forward":
+            module.recommender.model.register_forward_pre_hook(lambda *_: time.sleep(LATE_SECONDS))
+
+    def on_before_backward(self, trainer, module, loss):
+        if trainer.global_rank == 1 and self.phase == "backward":
+            loss.register_hook(lambda _: time.sleep(LATE_SECONDS))
 
 
 class Gate(Callback):

@@ -3,6 +3,7 @@
 As a script under torchrun, it runs the cases for two ranks that are named, or all of them.
 """
 
+import os
 import subprocess
 import sys
 import time
@@ -69,6 +70,13 @@ class Straggler(Callback):
     def on_train_start(self, trainer, module):
         if trainer.global_rank == 1 and not self.in_backward:
             module.seconds += LATE_SECONDS
+
+
+class MeanLoss(Callback):
+    """A blocking collective, for a log. It is where the ranks then meet first."""
+
+    def on_before_backward(self, trainer, module, loss):
+        dist.all_reduce(loss.detach().clone())
 
 
 class LargeAllReduce(Callback):
@@ -157,8 +165,10 @@ def on_one_rank(name, device="cpu", loop="lightning"):
     train(name, *callbacks, loop=loop, device=device, **settings)
 
 
-def on_two_ranks(device, loop, names):
-    dist.init_process_group("gloo")
+def on_two_ranks(device, loop, backend, names):
+    # NCCL lets ranks share a GPU if it takes them for different hosts.
+    os.environ.update(NCCL_HOSTID=os.environ["RANK"], NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    dist.init_process_group(backend)
     cases = {
         "healthy-ranks": ([], {}),
         "slow-forward": ([Straggler(in_backward=False)], {}),
@@ -167,20 +177,23 @@ def on_two_ranks(device, loop, names):
         "slow-loader": ([], {"loader_seconds": LATE_SECONDS * dist.get_rank()}),
         "exposed": ([LargeAllReduce()], {"seconds": 0.06}),
     }
+    if backend == "nccl":
+        cases["slow-before-a-metric"] = [Straggler(in_backward=False), MeanLoss()], {"profile_steps": 0}
     if device == "cpu":
         cases["hidden"] = [LargeAllReduce(hidden_by=0.3)], {"steps": 14, "seconds": 0.06}
     for name in names or cases:
         callbacks, settings = cases[name]
-        strategy = DDPStrategy(process_group_backend="gloo", parallel_devices=[torch.device(device, 0)] * 2)
+        strategy = DDPStrategy(process_group_backend=backend, parallel_devices=[torch.device(device, 0)] * 2)
         strategy.determine_ddp_device_ids = lambda: None
         settings = {"steps": 30, "seconds": RANK_STEP_SECONDS, "strategy": strategy, "devices": "auto"} | settings
         train(name, *callbacks, loop=loop, device=device, **settings)
 
 
-def launch_two_ranks(device, *names, loop="lightning"):
+def launch_two_ranks(device, *names, loop="lightning", backend="gloo"):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run([sys.executable, *launcher, __file__, device, loop, *names], env=child_environment(), check=True)
+    command = [sys.executable, *launcher, __file__, device, loop, backend, *names]
+    subprocess.run(command, env=child_environment(), check=True)
 
 
 if __name__ == "__main__":
-    on_two_ranks(*sys.argv[1:3], sys.argv[3:])
+    on_two_ranks(*sys.argv[1:4], sys.argv[4:])

@@ -1,6 +1,7 @@
 """Refreshes the recorded runs that the tests of `explain` replay. Traces are cut down.
 
 python tests/record_samples.py gpu   # recorded/, from the latest `recbench run regressions` on a GPU
+python tests/record_samples.py nccl  # recorded/nccl/, by running test_nccl.py's experiment of slow ranks on a GPU
 python tests/record_samples.py cpu   # recorded/cpu/, by training the cases of planted.py. Use a quiet machine.
 """
 
@@ -13,7 +14,10 @@ import tempfile
 from pathlib import Path
 
 import planted
+import test_nccl
 import torch
+from helpers import recbench
+from launching import write
 
 from recbench.analysis.selection import select_study
 from recbench.tracking.catalog import Catalog
@@ -65,5 +69,11 @@ def record_on_cpu():
         save("planted", FOLDER / "cpu", (*KINDS, "cpu_op"))  # On a CPU, operators stand in for kernels.
 
 
+def record_over_nccl():
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        recbench("run", write("nccl.yaml", test_nccl.stragglers()))
+        save("nccl", FOLDER / "nccl", KINDS)
+
+
 if __name__ == "__main__":
-    {"gpu": lambda: save("regressions", FOLDER, KINDS), "cpu": record_on_cpu}[sys.argv[1]]()
+    {"gpu": lambda: save("regressions", FOLDER, KINDS), "nccl": record_over_nccl, "cpu": record_on_cpu}[sys.argv[1]]()

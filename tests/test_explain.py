@@ -176,7 +176,7 @@ def test_two_ranks(source, loop, capsys):
             assert (finding["cause"], finding["rank"]) == (cause, 1)
             assert finding["ms_per_step"] == pytest.approx(1000 * planted.LATE_SECONDS, rel=0.3)
             assert (finding["where"] or "").startswith(where)
-    if loop == "plain":  # Its rows have the waits.
+    if source == "cuda":  # Its rows have the waits. The recorded ones are older.
         assert first(capsys, "slow-backward-untraced")["rank"] == 1
     else:
         assert "straggler (in backward needs a trace" in call(capsys, "explain", "slow-backward-untraced").out
@@ -273,6 +273,68 @@ def test_causes_are_ranked_and_larger_batches_are_not_blamed_on_the_allocator(ca
     assert [(each["cause"], each["ms_per_step"]) for each in found] == [("recompile", 20), ("gc", 10)]
 
 
+def test_a_long_step_is_a_stall_unless_the_rows_show_its_cause(capsys):
+    shelf, spike = Shelf(), 2750.0 * (np.arange(105) == 17)
+    shelf.add("spiky", rows(step_ms=250 + spike))
+    shelf.add("long", rows(steps=50_000, step_ms=250 + 2750.0 * (np.arange(50_005) == 17)))
+    for name in ("spiky", "long"):
+        (finding,) = as_json(capsys, "explain", name)["findings"]
+        assert (finding["cause"], finding["steps"]) == ("stall", [17])
+        assert "Step 17 took 3,000 ms" in finding["evidence"]
+    ranks = [rows(rank=rank, step_ms=250 + spike, comm_wait_ms=spike * (rank != 2)) for rank in range(3)]
+    shelf.add("ranks", pd.concat(ranks))
+    assert [(each["cause"], each["rank"]) for each in as_json(capsys, "explain", "ranks")["findings"]] == [("stall", 2)]
+
+    for column, cause in {"data_ms": "data_wait", "gc_ms": "gc", "cpu_wait_ms": "busy_machine"}.items():
+        shelf.add(cause, rows(step_ms=100 + spike, **{column: spike}))
+        assert causes(as_json(capsys, "explain", cause)) == [cause]
+    assert "one pause, in step 17" in first(capsys, "gc")["evidence"]
+    shelf.add("heavy batch", rows(step_ms=(tokens := 100 + np.arange(105) + spike), tokens=tokens))
+    shelf.add("accumulating", rows(step_ms=100 + 400.0 * (np.arange(105) % 4 == 0)))
+    for name in ("heavy batch", "accumulating"):
+        assert causes(as_json(capsys, "explain", name)) == []
+
+
+@pytest.mark.parametrize(("column", "tables"), [("rss_gib", "host_gib"), ("gpu_alloc_gib", "hbm_gib")])
+def test_a_rank_that_holds_more_memory_is_named_unless_its_tables_or_batches_explain_that(column, tables, capsys):
+    def add(name, *held, **settings):
+        Shelf().add(name, pd.concat(rows(rank=rank, **{column: gib}) for rank, gib in enumerate(held)), **settings)
+
+    add("heavy", 0.5, 0.5 + 200 / 1024)
+    (finding,) = as_json(capsys, "explain", "heavy")["findings"]
+    assert (finding["cause"], finding["rank"], finding["where"]) == ("memory_imbalance", 1, column)
+    assert "200 MiB more" in finding["evidence"]
+    plan = {"ranks": [{"rank": 0, tables: 0}, {"rank": 1, tables: 0.2}], "imbalance": {}}
+    add("planned", 0.5, 0.7, files={"sharding_plan.json": plan})
+    add("uneven batches", *np.random.default_rng(0).uniform(10, 30, (8, 105)))
+    for name in ("planned", "uneven batches"):
+        assert causes(as_json(capsys, "explain", name)) == []
+
+
+def test_what_passes_the_threshold_is_never_called_below_it(capsys):
+    jitter = np.random.default_rng(0).random(105) / 10
+    Shelf().add("run", pd.concat(rows(100, rank=rank, comm_wait_ms=7 * rank + jitter * rank) for rank in range(2)))
+    printed = call(capsys, "explain", "run").out
+    assert "No more than healthy runs have: straggler 7.0" in printed
+    assert "Below the threshold" not in printed
+
+
+def test_causes_that_add_up_to_more_than_the_difference_leave_a_negative_remainder(capsys):
+    """A new kernel takes 30 ms, and for some of that the GPU used to be idle."""
+    for name, step_ms, kernel_ms in (("before", 100.0, 0.001), ("after", 120.0, 30), ("hidden", 101.0, 30)):
+        events = []
+        for step in range(5, 9):
+            at, link = step * 200_000, {"args": {"correlation": step}}
+            events.append({"cat": "user_annotation", "name": f"ProfilerStep#{step}", "ts": at, "dur": 200_000})
+            events.append({"cat": "cuda_runtime", "name": "cudaLaunchKernel", "ts": at + 1, "dur": 1} | link)
+            events.append({"cat": "kernel", "name": "sort", "ts": at + 2, "dur": 1000 * kernel_ms} | link)
+        Shelf().add(name, rows(step_ms=step_ms), files=written_traces(events, ranks=1))
+    explained = as_json(capsys, "explain", "after", "--against=before")
+    assert (causes(explained), explained["unexplained_ms"]) == (["kernel"], pytest.approx(-10, abs=0.01))
+    assert "-10.00 is unexplained" in call(capsys, "explain", "after", "--against=before").out
+    assert causes(as_json(capsys, "explain", "hidden", "--against=before")) == []
+
+
 def test_a_straggler_is_reported_once_and_not_as_the_others_communication(capsys):
     shelf = Shelf()
     for name, waits in (("even", [2, 2, 2, 2]), ("uneven", [32, 32, 2, 32]), ("chatty", [22, 22, 22, 22])):
@@ -321,7 +383,7 @@ def written_traces(events, ranks):
 
 
 def test_nccl_kernels_beside_compute_count_as_overlap(capsys):
-    """A written trace, since NCCL needs a GPU for each rank. Of a 40 ms all-reduce, 10 ms run beside a kernel."""
+    """A written trace, as ranks that share a GPU hide next to nothing. Of a 40 ms all-reduce, 10 ms run beside a kernel."""
     events = []
     for step in range(5, 9):
         at = step * 100_000

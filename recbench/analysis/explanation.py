@@ -1,6 +1,6 @@
 """Ranks the causes of some runs' step time, or of its difference from a baseline's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost, StepMatrix
@@ -23,10 +23,11 @@ class Explanation:
     """In the traced steps."""
     like_traced_ms: float | None = None
     """What an untraced step takes for as much work as those."""
+    threshold_ms: float = 0.0
     findings: list[Cost] = field(default_factory=list)
     """Largest first."""
     minor: list[Cost] = field(default_factory=list)
-    """Seen, but below the threshold."""
+    """Seen, but below the threshold, or no more than healthy runs have."""
     savings: list[Cost] = field(default_factory=list)
     """What costs less than in the baseline, by a negative amount."""
     unchecked: dict[Cause, str] = field(default_factory=dict)
@@ -60,11 +61,13 @@ def explain(run_set: RunSet, baseline: RunSet | None = None, threshold: float | 
     result.unchecked = _unchecked(runs, costs, result.difference_ms is not None)
 
     reference_ms = reference_ms or fmean([trace.steps["ms"].mean() for trace in run_set.traces] or [0])
+    result.threshold_ms = result.threshold * reference_ms
     for cost in sorted(costs.values(), key=lambda cost: -abs(cost.ms_per_step)):
-        if cost.evidence and abs(cost.ms_per_step) >= cost.tolerance * result.threshold * reference_ms:
+        sure = cost if cost.borne_out_ms is None else replace(cost, ms_per_step=cost.borne_out_ms)
+        if cost.evidence and abs(sure.ms_per_step) >= cost.tolerance * result.threshold_ms:
             (result.savings if cost.ms_per_step < 0 else result.findings).append(cost)
-        elif cost.evidence and _worth_a_mention(cost, reference_ms):
-            result.minor.append(cost)
+        elif cost.evidence and _worth_a_mention(sure, reference_ms):
+            result.minor.append(sure)
     return result
 
 
@@ -126,8 +129,9 @@ def _unchecked(runs: list[Run], costs: dict[Cause, Cost], against: bool) -> dict
 
     reasons: dict[Cause, str] = {"data_wait": no_rows, "gc": no_rows, "recompile": no_rows}
     reasons["memory_growth"] = "needs more steps" if timed else no_rows
-    reasons |= {"allocator": no_rows} if on_gpu else {}
-    reasons |= {"straggler": no_rows} if several else {}
+    reasons |= {"stall": reasons["memory_growth"], "busy_machine": no_rows}
+    reasons |= {"allocator": no_rows, "throttling": no_rows} if on_gpu else {}
+    reasons |= {"straggler": no_rows, "memory_imbalance": reasons["memory_growth"]} if several else {}
     reasons = {cause: reason for cause, reason in reasons.items() if cause not in costs}
     if not traced:
         reasons |= {"host_sync": _NEEDS_TRACE, "exposed_comms": _NEEDS_TRACE}

@@ -21,10 +21,12 @@ _BRIEF_MS = 0.05  # A small copy from pageable memory is staged, and waits for n
 _CALLS_LOCATED, _PLACES_SHOWN = 60, 3
 
 
-def blocking_costs(trace: Trace, rank: int, untraced_step_ms: float | None) -> tuple[Cost, Cost, Cost]:
-    """Of host syncs, of torch's own calls for memory, and of other libraries'."""
-    calls = _blocking_calls(trace)
-    calls["cost"] = _charge_idle_time(trace, calls) * _untraced_share(trace, untraced_step_ms) / len(trace.steps)
+def blocking_costs(
+    trace: Trace, rank: int, untraced_step_ms: float | None, waited_ms: float
+) -> tuple[Cost, Cost, Cost]:
+    """Of host syncs, of torch's own calls for memory, and of other libraries'. `waited_ms` is `comm_wait_ms`."""
+    calls, share = _blocking_calls(trace), _untraced_share(trace, untraced_step_ms, waited_ms)
+    calls["cost"] = _charge_idle_time(trace, calls) * share / len(trace.steps)
     calls = calls[calls["step"] >= 0]
     syncs, own, foreign = (calls[calls["reason"] == reason] for reason in ("sync", "torch", "foreign"))
 
@@ -70,17 +72,24 @@ def _kernel_loads(trace: Trace) -> pd.DataFrame:
 
 
 def _starved_gaps(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
-    """When the GPU had nothing to do as the host had not launched it yet, and how much of each was not data's fault."""
-    work = trace.of("kernel", "gpu_memset")
+    """When the GPU had nothing to do as the host had not launched it yet, and how much of each was the host's fault.
+
+    The rest went on waiting for data, or for other ranks.
+    """
+    work = trace.of("kernel", "gpu_memset").drop(trace.nccl.index)
     idle_since = work["end"].cummax().shift()
     starved = work[(work["step"] >= 0) & (work["start"] > idle_since) & (work["launched"] > idle_since - 0.01)]
     gaps = np.column_stack([idle_since[starved.index], starved["start"]])
-    return gaps, gaps[:, 1] - gaps[:, 0] - intervals.covered(gaps, spans_of(trace.named("data")))
+    excused = np.concatenate([spans_of(trace.named("data")), spans_of(trace.nccl)])
+    return gaps, gaps[:, 1] - gaps[:, 0] - intervals.covered(gaps, excused)
 
 
 def _charge_idle_time(trace: Trace, calls: pd.DataFrame) -> np.ndarray:
     starts, ends = spans_of(calls).T
-    charged, unspent, horizon = np.zeros(len(calls)), ends - starts, trace.steps["ms"].median()
+    charged, horizon = np.zeros(len(calls)), trace.steps["ms"].median()
+    # While the GPU does nothing but wait for other ranks, a sync is part of that wait, which is counted already.
+    stalls = intervals.intersection(spans_of(trace.nccl), intervals.gaps(spans_of(trace.compute)))
+    unspent = ends - starts - intervals.covered(spans_of(calls), stalls)
     for (since, until), idle in zip(*_starved_gaps(trace), strict=True):
         for call in reversed(range(starts.searchsorted(until))):
             if idle <= 0 or ends[call] < since - horizon:
@@ -92,16 +101,17 @@ def _charge_idle_time(trace: Trace, calls: pd.DataFrame) -> np.ndarray:
     return charged
 
 
-def _untraced_share(trace: Trace, untraced_step_ms: float | None) -> float:
+def _untraced_share(trace: Trace, untraced_step_ms: float | None, waited_ms: float) -> float:
     """Tracing slows the host. This is the share of the traced idle time that an untraced step has too."""
-    kernels = trace.of("kernel")
-    traced = kernels["step"] >= 0
-    idle = (kernels["start"] - kernels["end"].cummax().shift())[traced].clip(lower=0).sum()
-    if not idle or untraced_step_ms is None:
+    kernels, steps = trace.compute, len(trace.steps)
+    traced = (kernels["step"] >= 0).to_numpy()
+    gaps = np.column_stack([kernels["end"].cummax().shift(), kernels["start"]])
+    gaps = gaps[traced & (gaps[:, 1] > gaps[:, 0])]
+    in_nccl = intervals.covered(gaps, spans_of(trace.nccl)).sum()
+    if (idle := np.diff(gaps).sum() - in_nccl) <= 0 or untraced_step_ms is None:
         return 1.0
-    return float(
-        np.clip((untraced_step_ms * len(trace.steps) - intervals.length(spans_of(kernels[traced]))) / idle, 0, 1)
-    )
+    occupied = intervals.length(spans_of(kernels[traced])) + min(in_nccl, waited_ms * steps)
+    return float(np.clip((untraced_step_ms * steps - occupied) / idle, 0, 1))
 
 
 def _places(trace: Trace, calls: pd.DataFrame) -> str:

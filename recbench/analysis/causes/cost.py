@@ -5,11 +5,13 @@ from typing import Literal
 
 import numpy as np
 
+from recbench.analysis.metrics import value_of
 from recbench.tracking.runs import Run
 
 Cause = Literal[
-    "data_wait", "gc", "allocator", "host_sync", "recompile", "exposed_comms", "straggler", "kernel", "memory_growth"
-]
+    "data_wait", "gc", "allocator", "host_sync", "recompile", "exposed_comms", "straggler", "kernel", "memory_growth",
+    "busy_machine", "throttling", "stall", "memory_imbalance",
+]  # fmt: skip
 ADVICE: dict[Cause, str] = {
     "data_wait": "Add loader workers, make each batch cheaper, or make the batches before training (data.pool).",
     "gc": "Call gc.freeze() after set-up, drop any gc.collect() from the step, and make fewer cyclic objects.",
@@ -24,6 +26,13 @@ ADVICE: dict[Cause, str] = {
     "straggler": "Even out the ranks' samples (model.balance) and tables, or look for a fault in that device or host.",
     "kernel": "Open both traces in Perfetto, and see what launches it and with which shapes.",
     "memory_growth": "Look for tensors that outlive their step, such as outputs kept in a list without .detach().",
+    "busy_machine": "Stop what else is running, or ask for more cores. If the job crowds itself, use fewer ranks, "
+    "loader workers or threads. OMP_WAIT_POLICY=passive keeps idle threads from spinning.",
+    "throttling": "See `nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE`, and measure again on another GPU.",
+    "stall": "Look for what happens at that step: a log, a checkpoint or an evaluation that is not paused, a slow file "
+    "system, or another job. If it recurs, set profile_start to trace it.",
+    "memory_imbalance": "Look for what only that rank keeps, such as gathered outputs, or a checkpoint that every rank "
+    "loaded onto one GPU. The fullest rank is the first to run out.",
 }
 _LEAST_REFERENCE_STEPS = 3
 _PHASES = ("forward_ms", "backward_ms", "optimizer_ms")
@@ -42,12 +51,14 @@ class Cost:
     """It is a finding once it takes this many times the threshold's share of the step."""
     overlap_share: float | None = None
     mib_per_step: float | None = None
+    borne_out_ms: float | None = None
+    """Of a cost that may be hidden, how much the difference in step time has room for. That decides if it counts."""
 
 
 NEVER_HEALTHY = 0.2
 """The tolerance for what no healthy run does after warm-up."""
 ALWAYS_SOME = 2.0
-"""The tolerance for the waits that all ranks have."""
+"""The tolerance for the waits that healthy runs have too."""
 
 
 def blamed_rank(amounts: np.ndarray, ranks: list[int]) -> int | None:
@@ -63,6 +74,7 @@ class StepMatrix:
         self._rows, self._timed = run.rows, np.isin(run.steps.index, self.steps, kind="table")
         self.on_gpu = "gpu_ms" in self
         self.step_ms = self["step_ms"].max(axis=1)
+        self.gpu_busy_ms = value_of("gpu_busy_ms", run)
         self.work = next((self[column].max(axis=1) for column in ("flops", "tokens") if column in self), None)
 
     def __contains__(self, column: str) -> bool:
@@ -90,3 +102,19 @@ class StepMatrix:
             slope = np.cov(work, times[reference])[0, 1] / work.var(ddof=1)
             times = times - max(slope, 0) * self.work
         return times - np.median(times[reference])
+
+    def cost_of_steps(self, hit: np.ndarray, reference: np.ndarray) -> float | None:
+        """What the steps that were `hit` took beyond the `reference` ones, spread over all steps."""
+        # A stall empties a GPU's queue, and the step after it is slow too, while the host fills it again.
+        after = np.append(False, hit[:-1]) & reference & self.on_gpu
+        for slowed in (hit | after, hit):
+            if (excess := self.excess_over(reference & ~slowed)) is not None:
+                return max(float(excess[slowed].sum()) / len(hit), 0)
+        return None
+
+    def host_cost(self, cause: Cause, held_up: np.ndarray, evidence: str, tolerance: float = 1) -> Cost:
+        worst = held_up.max(axis=1)  # One rank's delay is every rank's.
+        rank = blamed_rank(held_up.sum(axis=0), self.ranks)
+        evidence += " The other ranks wait for this one." if rank is not None and len(self.ranks) > 1 else ""
+        steps = self.steps[worst > max(worst.mean() / 2, 0)].tolist()
+        return Cost(cause, float(worst.mean()), evidence, rank, steps, tolerance=tolerance)

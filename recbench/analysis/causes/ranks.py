@@ -94,8 +94,8 @@ def _own_time(traces: dict[int, Trace], kind: str) -> pd.DataFrame:
 
 
 def _collectives(trace: Trace) -> pd.DataFrame:
-    kernels, spans = trace.of("kernel"), trace.of("user_annotation")
-    return pd.concat([kernels[kernels["name"].str.startswith("nccl")], spans[spans["name"].str.startswith("gloo:")]])
+    spans = trace.of("user_annotation")
+    return pd.concat([trace.nccl, spans[spans["name"].str.startswith("gloo:")]])
 
 
 def _stalls(trace: Trace) -> np.ndarray:
@@ -103,10 +103,7 @@ def _stalls(trace: Trace) -> np.ndarray:
     collectives = intervals.union(spans_of(_collectives(trace)))
     if not trace.on_gpu:
         return intervals.intersection(collectives, spans_of(trace.named(WAIT_SPAN)))
-    kernels = trace.of("kernel")
-    return intervals.intersection(
-        collectives, intervals.gaps(spans_of(kernels[~kernels["name"].str.startswith("nccl")]))
-    )
+    return intervals.intersection(collectives, intervals.gaps(spans_of(trace.compute)))
 
 
 def _communication(trace: Trace, steps: np.ndarray) -> tuple[list[float], list[float]]:

@@ -1,6 +1,8 @@
-"""The causes that the step records show: recompiles, the allocator, garbage, data and growing memory."""
+"""The causes that the step records show: recompiles, the allocator, garbage, data, stalls and memory."""
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from recbench.analysis.metrics import STEPS_FOR_A_TAIL
 
 _WINDOWS = 8
 _LEAST_GROWTH_GIB, _LEAST_GROWTH_SHARE = 1 / 32, 0.02
+_LEAST_IMBALANCE_GIB, _LEAST_IMBALANCE_SHARE = 1 / 8, 0.1
+_LEAST_STALL_MS, _GROSS_STALL_MS, _SPREADS_TO_A_STALL, _MOST_STALLED_SHARE = 50, 1000, 15, 0.12
 
 
 def costs_from_rows(matrix: StepMatrix) -> Iterator[Cost]:
@@ -23,6 +27,8 @@ def costs_from_rows(matrix: StepMatrix) -> Iterator[Cost]:
         yield _garbage(matrix, compiling)
     if "data_ms" in matrix:
         yield _data_wait(matrix)
+    if stalls := _stalls(matrix, compiling):
+        yield stalls
     if len(matrix.steps) >= STEPS_FOR_A_TAIL and ("gpu_alloc_gib" in matrix or "rss_gib" in matrix):
         yield _memory_growth(matrix, compiling, growth)
 
@@ -32,7 +38,7 @@ def _recompiles(matrix: StepMatrix, compiling: np.ndarray) -> Cost:
         return Cost("recompile", 0)
     counts = matrix["compiles"].sum(axis=0)
     evidence = f"{counts.max():,.0f} compilation(s) in {compiling.sum():,} of {len(compiling):,} steps after warm-up."
-    ms = _cost_of_steps(matrix, compiling, ~compiling)
+    ms = matrix.cost_of_steps(compiling, ~compiling)
     if ms is None and "compile_ms" in matrix:
         ms = float(matrix["compile_ms"].max(axis=1).mean())
     return _event_cost("recompile", matrix, compiling, ms, evidence, counts, NEVER_HEALTHY)
@@ -45,23 +51,14 @@ def _allocator(matrix: StepMatrix, compiling: np.ndarray, growing: bool) -> Cost
     hit = retrying | (mallocs.any(axis=1) & ~compiling & (not growing))
     if not hit.any():
         return Cost("allocator", 0)
-    ms = _cost_of_steps(matrix, hit, ~hit & ~compiling)
+    ms = matrix.cost_of_steps(hit, ~hit & ~compiling)
     if ms is None and retrying.any():
-        ms = _cost_of_steps(matrix, retrying, ~retrying & ~compiling)
+        ms = matrix.cost_of_steps(retrying, ~retrying & ~compiling)
     evidence = f"torch's allocator went to the driver {mallocs.sum(axis=0).max():,.0f} time(s) after warm-up."
     if not retrying.any():
         return _event_cost("allocator", matrix, hit, ms, evidence, mallocs.sum(axis=0), 1)
     evidence = f"torch's allocator ran out, freed its cache and retried in {retrying.sum():,} of {len(hit):,} steps."
     return _event_cost("allocator", matrix, retrying, ms, evidence, retries.sum(axis=0), NEVER_HEALTHY)
-
-
-def _cost_of_steps(matrix: StepMatrix, hit: np.ndarray, reference: np.ndarray) -> float | None:
-    # A stall empties a GPU's queue, and the step after it is slow too, while the host fills it again.
-    after = np.append(False, hit[:-1]) & reference & matrix.on_gpu
-    for slowed in (hit | after, hit):
-        if (excess := matrix.excess_over(reference & ~slowed)) is not None:
-            return max(float(excess[slowed].sum()) / len(hit), 0)
-    return None
 
 
 def _event_cost(
@@ -87,10 +84,9 @@ def _garbage(matrix: StepMatrix, compiling: np.ndarray) -> Cost:
     evidence = (
         f"Python's garbage collector ran for {paused.max(axis=1).mean():,.2f} ms a step, up to {paused.max():,.0f}."
     )
-    # Any long run has the odd full collection. One alone is no sign of a habit.
-    once = len(worst) > 1 and worst.max() > 0.75 * worst.sum()
-    evidence += " Nearly all of that was one pause." if once else ""
-    return _host_cost("gc", matrix, held_up, evidence, tolerance=10 if once else 1)
+    if len(worst) > 1 and worst.max() > 0.75 * worst.sum():
+        evidence += f" Nearly all of that was one pause, in step {matrix.steps[worst.argmax()]:,}, which may not recur."
+    return matrix.host_cost("gc", held_up, evidence)
 
 
 def _data_wait(matrix: StepMatrix) -> Cost:
@@ -99,9 +95,9 @@ def _data_wait(matrix: StepMatrix) -> Cost:
         held_up = np.minimum(waited, between)
     else:
         held_up = _not_hidden(matrix, waited, assume_exposed=False)
-    evidence = f"The loader's next() blocked for {waited.max(axis=1).mean():,.2f} ms a step."
+    evidence = f"The loader blocked for {waited.max(axis=1).mean():,.2f} ms a step."
     evidence += " Only what left the GPU idle counts." if matrix.on_gpu else ""
-    return _host_cost("data_wait", matrix, held_up, evidence, tolerance=1)
+    return matrix.host_cost("data_wait", held_up, evidence)
 
 
 def _not_hidden(matrix: StepMatrix, host_ms: np.ndarray, assume_exposed: bool) -> np.ndarray:
@@ -118,12 +114,45 @@ def _not_hidden(matrix: StepMatrix, host_ms: np.ndarray, assume_exposed: bool) -
     return np.minimum(host_ms, np.broadcast_to(shown, worst.shape)[:, None])
 
 
-def _host_cost(cause: Cause, matrix: StepMatrix, held_up: np.ndarray, evidence: str, tolerance: float) -> Cost:
-    worst = held_up.max(axis=1)  # One rank's delay is every rank's.
-    rank = blamed_rank(held_up.sum(axis=0), matrix.ranks)
-    evidence += " The other ranks wait for this one." if rank is not None and len(matrix.ranks) > 1 else ""
-    steps = matrix.steps[worst > max(worst.mean() / 2, 0)].tolist()
-    return Cost(cause, float(worst.mean()), evidence, rank, steps, tolerance=tolerance)
+def _stalls(matrix: StepMatrix, compiling: np.ndarray) -> Cost | None:
+    """The few steps that are far longer than the others, for no reason that the rows show."""
+    eventful = compiling | (matrix["malloc_retries"] + matrix["device_mallocs"]).any(axis=1)
+    if (excess := matrix.excess_over(~eventful)) is None:
+        return None
+    delays = (matrix["data_ms"] + matrix["gc_ms"] + matrix["cpu_wait_ms"]).max(axis=1)
+    excess -= np.maximum(delays - np.median(delays), 0)
+    usual, spread = np.median(matrix.step_ms), np.median(np.abs(excess - np.median(excess)))
+    hit = ~eventful & (excess > max(_LEAST_STALL_MS, 2 * usual, _SPREADS_TO_A_STALL * spread))
+    if not 0 < hit.sum() <= max(1, _MOST_STALLED_SHARE * len(hit)):
+        return Cost("stall", 0)
+    longest = int(np.where(hit, excess, 0).argmax())
+    evidence = f"Step {matrix.steps[longest]:,} took {matrix.step_ms[longest]:,.0f} ms, where {usual:,.2f} is usual."
+    evidence += f" It is the longest of {hit.sum():,} such steps." if hit.sum() > 1 else ""
+    own = matrix["step_ms"] - matrix["comm_wait_ms"]
+    rank = blamed_rank(own[hit].sum(axis=0), matrix.ranks)
+    tolerance = 0 if excess[longest] > max(_GROSS_STALL_MS, 10 * usual) else NEVER_HEALTHY
+    ms, steps = float(excess[hit].sum() / len(hit)), matrix.steps[hit].tolist()
+    return Cost("stall", ms, evidence, rank, steps, tolerance=tolerance)
+
+
+def memory_imbalance(matrix: StepMatrix, plan: dict[str, Any]) -> Cost | None:
+    """A rank that holds far more than the others in nearly every step, beyond what the sharding plan gives it."""
+    if len(matrix.steps) < 5 + math.log2(len(matrix.ranks)):  # Or some rank may just have had the heavier batches.
+        return None
+    if "gpu_alloc_gib" not in matrix and "rss_gib" not in matrix:
+        return None
+    planned = {each["rank"]: each for each in plan.get("ranks", [])} if "imbalance" in plan else {}
+    for column, tables in (("gpu_alloc_gib", "hbm_gib"), ("rss_gib", "host_gib")):
+        held = matrix[column] - [planned.get(rank, {}).get(tables, 0) for rank in matrix.ranks]
+        at = int(np.median(held, axis=0).argmax())
+        others = np.median(np.delete(matrix[column], at, axis=1))
+        more = held[:, at] - np.median(np.delete(held, at, axis=1), axis=1)
+        if others and np.quantile(more, 0.05) > max(_LEAST_IMBALANCE_GIB, _LEAST_IMBALANCE_SHARE * others):
+            rank = matrix.ranks[at]
+            evidence = f"Rank {rank} holds {np.median(more) * 1024:,.0f} MiB more than the others' {others * 1024:,.0f}"
+            evidence += ", apart from its tables." if planned else "."
+            return Cost("memory_imbalance", 0, evidence, rank, matrix.steps.tolist(), column, tolerance=0)
+    return Cost("memory_imbalance", 0)
 
 
 def _memory_growth(matrix: StepMatrix, compiling: np.ndarray, on_gpu: np.ndarray | None) -> Cost:
@@ -135,7 +164,7 @@ def _memory_growth(matrix: StepMatrix, compiling: np.ndarray, on_gpu: np.ndarray
     if on_gpu is not None:
         eventful = compiling | matrix["malloc_retries"].any(axis=1)
         asking = matrix["device_mallocs"].any(axis=1)
-        ms = _cost_of_steps(matrix, asking & ~eventful, ~asking & ~eventful)
+        ms = matrix.cost_of_steps(asking & ~eventful, ~asking & ~eventful)
     mib, rank = float(growth.max() * 1024), blamed_rank(growth, matrix.ranks)
     evidence = (
         f"Memory grows by {mib:,.3g} MiB a step, and has not levelled off. That is a finding at any cost in time."

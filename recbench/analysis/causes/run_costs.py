@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
-from recbench.analysis.causes import ranks
+from recbench.analysis.causes import machine, ranks
 from recbench.analysis.causes.blocking import blocking_costs
 from recbench.analysis.causes.cost import Cause, Cost, StepMatrix, blamed_rank
-from recbench.analysis.causes.rows import costs_from_rows
+from recbench.analysis.causes.rows import costs_from_rows, memory_imbalance
 from recbench.analysis.runsets import RunSet
 from recbench.tracking import intervals
 from recbench.tracking.runs import Run
@@ -51,14 +51,22 @@ def _run_costs(run: Run) -> dict[Cause, Cost]:
         costs |= {cost.cause: cost for cost in costs_from_rows(matrix)}
         if len(run.ranks) > 1 and (straggler := ranks.straggler_from_rows(matrix)):
             costs["straggler"] = straggler
+        if len(run.ranks) > 1 and (imbalance := memory_imbalance(matrix, run.json("sharding_plan"))):
+            costs["memory_imbalance"] = imbalance
+        if "throttled/power" in matrix:
+            costs["throttling"] = machine.throttling(matrix)
+        if "cpu_wait_ms" in matrix:
+            costs = _beside_a_busy_machine(costs, machine.busy_machine(matrix), matrix.step_ms.mean())
 
     traces = run.traces[0]
     if traces and next(iter(traces.values())).on_gpu:
         stalls = sum(costs[cause].ms_per_step for cause in costs if cause in ("gc", "recompile"))
         stalled = run.steps.index[run.steps.filter(["gc_ms", "compile_ms"]).sum(axis=1) > run.steps["step_ms"] / 20]
         calm = {rank: trace.without(stalled) for rank, trace in traces.items()}
+        waited = dict(zip(run.ranks, matrix["comm_wait_ms"].mean(axis=0), strict=True)) if matrix else {}
         by_rank = [
-            blocking_costs(trace, rank, untraced_ms(run, trace.steps.index, stalls)) for rank, trace in calm.items()
+            blocking_costs(trace, rank, untraced_ms(run, trace.steps.index, stalls), waited.get(rank, 0))
+            for rank, trace in calm.items()
         ]
         syncs, own, foreign = (_worst_rank(list(each), list(traces)) for each in zip(*by_rank, strict=True))
         costs["host_sync"] = syncs
@@ -71,6 +79,14 @@ def _run_costs(run: Run) -> dict[Cause, Cost]:
     if "straggler" in costs:
         costs["straggler"] = _beyond_known_causes(costs)
     return costs
+
+
+def _beside_a_busy_machine(costs: dict[Cause, Cost], busy: Cost, step_ms: float) -> dict[Cause, Cost]:
+    """The wait for a core stretches all of the host's work, and counts once."""
+    share = busy.ms_per_step / step_ms
+    stretched = costs.keys() & ("data_wait", "gc", "recompile") if share >= machine.LEAST_WAIT_SHARE else ()
+    own = {cause: replace(costs[cause], ms_per_step=costs[cause].ms_per_step * (1 - share)) for cause in stretched}
+    return costs | own | {"busy_machine": busy}
 
 
 def untraced_ms(run: Run, traced_steps: pd.Index, stalls_ms: float = 0) -> float | None:
@@ -106,7 +122,7 @@ def _allocator(from_rows: Cost | None, own: Cost | None, foreign: Cost) -> Cost:
 
 
 def _straggler(from_rows: Cost, traced: Cost, rows_have_waits: bool) -> Cost:
-    """The rows have many more steps. The trace adds the place, and a straggler that plain DDP's backward hides."""
+    """The rows have more steps, and no profiler slowed them. The trace adds the place, or else the waits."""
     if not rows_have_waits and traced.ms_per_step > 2 * from_rows.ms_per_step:
         return traced
     return replace(from_rows, where=traced.where) if traced.where and traced.rank == from_rows.rank else from_rows
@@ -127,15 +143,22 @@ def changes(baseline: RunSet, candidate: RunSet, difference_ms: float) -> dict[C
         if old and new:
             before, after = before | {"exposed_comms": old}, after | {"exposed_comms": new}
     found = {cause: _change(before.get(cause), cost, baseline.name) for cause, cost in after.items()}
+    if clocks := machine.throttling_change(baseline, candidate, after.get("throttling", Cost("throttling", 0))):
+        found["throttling"] = clocks
+    for cause in found.keys() & ("busy_machine", "throttling"):  # Each is the most that it can have cost.
+        found[cause] = _within(found[cause], difference_ms)
 
     if baseline.traces and candidate.traces and baseline.traces[0].on_gpu == candidate.traces[0].on_gpu:
         kernels = kernel_change(_without_compiling(baseline), _without_compiling(candidate))
         # A kernel that only fills time in which the GPU was idle costs nothing.
-        left = difference_ms - sum(cost.ms_per_step for cost in found.values())
-        found["kernel"] = replace(kernels, ms_per_step=median([0, kernels.ms_per_step, left]))
+        found["kernel"] = _within(kernels, difference_ms - sum(cost.ms_per_step for cost in found.values()))
         if not candidate.traces[0].on_gpu and "memory_growth" in found:
             found |= _page_faults_as_growth(found["kernel"], found["memory_growth"])
     return found
+
+
+def _within(cost: Cost, difference_ms: float) -> Cost:
+    return replace(cost, borne_out_ms=median([0, cost.ms_per_step, difference_ms]))
 
 
 def _without_compiling(run_set: RunSet) -> list[Trace]:
@@ -175,10 +198,10 @@ def _exposed_by_rows(run_set: RunSet) -> Cost | None:
 
 def _page_faults_as_growth(kernels: Cost, growth: Cost) -> dict[Cause, Cost]:
     """On a CPU, new memory slows the operator that first touches it."""
-    if not 0 < kernels.ms_per_step <= _MOST_MS_TO_TOUCH_A_MIB * (growth.mib_per_step or 0):
+    if not 0 < (ms := kernels.borne_out_ms or 0) <= _MOST_MS_TO_TOUCH_A_MIB * (growth.mib_per_step or 0):
         return {}
     growth = _remark(growth, f"Touching it is the likely reason that {kernels.evidence}")
-    return {"kernel": Cost("kernel", 0), "memory_growth": replace(growth, ms_per_step=kernels.ms_per_step)}
+    return {"kernel": Cost("kernel", 0), "memory_growth": replace(growth, ms_per_step=ms)}
 
 
 def kernel_change(baseline: list[Trace], candidate: list[Trace]) -> Cost:
