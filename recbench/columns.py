@@ -13,7 +13,8 @@ class Column:
     unit: str = ""
     over_ranks: Reduction | None = None
     """How the ranks' values of one step become one. None for what is worked out for all ranks together."""
-    more_is_better: bool = False
+    more_is_better: bool | None = False
+    """None if neither way is better, or if the name does not tell."""
     format: str = ",.2f"
     short_label: str | None = None
     """For narrow tables."""
@@ -35,6 +36,10 @@ def _count(label: str, over_ranks: Reduction = "sum", unit: str = "") -> Column:
     return Column(label, unit, over_ranks, format=",.0f")
 
 
+def _size(label: str) -> Column:
+    return replace(_count(label), more_is_better=None)
+
+
 THROTTLE_REASONS = {
     "power": "its power limit",
     "setting": "a lowered limit of its power or clock",
@@ -47,6 +52,7 @@ _INDEX = {
     "step": Column("Step", format=",.0f"),
     "warmup": _count("Warm-up", "max"),
     "traced": _count("Traced", "max"),
+    "loss_not_finite": _count("Loss not finite", "max"),
     "end_time": Column("End", "s", "max"),
 }
 _EVENTS = {
@@ -80,9 +86,9 @@ _OF_THE_MACHINE = {
 }
 _REPORTED = {
     "loss": Column("Loss", "", "mean", format=".4f"),
-    "samples": _count("Samples"),
-    "tokens": _count("Tokens"),
-    "flops": Column("Work", "FLOPs", "sum", format=".3g"),
+    "samples": _size("Samples"),
+    "tokens": _size("Tokens"),
+    "flops": Column("Work", "FLOPs", "sum", more_is_better=None, format=".3g"),
     "data_ms": Column("Data wait", "ms", "max", occasional=True),
     "comm_wait_ms": _time("Collective wait"),
     "imbalance_before": Column("Imbalance before", "", "max", format=".3f"),
@@ -129,7 +135,7 @@ COLUMNS = {
     **_DERIVED,
     **{f"val/{name}": each for name, each in _QUALITY.items()},
     **{f"val/best_{name}": replace(each, label=f"Best {each.label}") for name, each in _QUALITY.items()},
-    "val/best_step": Column("Best step", format=",.0f"),
+    "val/best_step": Column("Best step", more_is_better=None, format=",.0f"),
     # Papers give test figures to four places.
     **{f"test/{name}": replace(each, label=f"Test {each.label}", format=".4f") for name, each in _QUALITY.items()},
 }
@@ -138,13 +144,13 @@ _OF_A_TABLE = {
     "bytes_looked_up": _count("Looked up", unit="bytes"),
     "bytes_moved": _count("Moved", unit="bytes"),
     "rows_touched": _count("Rows touched"),
-    "rows_held": _count("Rows held"),
-    "capacity": _count("Capacity"),
+    "rows_held": _size("Rows held"),
+    "capacity": _size("Capacity"),
     "inserts": _count("Inserts"),
     "evictions": _count("Evictions"),
     "cache_hits": Column("Hits", "", "sum", more_is_better=True, format=",.0f"),
     "cache_misses": _count("Misses"),
-    "occupancy": Column("Occupancy", format=".1%"),
+    "occupancy": Column("Occupancy", more_is_better=None, format=".1%"),
     "hit_rate": _DERIVED["cache_hit_rate"],
 }
 _OF_A_SIZE = {
@@ -198,7 +204,16 @@ HEADLINE_METRICS = (
 )
 """What MLflow's run list shows, in this order."""
 
-_SOUNDS_GOOD = r"_per_s$|^tflops$|^mfu$|hidden_share|hit_rate|cache_hits|auc|hr_at|ndcg|^val.*acc|accuracy|recall"
+_RATE = r"_per_s$|^tflops$|^mfu$"
+_SPLIT = r"val|valid|validation|eval|test"
+# Whole words. The shortest mean quality only in the name of an evaluation.
+_MORE_QUALITY = (
+    r"g?auc|auroc|aucpr|auprc|accuracy|recall|precision|f1|mrr|n?dcg|hr_at|hits?_at"
+    rf"|^({_SPLIT}|train)[^a-z](.*[^a-z])?(acc|hr|map|r2)"
+)
+_LESS_QUALITY = rf"(log)?loss|r?mse|mae|mape|nll|perplexity|error|cross_entropy|^({_SPLIT}|train)[^a-z](.*[^a-z])?ne"
+_MORE_ELSE, _LESS_ELSE = r"hidden_share|hit_?rate|cache_hits|throughput", r"latency|bytes|seconds"
+_UNDIRECTED = r"std|var|variance|gap|diff|delta|drop|gain|reduction|scale|weight|count|neg|negative"
 
 
 def known_column(name: str) -> Column | None:
@@ -212,7 +227,29 @@ def users_column(name: str) -> Column:
     """The one rule for what users report and log, which has only its name to go by."""
     unit = "ms" if name.endswith("_ms") else "GiB" if name.endswith("_gib") else ""
     over_ranks: Reduction = "max" if unit else "min" if name.endswith(("bw_gb_per_s", "hidden_share")) else "sum"
-    return Column(name, unit, over_ranks, more_is_better=bool(re.search(_SOUNDS_GOOD, name)), format=".4g")
+    return Column(name, unit, over_ranks, more_is_better=False if unit else _direction(name), format=".4g")
+
+
+def _direction(name: str) -> bool | None:
+    if re.search(_RATE, name):
+        return True
+    more, less = _has_word(name, _MORE_QUALITY, _MORE_ELSE), _has_word(name, _LESS_QUALITY, _LESS_ELSE)
+    return None if more == less or _has_word(name, _UNDIRECTED) else more
+
+
+def _has_word(name: str, *patterns: str) -> bool:
+    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name).lower()
+    return bool(re.search(rf"(?<![a-z])({'|'.join(patterns)})(?![a-z])", words))
+
+
+def is_speed(name: str) -> bool:
+    """Whether a change in it is slower or faster, and not just worse or better."""
+    return column(name).unit == "ms" or bool(re.search(_RATE, name))
+
+
+def is_quality(name: str) -> bool:
+    """Whether it tells how good the model is."""
+    return not is_speed(name) and _has_word(name, _MORE_QUALITY, _LESS_QUALITY, rf"^({_SPLIT})")
 
 
 def column(name: str) -> Column:

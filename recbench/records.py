@@ -23,6 +23,8 @@ DEFAULT_THRESHOLD = 0.05
 
 WARNING_TAG = "recbench.warning"
 """What `compare` and `explain` have to say of the run."""
+DIVERGED_TAG = "recbench.diverged_at_step"
+"""The step from which the loss was NaN or infinite."""
 ENDS_RUN_TAG = "recbench.ends_run"
 """Marks a run of the user's own that nothing else would end."""
 

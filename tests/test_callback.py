@@ -92,7 +92,7 @@ def test_spinning_shows_in_cpu_time():
 
 def test_what_cannot_be_measured_is_absent():
     assert set(record(Plain())) == {
-        *("rank", "step", "warmup", "traced", "end_time"),
+        *("rank", "step", "warmup", "traced", "loss_not_finite", "end_time"),
         *("step_ms", "wall_ms", "cpu_ms", "data_ms", "gc_ms", "compiles", "compile_ms"),
         *("forward_ms", "backward_ms", "optimizer_ms", "rss_gib", "samples", "loss"),
     }

@@ -4,24 +4,32 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from recbench.analysis.differences import Difference, differences, incomparable, mixed_repeats, workload_difference
-from recbench.analysis.metrics import CHECKS, LOSS, Metric, main_metric
+from recbench.analysis.differences import (
+    Difference,
+    differences,
+    differing_samples,
+    incomparable,
+    mixed_repeats,
+    workload_difference,
+)
+from recbench.analysis.metrics import CHECKS, LOSS, PER_SAMPLE, STEP, TAIL, TAIL_PER_SAMPLE, Metric, main_metric
 from recbench.analysis.runsets import RunSet
 from recbench.analysis.statistics import Estimate, estimate
+from recbench.columns import is_quality
 from recbench.errors import UsageError
 from recbench.records import Skip, StudyTag
 from recbench.tracking.runs import Run
 
-INCONCLUSIVE = "inconclusive"
+INCONCLUSIVE, DIVERGED = "inconclusive", "diverged"
 FIRST_REPEATS = 3
 """What to try when there is only one run a side, and so no measure of the noise."""
 
 
 @dataclass(frozen=True)
 class Criteria:
-    """What to judge. None leaves it to the experiment's threshold, and to the column's direction."""
+    """What to judge. None leaves it to `time_metric`, to the experiment's threshold, and to the metric's name."""
 
-    metric: str = "step_ms"
+    metric: str | None = None
     threshold: float | None = None
     more_is_better: bool | None = None
 
@@ -32,13 +40,17 @@ class Judgement:
     verdict: str
     baseline: float | None = None
     candidate: float | None = None
-    """The means of the runs that were compared."""
+    """The means of each side's usable runs."""
     estimate: Estimate | None = None
     repeats_needed: int | None = None
 
     @property
     def regressed(self) -> bool:
-        return self.verdict == self.metric.words[0]
+        return self.verdict in (self.metric.words[0], DIVERGED)
+
+    @property
+    def too_few_runs(self) -> bool:
+        return self.verdict == INCONCLUSIVE and self.estimate is not None and self.estimate.is_vague
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,8 @@ class Comparison:
     @property
     def gate_failure(self) -> str | None:
         """Why it fails the gate. A gate that passed a candidate for crashing would be no gate."""
+        if self.candidate.diverged:
+            return _divergence(self.candidate)
         if self.regressed:
             worse = (each for each in (self.main, *self.checks) if each.regressed)
             return "is " + ", ".join(f"{each.verdict} in {each.metric.name}" for each in worse)
@@ -67,6 +81,8 @@ class Comparison:
         crashed = any(run.status in ("FAILED", "KILLED") for run in self.candidate.runs)
         if crashed and self.main.verdict == INCONCLUSIVE:
             return "has failed runs, and the others give no verdict"
+        if self.main.estimate.interval is None:
+            return f"cannot be judged with only one run on a side. Give each side {FIRST_REPEATS} runs"
         return None
 
 
@@ -89,8 +105,18 @@ class Verdicts:
     def gate_failures(self) -> list[str]:
         """Why the gate fails, if it does."""
         compared = {run_set for each in self.comparisons for run_set in (each.baseline, each.candidate)}
-        alone = [f"{run_set.name} was compared with nothing" for run_set in self.run_sets if run_set not in compared]
-        return [f"{each.candidate.name} {each.gate_failure}" for each in self.comparisons if each.gate_failure] + alone
+        failures = [f"{each.candidate.name} {each.gate_failure}" for each in self.comparisons if each.gate_failure]
+        for run_set in self.run_sets:
+            if run_set.diverged and not self.comparison_of(run_set):
+                failures.append(f"{run_set.name} {_divergence(run_set)}")
+            elif run_set not in compared:
+                failures.append(f"{run_set.name} was compared with nothing")
+        return failures
+
+    @property
+    def per_sample(self) -> list[Comparison]:
+        """Those that are judged by the time a sample in place of the step time."""
+        return [each for each in self.comparisons if each.main.metric is PER_SAMPLE and self.metric is not PER_SAMPLE]
 
     def warnings_about(self, run_set: RunSet) -> list[str]:
         return ([self.remarks[run_set]] if run_set in self.remarks else []) + warnings_of(run_set)
@@ -110,8 +136,9 @@ def compare_study(title: str, variants: list[RunSet], criteria: Criteria | None 
         extended = _extended(variant, variants)
         # A variant that extends this one cannot also be its baseline.
         earlier = [other for other in variants[:position] if other.tag(StudyTag.EXTENDS) != variant.name]
+        earlier.sort(key=lambda other: bool(differing_samples(other, variant)))  # First those of its batch size.
         # One that failed would match any workload, and leave this one without a verdict.
-        choices = [other for other in extended + earlier if other.usable or not variant.usable]
+        choices = [other for other in extended + earlier if other.usable or not (variant.usable or other.diverged)]
         if baseline := next((other for other in choices if not workload_difference(other, variant)), None):
             baselines[variant] = baseline
         elif extended:
@@ -127,56 +154,81 @@ def compare_with_first(run_sets: list[RunSet], criteria: Criteria) -> Verdicts:
 
 
 def compare(
-    baseline: RunSet, candidate: RunSet, metric: Metric, threshold: float | None, comparisons: int
+    baseline: RunSet, candidate: RunSet, metric: Metric | None, threshold: float | None, comparisons: int
 ) -> Comparison:
     if shared := {run.id for run in baseline.runs} & {run.id for run in candidate.runs}:
         raise UsageError(f"The run {min(shared)} is on both sides. Compare it with other runs.")
     threshold = candidate.threshold if threshold is None else threshold
-    main = judge(baseline, candidate, metric, threshold, comparisons)
-    possible = [check for check in CHECKS if baseline.values(check) and candidate.values(check)]
-    # Any of them fails the gate, so they share one chance of a false alarm.
-    checks = [judge(baseline, candidate, check, threshold, comparisons * len(possible)) for check in possible]
+    main = judge(baseline, candidate, metric or time_metric(baseline, candidate), threshold, comparisons)
+    samples = differing_samples(baseline, candidate)
+    wanted = [TAIL_PER_SAMPLE if check is TAIL and samples else check for check in CHECKS]
+    possible = [check for check in wanted if baseline.values(check) and candidate.values(check)]
     found = differences(baseline, candidate)
-    warnings = incomparable(baseline, candidate, found) + _doubts(baseline, candidate, main)
+    warnings = incomparable(baseline, candidate, found)
+    if samples:
+        counts = " and ".join(f"{count:,.2f}".rstrip("0").rstrip(".") for count in samples)
+        judged = "so the verdict is on" if main.metric is PER_SAMPLE else f"and {main.metric.name} is judged, not"
+        warnings.append(
+            f"{baseline.name} and {candidate.name} have {counts} samples a step, {judged} the time a sample."
+        )
+    warnings += _doubts(baseline, candidate, main)
     lengths = [max((len(run.steps) for run in run_set.usable), default=0) for run_set in (baseline, candidate)]
-    if LOSS in possible and lengths[0] != lengths[1]:
-        checks = [check for check in checks if check.metric != LOSS or not check.estimate]  # Unless it diverged.
+    if candidate.diverged:
+        possible = [LOSS] if baseline.values(LOSS) else []
+    elif LOSS in possible and samples:
+        possible.remove(LOSS)
+    elif LOSS in possible and lengths[0] != lengths[1]:
+        possible.remove(LOSS)
         warnings.append(
             f"{baseline.name} and {candidate.name} trained for {lengths[0]:,} and {lengths[1]:,} steps, so their final "
             "losses do not compare."
         )
+    # Any of them fails the gate, so they share one chance of a false alarm.
+    checks = [judge(baseline, candidate, check, threshold, comparisons * len(possible)) for check in possible]
     return Comparison(baseline, candidate, threshold, main, checks, found, warnings)
 
 
+def time_metric(baseline: RunSet, candidate: RunSet) -> Metric:
+    """What is judged unless the user says otherwise. A step of more samples is not slower for taking longer."""
+    return PER_SAMPLE if differing_samples(baseline, candidate) else STEP
+
+
 def judge(baseline: RunSet, candidate: RunSet, metric: Metric, threshold: float, comparisons: int = 1) -> Judgement:
+    old, new = baseline.mean(metric), candidate.mean(metric)
+    if candidate.diverged:  # Even in one repeat. The others would flatter it.
+        return Judgement(metric, metric.words[0] if old is not None and is_quality(metric.name) else DIVERGED, old)
+    if old is None or new is None:
+        return Judgement(metric, INCONCLUSIVE, old, new)
+    if not math.isfinite(old + new):  # Which needs no statistics.
+        return Judgement(metric, metric.words[0] if math.isfinite(old) else INCONCLUSIVE, old, new)
+
     before, after = (_by_block(run_set, metric) for run_set in (baseline, candidate))
     paired = len(blocks := before.keys() & after.keys()) > 1
     samples = [[side[block] for block in blocks] if paired else list(side.values()) for side in (before, after)]
-    means = [sum(sample) / len(sample) if sample else None for sample in samples]
-    if means[0] is None or means[1] is None:
-        return Judgement(metric, INCONCLUSIVE, means[0], means[1])
-    if not math.isfinite(means[0] + means[1]):  # As when a loss has diverged, which needs no statistics.
-        return Judgement(metric, metric.words[0] if math.isfinite(means[0]) else INCONCLUSIVE, means[0], means[1])
-
-    is_ratio = not metric.as_difference and min(*samples[0], *samples[1]) > 0
+    is_ratio = not metric.as_difference and min(*before.values(), *after.values()) > 0
     if metric.threshold is not None:
         threshold = metric.threshold
     elif not is_ratio and not metric.as_difference:
-        threshold *= abs(means[0])
+        threshold *= abs(old)
     change = estimate(samples[0], samples[1], paired, is_ratio, comparisons)
+    change = replace(change, observed=new / old if is_ratio else new - old)
     rise, fall = metric.words[::-1] if metric.more_is_better else metric.words
     verdict = {"above": rise, "below": fall, "within": "same", None: INCONCLUSIVE}[change.side(threshold)]
     needed = FIRST_REPEATS if change.error is None else change.repeats_to_decide(threshold)
-    return Judgement(metric, verdict, means[0], means[1], change, needed if verdict == INCONCLUSIVE else None)
+    return Judgement(metric, verdict, old, new, change, needed if verdict == INCONCLUSIVE else None)
 
 
 def _compare_all(title: str, run_sets: list[RunSet], baselines: dict[RunSet, RunSet], criteria: Criteria) -> Verdicts:
-    metric = main_metric(criteria.metric, [run for run_set in run_sets for run in run_set.usable])
-    if criteria.more_is_better is not None:
-        metric = replace(metric, more_is_better=criteria.more_is_better)
+    runs = [run for run_set in run_sets for run in run_set.usable + run_set.diverged]
+    metric = main_metric(criteria.metric or STEP.name, runs, criteria.more_is_better)
+    chosen = metric if criteria.metric or criteria.more_is_better else None
     judged = max(1, sum(bool(baseline.usable and candidate.usable) for candidate, baseline in baselines.items()))
-    comparisons = [compare(baselines[each], each, metric, criteria.threshold, judged) for each in baselines]
+    comparisons = [compare(baselines[each], each, chosen, criteria.threshold, judged) for each in baselines]
     return Verdicts(title, metric, run_sets, comparisons)
+
+
+def _divergence(run_set: RunSet) -> str:
+    return f"diverged at step {run_set.diverged_at:,}"
 
 
 def _extended(variant: RunSet, variants: list[RunSet]) -> list[RunSet]:
@@ -207,6 +259,10 @@ def _block(run: Run) -> tuple[str | None, str]:
 
 
 def _doubts(baseline: RunSet, candidate: RunSet, main: Judgement) -> list[str]:
+    if baseline.has_only_diverged:
+        return [f"{baseline.name} {_divergence(baseline)}, so it is no baseline for {candidate.name}."]
+    if candidate.diverged:
+        return []
     if main.estimate is None:
         lacking = [
             run_set.name for run_set, value in ((baseline, main.baseline), (candidate, main.candidate)) if value is None

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from recbench.analysis.runsets import RunSet
@@ -15,8 +16,11 @@ _NAMING = ("perf.run_name", "perf.experiment", "TORCHELASTIC_")
 _KIND_OF_TAG = {"versions": "versions", "git": "versions", "hardware": "environment", "env": "environment"}
 _HARDWARE = tuple(f"hardware.{part}" for part in ("device", "gpu", "gpu_memory_gib", "cpu", "cpu_cores"))
 _OWN_CLASS_PATH = re.compile(r"(?<![\w.])recbench(?:\.[a-z_][a-z0-9_]*)+(?=\.[A-Z])")
+_BATCHING = ("data.batch_size", "data.batches", "data.eval_batches", "data.workers", "data.persistent_workers")
+_SAMPLES_TOLERANCE = 0.001
 _WORK_TOLERANCE = 0.02
 _SHAPE_TOLERANCE = 0.05
+_STANDARD_ERRORS = 4
 
 
 class Difference(NamedTuple):
@@ -62,11 +66,24 @@ def mixed_repeats(run_set: RunSet) -> list[str]:
     return [f"The runs of {run_set.name} are not repeats of one thing: {', '.join(mixed[:5])} differ."] if mixed else []
 
 
-def workload_difference(baseline: RunSet, candidate: RunSet) -> str | None:
-    """By the batches that were trained on, whatever made them."""
-    if not baseline.usable or not candidate.usable:
+def differing_samples(baseline: RunSet, candidate: RunSet) -> tuple[float, float] | None:
+    """Each side's samples a step, if both have counted them, and they differ."""
+    sides = [run_set.usable for run_set in (baseline, candidate)]
+    # Over as many steps, or a short last batch would tell a run from a longer one.
+    common = min((len(run.steps) for runs in sides for run in runs if "samples" in run.steps), default=0)
+    counts = [[count for run in runs if (count := _samples(run, common)) > 0] for runs in sides]
+    if not all(counts):
         return None
-    runs = baseline.usable[0], candidate.usable[0]
+    before, after = map(fmean, counts)
+    return None if math.isclose(before, after, rel_tol=_SAMPLES_TOLERANCE) else (before, after)
+
+
+def workload_difference(baseline: RunSet, candidate: RunSet) -> str | None:
+    """By the samples that were trained on, whatever made them, and however many of them make a step."""
+    sides = [run_set.usable or run_set.diverged for run_set in (baseline, candidate)]
+    if not all(sides):
+        return None
+    runs = sides[0][0], sides[1][0]
     benchmarked = (json.dumps(run.json("benchmark").get("workload"), sort_keys=True) for run in runs)
     if len(set(map(_without_modules, benchmarked))) > 1:
         return "their workload differs (in what is benchmarked)"
@@ -74,20 +91,49 @@ def workload_difference(baseline: RunSet, candidate: RunSet) -> str | None:
     if unshared := sorted(name.partition("/")[0] for name in lost[0] ^ lost[1]):
         return f"their workload differs (only one of them ran out of memory at {', '.join(unshared)})"
     common = min(len(run.steps) for run in runs)
-    for column in ("samples", "tokens"):
-        if all(column in run.steps for run in runs):
-            before, after = (run.steps[column].head(common).mean() for run in runs)
-            if not math.isclose(before, after, rel_tol=_WORK_TOLERANCE):
-                return f"their workload differs ({before:,.0f} and {after:,.0f} {column} a step)"
+    samples = [_samples(run, common) for run in runs]
+    counted = all("samples" in run.steps for run in runs) and min(samples) > 0
+    rebatched = counted and not math.isclose(samples[0], samples[1], rel_tol=_SAMPLES_TOLERANCE)
+    if all("tokens" in run.steps for run in runs) and (tokens := _token_difference(runs, common, rebatched)):
+        return f"their workload differs ({tokens})"
     features = [_flatten(run.json("workload").get("features")) for run in runs]
     if all(features) and features[0].keys() != features[1].keys():
         return "their workload differs (in its features)"
+    if rebatched and _data_settings(runs[0]) == _data_settings(runs[1]):
+        return None  # The features were measured on other samples, and a larger batch repeats more of its ids.
     for key in features[0].keys() & features[1].keys():
         if key.endswith(("length_mean", "unique_share")):
             before, after = (float(each[key]) for each in features)
             if not math.isclose(before, after, rel_tol=_SHAPE_TOLERANCE):
                 return f"their workload differs ({key} is {before:.3g} and {after:.3g})"
     return None
+
+
+def _samples(run: Run, steps: int) -> float:
+    """The mean of the first steps'. 0 if they were not counted."""
+    counted = run.steps["samples"].head(steps).dropna() if "samples" in run.steps else ()
+    return fmean(counted) if len(counted) else run.metrics.get("samples.mean", 0)
+
+
+def _token_difference(runs: tuple[Run, Run], steps: int, rebatched: bool) -> str | None:
+    """Batches of another size hold other samples, whose lengths differ by chance too."""
+    tokens = [
+        run.steps["tokens"] / run.steps["samples"] if rebatched else run.steps["tokens"].head(steps) for run in runs
+    ]
+    before, after = (each.mean() for each in tokens)
+    chance = _STANDARD_ERRORS * math.hypot(*(each.sem() for each in tokens if each.count() > 1)) if rebatched else 0
+    if math.isclose(before, after, rel_tol=_WORK_TOLERANCE, abs_tol=chance):
+        return None
+    return (
+        f"{before:,.1f} and {after:,.1f} tokens a sample"
+        if rebatched
+        else f"{before:,.0f} and {after:,.0f} tokens a step"
+    )
+
+
+def _data_settings(run: Run) -> dict[str, str]:
+    settings = {key: value for key, value in run.params.items() if key.startswith("data.") and key not in _BATCHING}
+    return {key: _without_modules(value) for key, value in settings.items()}
 
 
 def _without_modules(value: str) -> str:

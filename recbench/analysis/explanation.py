@@ -6,7 +6,8 @@ from statistics import fmean
 from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost, StepMatrix
 from recbench.analysis.causes.run_costs import changes, costs_of, untraced_ms
 from recbench.analysis.comparison import Comparison, Verdicts, compare, warnings_of
-from recbench.analysis.metrics import main_metric, over_repeats
+from recbench.analysis.differences import differing_samples
+from recbench.analysis.metrics import over_repeats
 from recbench.analysis.runsets import RunSet
 from recbench.tracking.runs import Run
 
@@ -52,9 +53,10 @@ def explain(run_set: RunSet, baseline: RunSet | None = None, threshold: float | 
     result.warnings = _warnings(run_set)
     reference_ms = result.step_ms
     if baseline:
-        result.comparison = compare(baseline, run_set, main_metric("step_ms", runs), result.threshold, 1)
+        result.comparison = compare(baseline, run_set, None, result.threshold, 1)
         result.warnings = [*result.comparison.warnings, *result.warnings, *_warnings(baseline)]
-        if (before := over_repeats("step_ms", baseline.usable_or_all)) and result.step_ms:
+        before = None if baseline.has_only_diverged else over_repeats("step_ms", baseline.usable_or_all)
+        if before and result.step_ms:
             reference_ms, result.difference_ms = before, result.step_ms - before
             result.phases = _phase_differences(baseline, run_set)
             costs = changes(baseline, run_set, result.difference_ms)
@@ -72,9 +74,10 @@ def explain(run_set: RunSet, baseline: RunSet | None = None, threshold: float | 
 
 
 def explain_all(verdicts: Verdicts) -> dict[RunSet, Explanation]:
-    """Each candidate against its baseline, and the others alone."""
-    alone = {run_set: explain(run_set) for run_set in verdicts.run_sets if not verdicts.comparison_of(run_set)}
-    against = {each.candidate: explain(each.candidate, each.baseline, each.threshold) for each in verdicts.comparisons}
+    """Each candidate against its baseline, and the others alone. Steps of other sizes differ for that reason."""
+    pairs = [each for each in verdicts.comparisons if not differing_samples(each.baseline, each.candidate)]
+    against = {each.candidate: explain(each.candidate, each.baseline, each.threshold) for each in pairs}
+    alone = {run_set: explain(run_set) for run_set in verdicts.run_sets if run_set not in against}
     return {run_set: (alone | against)[run_set] for run_set in verdicts.run_sets}
 
 
@@ -113,7 +116,7 @@ def _phase_differences(baseline: RunSet, run_set: RunSet) -> dict[str, float]:
 
 def _warnings(run_set: RunSet) -> list[str]:
     warnings = warnings_of(run_set) + [problem for run in run_set.usable_or_all for problem in run.traces[1]]
-    if not run_set.usable and any(len(run.timed_steps) for run in run_set.runs):
+    if not (run_set.usable or run_set.diverged) and any(len(run.timed_steps) for run in run_set.runs):
         warnings.append(f"No run of {run_set.name} finished. The findings are from the steps that were recorded.")
     return warnings
 

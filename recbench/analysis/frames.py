@@ -1,15 +1,18 @@
 """Stored runs and their steps as pandas DataFrames, for notebooks and `recbench runs`."""
 
+import sys
 import warnings
 
 import pandas as pd
 
 from recbench.analysis.selection import select
+from recbench.columns import is_quality
+from recbench.records import DIVERGED_TAG
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.runs import Run
 
-_FACTS = ("run_id", "experiment", "name", "status", "start_time", "commit")
+_FACTS = ("run_id", "experiment", "name", "status", "start_time", "commit", "diverged_at_step")
 
 
 def load_runs(selection: str | None = None) -> pd.DataFrame:
@@ -21,7 +24,8 @@ def load_runs(selection: str | None = None) -> pd.DataFrame:
     runs = _selected(selection)
     facts = pd.DataFrame(map(_facts, runs), columns=list(_FACTS))
     facts["start_time"] = pd.to_datetime(facts["start_time"], unit="s", utc=True).dt.round("ms")
-    metrics = pd.DataFrame([run.metrics for run in runs]).sort_index(axis=1)
+    facts["diverged_at_step"] = facts["diverged_at_step"].astype("Int64")
+    metrics = pd.DataFrame(list(map(_metrics, runs))).sort_index(axis=1)
     params = pd.DataFrame([run.params for run in runs]).sort_index(axis=1).add_prefix("params.")
     # Of a series, MLflow gives only the last point. A user's own metric may be named as a fact is.
     metrics = metrics[[name for name in metrics if not name.startswith("step/")]]
@@ -49,4 +53,16 @@ def _selected(selection: str | None) -> list[Run]:
 
 
 def _facts(run: Run) -> tuple[object, ...]:
-    return run.id, run.experiment, run.name, run.status, run.start_time, run.tags.get("git.commit")
+    return run.id, run.experiment, run.name, run.status, run.start_time, run.tags.get("git.commit"), _diverged_at(run)
+
+
+def _metrics(run: Run) -> dict[str, float]:
+    if _diverged_at(run) is None:
+        return run.metrics
+    return {name: value for name, value in run.metrics.items() if not is_quality(name)}
+
+
+def _diverged_at(run: Run) -> int | None:
+    """Reading every run's rows would be slow. An older run has no tag, but its series of losses ends badly."""
+    ends_well = abs(run.metrics.get("train/loss", 0)) < sys.float_info.max  # What SQL stores keep for infinity.
+    return None if ends_well and DIVERGED_TAG not in run.tags else run.diverged_at

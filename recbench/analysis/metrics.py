@@ -10,11 +10,11 @@ from recbench import columns
 from recbench.columns import INDEX_COLUMNS, split_statistic
 from recbench.errors import UsageError, suggest
 from recbench.tracking.runs import Run
-from recbench.tracking.summary import statistic_of
+from recbench.tracking.summary import finite_losses, statistic_of
 
 STEPS_FOR_A_TAIL = 20
 
-_STEPS_TO_DIVERGE = 3
+_OF_SPEED = ("slower", "faster")
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,24 @@ class Metric:
     """Instead of the comparison's."""
     more_is_better: bool = False
 
+    @property
+    def better(self) -> str:
+        return "more" if self.more_is_better else "less"
 
-def main_metric(name: str, runs: list[Run]) -> Metric:
-    if check := next((each for each in (_STEADINESS, LOSS) if each.name == name), None):
-        return replace(check, words=("slower", "faster"))
+
+def main_metric(name: str, runs: list[Run], more_is_better: bool | None = None) -> Metric:
+    """`more_is_better` overrides what the name tells, and is needed where it tells nothing."""
+    if own := {each.name: each for each in (STEP, PER_SAMPLE, TAIL_PER_SAMPLE, _STEADINESS, LOSS)}.get(name):
+        return own if more_is_better is None else replace(own, more_is_better=more_is_better)
     column = split_statistic(name)[0]
     known = {key for run in runs for key in (*run.steps.columns, *run.metrics) if key not in INDEX_COLUMNS}
-    if column not in known and name not in known and name != "step_ms":
+    if column not in known and name not in known:
         choices = [key for key in known if not key.startswith("step/") and split_statistic(key)[0] == key]
         raise UsageError(f"These runs have no metric {name!r}. {suggest(name, choices)}")
-    more_is_better = columns.column(column).more_is_better
-    return Metric(name, name, partial(value_of, name), ("slower", "faster"), more_is_better=more_is_better)
+    if more_is_better is None and (more_is_better := columns.column(column).more_is_better) is None:
+        raise UsageError(f"The name {name!r} does not tell which way is better. Add --better more or --better less.")
+    metric = Metric(name, name, partial(value_of, name), more_is_better=more_is_better)
+    return replace(metric, words=_OF_SPEED) if columns.is_speed(column) else metric
 
 
 def value_of(name: str, run: Run) -> float | None:
@@ -61,6 +68,19 @@ def _tail(run: Run) -> float | None:
     return value_of("step_ms.p99", run) if len(run.timed_steps) >= STEPS_FOR_A_TAIL else None
 
 
+def _time_a_sample(run: Run) -> float | None:
+    if "samples" not in run.timed_steps:
+        return 1000 / rate if (rate := run.metrics.get("samples_per_s")) else None
+    counted = run.timed_steps.dropna(subset="samples")
+    return float(counted["step_ms"].sum() / samples) if (samples := counted["samples"].sum()) > 0 else None
+
+
+def _tail_a_sample(run: Run) -> float | None:
+    """Over the mean batch. Over its own, an epoch's short last batch would pass for a stall."""
+    tail, samples = _tail(run), value_of("samples", run)
+    return tail / samples if tail and samples else None
+
+
 def _variation(run: Run) -> float | None:
     """It sees stalls that are too rare for the 99th percentile."""
     times = run.timed_steps["step_ms"]
@@ -68,22 +88,23 @@ def _variation(run: Run) -> float | None:
 
 
 def _final_loss(run: Run) -> float | None:
-    """A skipped batch leaves a gap, which is passed over. A loss that has diverged stays NaN to the end."""
-    if "loss" not in run.steps:
+    if "loss" not in run.steps or (losses := finite_losses(run.steps)).empty:
         return None
-    losses = run.steps["loss"]
-    diverged = losses.tail(_STEPS_TO_DIVERGE).isna().all()
-    return math.nan if diverged else float(losses.dropna().tail(math.ceil(len(losses) / 10)).mean())
+    return float(losses.tail(math.ceil(len(losses) / 10)).mean())
 
 
 def _check(name: str, **settings: Any) -> Metric:
     return Metric(name, columns.column(split_statistic(name)[0]).label, partial(value_of, name), **settings)
 
 
+STEP = Metric("step_ms", "step time", partial(value_of, "step_ms"), _OF_SPEED)
+PER_SAMPLE = Metric("ms_per_sample", "time a sample", _time_a_sample, _OF_SPEED)
+TAIL = Metric("step_ms.p99", "Tail", _tail, _OF_SPEED)
+TAIL_PER_SAMPLE = Metric("ms_per_sample.p99", "Tail", _tail_a_sample, _OF_SPEED)
 LOSS = Metric("loss.final", "Loss", _final_loss)
 _STEADINESS = Metric("step_ms.variation", "Steadiness", _variation, as_difference=True)
 CHECKS = (
-    Metric("step_ms.p99", "Tail", _tail, ("slower", "faster")),
+    TAIL,
     _STEADINESS,
     _check("gpu_alloc_gib.max"),
     _check("gpu_reserved_gib.max"),

@@ -1,11 +1,13 @@
 """The repeats of one thing, and what has to be said about them."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from recbench.analysis.metrics import STEPS_FOR_A_TAIL, Metric, over_repeats, value_of
+from recbench.columns import is_quality
 from recbench.records import DEFAULT_THRESHOLD, WARNING_TAG, StudyTag
 from recbench.tracking.runs import Run
 from recbench.tracking.traces import Trace
@@ -26,13 +28,26 @@ class RunSet:
 
     @cached_property
     def usable(self) -> list[Run]:
-        """Those that finished and have a step time."""
+        """Those that finished, did not diverge, and have a step time."""
         return [run for run in self.runs if not _flaw(run)]
 
     @cached_property
     def unusable(self) -> list[tuple[Run, str]]:
         """The others, each with the reason."""
         return [(run, flaw) for run in self.runs if (flaw := _flaw(run))]
+
+    @cached_property
+    def diverged(self) -> list[Run]:
+        return [run for run in self.runs if run.diverged_at is not None]
+
+    @property
+    def diverged_at(self) -> int | None:
+        """The earliest step at which any of them did."""
+        return min((run.diverged_at for run in self.runs if run.diverged_at is not None), default=None)
+
+    @property
+    def has_only_diverged(self) -> bool:
+        return bool(self.diverged) and not self.usable
 
     @property
     def out_of_memory(self) -> bool:
@@ -60,7 +75,10 @@ class RunSet:
 
     def figure(self, name: str) -> float | None:
         """A column's statistic or a logged metric. A run too short to be timed may still have its quality."""
-        return over_repeats(name, [run for run in self.runs if run.status == "FINISHED"])
+        finished = [run for run in self.runs if run.status == "FINISHED"]
+        sound = [run for run in finished if run.diverged_at is None]
+        value = over_repeats(name, sound if sound or is_quality(name) else finished)
+        return value if value is not None and math.isfinite(value) else None
 
     def tag(self, key: str) -> str | None:
         return self.runs[-1].tags.get(key)
@@ -79,6 +97,8 @@ class RunSet:
                 first_settled = run.timed_steps.index[steps]
                 setting = "--set perf.warmup_steps" if run.invocation else "warmup_steps"
                 warnings.append(f"{run} had not settled when warm-up ended. Try {setting}={first_settled}.")
+            if "loss" in run.steps and len(bad := run.steps.index[run.steps["loss_not_finite"]]):
+                warnings.append(f"{run} recovered from a NaN or infinite loss in {len(bad)} step(s), first {bad[0]:,}.")
             if warning := run.tags.get(WARNING_TAG):
                 warnings.append(f"{run}: {warning}")
         training = (run for run in self.usable if "sweep" not in run.json("benchmark"))
@@ -111,6 +131,8 @@ def unsettled_steps(run: Run) -> int:
 def _flaw(run: Run) -> str | None:
     if run.out_of_memory:
         return "ran out of memory"
+    if run.diverged_at is not None:
+        return f"diverged at step {run.diverged_at:,}, where its loss became NaN or infinite"
     if run.status != "FINISHED":
         return {"FAILED": "failed", "KILLED": "was killed"}.get(run.status, "has not finished")
     if value_of("step_ms", run) is not None:

@@ -14,6 +14,7 @@ from scipy.special import ndtri, stdtrit  # scipy.stats has the same, and takes 
 CONFIDENCE = 0.95
 MOST_REPEATS = 200
 _POWER = 0.8
+_WIDEST_SPAN = 10
 
 Side = Literal["above", "below", "within"]
 
@@ -29,17 +30,24 @@ class Estimate:
     repeats: int
     paired: bool
     confidence: float
+    observed: float | None = None
+    """The change between the plain means that are shown. The interval is stretched to hold it, if need be."""
 
     @property
     def change(self) -> float:
-        return self._unscale(self.centre)
+        return self._unscale(self.centre) if self.observed is None else self.observed
 
     @property
     def interval(self) -> tuple[float, float] | None:
         if self.error is None:
             return None
         half = self._quantile(self.repeats) * self.error
-        return self._unscale(self.centre - half), self._unscale(self.centre + half)
+        return min(self._unscale(self.centre - half), self.change), max(self._unscale(self.centre + half), self.change)
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether there is no interval, or its ends are so far apart that they tell nothing of the change's size."""
+        return self.interval is None or (self.is_ratio and self.interval[1] > _WIDEST_SPAN * self.interval[0])
 
     def side(self, threshold: float) -> Side | None:
         """Where the whole interval lies, against the changes that are too small to count."""

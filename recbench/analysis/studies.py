@@ -6,7 +6,7 @@ from itertools import combinations, pairwise
 from typing import Any
 
 from recbench import columns
-from recbench.analysis.comparison import Comparison, Verdicts
+from recbench.analysis.comparison import DIVERGED, Comparison, Verdicts
 from recbench.analysis.differences import differences
 from recbench.analysis.runsets import RunSet
 from recbench.analysis.splits import TRANSFERS, Split, best_split
@@ -26,7 +26,7 @@ class Rung:
 
     name: str
     state: str
-    """`ran`, `skipped`, `out of memory` or `no figures`."""
+    """`ran`, `skipped`, `out of memory`, `diverged` or `no figures`."""
     reason: str | None = None
     figures: dict[str, float] | None = None
     comparison: Comparison | None = None
@@ -47,6 +47,8 @@ def ladder_of(verdicts: Verdicts) -> list[Rung]:
 
 
 def _rung(run_set: RunSet, verdicts: Verdicts) -> Rung:
+    if run_set.diverged:
+        return Rung(run_set.name, DIVERGED)
     if not run_set.usable:
         return Rung(run_set.name, "out of memory" if run_set.out_of_memory else "no figures")
     figures = {name: value for name in RUNG_METRICS if (value := run_set.figure(name)) is not None}

@@ -19,7 +19,7 @@ def main(args: Namespace) -> int:
     require_threshold("--threshold", args.threshold)
     catalog = Catalog(tracking_uri())
     verdicts = _compare(catalog, args)
-    if args.fail_on_regression and not verdicts.comparisons:
+    if args.fail_on_regression and not (verdicts.comparisons or any(each.diverged for each in verdicts.run_sets)):
         raise UsageError("There is nothing to gate on: it takes two variants with one workload, or a CANDIDATE.")
 
     try:
@@ -34,7 +34,9 @@ def main(args: Namespace) -> int:
 
 
 def _compare(catalog: Catalog, args: Namespace) -> Verdicts:
-    criteria = Criteria(args.metric, args.threshold, args.better and args.better == "more")
+    criteria = Criteria(
+        args.metric if args.metric_given else None, args.threshold, args.better and args.better == "more"
+    )
     if not args.candidates and (variants := select_study(catalog, args.baseline)):
         return compare_study(args.baseline, variants, criteria)
     return compare_with_first(select_each(catalog, [args.baseline, *dict.fromkeys(args.candidates)]), criteria)

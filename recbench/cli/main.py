@@ -80,17 +80,26 @@ def _add_threshold(command: argparse.ArgumentParser) -> None:
     command.add_argument("--threshold", metavar="SHARE", type=float, help=meaning)
 
 
+class _Given(argparse.Action):
+    """Tells a value that was typed from the same by default."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: object, option: object = None) -> None:
+        vars(namespace).update({self.dest: values, f"{self.dest}_given": True})
+
+
 def _add_compare(commands: "argparse._SubParsersAction") -> None:
     summary = "say whether runs are slower than their baseline"
     compare = commands.add_parser("compare", help=summary, epilog=_SELECTING, allow_abbrev=False)
     compare.add_argument("baseline", metavar="BASE", help="runs, or an experiment to compare all its variants")
     compare.add_argument("candidates", metavar="CANDIDATE", nargs="*", help="runs to set against BASE")
-    meaning = "a column's mean, COLUMN.p50, .p90, .p99 or .max, or a logged metric (default: %(default)s)"
-    compare.add_argument("--metric", metavar="M", default="step_ms", help=meaning)
-    meaning = "which way --metric is better (default: guessed from its name)"
+    meaning = "a column's mean, COLUMN.p50, .p90, .p99 or .max, or a logged metric"
+    meaning += " (default: %(default)s, or ms_per_sample where the samples a step differ)"
+    compare.add_argument("--metric", metavar="M", default="step_ms", action=_Given, help=meaning)
+    compare.set_defaults(metric_given=False)
+    meaning = "which way --metric is better (needed unless its name tells)"
     compare.add_argument("--better", choices=("less", "more"), help=meaning)
     _add_threshold(compare)
-    meaning = "exit with 1 if a candidate is slower, is worse in another check, or failed; an inconclusive one passes"
+    meaning = "exit with 1 if a candidate is slower, is worse in another check, failed, diverged, or has too few runs"
     compare.add_argument("--fail-on-regression", action="store_true", help=meaning)
     compare.add_argument("--log", action="store_true", help="also put the report and the verdicts in MLflow")
     output = compare.add_mutually_exclusive_group()

@@ -47,7 +47,7 @@ def print_comparison(verdicts: Verdicts) -> None:
     _print_sections(all_sections(verdicts))
     _print(f"{verdicts.title}: {tables.headline(verdicts)}", tables.verdict_table(verdicts))
     results().print(text(tables.method(verdicts), "dim"), end="\n\n")
-    _print("Other checks (? is inconclusive)", tables.check_table(verdicts))
+    _print("Other checks (less is better, ? is inconclusive)", tables.check_table(verdicts))
     for at, part in enumerate(_split_to_fit(tables.figure_table(verdicts.run_sets), results().width)):
         _print(None if at else "Figures", part)
     _print("What differs", tables.difference_table(verdicts))

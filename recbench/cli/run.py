@@ -99,6 +99,8 @@ def _how_it_went(outcome: Outcome) -> str:
         return f"out of memory. {outcome.failure.headline}"
     if outcome.failure:
         return f"failed. {outcome.failure}"
+    if (step := outcome.run.diverged_at) is not None:
+        return f"diverged at step {step:,}"
     if "step_ms.mean" in outcome.run.metrics:
         return f"{outcome.run.metrics['step_ms.mean']:,.1f} ms a step"
     return "no untraced step after warm-up. Train for longer, or warm up or trace fewer steps."

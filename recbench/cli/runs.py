@@ -30,7 +30,8 @@ def main(args: Namespace) -> int:
 
 def _cells(run: dict[str, Any]) -> list[str]:
     started = f"{run['start_time'].to_pydatetime().astimezone():%Y-%m-%d %H:%M}"
-    facts = [run["run_id"][:_SHORT_ID], run["experiment"], run["name"], run["status"], started]
+    status = run["status"] + (f", diverged at step {run['diverged_at_step']:,}" if "diverged_at_step" in run else "")
+    facts = [run["run_id"][:_SHORT_ID], run["experiment"], run["name"], status, started]
     figures = [columns.formatted(name, run[name]) if name in run else "-" for name in _FIGURES]
     return [*facts, run.get("commit", "-")[:_SHORT_COMMIT], *figures]
 

@@ -14,8 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from recbench.analysis.comparison import INCONCLUSIVE, Judgement, judge
-from recbench.analysis.metrics import main_metric
+from recbench.analysis.comparison import INCONCLUSIVE, Judgement, judge, time_metric
 from recbench.analysis.output import tables
 from recbench.analysis.runsets import RunSet
 from recbench.errors import UsageError
@@ -214,7 +213,7 @@ class _Bisection:
                 while True:
                     self._run_blocks(runs)
                     baseline, candidate = (RunSet(short(each), list(own)) for each, own in runs.items())
-                    judgement = judge(baseline, candidate, main_metric("step_ms", []), self._threshold)
+                    judgement = judge(baseline, candidate, time_metric(baseline, candidate), self._threshold)
                     last = len(runs[commit]) >= _MOST_REPEATS_FACTOR * self._repeats
                     if (mark := self._mark(judgement, last)) or last:
                         return Trial(commit, mark or "skip", judgement)
@@ -242,6 +241,8 @@ class _Bisection:
             outcome = self._run(commit, block, label)
             if "step_ms.mean" not in outcome.run.metrics or outcome.failure:
                 raise _DoesNotRun("Its run failed." if outcome.failure else "It times no step.", commit)
+            if (step := outcome.run.diverged_at) is not None:  # NaN may be quicker or slower to compute with.
+                raise _DoesNotRun(f"It diverged at step {step:,}.", commit)
             runs[commit].append(outcome.run)
 
     def _run(self, commit: str, block: int, label: str) -> Outcome:

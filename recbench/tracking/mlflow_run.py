@@ -12,12 +12,20 @@ import pandas as pd
 from mlflow.entities import Metric, Param, RunTag
 
 from recbench.errors import UsageError
-from recbench.records import ENDS_RUN_TAG, WARNING_TAG, RunRecord
+from recbench.records import DIVERGED_TAG, ENDS_RUN_TAG, WARNING_TAG, RunRecord
 from recbench.tracking.disk import explaining_full_disk
 from recbench.tracking.runs import STEPS_ARTIFACT, write_steps
 from recbench.tracking.spool import Spool
 from recbench.tracking.store import MlflowStore
-from recbench.tracking.summary import SpooledSteps, series_points, to_frame, window_start, with_index_types
+from recbench.tracking.summary import (
+    SpooledSteps,
+    diverged_at,
+    logged_metrics,
+    series_points,
+    to_frame,
+    window_start,
+    with_index_types,
+)
 
 Value = TypeVar("Value")
 
@@ -59,6 +67,7 @@ class RunWriter:
             if not self._described:
                 self._describe()
             self._send_series(steps, before=int(window_start(np.array(steps.index[-1] + 1))))
+            self._mark_divergence(steps)
 
     def finish(self) -> str:
         """Send the rest of a spool that has been ended, end the run, and remove the spool. Returns the run's id."""
@@ -69,6 +78,7 @@ class RunWriter:
             last = int(steps.index[-1])
             self._send_series(steps, before=last + 1)
             self._log([_metric(key, value, record.end_time, last) for key, value in summary.items()])
+            self._mark_divergence(steps)
         self._warn_of_gaps(record)
         self._describe()
         self._send_rows()
@@ -113,6 +123,12 @@ class RunWriter:
             kept = Path(shutil.copy(self._spool.steps_file(rank), self._spool.artifacts))
             warnings.append(f"The rows of rank {rank} end where their file, the artifact {kept.name}, is damaged.")
 
+    def _mark_divergence(self, steps: pd.DataFrame) -> None:
+        if (step := diverged_at(steps)) is not None:
+            self._client.set_tag(self.run_id, DIVERGED_TAG, str(step))
+        elif steps["loss_not_finite"].any() and DIVERGED_TAG in self._client.get_run(self.run_id).data.tags:
+            self._client.delete_tag(self.run_id, DIVERGED_TAG)  # It has recovered since.
+
     def _send_rows(self) -> None:
         # Not in the spool, whose disk may be full.
         with explaining_full_disk(STEPS_ARTIFACT), tempfile.TemporaryDirectory(prefix="recbench-") as folder:
@@ -134,7 +150,7 @@ class RunWriter:
 
     def _send_series(self, steps: pd.DataFrame, before: int) -> None:
         points = [_metric(*point) for point in series_points(steps.loc[self._next_step : before - 1])]
-        entries = self._spool.read_metrics()
+        entries = logged_metrics(self._spool)
         for entry in entries[self._metrics_sent :]:
             metrics, step = self._metric_keys.of(entry["metrics"]), self._spooled.first_step + entry["step"]
             points += [_metric(key, value, entry["time"], step) for key, value in metrics.items()]

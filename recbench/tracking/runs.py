@@ -12,10 +12,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from recbench.records import FORMAT_VERSION, StudyTag
+from recbench.records import DIVERGED_TAG, FORMAT_VERSION, StudyTag
 from recbench.tracking.failures import FAILURE_TAG, is_out_of_memory
 from recbench.tracking.spool import PROFILE_FOLDER, Spool, trace_name
-from recbench.tracking.summary import SpooledSteps, across_ranks, timed, with_index_types
+from recbench.tracking.summary import SpooledSteps, across_ranks, diverged_at, logged_metrics, timed, with_index_types
 from recbench.tracking.traces import Trace, UnreadableTrace
 
 STEPS_ARTIFACT = "steps.parquet"
@@ -57,6 +57,13 @@ class Run:
     @property
     def out_of_memory(self) -> bool:
         return self.status == "FAILED" and is_out_of_memory(self.tags.get(FAILURE_TAG, ""))
+
+    @cached_property
+    def diverged_at(self) -> int | None:
+        """The step. The rows come first, as older runs lack the tag."""
+        if self.rows is not None:
+            return diverged_at(self.steps)
+        return int(step) if (step := self.tags.get(DIVERGED_TAG, "")).isdecimal() else None
 
     @property
     def stored_rows(self) -> pd.DataFrame | None:
@@ -140,7 +147,7 @@ def copy_run(spool: Spool, folder: Path) -> Run:
     """An ended run as the store will have it, but for its id and its traces. Its artifacts are put in `folder`."""
     record, spooled = spool.read_record(), SpooledSteps(spool)
     metrics = spooled.summarize(spooled.read_to_end())
-    for entry in spool.read_metrics():
+    for entry in logged_metrics(spool):
         metrics |= entry["metrics"]
     with suppress(OSError):  # On a full disk. Whatever reads the copy then says what it lacks.
         shutil.copytree(spool.artifacts, folder, ignore=shutil.ignore_patterns(PROFILE_FOLDER, "*.log"))

@@ -18,6 +18,7 @@ from mlflow.entities import Run
 from recbench.columns import HEADLINE_METRICS
 from recbench.credentials import hide, without_credentials
 from recbench.errors import UsageError, pip_command
+from recbench.records import DIVERGED_TAG
 from recbench.tracking.database import (
     ARTIFACTS_FOLDER,
     Schema,
@@ -80,6 +81,7 @@ class MlflowStore:
         """Store the view that our links open, since MLflow's own shows no metrics. The format is its UI's."""
         # Its default width would cut the three `malloc_retries` headers to the same text. The least fits 0.0012345.
         widths = {f"metrics.`{name}`": max(96, 7 * len(name) + 16) for name in HEADLINE_METRICS}
+        widths = {f"tags.`{DIVERGED_TAG}`": 7 * len(DIVERGED_TAG) + 16} | widths
         view = {
             "selectedColumns": list(widths),
             "columnOrder": list(widths),

@@ -1,8 +1,10 @@
 """From every rank's step records to one series for each column, and to a run's summary. None of it needs a store."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,18 +18,58 @@ from recbench.tracking.spool import Spool, StepReader
 STEPS_LOGGED_SINGLY = 2000
 _WINDOWS_PER_DOUBLING = 250
 _LOGGED_STATISTICS = ("mean", "p50", "p90", "max")
+_MOST_RECOVERED_SHARE = 0.05
+_STEPS_TO_DIVERGE = 3
 _MEASURED = {"gpu_alloc_gib": "measured_gpu_alloc_gib", "rss_gib": "measured_rss_gib"}
 
 
 def to_frame(rows: list[StepRow]) -> pd.DataFrame:
+    """A table has NaN for a loss that was not reported too, so `loss_not_finite` tells the two apart."""
     names = dict.fromkeys([*INDEX_COLUMNS, *(column for row in rows for column in row)])
-    return with_index_types(pd.DataFrame(rows, columns=list(names), dtype=float))
+    frame = pd.DataFrame(rows, columns=list(names), dtype=float)
+    return with_index_types(frame.assign(loss_not_finite=[not math.isfinite(row.get("loss", 0)) for row in rows]))
 
 
 def with_index_types(rows: pd.DataFrame) -> pd.DataFrame:
-    """Only a profiled run's rows say whether they were traced."""
-    flags = {flag: rows[flag].eq(True) if flag in rows else False for flag in ("warmup", "traced")}
+    """Only a profiled run's rows say whether they were traced, and older rows do not say which loss was NaN."""
+    flags = {flag: rows[flag].eq(True) if flag in rows else False for flag in ("warmup", "traced", "loss_not_finite")}
+    if "loss" in rows and "loss_not_finite" not in rows:
+        flags["loss_not_finite"] = _infer_not_finite(rows)
     return rows.assign(**flags).astype({"rank": "int32", "step": "int64"})
+
+
+def _infer_not_finite(rows: pd.DataFrame) -> pd.Series:
+    """A loss that was NaN stays so, for much longer than any gap between the reports before."""
+    losses = rows["loss"]
+    if losses.isna().all():  # The column is there, so a loss was reported.
+        return losses.isna()
+    flags = np.isinf(losses)
+    for rank, own in rows.sort_values("step").groupby("rank") if losses.hasnans else ():
+        if len(steps := own["step"][own["loss"].notna()].to_numpy()):
+            periods, last = np.diff(steps, prepend=own["step"].iloc[0] - 1), own.iloc[-1]
+            # A batch that was skipped has no backward pass either.
+            had_a_loss = periods.max() == 1 and last.get("backward_ms", 0) > 0
+            if had_a_loss or last["step"] - steps[-1] >= _STEPS_TO_DIVERGE * periods.max():
+                flags |= (rows["rank"] == rank) & (rows["step"] >= steps[-1] + periods[-1])
+    return flags
+
+
+def diverged_at(steps: pd.DataFrame) -> int | None:
+    """The step from which the loss was NaN or infinite on any rank.
+
+    A rare one that the training recovers from, as when a gradient scaler skips the update, is no divergence.
+    """
+    if "loss" not in steps or not steps["loss_not_finite"].any():
+        return None
+    reported = _with_a_loss(steps)["loss_not_finite"]
+    before_the_end = np.trim_zeros(~reported.to_numpy(), "b")
+    if (~before_the_end).sum() > max(1, _MOST_RECOVERED_SHARE * len(before_the_end)):
+        return int(reported.idxmax())
+    return int(reported.index[len(before_the_end)]) if len(before_the_end) < len(reported) else None
+
+
+def finite_losses(steps: pd.DataFrame) -> pd.Series:
+    return steps["loss"].mask(steps["loss_not_finite"]).dropna()
 
 
 def timed(rows: pd.DataFrame) -> pd.DataFrame:
@@ -45,7 +87,7 @@ def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
     for column in rows.columns.drop(["rank", "step"]):
         match columns.reduction(column):
             case "mean":
-                combined[column] = _mean_keeping_nan(rows[column], rows["step"])
+                combined[column] = _mean_loss(rows, rows["step"])
             case "sum":
                 combined[column] = by_step[column].sum(min_count=1)
             case extreme:
@@ -56,6 +98,8 @@ def across_ranks(rows: pd.DataFrame) -> pd.DataFrame:
 def statistic_of(steps: pd.DataFrame, column: str, statistic: str) -> float | None:
     """Over the steps after warm-up. What MLflow shows and what `compare` judges both come from here."""
     values, meaning = steps[column], columns.column(column)
+    if column == "loss":
+        values = values.mask(steps["loss_not_finite"])
     if not meaning.traced_only:
         values = values[_is_timed(steps)]
     if meaning.occasional and statistic == "mean" and values.notna().any():
@@ -118,8 +162,9 @@ def series_points(steps: pd.DataFrame) -> Iterator[tuple[str, float, float, int]
     window = pd.Series(window_start(steps.index.to_numpy()), index=steps.index)
     for column in _measured(steps):
         if column == "loss":
-            key, at = "train/loss", window.drop_duplicates(keep="last").index
-            values = _mean_keeping_nan(steps[column], window)
+            reported = _with_a_loss(steps)
+            key, at = "train/loss", window[reported.index].drop_duplicates(keep="last").index
+            values = _mean_loss(reported, window[reported.index])
         else:
             key, at = f"step/{column}", steps[column].dropna().groupby(window).idxmax()
             values = steps[column].loc[at]
@@ -148,9 +193,25 @@ def _measured(steps: pd.DataFrame) -> list[str]:
     return [column for column in steps.columns if column not in INDEX_COLUMNS]
 
 
-def _mean_keeping_nan(values: pd.Series, groups: pd.Series) -> pd.Series:
-    """A loss that went NaN has to show, and pandas would pass over it."""
-    return values.groupby(groups).mean().mask(values.isna().groupby(groups).any())
+def _with_a_loss(steps: pd.DataFrame) -> pd.DataFrame:
+    return steps.loc[steps["loss"].notna() | steps["loss_not_finite"], ["loss", "loss_not_finite"]]
+
+
+def _mean_loss(rows: pd.DataFrame, groups: pd.Series) -> pd.Series:
+    """Of those that were reported. One that went NaN has to show, and pandas would pass over it."""
+    return rows["loss"].groupby(groups).mean().mask(rows["loss_not_finite"].groupby(groups).any())
+
+
+def logged_metrics(spool: Spool) -> list[dict[str, Any]]:
+    """A NaN model has no quality. Its NaN is kept only to replace an earlier figure, which would pass for its own."""
+    entries, had_a_figure = spool.read_metrics(), set[str]()
+    for entry in entries:
+        metrics = entry["metrics"]
+        had_a_figure |= {
+            name for name in metrics if not (math.isnan(metrics[name]) and name.startswith(("val/", "test/")))
+        }
+        entry["metrics"] = {name: value for name, value in metrics.items() if name in had_a_figure}
+    return entries
 
 
 def complete_plan(artifacts: Path, rows: pd.DataFrame) -> dict[str, float]:

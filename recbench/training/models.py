@@ -162,7 +162,8 @@ class HSTURetrieval(HSTUModule):
         if self._catalog is None:
             self._catalog = self._look_up_catalog(model.encoder.schema)
         scores = model.score(batch, self.recommender.tables(batch), self._catalog)
-        return {"ranks": quality.holdout_ranks(scores, batch.holdout)}
+        ranks = quality.holdout_ranks(scores, batch.holdout)
+        return {"ranks": ranks.where(scores.amax(dim=1).isfinite(), torch.nan)}  # Or a NaN model would score 0.
 
     def quality(self, **predictions: Tensor) -> dict[str, float]:
         self._catalog = None  # Training is about to change it.

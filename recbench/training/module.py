@@ -75,6 +75,7 @@ class RecModule(LightningModule, ABC):
         inplace_copy: bool = False,
         balance: bool = False,
         select_by: str | None = None,
+        select_better: Literal["less", "more"] | None = None,
     ) -> None:
         """Trains a model with its tables. Subclasses set `schema_type` and give `build_model`.
 
@@ -88,6 +89,7 @@ class RecModule(LightningModule, ABC):
             balance: Move samples between the ranks ahead of each step, so that all have the same FLOPs.
             select_by: A validation metric, such as val/ndcg_at_10. `fit` then also reports on the test split, for
                 the weights that were best by it.
+            select_better: Which way `select_by` is better. It is needed unless the name tells, as AUC or RMSE do.
         """
         super().__init__()
         self.automatic_optimization = False
@@ -97,7 +99,9 @@ class RecModule(LightningModule, ABC):
         self.table_optimizer = table_optimizer
         self.inplace_copy = inplace_copy
         self.balance = balance
-        self.selection = quality.Selection(select_by) if select_by else None
+        if select_better and not select_by:
+            raise UsageError("model.select_better is the direction of model.select_by. Set that too, or neither.")
+        self.selection = quality.Selection(select_by, select_better) if select_by else None
         self._balancer: Balancer | None = None
         self._pipeline: Pipeline | None = None
         self._batches: Iterator[Batch] | None = None

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc
 
-from recbench.columns import known_column
+from recbench.columns import column
 from recbench.data import Holdout, InteractionLog, RecData
 from recbench.errors import UsageError, suggest
 from recbench.parallel.mesh import gather_objects
@@ -43,7 +44,7 @@ def click_quality(logits: Tensor, labels: Tensor) -> Metrics:
         entropies = torch.special.entr(rates) + torch.special.entr(1 - rates)
         aucs = [binary_auroc(logits[:, task].sigmoid(), labels[:, task].long()).item() for task in tasks]
         quality |= {"auc": sum(aucs) / len(aucs), "ne": (losses / entropies)[tasks].mean().item()}
-    return quality
+    return _unless_nan(quality, logits)
 
 
 def holdout_ranks(scores: Tensor, holdout: Holdout) -> Tensor:
@@ -56,7 +57,16 @@ def holdout_ranks(scores: Tensor, holdout: Holdout) -> Tensor:
 
 def retrieval_quality(ranks: Tensor) -> Metrics:
     hits = (ranks <= _CUTOFF).double()
-    return {"hr_at_10": hits.mean().item(), "ndcg_at_10": (hits / torch.log2(ranks + 1)).mean().item()}
+    quality = {"hr_at_10": hits.mean().item(), "ndcg_at_10": (hits / torch.log2(ranks + 1)).mean().item()}
+    return _unless_nan(quality, ranks)
+
+
+def _unless_nan(quality: Metrics, predictions: Tensor) -> Metrics:
+    """The names stay, as a ModelCheckpoint or an EarlyStopping fails without the one that it monitors."""
+    if predictions.isfinite().all():
+        return quality
+    warnings.warn("The model's predictions are NaN or infinite, so it has no quality figures.", stacklevel=1)
+    return dict.fromkeys(quality, math.nan)
 
 
 class Selection:
@@ -65,15 +75,19 @@ class Selection:
     It tests whenever validation improves. That spares a copy of the tables, and the test has no say in the choice.
     """
 
-    def __init__(self, metric: str) -> None:
+    def __init__(self, metric: str, better: Literal["less", "more"] | None = None) -> None:
         if not metric.startswith("val/"):
             raise UsageError(f"model.select_by must be a validation metric, such as val/ndcg_at_10, not {metric!r}.")
         self.metric = metric
         self.chosen: Metrics = {}
         """The metrics of the best weights so far."""
         self._test_batches = 0
-        known = known_column(metric)
-        self._sign = 1 if known is None or known.more_is_better else -1  # A user's own metric is maximised.
+        if (more_is_better := better == "more" if better else column(metric).more_is_better) is None:
+            raise UsageError(
+                f"model.select_by: the name {metric!r} does not tell which way is better. "
+                "Set model.select_better to more or less."
+            )
+        self._sign = 1 if more_is_better else -1
         self._best = metric.replace("val/", "val/best_", 1)
 
     def check(self, trainer: Trainer, data: RecData) -> None:
@@ -104,4 +118,5 @@ class Selection:
             )
 
     def protocol(self) -> dict[str, str]:
-        return {"selection": f"test metrics are those of the weights with the best {self.metric}, after val/best_step"}
+        best = f"{'highest' if self._sign > 0 else 'lowest'} {self.metric}"
+        return {"selection": f"test metrics are those of the weights with the {best}, after val/best_step"}

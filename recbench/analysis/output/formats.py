@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from recbench.analysis.causes.cost import ADVICE, Cost
-from recbench.analysis.comparison import Comparison, Judgement, Verdicts
+from recbench.analysis.comparison import DIVERGED, Comparison, Judgement, Verdicts
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.output import tables
 from recbench.analysis.output.sections import all_sections
@@ -23,7 +23,7 @@ _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 _FIGURES = ("baseline_value", "candidate_value", "ratio", "difference")
 _CSV_COLUMNS = (
     *("baseline", "candidate", "metric", "baseline_runs", "candidate_runs", *_FIGURES),
-    *("low", "high", "verdict", "repeats_needed", "warnings"),
+    *("low", "high", "verdict", "repeats_needed", "warnings", "better", "too_few_runs", "diverged_at_step"),
 )
 
 
@@ -36,7 +36,7 @@ def summary_markdown(verdicts: Verdicts, explanations: dict[RunSet, Explanation]
 def verdicts_markdown(verdicts: Verdicts) -> str:
     parts = [f"### {_escape(verdicts.title)}: {tables.headline(verdicts)}", summary_markdown(verdicts)]
     if (checks := tables.check_table(verdicts)).rows:
-        parts += ["Other checks, where ? is inconclusive:", _markdown_table(checks)]
+        parts += ["Other checks, where less is better and ? is inconclusive:", _markdown_table(checks)]
     for section in all_sections(verdicts):
         parts += [f"{_escape(section.title)}:", _markdown_table(section.table), _escape(section.note)]
     if verdicts.warnings:
@@ -81,6 +81,7 @@ def explanation_json(explanation: Explanation) -> dict[str, Any]:
         "gpu_busy_ms": explanation.gpu_busy_ms,
         "findings": list(map(_finding, explanation.findings)),
         "minor": list(map(_finding, explanation.minor)),
+        "diverged_at_step": explanation.run_set.diverged_at,
         "unchecked": [{"cause": cause, "reason": reason} for cause, reason in explanation.unchecked.items()],
         "warnings": explanation.warnings,
     }
@@ -88,6 +89,8 @@ def explanation_json(explanation: Explanation) -> dict[str, Any]:
         result |= {
             "against": comparison.baseline.name,
             "verdict": comparison.main.verdict,
+            "metric": comparison.main.metric.name,
+            "better": comparison.main.metric.better,
             "difference_ms": explanation.difference_ms,
             "unexplained_ms": explanation.unexplained_ms,
             "savings": list(map(_finding, explanation.savings)),
@@ -106,7 +109,9 @@ def verdicts_csv(verdicts: Verdicts) -> str:
             rows.append(judged | counts | dict(zip(("low", "high"), judged["interval"], strict=True)))
     for run_set in verdicts.run_sets:
         if not any(run_set in (each.baseline, each.candidate) for each in verdicts.comparisons):
-            own = {"candidate": run_set.name, "metric": verdicts.metric.name, "candidate_runs": run_count(run_set)}
+            own: dict[str, Any] = {"candidate": run_set.name, "metric": verdicts.metric.name}
+            own |= {"candidate_runs": run_count(run_set)}
+            own |= {"verdict": DIVERGED, "diverged_at_step": run_set.diverged_at} if run_set.diverged else {}
             rows.append(
                 own | {"candidate_value": run_set.mean(verdicts.metric), "warnings": verdicts.warnings_about(run_set)}
             )
@@ -137,6 +142,7 @@ def _comparison(comparison: Comparison, verdicts: Verdicts) -> dict[str, Any]:
         "confidence": estimate and estimate.confidence,
         "paired": bool(estimate and estimate.paired),
         "regressed": comparison.regressed,
+        "diverged_at_step": comparison.candidate.diverged_at,
         "checks": list(map(_judgement, comparison.checks)),
         "differences": [difference._asdict() for difference in comparison.differences],
         "warnings": [
@@ -155,8 +161,10 @@ def _judgement(judgement: Judgement) -> dict[str, Any]:
     return {
         "metric": judgement.metric.name,
         **dict(zip(_FIGURES, figures, strict=True)),
-        "interval": list((estimate and estimate.interval) or (None, None)),
+        "interval": list((estimate and not judgement.too_few_runs and estimate.interval) or (None, None)),
+        "too_few_runs": judgement.too_few_runs,
         "verdict": judgement.verdict,
+        "better": judgement.metric.better,
         "repeats_needed": judgement.repeats_needed,
     }
 
@@ -166,10 +174,11 @@ def _variant(run_set: RunSet, verdicts: Verdicts) -> dict[str, Any]:
     values = run_set.values(metric)
     runs = [
         {"id": run.id, "status": run.status, "ranked": run in values, "value": _finite(values.get(run))}
+        | {"diverged_at_step": run.diverged_at}
         for run in run_set.runs
     ]
     named = {"name": run_set.name, "value": _finite(run_set.mean(metric)), "out_of_memory": run_set.out_of_memory}
-    return named | {"runs": runs, "warnings": verdicts.warnings_about(run_set)}
+    return named | {"diverged_at_step": run_set.diverged_at, "runs": runs, "warnings": verdicts.warnings_about(run_set)}
 
 
 def _rung(rung: Rung) -> dict[str, Any]:

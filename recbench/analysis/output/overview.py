@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from recbench.analysis.comparison import FIRST_REPEATS, INCONCLUSIVE, Verdicts
+from recbench.analysis.comparison import DIVERGED, FIRST_REPEATS, INCONCLUSIVE, Verdicts
 from recbench.analysis.explanation import Explanation
+from recbench.analysis.metrics import PER_SAMPLE
 from recbench.analysis.output import tables
 from recbench.analysis.output.tables import ABSENT, SPREAD, Cell, Table
 from recbench.analysis.runsets import RunSet
@@ -13,7 +14,7 @@ from recbench.analysis.statistics import CONFIDENCE, MOST_REPEATS
 from recbench.analysis.studies import sparse_ratio_of
 from recbench.records import StudyTag
 
-_ALWAYS = ("variant", "step_ms.mean", "change", "verdict")
+_ALWAYS = ("variant", "step_ms.mean", PER_SAMPLE.name, "change", "verdict")
 _AS_ROOM_ALLOWS = (
     # What only some experiments have is what they are run for.
     ("lookup_ms.mean",),
@@ -56,8 +57,10 @@ def overview(verdicts: Verdicts, explanations: dict[RunSet, Explanation], fits: 
     if "cause" not in shown:
         notes += _causes_in_words(available)
     if "change" in available:
-        note = f"The change is in step time, against {'the baseline' if 'baseline' in shown else against}."
-        notes.append(f"{note} It compares geometric means." if repeats > 1 else note)
+        baseline = "the baseline" if "baseline" in shown else against
+        judged = "time" if verdicts.per_sample else "step time"
+        notes.append(f"The change is in {judged}, against {baseline}. Less is better.")
+        notes += filter(None, [tables.per_sample_note(verdicts)])
     notes += _lack_of_verdicts(verdicts, repeats)
     return Overview(_title(verdicts, repeats), _table(available, shown), notes)
 
@@ -75,6 +78,9 @@ def _columns(verdicts: Verdicts, explanations: dict[RunSet, Explanation], repeat
     for metric, cells in tables.figure_cells(variants).items():
         header = "\n".join(tables.figure_heading(metric, short=True).rsplit(" ", 1))
         found[metric] = list(map(Cell, [header, *cells]))
+    if verdicts.per_sample:
+        times = (tables.number(variant.mean(PER_SAMPLE)) for variant in variants)
+        found[PER_SAMPLE.name] = list(map(Cell, ["\n".join(tables.PER_SAMPLE_HEADING.rsplit(" ", 1)), *times]))
 
     headers = {"baseline": "Baseline", "change": "Change", "interval": f"{CONFIDENCE:.0%} interval"}
     headers |= {"verdict": "Verdict" if repeated else "", "cause": "Largest cause"}
@@ -86,6 +92,8 @@ def _columns(verdicts: Verdicts, explanations: dict[RunSet, Explanation], repeat
 
 
 def _judged(variant: RunSet, verdicts: Verdicts, explanation: Explanation, repeated: bool) -> dict[str, Cell]:
+    if variant.has_only_diverged:
+        return {"verdict": Cell(DIVERGED, "bad")}
     if not variant.usable:
         finished = any(run.status == "FINISHED" for run in variant.runs)
         state = "out of memory" if variant.out_of_memory else "not timed" if finished else "failed"
@@ -130,12 +138,15 @@ def _missing_runs(verdicts: Verdicts) -> Iterator[str]:
         if failed := [run for run in variant.runs if run.status != "FINISHED"]:
             how = "out of memory" if all(run.out_of_memory for run in failed) else "failed"
             yield f"{variant.name}: {len(failed)} of {len(variant.runs)} {how}."
+        if variant.diverged:
+            count = f"{len(variant.diverged)} of {len(variant.runs)}"
+            yield f"{variant.name}: {count} {tables.divergence(variant)}{' or later' * (len(variant.diverged) > 1)}."
     for skip in verdicts.skipped:
         yield f"{skip.name}: skipped. It {skip.reason}."
 
 
 def _worse_checks(verdicts: Verdicts) -> Iterator[str]:
-    for comparison in verdicts.comparisons:
+    for comparison in (each for each in verdicts.comparisons if not each.candidate.diverged):
         # Of a variant that is slower, it goes without saying that the tail is slower too.
         checks = [each for each in comparison.checks if each.regressed and each.verdict != comparison.main.verdict]
         if worse := [f"{each.metric.label} ({tables.change(each)})" for each in checks]:
@@ -146,7 +157,7 @@ def _lack_of_verdicts(verdicts: Verdicts, repeats: int) -> Iterator[str]:
     judged = [each.main for each in verdicts.comparisons if each.main.estimate]
     undecided = [each.repeats_needed for each in judged if each.verdict == INCONCLUSIVE]
     if len(verdicts.run_sets) > 1 and not verdicts.comparisons and not sparse_ratio_of(verdicts.run_sets):
-        yield "There are no verdicts, as no two variants have the same workload."
+        yield f"There are no verdicts, as {tables.why_uncompared(verdicts)}."
     elif judged and repeats == 1:
         yield f"One repeat cannot tell a change from noise. For a verdict, run with --repeats {FIRST_REPEATS}."
     elif needed := [count for count in undecided if count]:

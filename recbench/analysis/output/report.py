@@ -136,7 +136,11 @@ def _facts(verdicts: Verdicts) -> list[str]:
 def _whiskers(comparisons: list[Comparison]) -> dict[RunSet, Whisker]:
     ratios = {}
     for each in comparisons:
-        if (estimate := each.main.estimate) and estimate.is_ratio:
+        if (
+            (estimate := each.main.estimate)
+            and estimate.is_ratio
+            and not (estimate.interval and each.main.too_few_runs)
+        ):
             low, high = estimate.interval or (estimate.change, estimate.change)
             values = low, estimate.change, high, 1 - each.threshold, 1, 1 + each.threshold
             ratios[each.candidate] = [math.log(min(max(value, 1 / _WIDEST_RATIO), _WIDEST_RATIO)) for value in values]

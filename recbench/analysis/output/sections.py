@@ -74,6 +74,7 @@ def _ladder(rungs: list[Rung], verdicts: Verdicts) -> Section:
     headers = ["Rung", *(heading(metric, short=True) for metric in metrics), "Change", "Verdict"]
     note = (
         f"The change in {verdicts.metric.name} and the verdict are against the nearest rung before that has figures. "
+        f"{verdicts.metric.better.capitalize()} is better. "
         "TFLOPS are a rank's, and memory is the worst rank's peak: allocated on the GPU, and resident on the host."
     )
     return Section("Ladder", Table(headers, rows, frozenset(range(1, len(headers) - 1))), note, "ladder")

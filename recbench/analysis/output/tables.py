@@ -6,15 +6,18 @@ from statistics import stdev
 from typing import NamedTuple
 
 from recbench.analysis.causes.cost import Cost
-from recbench.analysis.comparison import INCONCLUSIVE, Judgement, Verdicts
+from recbench.analysis.comparison import DIVERGED, INCONCLUSIVE, Judgement, Verdicts
 from recbench.analysis.explanation import Explanation
-from recbench.analysis.metrics import CHECKS, value_of
+from recbench.analysis.metrics import CHECKS, PER_SAMPLE, STEP, TAIL_PER_SAMPLE, value_of
 from recbench.analysis.runsets import RunSet
 from recbench.analysis.statistics import CONFIDENCE, MOST_REPEATS
 from recbench.columns import formatted, heading
+from recbench.tracking.runs import Run
 
 ABSENT = "-"
 SPREAD = "step_ms.spread"
+PER_SAMPLE_HEADING = "ms a sample"
+TOO_FEW_RUNS = "too few runs"
 FIGURES = (
     *("step_ms.mean", SPREAD, "lookup_ms.mean", "lookup_forward_ms.mean", "lookup_backward_ms.mean"),
     *("cache_hit_rate.mean", "imbalance_before.mean", "imbalance_after.mean", "gpu_ms.p90", "cpu_ms.p90"),
@@ -37,7 +40,7 @@ FIGURES_NOTE = (
 
 _HOST_BOUND_BELOW = 0.8
 _UNUSABLE = {"FAILED": "failed", "KILLED": "killed", "FINISHED": "unusable"}
-_TONES = {"slower": "bad", "worse": "bad", "faster": "good", "better": "good", INCONCLUSIVE: "unsure"}
+_TONES = {"slower": "bad", "worse": "bad", DIVERGED: "bad", "faster": "good", "better": "good", INCONCLUSIVE: "unsure"}
 
 
 class Cell(NamedTuple):
@@ -60,11 +63,14 @@ class Table(NamedTuple):
 
 
 def verdict_table(verdicts: Verdicts, explanations: dict[RunSet, Explanation] | None = None) -> Table:
-    measure = heading("step_ms") if verdicts.metric.name == "step_ms" else verdicts.metric.name
-    headers = ["Variant", "Baseline", "Runs", measure, "Change", f"{CONFIDENCE:.0%} interval", "Verdict"]
+    metrics = [verdicts.metric, *[PER_SAMPLE] * bool(verdicts.per_sample)]
+    headings = {STEP.name: heading(STEP.name), PER_SAMPLE.name: PER_SAMPLE_HEADING}
+    headers = ["Variant", "Baseline", "Runs", *(headings.get(metric.name, metric.name) for metric in metrics)]
+    headers += ["Change", f"{CONFIDENCE:.0%} interval", "Verdict"]
     rows = []
     for run_set in verdicts.run_sets:
-        row = [Cell(run_set.name), Cell(ABSENT), Cell(run_count(run_set)), Cell(number(run_set.mean(verdicts.metric)))]
+        row = [Cell(run_set.name), Cell(ABSENT), Cell(run_count(run_set))]
+        row += [Cell(number(run_set.mean(metric))) for metric in metrics]
         if comparison := verdicts.comparison_of(run_set):
             row[1], main = Cell(comparison.baseline.name), comparison.main
             row += [Cell(change(main)), Cell(interval(main)), Cell(verdict(main), tone(main))]
@@ -73,19 +79,21 @@ def verdict_table(verdicts: Verdicts, explanations: dict[RunSet, Explanation] | 
             row += [Cell(ABSENT), Cell(ABSENT), Cell("baseline" if is_baseline else "no baseline")]
         if run_set.out_of_memory:
             row[-1] = Cell("out of memory", "bad")
+        elif run_set.has_only_diverged or (comparison and run_set.diverged):
+            row[-1] = Cell("worse: " * (row[-1].text == "worse") + divergence(run_set), "bad")
         rows.append(row + ([Cell(largest_cause(explanations[run_set]))] if explanations else []))
-    return Table(headers + (["Largest cause"] if explanations else []), rows, frozenset({2, 3, 4, 5}))
+    return Table(headers + (["Largest cause"] if explanations else []), rows, frozenset(range(2, len(headers) - 1)))
 
 
 def check_table(verdicts: Verdicts) -> Table:
-    judged = [{check.metric.name: check for check in each.checks} for each in verdicts.comparisons]
-    metrics = [metric for metric in CHECKS if any(metric.name in checks for checks in judged)]
+    judged = [{check.metric.label: check for check in each.checks} for each in verdicts.comparisons]
+    labels = [metric.label for metric in CHECKS if any(metric.label in checks for checks in judged)]
     rows = [
-        [Cell(comparison.candidate.name), *(_check(checks.get(metric.name)) for metric in metrics)]
+        [Cell(comparison.candidate.name), *(_check(checks.get(label)) for label in labels)]
         for comparison, checks in zip(verdicts.comparisons, judged, strict=True)
         if checks
     ]
-    return Table(["Variant", *(metric.label for metric in metrics)], rows, frozenset(range(1, len(metrics) + 1)))
+    return Table(["Variant", *labels], rows, frozenset(range(1, len(labels) + 1)))
 
 
 def figure_table(run_sets: list[RunSet]) -> Table:
@@ -117,28 +125,48 @@ def difference_table(verdicts: Verdicts) -> Table:
 
 def method(verdicts: Verdicts) -> str:
     if not verdicts.comparisons:
-        lacking = "no two variants have the same workload" if len(verdicts.run_sets) > 1 else "there is no candidate"
-        return f"Nothing was compared, as {lacking}."
+        return f"Nothing was compared, as {why_uncompared(verdicts)}."
     estimates = [each.main.estimate for each in verdicts.comparisons if each.main.estimate]
     kinds = {"paired" if each.paired else "unpaired" for each in estimates if each.interval}
     thresholds = " or ".join(sorted({f"{100 * each.threshold:g}%" for each in verdicts.comparisons}))
     sentence = f"A verdict needs the whole interval beyond {thresholds}, or within it. Each run is one sample"
-    if verdicts.metric.name != "step_ms":
-        way = "More" if verdicts.metric.more_is_better else "Less"
-        sentence = f"{way} {verdicts.metric.name} counts as faster (see --better). {sentence}"
+    metric = verdicts.metric
+    way = f"{metric.better.capitalize()} {metric.label if metric.name == STEP.name else metric.name}"
+    way += f" counts as {metric.words[1]}{' (see --better)' * (metric is not STEP)}."
+    sentence = " ".join(filter(None, [way, per_sample_note(verdicts), sentence]))
     if not kinds:
         return f"{sentence}, and an interval takes two on each side."
     corrected = f", corrected for {len(estimates)} candidates" if len(estimates) > 1 else ""
     return f"{sentence} ({' and '.join(sorted(kinds))} t intervals{corrected})."
 
 
+def why_uncompared(verdicts: Verdicts) -> str:
+    if len(verdicts.run_sets) < 2:
+        return "there is no candidate"
+    diverged = any(run_set.has_only_diverged for run_set in verdicts.run_sets)
+    return f"no two variants {'that did not diverge ' * diverged}have the same workload"
+
+
+def per_sample_note(verdicts: Verdicts) -> str:
+    if not verdicts.per_sample:
+        return ""
+    return "Where the samples a step differ, the verdict is on the time a sample, and less is faster."
+
+
+def divergence(run_set: RunSet) -> str:
+    return f"{DIVERGED} at step {run_set.diverged_at:,}"
+
+
 def headline(verdicts: Verdicts, with_verdicts: bool = True) -> str:
-    judged = verdicts.comparisons if with_verdicts else []
+    judged = [each for each in verdicts.comparisons if with_verdicts and not each.candidate.diverged]
     counts = Counter(each.main.verdict for each in judged if not each.candidate.out_of_memory)
-    parts = [f"{counts[word]} {word}" for word in ("slower", "faster", "same", INCONCLUSIVE) if counts[word]]
+    parts = [f"{counts[word]} {word}" for word in (*verdicts.metric.words, "same", INCONCLUSIVE) if counts[word]]
     if others := sum(each.regressed and not each.main.regressed for each in judged):
-        parts.append(f"{others} of the {'rest' if counts['slower'] else 'variants'} worse in another check")
+        parts.append(
+            f"{others} of the {'rest' if counts[verdicts.metric.words[0]] else 'variants'} worse in another check"
+        )
     lacking = {
+        DIVERGED: sum(bool(run_set.diverged) for run_set in verdicts.run_sets),
         "out of memory": sum(run_set.out_of_memory for run_set in verdicts.run_sets),
         "skipped": len(verdicts.skipped),
     }
@@ -151,13 +179,14 @@ def accounting(explanation: Explanation) -> str:
     name, step_ms, comparison = explanation.run_set.name, explanation.step_ms, explanation.comparison
     if step_ms is None:
         return f"{name} has no step time to explain."
-    sentence = f"{name} takes {number(step_ms)} ms a step"
+    diverged = f"{divergence(explanation.run_set)}, and " if explanation.run_set.has_only_diverged else ""
+    sentence = f"{name} {diverged}takes {number(step_ms)} ms a step"
     if comparison is None or (difference := explanation.difference_ms) is None:
         return f"{sentence}."
     sentence += f", {abs(difference):,.2f} {'more' if difference >= 0 else 'less'} than {comparison.baseline.name}"
     unexplained = explanation.unexplained_ms or 0
     accounts = f"The causes account for {difference - unexplained:+z,.2f} ms, and {unexplained:+z,.2f} is unexplained."
-    return f"{sentence} ({comparison.main.verdict}). {accounts}"
+    return f"{sentence} ({verdict_on(comparison.main)}). {accounts}"
 
 
 def asides(explanation: Explanation) -> list[str]:
@@ -202,11 +231,16 @@ def largest_cause(explanation: Explanation) -> str:
 
 
 def run_count(run_set: RunSet) -> str:
-    states = Counter(
-        "out of memory" if run.out_of_memory else _UNUSABLE.get(run.status, "unfinished") for run, _ in run_set.unusable
-    )
-    others = ", ".join(f"{count} {state}" for state, count in states.items())
+    states = Counter(_state(run) for run, _ in run_set.unusable)
+    others = ", ".join(f"{count} {word}" for word, count in states.items())
     return f"{len(run_set.usable)} (and {others})" if others else str(len(run_set.usable))
+
+
+def _state(run: Run) -> str:
+    """Of one that is not usable."""
+    if run.out_of_memory:
+        return "out of memory"
+    return _UNUSABLE.get(run.status, "unfinished") if run.diverged_at is None else DIVERGED
 
 
 def number(value: float | None) -> str:
@@ -218,12 +252,24 @@ def number(value: float | None) -> str:
 def change(judgement: Judgement) -> str:
     if judgement.estimate is None:
         return ABSENT if judgement.candidate is None or math.isfinite(judgement.candidate) else str(judgement.candidate)
-    return _signed(judgement, judgement.estimate.change)
+    per_sample = judgement.metric in (PER_SAMPLE, TAIL_PER_SAMPLE)
+    return _signed(judgement, judgement.estimate.change) + " a sample" * per_sample
 
 
 def interval(judgement: Judgement) -> str:
-    ends = judgement.estimate and judgement.estimate.interval
-    return " to ".join(_signed(judgement, end) for end in ends) if ends else ABSENT
+    if not (judgement.estimate and judgement.estimate.interval):
+        return ABSENT
+    if judgement.too_few_runs:
+        return TOO_FEW_RUNS
+    low, high = (_signed(judgement, end) for end in judgement.estimate.interval)
+    if judgement.estimate.is_vague:  # It is decided, but only its near end means anything.
+        return f"{low} or more" if judgement.estimate.change > 1 else f"{high} or less"
+    return f"{low} to {high}"
+
+
+def verdict_on(judgement: Judgement) -> str:
+    """For a sentence that is otherwise about the step time."""
+    return judgement.verdict + f" in {PER_SAMPLE.label}" * (judgement.metric is PER_SAMPLE)
 
 
 def verdict(judgement: Judgement) -> str:
@@ -252,6 +298,8 @@ def _check(judgement: Judgement | None) -> Cell:
         return Cell(ABSENT)
     if judgement.verdict == "same":
         return Cell("same")
+    if judgement.candidate is None:
+        return Cell(judgement.verdict, tone(judgement))
     return Cell(
         f"{change(judgement)} {'?' if judgement.verdict == INCONCLUSIVE else judgement.verdict}", tone(judgement)
     )
