@@ -64,9 +64,23 @@ def test_every_name_is_reduced_over_the_ranks_as_it_was_released():
         assert across_ranks(rows)[name].item() == results[released_reduction(name)], name
 
 
-def test_every_name_has_the_direction_that_it_was_released_with():
-    for name in (*OURS, *USERS):
-        assert columns.column(name).more_is_better == released_direction(name), name
+def test_a_name_that_has_a_direction_has_the_one_that_it_was_released_with():
+    for name in OURS:
+        assert bool(columns.column(name).more_is_better) == released_direction(name), name
+
+
+@pytest.mark.parametrize(
+    ("more_is_better", "names"),
+    [
+        (True, "rows_per_s mine_hidden_share val_acc val/f1 val_mrr test_accuracy recall_at_5 val/HR_10 val/ndcg10"),
+        (True, "val_BinaryAUROC val/click_auc val/MAP_at_20"),
+        (False, "mine_ms mine_gib recall/latency_ms val_loss val_loss_epoch val/rmse val/logloss val/ne_click"),
+        (None, "samples table/item/capacity val/score val/auction_price grad_acc id_map_size val/auc_loss"),
+        (None, "val/auc_std loss_scale val/neg_mse val/one"),
+    ],
+)
+def test_a_direction_is_taken_only_from_a_name_that_tells_it(more_is_better, names):
+    assert [name for name in names.split() if columns.column(name).more_is_better is not more_is_better] == []
 
 
 def test_only_users_names_are_guessed_from():

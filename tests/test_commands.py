@@ -199,8 +199,9 @@ def test_bisect_runs_each_commits_own_code_on_data_that_git_does_not_track(tmp_p
     git("init", "-q")
     Path("data").mkdir()
     Path("data/.gitkeep").touch()
-    for number, ms in enumerate([20, 20, 200]):
-        Path("model.py").write_text(f"MS = {ms}  # {number}\n")
+    # Before the slow commit, one diverges, and one only does more in a step.
+    for number, settings in enumerate([(20, 8, 1), (20, 8, "nan"), (200, 80, 1), (200, 8, 1)]):
+        Path("model.py").write_text(f"MS, SAMPLES, LOSS = map(float, {settings})  # {number}\n")
         git("add", ".")
         git("commit", "-qm", f"Commit {number}")
     Path("data/steps").write_text("7")
@@ -209,11 +210,13 @@ def test_bisect_runs_each_commits_own_code_on_data_that_git_does_not_track(tmp_p
         "with recbench.Recorder() as recorder:\n"
         "    for _ in range(int(pathlib.Path(sys.argv[1] + 'steps').read_text())):\n"
         "        time.sleep(model.MS / 1000)\n"
-        "        recorder.step()\n"
+        "        recorder.step(samples=model.SAMPLES, loss=model.LOSS)\n"
     )
     write("speed.yaml", {"command": ["python", str(tmp_path / "train.py"), "data/"], "threshold": 0.5})
-    printed, _ = recbench("bisect", "speed.yaml", "--good=HEAD~2", "--bad=HEAD")
+    printed, _ = recbench("bisect", "speed.yaml", "--good=HEAD~3", "--bad=HEAD")
     assert f"The first slow commit is {git('rev-parse', 'HEAD')}" in printed
+    refusal = recbench("bisect", "speed.yaml", "--good=HEAD~2", "--bad=HEAD", status=2)[1]
+    assert "The good commit does not run. It diverged at step 0." in refusal
 
 
 @slow

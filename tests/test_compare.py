@@ -98,6 +98,10 @@ def test_one_run_a_side_shows_its_numbers_and_no_verdict(shelf, capsys):
     assert (found["verdict"], found["interval"]) == ("inconclusive", [None, None])
     assert (found["ratio"], found["candidate_value"]) == pytest.approx((2, 20), rel=0.01)
 
+    shelf.add("b", rows(20, seed=1))
+    for sides in (ids, ids[::-1], ("a", "b"), ("b", "a")):
+        assert "only one run on a side" in call(capsys, "compare", *sides, "--fail-on-regression", status=1).err
+
 
 def test_a_lone_variant_is_headed_by_its_count(shelf, capsys):
     shelf.study({"base": taking(10)}, repeats=1)
@@ -116,7 +120,7 @@ def test_stalls_memory_retries_and_loss_fail_the_gate_behind_an_equal_mean(shelf
         return make, {}
 
     changes = {"big": {"gpu_alloc_gib": 5.0}, "retrying": {"malloc_retries": 0.5}}
-    changes |= {"worse": {"loss": 0.6}, "diverged": {"loss": np.nan}}
+    changes |= {"worse": {"loss": 0.6}}
     variants = {"base": taking(10, usual), "tail": stalling(50, 1.5), "rare": stalling(700, 9)}
     shelf.study(variants | {name: taking(10, usual | change) for name, change in changes.items()}, repeats=5)
     found = by_candidate(as_json(capsys, "compare", "study", "--fail-on-regression", status=1))
@@ -127,7 +131,6 @@ def test_stalls_memory_retries_and_loss_fail_the_gate_behind_an_equal_mean(shelf
         ("big", "gpu_alloc_gib.max", "worse"),
         ("retrying", "malloc_retries.mean", "worse"),
         ("worse", "loss.final", "worse"),
-        ("diverged", "loss.final", "worse"),
     ]:
         assert checks(found[name])[metric] == verdict
         assert found[name]["regressed"]
@@ -141,7 +144,7 @@ def test_differences_are_listed_and_incomparable_runs_are_warned_of(shelf, capsy
         files = {"environment.json": {"variables": {"NCCL_ALGO": name}}, "kernels.json": {"attention": name}}
         for seed in range(2):
             params = {"model.width": str(number), "perf.run_name": name, "lr": "1"}
-            shelf.add(name, rows(seed=seed, samples=number * 8.0), tags=tags, params=params, files=files)
+            shelf.add(name, rows(seed=seed, tokens=number * 8.0), tags=tags, params=params, files=files)
     (found,) = as_json(capsys, "compare", "study/old", "study/new")["comparisons"]
     assert [tuple(each.values()) for each in found["differences"]] == [
         ("config", "model.width", "1", "2"),
@@ -150,7 +153,7 @@ def test_differences_are_listed_and_incomparable_runs_are_warned_of(shelf, capsy
         ("kernels", "attention", "old", "new"),
         ("versions", "versions.torch", "2.1", "2.2"),
     ]
-    reasons = ["hardware differs (gpu: H100 and H200)", "size differs", "8 and 16 samples", "one after the other"]
+    reasons = ["hardware differs (gpu: H100 and H200)", "size differs", "8 and 16 tokens", "one after the other"]
     assert all(reason in warning for reason, warning in zip(reasons, found["warnings"], strict=True))
 
     assert as_json(capsys, "compare", "study")["comparisons"] == []
@@ -179,11 +182,11 @@ def test_a_class_of_recbenchs_that_has_moved_is_no_difference(shelf, capsys):
 
 
 def test_a_variant_with_another_workload_than_the_one_it_extends_says_so(shelf, capsys):
-    wider = taking(10, {"samples": 16.0}, tags={"recbench.extends": "base"})
-    shelf.study({"base": taking(10, {"samples": 8.0}), "wider": wider}, repeats=1)
+    wider = taking(10, {"tokens": 16.0}, tags={"recbench.extends": "base"})
+    shelf.study({"base": taking(10, {"tokens": 8.0}), "wider": wider}, repeats=1)
     variants = select_study(Catalog(tracking_uri()), "study")
     assert variants[1].warnings == []
-    remark = "wider is not set against base: their workload differs (8 and 16 samples a step)."
+    remark = "wider is not set against base: their workload differs (8 and 16 tokens a step)."
     for _ in range(2):
         assert compare_study("study", variants).warnings == [remark]
     assert as_json(capsys, "compare", "study")["variants"][1]["warnings"] == [remark]
@@ -231,17 +234,17 @@ def test_failed_and_unfinished_runs_are_shown_and_never_ranked(shelf, capsys):
 def test_the_gate_fails_what_it_could_not_judge_and_a_failed_variant_is_no_baseline(shelf, capsys):
     shelf.add("boom", rows(), "FAILED")
     for seed in range(3):
-        shelf.add("base", rows(seed=seed, samples=100.0))
-        shelf.add("other-batch", rows(30, seed=seed, samples=90.0), tags={"recbench.extends": "base"})
-        shelf.add("crashing", rows(30, seed=seed, samples=100.0), "FAILED" if seed else "FINISHED")
-        shelf.add("fine", rows(seed=seed + 3, samples=100.0), tags={"recbench.extends": "boom"})
+        shelf.add("base", rows(seed=seed, tokens=100.0))
+        shelf.add("other-data", rows(30, seed=seed, tokens=90.0), tags={"recbench.extends": "base"})
+        shelf.add("crashing", rows(30, seed=seed, tokens=100.0), "FAILED" if seed else "FINISHED")
+        shelf.add("fine", rows(seed=seed + 3, tokens=100.0), tags={"recbench.extends": "boom"})
     found = as_json(capsys, "compare", "study")["comparisons"]
     assert [(each["candidate"], each["baseline"]) for each in found] == [("crashing", "base"), ("fine", "base")]
     printed = call(capsys, "compare", "study", "--fail-on-regression", status=1).err
     assert [line.removeprefix("The gate fails: ") for line in printed.splitlines() if "gate" in line] == [
         "crashing has failed runs, and the others give no verdict.",
         "boom was compared with nothing.",
-        "other-batch was compared with nothing.",
+        "other-data was compared with nothing.",
     ]
 
 

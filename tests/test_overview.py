@@ -25,16 +25,17 @@ ON_A_GPU = (
 CUDA_OOM = "Rank 0 failed first: it raised OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 
 
-def variant(ms, extends=None, device=ON_A_GPU, columns=None, metrics=None):
+def variant(ms, extends=None, device=ON_A_GPU, columns=None, metrics=None, files=None):
     tags = {"recbench.size": "full"} | ({"recbench.extends": extends} if extends else {})
-    return taking(ms, device[0] | (columns or {}), metrics=device[1] | (metrics or {}), tags=tags)
+    return taking(ms, device[0] | (columns or {}), metrics=device[1] | (metrics or {}), tags=tags, files=files)
 
 
 def smoke(device):
     clicks, retrieval = {"val/auc": 0.512, "val/ne": 1.001}, {"val/hr_at_10": 0.123, "val/ndcg_at_10": 0.061}
     variants = {}
-    for at, (name, quality) in enumerate({"hstu-ranking": clicks, "hstu-retrieval": retrieval, "dlrm": clicks}.items()):
-        settings = {"device": device, "columns": {"samples": 32.0 * 2**at}, "metrics": quality}
+    for name, quality in {"hstu-ranking": clicks, "hstu-retrieval": retrieval, "dlrm": clicks}.items():
+        workload = {"workload.json": {"features": {name: {"length_mean": 4}}}}
+        settings = {"device": device, "files": workload, "metrics": quality}
         variants |= {name: variant(20, **settings), f"{name}-dynamic": variant(30, name, **settings)}
     return variants
 
@@ -161,9 +162,36 @@ def test_what_failed_or_was_skipped_stays_visible(capsys):
         assert line in printed.splitlines()
 
 
-def test_a_loss_that_diverged_is_named_even_with_one_repeat(capsys):
-    Shelf().study({"base": taking(10, {"loss": 0.5}), "wild": taking(10, {"loss": np.nan})}, repeats=1)
-    assert "wild: worse than base in Loss (nan)." in concluded(capsys)
+def test_a_variant_that_diverged_is_named_even_with_one_repeat_and_has_no_quality(capsys):
+    losses = {"wild": np.where(np.arange(105) < 7, 0.5, np.nan), "base": 0.5, "slow": 0.5}
+    variants = {name: taking(10, {"loss": loss}, metrics={"val/auc": 0.625}) for name, loss in losses.items()}
+    Shelf().study(variants, repeats=1)
+    printed = concluded(capsys)
+    assert "study: 3 variants, 1 diverged" in printed
+    assert "wild: 1 of 1 diverged at step 7." in printed
+    assert cells(printed, "wild")[1:] == ["-", "diverged"]
+    assert cells(printed, "slow")[1:3] == ["0.625", "base"]
+
+
+def test_a_study_over_batch_sizes_gets_verdicts_on_the_time_a_sample(capsys):
+    Shelf().study({"b8": taking(16, {"samples": 8.0}), "b32": taking(32, {"samples": 32.0})})
+    printed = concluded(capsys)
+    before, after = (float(cells(printed, name)[2]) for name in ("b8", "b32"))
+    assert (before, after) == pytest.approx((2, 1), rel=0.02)
+    (changed,) = (cell for cell in cells(printed, "b32") if cell.endswith(" a sample"))
+    assert change(changed.removesuffix(" a sample")) == pytest.approx(100 * (after / before - 1), abs=0.5)
+    assert cells(printed, "b32")[-1] == "faster"
+    assert "the verdict is on the time a sample" in printed
+    assert "worse than" not in printed
+
+
+def test_the_change_is_that_between_the_step_times_beside_it(capsys):
+    times = iter([10.0, 10.0, 40.0])
+    Shelf().study({"base": (lambda _: rows(step_ms=next(times)), {}), "other": taking(1, {"step_ms": 18.0})})
+    printed = concluded(capsys)
+    assert (cells(printed, "base")[0], cells(printed, "other")[0]) == ("20.00", "18.00")
+    assert {"-10.0%", "too few runs"} <= set(cells(printed, "other"))
+    assert "Less is better." in printed
 
 
 def test_the_report_is_published_though_the_output_is_not_read():

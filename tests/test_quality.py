@@ -1,17 +1,19 @@
 """What a reported HR@10 or AUC rests on: no leak, a choice on validation alone, and all ranks' predictions."""
 
 import json
+import math
 
 import pytest
 import tiny
 import torch
 from helpers import fit, make_trainer, spool_of, spooling_callback
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from recbench.embeddings import TableOptimizer
 from recbench.errors import UsageError
+from recbench.tracking.runs import copy_run
 from recbench.training import DenseOptimizer, ShardedStrategy
-from recbench.training.quality import Selection
 
 QUICK = {"optimizer": DenseOptimizer(lr=0.02), "table_optimizer": TableOptimizer("sgd", 0.05)}
 
@@ -111,13 +113,40 @@ def test_a_selection_that_cannot_be_made_is_refused(metric, eval_batches, messag
 
 
 @pytest.mark.parametrize(
-    ("name", "best_step"), [("loss", 1), ("ne", 1), ("auc", 2), ("hr_at_10", 2), ("ndcg_at_10", 2), ("my_own", 2)]
+    ("name", "better", "best_step"),
+    [
+        *((name, None, 1) for name in ("loss", "ne", "rmse")),
+        *((name, None, 2) for name in ("auc", "hr_at_10", "ndcg_at_10", "mrr")),
+        ("my_own", "less", 1),
+        ("my_own", "more", 2),
+    ],
 )
-def test_a_loss_is_minimised_and_any_other_metric_maximised(name, best_step):
-    selection = Selection(f"val/{name}")
-    for step, value in enumerate([0.5, 0.1, 0.9, 0.5]):
+def test_the_best_is_the_least_or_the_most_as_the_name_or_the_user_says(name, better, best_step):
+    selection = tiny.module("dlrm", select_by=f"val/{name}", select_better=better).selection
+    for step, value in enumerate([0.5, 0.1, 0.9, 0.5, math.nan]):
         chosen = selection.consider({f"val/{name}": value}, step, lambda _: {})
     assert chosen["val/best_step"] == best_step
+
+
+@pytest.mark.parametrize("settings", [{"select_by": "val/my_own"}, {"select_better": "less"}])
+def test_a_direction_is_not_guessed_and_not_ignored(settings):
+    with pytest.raises(UsageError, match=r"model\.select_better"):
+        tiny.module("dlrm", **settings)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_a_nan_model_is_marked_at_its_step_and_has_no_quality(kind, tmp_path):
+    class Poison(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            for weight in module.recommender.model.parameters() if index == 2 else ():
+                weight.data.fill_(math.nan)
+
+    perf, keeper = spooling_callback(), ModelCheckpoint(monitor="val/hr_at_10" if kind == "retrieval" else "val/auc")
+    with pytest.warns(UserWarning, match="no quality figures"):
+        fit(tiny.module(kind), tiny.data(kind, batches=3), "cpu", [Poison(), perf, keeper], enable_checkpointing=True)
+    run = copy_run(spool_of(perf), tmp_path / "copy")
+    assert run.diverged_at == 2
+    assert [name for name in run.metrics if name.startswith("val/")] == []
 
 
 def test_the_weights_cannot_be_chosen_on_the_test_items(tmp_path):

@@ -99,10 +99,12 @@ def workload_difference(baseline: RunSet, candidate: RunSet) -> str | None:
     features = [_flatten(run.json("workload").get("features")) for run in runs]
     if all(features) and features[0].keys() != features[1].keys():
         return "their workload differs (in its features)"
-    if rebatched and _data_settings(runs[0]) == _data_settings(runs[1]):
-        return None  # The features were measured on other samples, and a larger batch repeats more of its ids.
+    shapes = ["length_mean", "unique_share"]
+    if rebatched and (settings := _data_settings(runs[0])) == _data_settings(runs[1]):
+        # A larger batch repeats more of its ids. And from one source, lengths differ only by which were drawn.
+        shapes = [] if settings else ["length_mean"]
     for key in features[0].keys() & features[1].keys():
-        if key.endswith(("length_mean", "unique_share")):
+        if key.endswith(tuple(shapes)):
             before, after = (float(each[key]) for each in features)
             if not math.isclose(before, after, rel_tol=_SHAPE_TOLERANCE):
                 return f"their workload differs ({key} is {before:.3g} and {after:.3g})"

@@ -58,9 +58,8 @@ def overview(verdicts: Verdicts, explanations: dict[RunSet, Explanation], fits: 
         notes += _causes_in_words(available)
     if "change" in available:
         baseline = "the baseline" if "baseline" in shown else against
-        judged = "time" if verdicts.per_sample else "step time"
-        notes.append(f"The change is in {judged}, against {baseline}. Less is better.")
-        notes += filter(None, [tables.per_sample_note(verdicts)])
+        notes.append(f"The change is in {tables.judged_in(verdicts)}, against {baseline}. Less is better.")
+        notes += [tables.PER_SAMPLE_NOTE] * bool(verdicts.per_sample)
     notes += _lack_of_verdicts(verdicts, repeats)
     return Overview(_title(verdicts, repeats), _table(available, shown), notes)
 

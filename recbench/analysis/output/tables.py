@@ -17,6 +17,7 @@ from recbench.tracking.runs import Run
 ABSENT = "-"
 SPREAD = "step_ms.spread"
 PER_SAMPLE_HEADING = "ms a sample"
+PER_SAMPLE_NOTE = "Where the samples a step differ, the verdict is on the time a sample."
 TOO_FEW_RUNS = "too few runs"
 FIGURES = (
     *("step_ms.mean", SPREAD, "lookup_ms.mean", "lookup_forward_ms.mean", "lookup_backward_ms.mean"),
@@ -71,7 +72,7 @@ def verdict_table(verdicts: Verdicts, explanations: dict[RunSet, Explanation] | 
     for run_set in verdicts.run_sets:
         row = [Cell(run_set.name), Cell(ABSENT), Cell(run_count(run_set))]
         row += [Cell(number(run_set.mean(metric))) for metric in metrics]
-        if comparison := verdicts.comparison_of(run_set):
+        if (comparison := verdicts.comparison_of(run_set)) and not comparison.baseline.has_only_diverged:
             row[1], main = Cell(comparison.baseline.name), comparison.main
             row += [Cell(change(main)), Cell(interval(main)), Cell(verdict(main), tone(main))]
         else:
@@ -130,10 +131,11 @@ def method(verdicts: Verdicts) -> str:
     kinds = {"paired" if each.paired else "unpaired" for each in estimates if each.interval}
     thresholds = " or ".join(sorted({f"{100 * each.threshold:g}%" for each in verdicts.comparisons}))
     sentence = f"A verdict needs the whole interval beyond {thresholds}, or within it. Each run is one sample"
-    metric = verdicts.metric
-    way = f"{metric.better.capitalize()} {metric.label if metric.name == STEP.name else metric.name}"
-    way += f" counts as {metric.words[1]}{' (see --better)' * (metric is not STEP)}."
-    sentence = " ".join(filter(None, [way, per_sample_note(verdicts), sentence]))
+    hint = "" if verdicts.metric is STEP else " (see --better)"
+    way = f"{verdicts.metric.better.capitalize()} {judged_in(verdicts)} counts as {verdicts.metric.words[1]}{hint}."
+    sentence = " ".join([way, *[PER_SAMPLE_NOTE] * bool(verdicts.per_sample), sentence])
+    if not estimates:
+        return f"{sentence}."
     if not kinds:
         return f"{sentence}, and an interval takes two on each side."
     corrected = f", corrected for {len(estimates)} candidates" if len(estimates) > 1 else ""
@@ -147,10 +149,10 @@ def why_uncompared(verdicts: Verdicts) -> str:
     return f"no two variants {'that did not diverge ' * diverged}have the same workload"
 
 
-def per_sample_note(verdicts: Verdicts) -> str:
-    if not verdicts.per_sample:
-        return ""
-    return "Where the samples a step differ, the verdict is on the time a sample, and less is faster."
+def judged_in(verdicts: Verdicts) -> str:
+    if verdicts.per_sample:
+        return "time"
+    return STEP.label if verdicts.metric.name == STEP.name else verdicts.metric.name
 
 
 def divergence(run_set: RunSet) -> str:
