@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc
 
-from recbench.columns import column
+from recbench.columns import COLUMNS, column
 from recbench.data import Holdout, InteractionLog, RecData
 from recbench.errors import UsageError, suggest
 from recbench.parallel.mesh import gather_objects
@@ -83,9 +83,10 @@ class Selection:
         """The metrics of the best weights so far."""
         self._test_batches = 0
         if (more_is_better := better == "more" if better else column(metric).more_is_better) is None:
+            known = [name for name in COLUMNS if name.startswith("val/") and "best_" not in name]
             raise UsageError(
                 f"model.select_by: the name {metric!r} does not tell which way is better. "
-                "Set model.select_better to more or less."
+                f"Set model.select_better to more or less, or take one of recbench's own. {suggest(metric, known)}"
             )
         self._sign = 1 if more_is_better else -1
         self._best = metric.replace("val/", "val/best_", 1)
