@@ -116,6 +116,18 @@ def test_the_store_has_the_mark_while_it_is_true_and_no_figure_of_a_nan_model(em
     assert Catalog(tracking_uri()).runs("study")[0].diverged_at == 3
 
 
+def test_a_loss_that_was_reported_only_once_is_stored_as_that(empty_store):
+    spool = dead_spool()
+    writer = StepWriter(spool.steps_file(0))
+    for each in rows_of("1......."):
+        writer.write(each)
+    writer.close()
+    spool.end("FINISHED")
+    RunWriter(MlflowStore(tracking_uri()), spool).finish()
+    (run,) = Catalog(tracking_uri()).runs("study")
+    assert (run.diverged_at, run.tags.get(DIVERGED_TAG), run.metrics["train/loss"]) == (None, None, 1)
+
+
 def test_a_released_run_that_diverged_is_listed_as_that(shelf, capsys):
     sparse = np.where(np.arange(105) % 10, np.nan, 1.0)
     for name, loss in {"fine": np.ones(105), "sparse": sparse, "wild": WILD, "infinite": np.inf * np.ones(105)}.items():

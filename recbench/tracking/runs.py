@@ -137,6 +137,8 @@ class Run:
 
 
 def write_steps(rows: pd.DataFrame, folder: Path) -> Path:
+    if "loss" not in rows or rows["loss"].notna().all():  # There is nothing to tell apart.
+        rows = rows.drop(columns="loss_not_finite", errors="ignore")
     table = pa.Table.from_pandas(rows.sort_values(["step", "rank"]), preserve_index=False)
     table = table.replace_schema_metadata({"recbench.format_version": str(FORMAT_VERSION)})
     pq.write_table(table, path := folder / STEPS_ARTIFACT)
