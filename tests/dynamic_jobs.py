@@ -33,6 +33,7 @@ from torchrec import (
     PoolingType,
 )
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
@@ -158,7 +159,7 @@ def own_batch(step, **options):
     return batch(step, *((dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ()), **options)
 
 
-def shard(model, device="cpu"):
+def shard(model, device="cpu", codecs=None):
     """With a planner of the user's own, which keeps TorchRec's tables in its fused kernels."""
     static = [each for each in model.modules() if isinstance(each, EmbeddingBagCollection | EmbeddingCollection)]
     before = {name: each.state_dict() for name, each in model.named_children() if each in static}
@@ -167,7 +168,7 @@ def shard(model, device="cpu"):
     planner = EmbeddingShardingPlanner(Topology(dist.get_world_size(), device), constraints=constraints)
     plan = planner.collective_plan(model, sharders(), dist.group.WORLD)
     place = torch.device(device, 0) if device == "cuda" else torch.device(device)
-    sharded = DistributedModelParallel(model, device=place, plan=plan, sharders=sharders())
+    sharded = DistributedModelParallel(model, device=place, plan=plan, sharders=sharders(codecs))
     for name, state in before.items():  # TorchRec draws its own tables anew.
         getattr(sharded.module, name).load_state_dict(state)
     return sharded
@@ -277,6 +278,9 @@ def on_two_ranks():
         results[optimizer] = twin, train(shard(dynamic_model(optimizer, device="meta")), range(5))
     twin = train(shard(static_twin("sgd")), range(3), sizes=[9, 3], spread=torch.clone)
     results["unequal batches"] = twin, train(shard(dynamic_model("sgd")), range(3), sizes=[9, 3])
+    codecs = get_qcomm_codecs_registry(QCommsConfig(CommType.FP16, CommType.FP16))
+    results["16 bits"] = train(shard(dynamic_model("sgd", beside_static=False), codecs=codecs), range(3))
+    results["32 bits"] = train(shard(dynamic_model("sgd", beside_static=False)), range(3))
     results |= {name: saved_and_resumed(name, **settings) for name, settings in AMPLE.items()}
     results["crowded"] = saved_and_resumed("crowded", vocabulary=200, steps=15, **CROWDED)
     results["from one"] = carry_on(load(shard(dynamic_model(device="meta")), "one"))

@@ -93,7 +93,7 @@ def test_spinning_shows_in_cpu_time():
 def test_what_cannot_be_measured_is_absent():
     assert set(record(Plain())) == {
         *("rank", "step", "warmup", "traced", "loss_not_finite", "end_time"),
-        *("step_ms", "wall_ms", "cpu_ms", "data_ms", "gc_ms", "compiles", "compile_ms"),
+        *("step_ms", "wall_ms", "cpu_ms", "cpu_wait_ms", "data_ms", "gc_ms", "compiles", "compile_ms"),
         *("forward_ms", "backward_ms", "optimizer_ms", "rss_gib", "samples", "loss"),
     }
 
@@ -148,7 +148,7 @@ def test_the_start_of_each_later_epochs_loader_is_data_wait(settings, injected_c
     loader = torch.utils.data.DataLoader(SlowStart(), batch_size=None)
     rows = record(Validating(), loader=loader, max_epochs=3, **settings)
     assert steps_where(rows.data_ms >= PAUSE_MS) == steps_where(rows.step_ms >= PAUSE_MS) == [3, 6]
-    assert rows.step_ms.max() < 2 * PAUSE_MS
+    assert steps_where(rows.step_ms - rows.data_ms >= PAUSE_MS) == []
 
 
 def test_a_passing_buffer_shows_in_that_steps_peak_alone():

@@ -47,6 +47,8 @@ def released_reduction(name):
     counters = ("compiles", "malloc_retries", "device_mallocs")
     if name == "loss":
         return "mean"
+    if name == "gpu_clock_mhz" or name.startswith("throttled/"):  # The slowest GPU's.
+        return "min" if name == "gpu_clock_mhz" else "max"
     if name.endswith(("_ms", "_gib")) or name in (*counters, "imbalance_before", "imbalance_after"):
         return "max"
     return "min" if name.endswith(("bw_gb_per_s", "hidden_share")) else "sum"
@@ -66,7 +68,7 @@ def test_every_name_is_reduced_over_the_ranks_as_it_was_released():
 
 def test_a_name_that_has_a_direction_has_the_one_that_it_was_released_with():
     for name in OURS:
-        assert bool(columns.column(name).more_is_better) == released_direction(name), name
+        assert bool(columns.column(name).more_is_better) == (released_direction(name) or name == "gpu_clock_mhz"), name
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,12 @@ def test_two_ranks_train_as_static_tables_do_under_the_pipeline(two, case):
 
 
 @pytest.mark.slow
+def test_torchrecs_codecs_round_what_travels(two):
+    assert two["16 bits"].losses == pytest.approx(two["32 bits"].losses, rel=1e-3)
+    assert two["16 bits"].losses != two["32 bits"].losses
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*AMPLE, "crowded"])
 def test_two_ranks_resume_exactly(two, name):
     assert_close(*two[name], rtol=0, atol=0)

@@ -383,7 +383,7 @@ def written_traces(events, ranks):
 
 
 def test_nccl_kernels_beside_compute_count_as_overlap(capsys):
-    """A written trace, as ranks that share a GPU hide next to nothing. Of a 40 ms all-reduce, 10 ms run beside a kernel."""
+    """Written, as ranks that share a GPU hide next to nothing. Of a 40 ms all-reduce, 10 ms run beside a kernel."""
     events = []
     for step in range(5, 9):
         at = step * 100_000

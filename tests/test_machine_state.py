@@ -13,7 +13,15 @@ from helpers import spooled_rows, spooling_recorder
 from made_up import Shelf, as_json, call, rows
 from test_explain import causes, first
 
+from recbench.analysis.comparison import compare_study
+from recbench.analysis.explanation import explain_all
+from recbench.analysis.output.overview import overview
+from recbench.analysis.selection import select_each
+from recbench.tracking.catalog import Catalog
+from recbench.tracking.location import tracking_uri
 from recbench.tracking.summary import across_ranks, summarize, timed, with_index_types
+
+pytestmark = pytest.mark.usefixtures("empty_store")
 
 STEP = np.arange(105)
 
@@ -22,6 +30,11 @@ def gpu(ms, mhz, watts, rank=0, **reasons):
     throttled = dict.fromkeys(("power", "setting", "thermal", "hardware"), 0.0) | reasons
     state = {"gpu_clock_mhz": mhz, "gpu_power_w": watts} | {f"throttled/{key}": on for key, on in throttled.items()}
     return rows(rank=rank, step_ms=ms, gpu_ms=ms, samples=100.0, **state)
+
+
+def notes_of(*names):
+    verdicts = compare_study("study", select_each(Catalog(tracking_uri()), list(names)))
+    return overview(verdicts, explain_all(verdicts), fits=lambda _: True).notes
 
 
 def warnings_of(capsys, *runs):
@@ -71,6 +84,9 @@ def test_a_busy_machine_is_named_once_and_warned_of(capsys):
     assert "waited for a core for 2% and 67% of a step" in warnings_of(capsys, "idle", "busy")
     assert "one waited for a core for 67%" in warnings_of(capsys, "older", "busy")
     assert warnings_of(capsys, "idle", "again") == warnings_of(capsys, "older", "idle") == ""
+    (note,) = (note for note in notes_of("idle", "busy") if "busy," in note)
+    assert "1 of 2 variant(s) waited for a core, for up to 67%" in note
+    assert not any("machine" in note for note in notes_of("idle", "again"))
     assert "busy_machine" in call(capsys, "explain", "older").out.partition("Not checked")[2]
 
 
@@ -95,6 +111,9 @@ def test_a_gpu_at_its_power_limit_is_healthy_and_a_hot_one_is_not(capsys):
     for arguments in (["healthy"], ["again", "--against=healthy"], ["healthy", "--against=light"]):
         assert causes(as_json(capsys, "explain", *arguments)) == []
     assert warnings_of(capsys, "healthy", "again") == ""
+    assert [note.partition(",")[0] for note in notes_of("healthy", "capped") if "throttled" in note] == [
+        "capped: the GPU was throttled"
+    ]
     for arguments, ms, rank, words in [
         (["heats-up"], 20, 0, "by heat in 50 of 100 steps, to 1,000 MHz"),
         (["capped"], 0, 0, "a lowered limit"),

@@ -65,21 +65,19 @@ def gate(capsys, *arguments):
         ("nnnnnn", 0),
         ("1..1..1..", None),
         ("..1..1..n..n..n..", 8),
-        ("11n111", None),
-        ("11i111", None),
-        ("1n111nnnnnn", 5),
+        ("11i111", 2),
         ("1i1i1i1", 1),
         ("111111 111nnn", 3),
         ("111111 ......", None),
     ],
 )
-def test_a_run_diverges_at_the_step_from_which_a_loss_is_not_finite(ranks, step):
+def test_a_run_diverges_at_the_first_step_whose_loss_is_not_finite(ranks, step):
     frame = to_frame(rows_of(*ranks.split()))
     assert diverged_at(across_ranks(frame)) == diverged_at(across_ranks(as_released(frame))) == step
 
 
 def test_a_loss_that_is_missing_at_the_end_is_told_from_one_that_is_nan():
-    for letters, step in [("1.......", None), ("1111....", None), ("11111n", 5), ("1..1..n.", 6)]:
+    for letters, step in [("1.......", None), ("1111....", None), ("11111n", 5), ("1..1..n.", 6), ("11n111", 2)]:
         assert diverged_at(across_ranks(to_frame(rows_of(letters)))) == step
     for values, step in [({"backward_ms": 1}, 5), ({}, None)]:
         assert diverged_at(across_ranks(as_released(to_frame(rows_of("11111n", **values))))) == step
@@ -94,17 +92,17 @@ def test_the_series_of_losses_is_nan_only_where_a_loss_was():
     assert set(points.values()) == {1}
 
 
-def test_the_store_has_the_mark_while_it_is_true_and_no_figure_of_a_nan_model(empty_store):
+def test_the_store_has_the_mark_while_it_trains_and_no_figure_of_a_nan_model(empty_store):
     spool = dead_spool()
     writer, upload = StepWriter(spool.steps_file(0)), RunWriter(MlflowStore(tracking_uri()), spool)
     spool.add_metrics({"val/auc": 0.7}, 1)
     marks = []
-    for each in rows_of("1n1nn"):
+    for each in rows_of("1.1nn"):
         writer.write(each)
         upload.push()
         marks.append(only_run("study").data.tags.get(DIVERGED_TAG))
     writer.close()
-    assert marks == [None, "1", None, "3", "3"]
+    assert marks == [None, None, None, "3", "3"]
 
     spool.add_metrics({"val/auc": math.nan, "val/ne": math.nan}, 4)
     spool.end("FINISHED")
@@ -161,13 +159,6 @@ def test_a_variant_that_diverged_is_never_faster_and_no_baseline(shelf, capsys):
     assert "wild diverged at step 7, and takes" in Path("report.html").read_text()
     assert as_json(capsys, "explain", "study/wild")["diverged_at_step"] == 7
     assert as_json(capsys, "explain", "study/base", "--against=study/wild")["difference_ms"] is None
-
-
-def test_a_run_that_recovered_is_judged_with_a_warning(shelf, capsys):
-    shelf.study({"base": taking(10, {"loss": 1.0}), "scaled": taking(10, {"loss": np.r_[[1] * 100, np.inf, [1] * 4]})})
-    found = judged(capsys, "study", "--metric=loss", "--fail-on-regression")
-    assert (found["verdict"], found["candidate_value"]) == ("same", 1)
-    assert "recovered from a NaN or infinite loss in 1 step(s), first at step 100" in found["warnings"][0]
 
 
 def test_another_batch_size_is_judged_by_the_time_a_sample(shelf, capsys):

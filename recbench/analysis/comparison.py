@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from recbench.analysis.causes.machine import machine_differences
 from recbench.analysis.differences import (
     Difference,
     differences,
@@ -164,7 +165,7 @@ def compare(
     wanted = [TAIL_PER_SAMPLE if check is TAIL and samples else check for check in CHECKS]
     possible = [check for check in wanted if baseline.values(check) and candidate.values(check)]
     found = differences(baseline, candidate)
-    warnings = incomparable(baseline, candidate, found)
+    warnings = incomparable(baseline, candidate, found) + machine_differences(baseline, candidate)
     if samples:
         counts = " and ".join(f"{count:,.2f}".rstrip("0").rstrip(".") for count in samples)
         judged = "so the verdict is on" if main.metric is PER_SAMPLE else f"and {main.metric.name} is judged, not"

@@ -10,7 +10,7 @@ from recbench import columns
 from recbench.columns import INDEX_COLUMNS, split_statistic
 from recbench.errors import UsageError, suggest
 from recbench.tracking.runs import Run
-from recbench.tracking.summary import finite_losses, statistic_of
+from recbench.tracking.summary import statistic_of
 
 STEPS_FOR_A_TAIL = 20
 
@@ -88,7 +88,7 @@ def _variation(run: Run) -> float | None:
 
 
 def _final_loss(run: Run) -> float | None:
-    if "loss" not in run.steps or (losses := finite_losses(run.steps)).empty:
+    if "loss" not in run.steps or (losses := run.steps["loss"].dropna()).empty:
         return None
     return float(losses.tail(math.ceil(len(losses) / 10)).mean())
 

@@ -97,9 +97,6 @@ class RunSet:
                 first_settled = run.timed_steps.index[steps]
                 setting = "--set perf.warmup_steps" if run.invocation else "warmup_steps"
                 warnings.append(f"{run} had not settled when warm-up ended. Try {setting}={first_settled}.")
-            if "loss" in run.steps and len(bad := run.steps.index[run.steps["loss_not_finite"]]):
-                when = f"{len(bad):,} step(s), first at step {bad[0]:,}"
-                warnings.append(f"{run} recovered from a NaN or infinite loss in {when}.")
             if warning := run.tags.get(WARNING_TAG):
                 warnings.append(f"{run}: {warning}")
         training = (run for run in self.usable if "sweep" not in run.json("benchmark"))

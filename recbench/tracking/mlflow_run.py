@@ -126,8 +126,6 @@ class RunWriter:
     def _mark_divergence(self, steps: pd.DataFrame) -> None:
         if (step := diverged_at(steps)) is not None:
             self._client.set_tag(self.run_id, DIVERGED_TAG, str(step))
-        elif steps["loss_not_finite"].any() and DIVERGED_TAG in self._client.get_run(self.run_id).data.tags:
-            self._client.delete_tag(self.run_id, DIVERGED_TAG)  # It has recovered since.
 
     def _send_rows(self) -> None:
         # Not in the spool, whose disk may be full.

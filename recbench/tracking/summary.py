@@ -18,7 +18,6 @@ from recbench.tracking.spool import Spool, StepReader
 STEPS_LOGGED_SINGLY = 2000
 _WINDOWS_PER_DOUBLING = 250
 _LOGGED_STATISTICS = ("mean", "p50", "p90", "max")
-_MOST_RECOVERED_SHARE = 0.05
 _STEPS_TO_DIVERGE = 3
 _MEASURED = {"gpu_alloc_gib": "measured_gpu_alloc_gib", "rss_gib": "measured_rss_gib"}
 
@@ -55,21 +54,10 @@ def _infer_not_finite(rows: pd.DataFrame) -> pd.Series:
 
 
 def diverged_at(steps: pd.DataFrame) -> int | None:
-    """The step from which the loss was NaN or infinite on any rank.
-
-    A rare one that the training recovers from, as when a gradient scaler skips the update, is no divergence.
-    """
+    """The first step in which the loss was NaN or infinite on any rank."""
     if "loss" not in steps or not steps["loss_not_finite"].any():
         return None
-    reported = _with_a_loss(steps)["loss_not_finite"]
-    before_the_end = np.trim_zeros(~reported.to_numpy(), "b")
-    if (~before_the_end).sum() > max(1, _MOST_RECOVERED_SHARE * len(before_the_end)):
-        return int(reported.idxmax())
-    return int(reported.index[len(before_the_end)]) if len(before_the_end) < len(reported) else None
-
-
-def finite_losses(steps: pd.DataFrame) -> pd.Series:
-    return steps["loss"].mask(steps["loss_not_finite"]).dropna()
+    return int(steps["loss_not_finite"].idxmax())
 
 
 def timed(rows: pd.DataFrame) -> pd.DataFrame:

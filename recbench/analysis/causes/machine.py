@@ -85,7 +85,7 @@ def busy_machine(matrix: StepMatrix) -> Cost:
 
 def throttling(matrix: StepMatrix) -> Cost:
     by_reason = {reason: matrix[f"throttled/{reason}"] for reason in THROTTLE_REASONS if reason != _HEALTHY}
-    throttled, clocks = sum(by_reason.values(), np.zeros(1)) > 0, matrix["gpu_clock_mhz"]
+    throttled, clocks = np.sum(list(by_reason.values()), axis=0) > 0, matrix["gpu_clock_mhz"]
     if not (hit := throttled.any(axis=1)).any():
         return Cost("throttling", 0)
     reasons = _in_words([reason for reason, shares in by_reason.items() if shares.any()])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from recbench.analysis.causes.machine import MachineState
 from recbench.analysis.comparison import DIVERGED, FIRST_REPEATS, INCONCLUSIVE, Verdicts
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.metrics import PER_SAMPLE
@@ -53,7 +54,7 @@ def overview(verdicts: Verdicts, explanations: dict[RunSet, Explanation], fits: 
         if fits(_table(available, shown.union(together))):
             shown.update(together)
 
-    notes = [*_missing_runs(verdicts), *_worse_checks(verdicts)]
+    notes = [*_missing_runs(verdicts), *_worse_checks(verdicts), *_state_of_the_machine(verdicts)]
     if "cause" not in shown:
         notes += _causes_in_words(available)
     if "change" in available:
@@ -142,6 +143,18 @@ def _missing_runs(verdicts: Verdicts) -> Iterator[str]:
             yield f"{variant.name}: {count} {tables.divergence(variant)}{' or later' * (len(variant.diverged) > 1)}."
     for skip in verdicts.skipped:
         yield f"{skip.name}: skipped. It {skip.reason}."
+
+
+def _state_of_the_machine(verdicts: Verdicts) -> Iterator[str]:
+    states = {variant.name: MachineState.of(variant) for variant in verdicts.run_sets if variant.usable}
+    if waits := [state.wait_share for state in states.values() if state.is_busy and state.wait_share]:
+        yield (
+            f"The machine was busy, so the times are too long: {len(waits)} of {len(states)} variant(s) waited for a "
+            f"core, for up to {max(waits):.0%} of a step."
+        )
+    for name, state in states.items():
+        if state.faults and state.clock_mhz:
+            yield f"{name}: the GPU was throttled, to {state.clock_in_words()}."
 
 
 def _worse_checks(verdicts: Verdicts) -> Iterator[str]:

@@ -22,6 +22,7 @@ TOO_FEW_RUNS = "too few runs"
 FIGURES = (
     *("step_ms.mean", SPREAD, "lookup_ms.mean", "lookup_forward_ms.mean", "lookup_backward_ms.mean"),
     *("cache_hit_rate.mean", "imbalance_before.mean", "imbalance_after.mean", "gpu_ms.p90", "cpu_ms.p90"),
+    *("cpu_wait_ms.mean", "gpu_clock_mhz.mean", "gpu_power_w.mean", "joules_per_sample"),
     *(
         "samples_per_s",
         "tflops",
@@ -196,9 +197,11 @@ def asides(explanation: Explanation) -> list[str]:
     reasons: dict[str, list[str]] = {}
     for cause, reason in explanation.unchecked.items():
         reasons.setdefault(reason, []).append(cause)
+    minor = {f"{cost.cause} {cost.ms_per_step:,.2f} ms": cost.ms_per_step for cost in explanation.minor}
     lists = {
         "Cheaper than in the baseline": [f"{cost.cause} {cost.ms_per_step:+,.2f} ms" for cost in explanation.savings],
-        "Below the threshold": [f"{cost.cause} {cost.ms_per_step:,.2f} ms" for cost in explanation.minor],
+        "No more than healthy runs have": [words for words, ms in minor.items() if ms >= explanation.threshold_ms],
+        "Below the threshold": [words for words, ms in minor.items() if ms < explanation.threshold_ms],
         "The difference by phase": [f"{phase} {ms:+z,.2f} ms" for phase, ms in explanation.phases.items()],
     }
     sentences = [f"{title}: {', '.join(items)}." for title, items in lists.items() if items]
