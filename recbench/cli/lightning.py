@@ -3,9 +3,11 @@
 import signal
 import sys
 
+from recbench.errors import say
 from recbench.install.builds import check_builds
 from recbench.runner.config import check_flags
 from recbench.tracking.disk import explaining_full_disk
+from recbench.tracking.failures import is_out_of_memory
 
 
 def main() -> int:
@@ -26,4 +28,9 @@ def main() -> int:
         if isinstance(leaving.__context__, KeyboardInterrupt):
             return 128 + signal.SIGINT
         raise
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(cause := f"{type(error).__name__}: {error}".partition("\n")[0]):
+            raise
+        say(f"Out of memory. Lower data.batch_size, or the model's sizes. {cause}")
+        return 1
     return 0

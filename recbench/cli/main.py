@@ -5,14 +5,17 @@ import atexit
 import gc
 import io
 import os
-import select
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from recbench.credentials import hide_in_stream
-from recbench.errors import UsageError
+from recbench.errors import UsageError, say
+from recbench.tracking.disk import as_disk_full
 from recbench.tracking.location import turn_telemetry_off, use_mlflow_defaults
 
 _DEFAULT_PORT = 5000
@@ -25,6 +28,7 @@ _LIGHTNING_COMMANDS = {
     "validate": "evaluate a checkpoint on the validation data",
     "test": "evaluate a checkpoint on the test data",
 }
+_LONG_COMMANDS = ("run", "bisect", *_LIGHTNING_COMMANDS)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -157,38 +161,65 @@ def _add_describe(commands: "argparse._SubParsersAction") -> None:
 
 
 def main() -> int:
+    command = sys.argv[1] if sys.argv[1:] else ""
+    _Output("stderr")
+    going_on = "the pipe that stdout goes to is closed. The work goes on without its output."
+    stdout = _Output("stdout", going_on if command in _LONG_COMMANDS else None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot show is no reason to fail.
     hide_in_stream(sys.stderr)  # Libraries' errors quote URIs. Results are made of what is already clean.
     sys.path.append(str(Path.cwd()))  # So that a `class_path` can name a module in the working directory.
     try:
-        if sys.argv[1:2] and sys.argv[1] in _LIGHTNING_COMMANDS:
-            hide_in_stream(sys.stdout)  # The user's own code prints there.
-            turn_telemetry_off()
-            return import_module("recbench.cli.lightning").main()
-        args = build_parser().parse_args()
-        use_mlflow_defaults()
-        # Collecting among the objects of MLflow's import would take half of a `compare`. No training is in here.
-        gc.set_threshold(500_000)
-        atexit.register(gc.freeze)
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that all is cleaned up.
-        status = import_module(f"recbench.cli.{args.command}").main(args)
-        print(end="", flush=True)  # At exit, a broken pipe could not be caught.
-        return status
-    except UsageError as error:
-        print(f"recbench: {error}", file=sys.stderr)
+        status = _run(command)
+        sys.stdout.flush()
+    except (UsageError, OSError) as error:
+        if not (refusal := error if isinstance(error, UsageError) else as_disk_full(error, "a file")):
+            raise
+        say(refusal)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        if not _stdout_is_unread():
-            raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more.
-        return 128 + signal.SIGPIPE
+    # A launcher would take another rank's status for a failure, and kill the first.
+    is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+    return status or (128 + signal.SIGPIPE if stdout.is_unread and is_first_rank else 0)
 
 
-def _stdout_is_unread() -> bool:
-    """As after `| head`. A broken pipe to a child or a server is a real fault."""
-    watch = select.poll()
-    watch.register(sys.stdout, select.POLLERR)
-    return bool(watch.poll(0))
+def _run(command: str) -> int:
+    if command in _LIGHTNING_COMMANDS:
+        hide_in_stream(sys.stdout)  # The user's own code prints there.
+        turn_telemetry_off()
+        return import_module("recbench.cli.lightning").main()
+    args = build_parser().parse_args()
+    use_mlflow_defaults()
+    # Collecting among the objects of MLflow's import would take half of a `compare`. No training is in here.
+    gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that all is cleaned up.
+    return import_module(f"recbench.cli.{args.command}").main(args)
+
+
+class _Output:
+    """Drops what is written to a standard stream once its reader has left, as after `| head`, so no work is lost."""
+
+    def __init__(self, name: str, notice: str | None = None) -> None:
+        self.is_unread, self._notice = False, notice
+        self._descriptor = 1 if name == "stdout" else 2
+        if getattr(sys, name) is None:  # As after `2>&-`. The next file to be opened would get the messages.
+            self._discard()
+            setattr(sys, name, os.fdopen(self._descriptor, "w", errors="backslashreplace", closefd=False))
+        stream = getattr(sys, name)
+        stream.write, stream.flush = partial(self._try, stream.write), partial(self._try, stream.flush)
+
+    def _try(self, method: Callable[..., Any], *text: str) -> Any:
+        try:
+            return method(*text)
+        except BrokenPipeError:
+            self._discard()
+            self.is_unread = True
+            if self._notice:
+                say(self._notice)
+            return method(*text)
+
+    def _discard(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self._descriptor)
+        os.set_inheritable(self._descriptor, True)

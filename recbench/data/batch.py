@@ -43,6 +43,11 @@ class TensorBundle(Pipelineable):
         for part in self._movable().values():
             part.record_stream(stream)
 
+    def nbytes(self) -> int:
+        """Of its tensors and ids, without the ids' lengths and weights."""
+        parts = [part.values() if isinstance(part, KeyedJaggedTensor) else part for part in self._movable().values()]
+        return sum(part.nbytes() if isinstance(part, TensorBundle) else part.nbytes for part in parts)
+
     def _allocate(self, device: torch.device, copies: list[tuple[Any, Any]]) -> Self:
         def allocate(part: Any) -> Any:
             if isinstance(part, TensorBundle):

@@ -64,6 +64,9 @@ class ClickLog(RecData):
     def batch_count(self, split: Split) -> int:
         return self.batches_for(len(self._splits[split]), f"{split} rows of {self.path}")
 
+    def check_batch_size(self) -> None:
+        self.require_a_whole_batch(len(self._splits["train"]), f"train rows in {self.path}")
+
     def batch(self, split: Split, epoch: int, index: int) -> ClickBatch:
         rows = self.rows(split, epoch, index)
         dense = np.nan_to_num(self._log.dense[rows])

@@ -60,6 +60,9 @@ class InteractionLog(RecData):
     def batch_count(self, split: Split) -> int:
         return self.batches_for(len(self._users), "users")
 
+    def check_batch_size(self) -> None:
+        self.require_a_whole_batch(len(self._users), f"users to train on in {self._file}")
+
     def batch(self, split: Split, epoch: int, index: int) -> SequenceBatch:
         histories = self._histories
         users = self._shuffled_users(epoch) if split == "train" else self._users

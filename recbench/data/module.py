@@ -1,6 +1,6 @@
 """The base of every data source: Lightning's loaders from a function of position, and the shape of what they gave."""
 
-import math
+import numbers
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -49,6 +49,9 @@ class RecData(LightningDataModule, ABC):
             pool: Make this many training batches before training, and replay them in turn.
         """
         super().__init__()
+        for name, value in {"batch_size": batch_size, "seed": seed}.items():
+            if not isinstance(value, numbers.Integral):
+                raise UsageError(f"{name} must be a whole number, not {value!r}.")
         require_at_least(1, batch_size=batch_size, pool=pool)
         require_at_least(0, seed=seed, workers=workers)
         if pool and workers:
@@ -71,6 +74,9 @@ class RecData(LightningDataModule, ABC):
     def batch(self, split: Split, epoch: int, index: int) -> Batch:
         """This rank's batch. The same arguments must give the same batch."""
 
+    def check_batch_size(self) -> None:
+        """Before training. Raise UsageError here if the data cannot give batches of that size."""
+
     @cached_property
     def schema(self) -> Schema:
         return self.describe()
@@ -91,13 +97,17 @@ class RecData(LightningDataModule, ABC):
 
     def batches_for(self, samples: int, what: str) -> int:
         """How many each rank gets, if they are dealt out evenly and none may be empty."""
-        count = math.ceil(samples / (self.batch_size * self.ranks))
+        count = -(-samples // (self.batch_size * self.ranks))
         if samples < count * self.ranks:
             raise UsageError(
                 f"The {samples} {what} cannot give each of {self.ranks} ranks {count} batches. "
                 "Use fewer ranks, more data, or a larger data.batch_size."
             )
         return count
+
+    def require_a_whole_batch(self, samples: int, what: str) -> None:
+        if self.batch_size > samples:
+            raise UsageError(f"data.batch_size is {self.batch_size}, but there are only {samples} {what}. Lower it.")
 
     def train_dataloader(self) -> DataLoader:
         return self._loader("train")

@@ -1,9 +1,11 @@
 """Seeded synthetic data. Its labels follow a noisy rule, so that a model that works shows it."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, get_args
 
 import numpy as np
+import psutil
 import torch
 from scipy.special import expit
 from torchrec import KeyedJaggedTensor
@@ -15,6 +17,7 @@ from recbench.data.workloads.distribution import Distribution
 from recbench.errors import UsageError, require_at_least
 
 _MAX_TASKS = 32
+_SAMPLES_WEIGHED = 256
 _MEAN_SECONDS_BETWEEN_ITEMS = 3600
 
 
@@ -36,6 +39,19 @@ class SyntheticData(RecData):
 
     def batch_count(self, split: Split) -> int:
         return self.batches if split == "train" else self.eval_batches
+
+    def require_room(self) -> None:
+        """By a small batch's bytes. The kernel may grant each array of a batch that is too large, and then kill."""
+        if self.batch_size <= _SAMPLES_WEIGHED**2:
+            return
+        small = copy(self)
+        small.batch_size = _SAMPLES_WEIGHED
+        each, memory = small.batch("train", 0, 0).nbytes() // _SAMPLES_WEIGHED, psutil.virtual_memory().total
+        if each * self.batch_size > memory:
+            raise UsageError(
+                f"data.batch_size is {self.batch_size}, but a sample takes {each:,} bytes, so this machine's "
+                f"{memory / 2**30:,.0f} GiB of memory hold at most {memory // each:,}. Lower it."
+            )
 
     def rng(self, split: Split, epoch: int, index: int) -> np.random.Generator:
         epoch = epoch if split == "train" else 0
@@ -83,6 +99,7 @@ class SyntheticClicks(SyntheticData):
         self.dense = dense
 
     def describe(self) -> ClickSchema:
+        self.require_room()
         features = tuple(
             Feature(name, group.ids.max + 1, group.group or group_name, group.weighted)
             for group_name, group in self.features.items()
@@ -147,6 +164,7 @@ class SyntheticSequences(SyntheticData):
         self.tasks = tasks
 
     def describe(self) -> SequenceSchema:
+        self.require_room()
         return SequenceSchema(
             features=tuple(Feature(name, ids.max + 1) for name, ids in (self.context | self.per_item).items()),
             max_items=self.lengths.max + (self.candidates.max if self.candidates else 0),

@@ -17,7 +17,7 @@ from typing import Any, Self
 from recbench.errors import UsageError, suggest
 from recbench.records import dotted_items
 from recbench.runner import reaper
-from recbench.runner.config import Config, as_argument
+from recbench.runner.config import Config, as_argument, is_whole, parse_yaml
 from recbench.runner.forkserver_client import PythonEnv, how_it_ended
 from recbench.supervisor.rank_status import RankProbe, State, find_hang
 from recbench.supervisor.session import STUDY_VARIABLE
@@ -109,12 +109,15 @@ def _look_up(settings: Config, name: str) -> Any:
 def _perf(written: Any) -> dict[str, int]:
     if not isinstance(written, dict):
         raise UsageError(f"perf holds the recorder's settings, such as perf.warmup_steps, and cannot be {written!r}.")
+    perf = {}
     for name, value in written.items():
         if name not in _LEAST_PERF:
             raise UsageError(f"Unknown key {name!r} under perf. {suggest(name, _LEAST_PERF)}")
-        if not str(value).isdecimal() or int(value) < _LEAST_PERF[name]:
+        number = int(value) if str(value).isdecimal() else parse_yaml(str(value), f"perf.{name}")
+        if not is_whole(number) or number < _LEAST_PERF[name]:
             raise UsageError(f"perf.{name} must be a whole number of at least {_LEAST_PERF[name]}, not {value!r}.")
-    return {name: int(value) for name, value in written.items()}
+        perf[name] = int(number)
+    return perf
 
 
 def _seconds(written: Any) -> float:

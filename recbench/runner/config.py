@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_NODES = 100_000
 _NOT_SPACES = {"\t": "tabs", "\xa0": "non-breaking spaces"}
+_WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$", re.ASCII)
 _TOO_DEEP = f"the nesting is deeper than the limit of {MAX_DEPTH} levels. Each dot in a key counts as one"
 
 
@@ -199,6 +201,39 @@ class _Loader(yaml.SafeLoader):
         raise UsageError(f"{self._source}, line {mark.line + 1}: {problem}.")
 
 
+class Scientific:
+    """A number such as 1e-2, which PyYAML takes for text. Where it is a name or a variable, it stays as typed."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _Float(Scientific, float):
+    pass
+
+
+class _Int(Scientific, int):
+    pass
+
+
+def _construct_scientific(_: yaml.SafeLoader, node: yaml.ScalarNode) -> Scientific:
+    """1e6 can then be a count. 1e0 stays a float, which to Lightning's limits is all batches, and not one."""
+    value = float(node.value)
+    number = _Int(value) if value.is_integer() and 1 < abs(value) <= 2**53 else _Float(value)
+    number.text = node.value
+    return number
+
+
+_Loader.add_implicit_resolver("!number", _WITH_EXPONENT, list("-+.0123456789"))
+_Loader.add_constructor("!number", _construct_scientific)
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
 class AsTyped(str):
     """A scalar that YAML would change: it makes 8 of `010`, 1.1 of `1.10` and False of `no`. A script gets the text."""
 
@@ -281,6 +316,8 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(Quoted, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"'))
+_Dumper.add_representer(_Int, lambda dumper, number: dumper.represent_int(int(number)))
+_Dumper.add_representer(_Float, lambda dumper, number: dumper.represent_float(float(number)))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 from recbench.errors import UsageError, require_threshold, suggest
 from recbench.records import DEFAULT_THRESHOLD
-from recbench.runner.config import SUFFIXES, Config, as_parsed, merge, parse_as_typed, read_yaml
+from recbench.runner.config import SUFFIXES, Config, as_parsed, is_whole, merge, parse_as_typed, read_yaml
 
 Size = Literal["small", "full"]
 MAX_VARIANTS = 1000
@@ -52,7 +52,7 @@ class Needs:
                 raise UsageError(f"Unknown key {key!r} under {name}.needs. {suggest(key, _NEEDS)}")
             if key == "gpu" and type(value) is not bool:
                 raise UsageError(f"{name}.needs.gpu must be true or false, not {value!r}. For a number, use `ranks`.")
-            if key != "gpu" and (type(value) is not int or value < 1):
+            if key != "gpu" and (not is_whole(value) or value < 1):
                 raise UsageError(f"{name}.needs.{key} must be a whole number of at least 1, not {value!r}.")
         return cls(tuple(sizes), **needs)
 
@@ -200,11 +200,11 @@ def _build(name: str, content: Any) -> Experiment:
     return Experiment(
         name,
         " ".join(content.get("description", "").split()),
-        content.get("repeats", 1),
+        int(content.get("repeats", 1)),
         content.get("base", {}),
         content.get("small", {}),
         variants or {"base": Variant(None, {})},
-        content.get("threshold", DEFAULT_THRESHOLD),
+        float(content.get("threshold", DEFAULT_THRESHOLD)),
     )
 
 
@@ -259,5 +259,5 @@ def _cross(variants: dict[str, Variant], grid: Config) -> dict[str, Variant]:
 
 
 def _require_type(what: str, value: Any, expected: type) -> None:
-    if type(value) is not expected and (type(value), expected) != (int, float):
+    if isinstance(value, bool) or not isinstance(value, int | float if expected is float else expected):
         raise UsageError(f"{what} must be {_TYPE_NAMES[expected]}, not {str(value)[:80]!r}.")

@@ -15,7 +15,7 @@ from typing import Any, Self
 from recbench.credentials import shown_value
 from recbench.errors import UsageError
 from recbench.runner import forkserver
-from recbench.runner.config import AsTyped, Config, as_file
+from recbench.runner.config import Config, Scientific, as_file, is_whole
 from recbench.runner.experiment import Resources
 from recbench.supervisor.rank_status import RankProbe, State
 from recbench.tracking.failures import Failure
@@ -48,7 +48,7 @@ class PythonEnv:
                 not name
                 or "=" in name
                 or "\0" in f"{name}{value}"
-                or type(value) not in (str, AsTyped, int, type(None))
+                or not (is_whole(value) or isinstance(value, str | Scientific | None))
             ):
                 raise UsageError(f"env cannot set {name!r} to {value!r}. Give a variable's name, and text in quotes.")
         for entry in str(env.get("PYTHONPATH") or "").split(os.pathsep):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from recbench.credentials import HIDDEN
 from recbench.errors import UsageError
 from recbench.records import StudyTag, dotted_items
-from recbench.runner.config import Config
+from recbench.runner.config import Config, Scientific
 from recbench.tracking.location import sqlite_file
 from recbench.tracking.spool import Spool, all_spools
 from recbench.tracking.uploader import sync
@@ -42,7 +42,7 @@ class StudySettings:
         values = defaultdict(list)
         for variant, config in sorted(configs.items()):
             for key, value in dotted_items(config):
-                values[key].append((variant, value))
+                values[key].append((variant, _as_in_earlier_studies(value)))
         variables = {key: each for key, each in values.items() if key.startswith("env.")}
         if_hidden = {key: _digest([(variant, HIDDEN) for variant, _ in each]) for key, each in variables.items()}
         return cls(variants, repeats, {key: _digest(each) for key, each in values.items()}, if_hidden)
@@ -126,6 +126,15 @@ def _is_of(spool: Spool, uri: str, experiment: str) -> bool:
         in_a_study = spool.is_meant_for(uri) and StudyTag.INVOCATION in spool.tags()
         return in_a_study and spool.read_record().experiment == experiment
     return False
+
+
+def _as_in_earlier_studies(value: Any) -> Any:
+    """They have the digest of 1e-2 as text."""
+    if isinstance(value, dict):
+        return {key: _as_in_earlier_studies(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_in_earlier_studies, value))
+    return str(value) if isinstance(value, Scientific) else value
 
 
 def _digest(values: object) -> str:

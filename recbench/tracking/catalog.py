@@ -23,7 +23,7 @@ class Catalog:
             raise UsageError(
                 f"There is no MLflow store at {database}. Go to the folder of your runs, or set MLFLOW_TRACKING_URI."
             )
-        self.store = MlflowStore(uri)
+        self.store = MlflowStore(uri, to_read=True)
         self._downloads = tempfile.TemporaryDirectory(prefix="recbench-")
         self._runs: dict[str, list[Run]] = {}
 
@@ -56,7 +56,7 @@ class Catalog:
         info, data = run.info, run.data
         artifacts: Artifacts
         if folder := local_path(info.artifact_uri):
-            artifacts = Folder(folder)
+            artifacts = Folder(self.store.move.applied_to(folder) if self.store.move else folder)
         else:
             artifacts = _Remote(self.store, info.run_id, self._downloads)
         name, started = info.run_name or info.run_id, (info.start_time or 0) / 1000

@@ -1,5 +1,6 @@
 """Keeps a store's database usable: at the installed MLflow's schema, and with its artifacts after a move."""
 
+import shutil
 import sqlite3
 import sys
 import time
@@ -8,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 from urllib.parse import urlsplit
 
 import mlflow
@@ -81,6 +82,24 @@ def bring_up_to_date(uri: str) -> None:
         _migrate(database, schema)
 
 
+def readable_without_writing(database: Path, scratch: Path) -> Path:
+    """The database or, if it takes a write to read it, a copy in `scratch`."""
+    with database.open("rb") as file:
+        is_wal = file.read(19)[18:] == b"\2"
+    # In WAL mode, SQLite needs its `-shm` file, which is there only while some program has the database open.
+    if not is_wal or Path(f"{database}-shm").exists():
+        require_usable(uri := f"sqlite:///{database}", schema := read_schema(uri))
+        if schema.age == "current":
+            return database
+    for part in filter(Path.exists, (database, Path(f"{database}-wal"))):
+        shutil.copyfile(part, scratch / part.name)
+    copy = scratch / database.name
+    require_usable(f"sqlite:///{database}", schema := read_schema(f"sqlite:///{copy}"))
+    if schema.age != "current":
+        _upgrade(copy, schema)
+    return copy
+
+
 def _migrate(database: Path, schema: Schema) -> None:
     """On a draft, which then replaces the contents in one transaction. MLflow's migrations cannot be interrupted."""
     draft = database.with_name(f"{database.name}.draft")
@@ -91,11 +110,7 @@ def _migrate(database: Path, schema: Schema) -> None:
                 backup = database.with_name(f"{database.name}.{time.strftime('%Y%m%d-%H%M%S')}.backup")
                 _copy(store, draft).rename(backup)
                 print(f"recbench: migrating the store for this MLflow. Its backup is {backup}", file=sys.stderr)
-            draft_uri = f"sqlite:///{_copy(store, draft)}"
-            if schema.age == "empty":  # The `db upgrade` of an older MLflow cannot start from nothing.
-                db_utils._initialize_tables(create_sqlalchemy_engine(draft_uri))
-            else:
-                mlflow.db.upgrade.main([draft_uri], standalone_mode=False)
+            _upgrade(_copy(store, draft), schema)
             if store.execute("PRAGMA data_version").fetchone() != writes:
                 raise UsageError(f"Another program wrote to {database} during its migration. Stop it, and try again.")
             with closing(sqlite3.connect(draft)) as migrated:
@@ -104,12 +119,38 @@ def _migrate(database: Path, schema: Schema) -> None:
             draft.unlink(missing_ok=True)
 
 
+def _upgrade(database: Path, schema: Schema) -> None:
+    if schema.age == "empty":  # The `db upgrade` of an older MLflow cannot start from nothing.
+        db_utils._initialize_tables(create_sqlalchemy_engine(f"sqlite:///{database}"))
+    else:
+        mlflow.db.upgrade.main([f"sqlite:///{database}"], standalone_mode=False)
+
+
 def _copy(store: sqlite3.Connection, path: Path) -> Path:
     for remains in (path, Path(f"{path}-journal")):
         remains.unlink(missing_ok=True)
     with closing(sqlite3.connect(path)) as copy:
         store.backup(copy)
     return path
+
+
+@dataclass(frozen=True)
+class Move:
+    """From the folders that a store's paths point to, to the one that it is in."""
+
+    earlier: set[Path]
+    here: Path
+
+    @classmethod
+    def of(cls, database: Path, folder: Path) -> Self:
+        here = folder.resolve()
+        with closing(sqlite3.connect(database, timeout=60)) as store:
+            noted = _noted_folder(store)
+            return cls({noted} if noted else _earlier_folders(store, here), here)
+
+    def applied_to(self, path: Path) -> Path:
+        insides = (_inside(path, earlier, self.here) for earlier in self.earlier)
+        return next((self.here / inside for inside in insides if inside), path)
 
 
 def repoint_artifacts(database: Path) -> Path:
@@ -167,7 +208,7 @@ def _repoint(store: sqlite3.Connection, earlier: Path, here: Path) -> None:
     runs = 0
     for table, column in _COLUMNS.items():
         for row, path in _paths(store, table):
-            if earlier in path.parents and _belongs_to_store(inside := path.relative_to(earlier), here):
+            if inside := _inside(path, earlier, here):
                 store.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", [as_location(here / inside), row])
                 runs += table == "runs" and inside.parts[0] == ARTIFACTS_FOLDER
     if runs and not (here / ARTIFACTS_FOLDER).exists():
@@ -175,7 +216,9 @@ def _repoint(store: sqlite3.Connection, earlier: Path, here: Path) -> None:
         print(f"recbench: the store has moved without the artifacts of its {runs} run(s). {advice}", file=sys.stderr)
 
 
-def _belongs_to_store(inside: Path, here: Path) -> bool:
-    """A database in a home folder has all of the user's files below it, and those have not moved."""
-    top = inside.parts[0]
-    return top == ARTIFACTS_FOLDER or top.isdigit() or (here / top).exists()
+def _inside(path: Path, earlier: Path, here: Path) -> Path | None:
+    """Its place in the store. A database in a home folder has all the user's files below it, which have not moved."""
+    if earlier not in path.parents:
+        return None
+    top = (inside := path.relative_to(earlier)).parts[0]
+    return inside if top == ARTIFACTS_FOLDER or top.isdigit() or (here / top).exists() else None

@@ -1,29 +1,36 @@
-"""Writing and locking files in a way that survives a kill, a power cut or a full disk."""
+"""Writing and locking files in a way that survives a kill, a power cut, or a disk that is full or read-only."""
 
 import errno
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 from recbench.errors import UsageError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOT_ALLOWED = (errno.EROFS, errno.EACCES, errno.EPERM)
 _held: set["Lock"] = set()
 
 
 class DiskFull(UsageError):
-    pass
+    """Or it takes no write for another reason, such as a read-only folder."""
 
 
 def as_disk_full(error: BaseException | None, place: Path | str) -> DiskFull | None:
     """If that is its cause. `place` is named if the error itself names no file."""
+    if isinstance(error, OSError) and error.errno in _NOT_ALLOWED and (error.filename or error.errno == errno.EROFS):
+        return DiskFull(f"Cannot use {error.filename or place}: {error.strerror}. Get access, or use another folder.")
+    return _as_lack_of_room(error, place)
+
+
+def _as_lack_of_room(error: BaseException | None, place: Path | str) -> DiskFull | None:
     if error is None or isinstance(error, DiskFull):
         return error
     if not (isinstance(error, OSError) and error.errno in _NO_ROOM):
-        return as_disk_full(error.__cause__ or error.__context__, place) if isinstance(error, Exception) else None
+        return _as_lack_of_room(error.__cause__ or error.__context__, place) if isinstance(error, Exception) else None
     what = f"cannot write {error.filename or place} ({os.strerror(error.errno)})"
     advice = "Free some space. `recbench sync` then uploads any steps that are waiting."
     return DiskFull(f"The disk is full, or a limit is reached: {what}. {advice}")
@@ -39,6 +46,19 @@ def explaining_full_disk(place: Path | str) -> Iterator[None]:
         raise
 
 
+def is_writable(path: Path) -> bool:
+    """Whether it can be changed or, if it is not there, made."""
+    return os.access(next(filter(os.path.exists, (path, *path.absolute().parents))), os.W_OK)
+
+
+def make_store_folder(folder: Path) -> None:
+    """Our default one hides itself from git, so that it does not dirty the checkout that is being measured."""
+    if folder.name == "mlruns" and not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".gitignore").write_text("*\n")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
 def write_whole(path: Path, text: str) -> None:
     """A reader finds the old content or the new, never a part."""
     draft = path.with_name(f"{path.name}.draft")
@@ -49,14 +69,15 @@ def write_whole(path: Path, text: str) -> None:
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # A read-only disk refuses even if there is no such file.
+            draft.unlink()
 
 
 class Lock:
     """Held until `close`. Unlike those of `filelock`, it can be shared, as a run's ranks need."""
 
-    def __init__(self, path: Path, operation: int) -> None:
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    def __init__(self, path: Path, operation: int, flags: int = os.O_RDWR | os.O_CREAT) -> None:
+        self._descriptor = os.open(path, flags, 0o666)
         _held.add(self)
         try:
             fcntl.flock(self._descriptor, operation)
@@ -92,11 +113,11 @@ class Lock:
 
 
 def is_held(path: Path) -> bool:
-    if not path.exists():
-        return False
-    if lock := Lock.if_free(path):
-        lock.close()
-    return lock is None
+    try:
+        Lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB, os.O_RDWR if is_writable(path) else os.O_RDONLY).close()
+    except (BlockingIOError, FileNotFoundError, NotADirectoryError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _leave_to_parent() -> None:

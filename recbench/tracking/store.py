@@ -21,13 +21,16 @@ from recbench.errors import UsageError, pip_command
 from recbench.records import DIVERGED_TAG
 from recbench.tracking.database import (
     ARTIFACTS_FOLDER,
+    Move,
     Schema,
     as_location,
     bring_up_to_date,
     read_schema,
+    readable_without_writing,
     repoint_artifacts,
     require_usable,
 )
+from recbench.tracking.disk import is_writable, make_store_folder
 from recbench.tracking.location import DEFAULT_EXPERIMENT, is_database, is_server, sqlite_file, stored_name
 
 VIEW_NAME = "recbench"
@@ -36,15 +39,30 @@ _DRIVERS = {"psycopg2": "psycopg2-binary", "psycopg": "psycopg[binary]", "MySQLd
 
 
 class MlflowStore:
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, to_read: bool = False) -> None:
+        """With `to_read`, it also opens a SQLite store that cannot be written to."""
         self.uri = uri
-        self._database = sqlite_file(uri)
+        self._database = database = sqlite_file(uri)
+        self.move: Move | None = None
+        """Of a read-only store, whose paths cannot be pointed to its present folder."""
+        self._folder: Path | None = None
+        if to_read and database and self._read_only_part():
+            with self._explaining():
+                self._scratch = tempfile.TemporaryDirectory(prefix="recbench-")
+                readable = readable_without_writing(database, Path(self._scratch.name))
+                self.client, self.move = MlflowClient(f"sqlite:///{readable}"), Move.of(readable, database.parent)
+            return
         with self._exclusively():
             if is_database(uri):
                 bring_up_to_date(uri)
             self.client = MlflowClient(uri)
             self.client.search_experiments(max_results=1)  # Only a query shows that the store is there.
             self._folder = repoint_artifacts(self._database) if self._database else None
+
+    def require_writable(self) -> None:
+        if part := self._read_only_part():
+            advice = "Get write access, work in another folder, or set MLFLOW_TRACKING_URI."
+            raise UsageError(f"Cannot write to the MLflow store {self._database}, as {part} is read-only. {advice}")
 
     def experiment_id(self, name: str) -> str:
         """Creates the experiment if need be."""
@@ -109,30 +127,32 @@ class MlflowStore:
     @contextmanager
     def _exclusively(self) -> Iterator[None]:
         """Processes that create one database at the same time leave it unopenable."""
-        try:
+        self.require_writable()
+        with self._explaining():
             if self._database:
-                _make_folder(self._database.parent)
+                make_store_folder(self._database.parent)
             with FileLock(self._lock_file()) if is_database(self.uri) else nullcontext():
                 yield
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except UsageError:
             raise
         except Exception as error:  # Each kind of store raises its own.
             shown, cause = without_credentials(self.uri), hide(str(error), self.uri)
             raise UsageError(f"Cannot use the MLflow store {shown}. Check MLFLOW_TRACKING_URI. {cause}") from None
 
+    def _read_only_part(self) -> Path | None:
+        parts = [self._database.parent, self._database, self._lock_file()] if self._database else []
+        return next((part for part in parts if not is_writable(part)), None)
+
     def _lock_file(self) -> Path:
         if self._database:
             return Path(f"{self._database}.lock")
         name = hashlib.sha256(without_credentials(self.uri).encode()).hexdigest()[:16]
         return Path(tempfile.gettempdir(), f"recbench-{os.getuid()}-{name}.lock")
-
-
-def _make_folder(folder: Path) -> None:
-    """Our default one hides itself from git, so that it does not dirty the checkout that is being measured."""
-    if folder.name == "mlruns" and not folder.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
-    folder.mkdir(parents=True, exist_ok=True)
 
 
 def look_at_store(uri: str) -> Schema | None:

@@ -95,6 +95,7 @@ def _answers(port: int) -> bool:
 
 def publish(store: MlflowStore, run_ids: Iterable[str], page: str, table: str) -> None:
     """The description is that of the last run's experiment. What the user wrote there stays."""
+    store.require_writable()
     client = store.client
     try:
         for run_id in run_ids:

@@ -1,17 +1,22 @@
 """Refuses Trainer settings that sharded training would break, silently ignore, or trip over only later."""
 
+import os
 import warnings
 from importlib import metadata
+from pathlib import Path
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from recbench.data import RecData, Schema, SequenceSchema
 from recbench.errors import UsageError
 from recbench.models import Model
+from recbench.tracking.disk import is_writable
 
 SHARDED = "sharded"
 """ShardedStrategy's `strategy_name`. The strategy imports the module, so the module knows it only by this."""
 
+_SEEDS = range(2**32)
 _FUSED = "The tables' optimizer steps inside the backward pass"
 
 
@@ -20,7 +25,9 @@ def check_trainer(trainer: Trainer, data: RecData, stage: str) -> None:
     check_precision(trainer.precision)
     if stage == "fit":
         check_optimization(trainer)
+        data.check_batch_size()
         _check_schedule(trainer, data)
+        _check_checkpoint_folders(trainer)
     elif not data.batch_count("val" if stage == "validate" else "test"):
         raise UsageError(f"The data has no batches to {stage} on. For synthetic data, set data.eval_batches.")
 
@@ -31,6 +38,14 @@ def check_precision(precision: str | int | None) -> None:
             f"Precision {precision} is not supported: tables stay in float32, and cannot take a scaled loss. "
             "Set trainer.precision to bf16-mixed or 32-true."
         )
+
+
+def check_seed(seed: bool | int | None) -> None:
+    name, value = "seed_everything", str(seed or 0)
+    if seed is True:
+        name, value = "PL_GLOBAL_SEED", os.environ.get("PL_GLOBAL_SEED", "0")
+    if not value.strip().isdecimal() or int(value) not in _SEEDS:
+        raise UsageError(f"{name} must be a whole number from 0 to {_SEEDS[-1]}, not {value}.")
 
 
 def check_optimization(trainer: Trainer) -> None:
@@ -71,6 +86,18 @@ def _check_hardware(trainer: Trainer) -> None:
             "This run is on a GPU, but FBGEMM's CPU build is installed. "
             "`recbench doctor` gives the command that swaps it. Or set trainer.accelerator to cpu."
         )
+
+
+def _check_checkpoint_folders(trainer: Trainer) -> None:
+    """Or the run would fail only once it has trained. A logger's folder is not known until the run starts."""
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint) and (saver.save_top_k or saver.save_last):
+            folder = saver.dirpath or (None if trainer.loggers else Path(trainer.default_root_dir, "checkpoints"))
+            if folder and not is_writable(Path(folder)):
+                raise UsageError(
+                    f"Checkpoints cannot be saved in {folder}, as that place is read-only. "
+                    "Set trainer.default_root_dir or ModelCheckpoint's dirpath to another folder."
+                )
 
 
 def _check_schedule(trainer: Trainer, data: RecData) -> None:

@@ -27,7 +27,7 @@ from recbench.supervisor.cluster import Cluster, Rendezvous, export_launcher_env
 from recbench.supervisor.link import node_timeout
 from recbench.supervisor.session import RunSession, own_session
 from recbench.training import checkpoint
-from recbench.training.checks import check_precision
+from recbench.training.checks import check_precision, check_seed
 from recbench.training.devices import resolve_devices
 from recbench.training.module import RecModule
 from recbench.training.strategy import RankStrategy, ShardedStrategy
@@ -93,6 +93,7 @@ class RecCLI(LightningCLI):
             raise UsageError(explain_config_error(error, self._subcommand_parsers["fit"])) from None
         config = self.config[self.config.subcommand]
         check_precision(config.trainer.precision)  # As asked for: on a CPU, Lightning would swap 16-mixed for bf16.
+        check_seed(config.seed_everything)
         resolve_devices(config.trainer, self._cluster)
         if config.ckpt_path and config.ckpt_path not in _CHECKPOINT_KEYWORDS:
             checkpoint.check_exists(Path(config.ckpt_path))
