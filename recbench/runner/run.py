@@ -1,17 +1,18 @@
 """`recbench run` from start to end. Under a launcher every agent takes the same steps, and the leader decides."""
 
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from recbench.errors import UsageError, require_at_least
 from recbench.runner.config import parse_settings
-from recbench.runner.experiment import Experiment, find, load
+from recbench.runner.experiment import Experiment, available, find, load
 from recbench.runner.resolve import Options, Resolved, for_launcher, resolve
-from recbench.runner.resume import SETTINGS_ARTIFACT, ResumeState, StudySettings, sole_runner
+from recbench.runner.resume import SETTINGS_ARTIFACT, Notes, Origin, ResumeState, StudyNote, StudySettings, sole_runner
 from recbench.runner.study import Display, Study, in_random_blocks
 from recbench.supervisor.agents import AgentGroup
 from recbench.supervisor.cluster import Cluster
@@ -43,41 +44,65 @@ class RunDisplay(Display, Protocol):
 
 def run_experiment(name_or_file: str, request: Request, display: RunDisplay) -> bool:
     """Returns whether no run failed."""
-    with explaining_full_disk("a file"), AgentGroup(Cluster.detect()) as agents:
-        experiment = load(find(name_or_file))  # Only now, so that the other agents hear if this one lacks it.
-        if agents.cluster and experiment.has_command:
-            launcher = agents.cluster.launcher
-            raise UsageError(
-                f"A `command` starts its own ranks. Put {launcher} into it, and not before `recbench run`."
-            )
-        if agents.cluster:
-            experiment = for_launcher(experiment)
-        names, repeats, stopped = _choose(experiment, request, agents, display.note)
-        study = Study(experiment.name, [Path.cwd()], agents, stopped.id if stopped else None)
-        with sole_runner(study.experiment, study.id), study:
-            resolved = resolve(experiment, names, request.options, study)
-            settings = _settings(resolved, names, repeats)
-            if stopped:
+    cluster, options = Cluster.detect(), request.options
+    flags = {"--size": options.size, "--set": options.settings, "--data": options.data, "--profile": options.profile}
+    asked = StudyNote.new(request.variants, request.repeats, flags)
+    notes = Notes(tracking_uri(), name_or_file if name_or_file in available() else Path(name_or_file).stem)
+    if not (request.resume or request.dry_run or (cluster and cluster.rank)):
+        notes.add(asked)  # At once: were it cut off without a trace, --resume would take the study before it.
+    with explaining_full_disk("a file"), ExitStack() as stack:
+        with _withdrawing_if_refused(notes, asked):
+            agents = stack.enter_context(AgentGroup(cluster))
+            experiment = _load(name_or_file, cluster)  # Only now, so that the other agents hear if this one lacks it.
+            names, repeats, stopped = _choose(experiment, request, asked, agents, display.note)
+            study = Study(experiment.name, [Path.cwd()], agents, stopped.id if stopped else asked.id)
+            stack.enter_context(sole_runner(study.experiment, study.id))
+            stack.enter_context(study)
+            resolved = resolve(experiment, names, options, study)
+            settings, warnings = _settings(resolved, names, repeats), []
+            if stopped and stopped.settings:
                 settings.require_same(stopped.settings)
-            study.artifacts[SETTINGS_ARTIFACT] = settings.as_json()
-            warnings = _check(study, resolved)
+                warnings = stopped.check_code(asked.origin, [each.name for each in resolved.variants], repeats)
+            origin = _origin(asked.origin, stopped)
+            study.artifacts[SETTINGS_ARTIFACT] = settings.as_json() | {"origin": asdict(origin)}
+            warnings += _check(study, resolved)
             agents.require_same(_shared_settings(experiment, request, study, resolved))
-            if not agents.is_leader:
-                return agents.share(True) if request.dry_run else _follow(study, agents, display)
+        if not agents.is_leader:
+            return agents.share(True) if request.dry_run else _follow(study, agents, display)
 
-            for warning in dict.fromkeys(warnings):
-                display.note(f"Warning: {warning}")
-            counts = f"{len(study.checked)} variant(s), {repeats} run(s) of each"
-            title = f"{experiment.name}, {resolved.size} size: {counts}"
-            if request.dry_run:
-                display.dry_run(title, study, resolved, repeats, agents.cluster)
-                return agents.share(True)
-            _begin(study, resolved, title, bool(stopped), display)
+        for warning in dict.fromkeys(warnings):
+            display.note(f"Warning: {warning}")
+        title = f"{experiment.name}, {resolved.size} size: {len(study.checked)} variant(s), {repeats} run(s) of each"
+        if request.dry_run:
+            display.dry_run(title, study, resolved, repeats, cluster)
+            return agents.share(True)
+        _begin(study, resolved, title, bool(stopped), display)
+        try:
             return agents.share(_lead(study, agents, repeats, stopped.finished if stopped else {}, display))
+        finally:
+            if study.uploader.run_ids or (stopped and stopped.settings):
+                notes.remove_until(origin.time)
+
+
+@contextmanager
+def _withdrawing_if_refused(notes: Notes, note: StudyNote) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        notes.withdraw(note)
+        raise
+
+
+def _load(name_or_file: str, cluster: Cluster | None) -> Experiment:
+    experiment = load(find(name_or_file))
+    if cluster and experiment.has_command:
+        launcher = cluster.launcher
+        raise UsageError(f"A `command` starts its own ranks. Put {launcher} into it, and not before `recbench run`.")
+    return for_launcher(experiment) if cluster else experiment
 
 
 def _choose(
-    experiment: Experiment, request: Request, agents: AgentGroup, note: Callable[[str], None]
+    experiment: Experiment, request: Request, asked: StudyNote, agents: AgentGroup, note: Callable[[str], None]
 ) -> tuple[list[str], int, ResumeState | None]:
     """The variants, their repeats and, for the leader, the study to resume, which supplies what was not asked for."""
     names = experiment.select(request.variants)
@@ -85,11 +110,19 @@ def _choose(
     if request.resume and request.dry_run:
         raise UsageError("--resume reads the store, which --dry-run does not open. Give one of them.")
     request.options.layers(experiment.has_command)  # A mistake in them is refused before anything is uploaded.
-    stopped = ResumeState.find(tracking_uri(), experiment.name, note) if request.resume and agents.is_leader else None
-    stopped_names = agents.share(stopped.settings.variants if stopped else None)
+    resuming = request.resume and agents.is_leader
+    stopped = ResumeState.find(tracking_uri(), experiment.name, asked, note) if resuming else None
+    stopped_names = agents.share(stopped.variants if stopped else None)
     if stopped_names and (not request.variants or set(names) == set(stopped_names)):
         names = experiment.select(stopped_names)
-    return names, request.repeats or (stopped.settings if stopped else experiment).repeats, stopped
+    return names, request.repeats or (stopped.repeats if stopped else None) or experiment.repeats, stopped
+
+
+def _origin(now: Origin, stopped: ResumeState | None) -> Origin:
+    """A study keeps its date. Its code is that of its finished runs."""
+    if not stopped:
+        return now
+    return stopped.origin if stopped.finished else replace(now, time=stopped.origin.time)
 
 
 def _settings(resolved: Resolved, names: list[str], repeats: int) -> StudySettings:

@@ -24,7 +24,7 @@ from recbench.supervisor.link import Invitation, Link, accept, connect
 from recbench.supervisor.rank_status import RankProbe, State
 from recbench.supervisor.supervise import SECONDS_BETWEEN_POLLS, supervise
 from recbench.tracking.disk import DiskFull
-from recbench.tracking.failures import Failure, Kind
+from recbench.tracking.failures import Failure, Kind, is_out_of_memory
 from recbench.tracking.location import helper_variables
 from recbench.tracking.spool import Spool
 from recbench.tracking.uploader import UploaderProcess
@@ -121,7 +121,7 @@ class _Rank:
     def wait(self, failure: Failure | None) -> None:
         self.failure, settings = failure, self._settings
         if failure and settings.local_rank == 0:  # Once for each node's log.
-            say(failure.headline if settings.rank else failure)
+            say(failure.headline if settings.rank or is_out_of_memory(failure.what) else failure)
         # A user's own program goes on as it would without us, and writes to its spool until it is done.
         while not settings.ends_job and self._alive() and not self._is_done():
             time.sleep(SECONDS_BETWEEN_POLLS)
