@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -132,6 +133,22 @@ def empty_store(store_file, tmp_path):
     """For a test that needs the store to be there already, or whose processes start cold."""
     (tmp_path / "mlruns").mkdir()
     shutil.copy(store_file, tmp_path / "mlruns")
+
+
+@pytest.fixture
+def read_only(tmp_path):
+    """Makes a folder so by a mount, as permissions do not stop root."""
+    mounted = []
+
+    def mount(name):
+        (folder := tmp_path / name).mkdir(parents=True, exist_ok=True)
+        if subprocess.run(["mount", "--bind", "-o", "ro", folder, folder], capture_output=True).returncode:
+            pytest.skip("needs the right to mount")
+        mounted.append(folder)
+
+    yield mount
+    for folder in mounted:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture

@@ -8,18 +8,21 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import tiny
 import torch
 from helpers import fit, spooled_rows, spooling_callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torchrec import KeyedJaggedTensor
 
-from recbench.data import InteractionLog, SyntheticClicks, SyntheticSequences, keyed_ids
+from recbench.data import Distribution, FeatureGroup, InteractionLog, SyntheticClicks, SyntheticSequences, keyed_ids
+from recbench.data.files import read_interactions
 from recbench.embeddings import Frequency, Table, TableOptimizer
 from recbench.embeddings.static import local_shards
 from recbench.errors import UsageError
+from recbench.models.dlrm import DLRMConfig
 from recbench.parallel.config import Transit
-from recbench.training import DenseOptimizer, HSTURetrieval, ShardedStrategy
+from recbench.training import DLRM, DenseOptimizer, HSTURetrieval, ShardedStrategy
 
 DYNAMIC = {"dynamic": True, "rows": 2048}
 LAYOUTS = {
@@ -42,6 +45,12 @@ CASES = [
 MOVED_TO_THREE = [
     case for case in CASES if case[1] in ("row_wise", "dynamic_cached", "dynamic_table_wise", "static_host")
 ]
+LARGE = 30_000
+LARGE_TABLES = {
+    "dynamic": {"dynamic": True, "rows": LARGE, "prefill": LARGE},
+    "table_wise": {"placement": "host", "sharding": "table_wise"},
+    "fbgemm": {"sharding": "row_wise"},
+}
 TRAINING = {"max_epochs": 2, "val_check_interval": 4}
 PARTS = 6
 BF16, IN_16_BITS = Transit("bf16", "bf16", "bf16"), ("row_wise", "dynamic")
@@ -195,6 +204,68 @@ def overflow_on_one_rank():
         return str(error)
 
 
+def bytes_read():
+    return psutil.Process().io_counters().read_chars
+
+
+def flip_a_bit(path, share):
+    """On all ranks together."""
+    torch.distributed.barrier()
+    if not torch.distributed.get_rank():
+        with path.open("r+b") as file:
+            byte = os.pread(file.fileno(), 1, place := int(share * path.stat().st_size))
+            os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), place)
+    torch.distributed.barrier()
+
+
+def shares_read(ranks):
+    """Of checkpoints that are nearly all rows. Two ranks save them."""
+
+    class Metered(ShardedStrategy):
+        def load_checkpoint(self, path, weights_only=None):
+            before, checkpoint = bytes_read(), super().load_checkpoint(path, weights_only)
+            size = sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file())
+            shares[path] = (bytes_read() - before) / size
+            return checkpoint
+
+    def run(name, **settings):
+        module = DLRM(tables={"wide": Table(16, **LARGE_TABLES[name])}, network=DLRMConfig([4], [4]))
+        data = SyntheticClicks({"wide": FeatureGroup(Distribution(max=LARGE - 1))}, batch_size=8)
+        return fit(module, data, strategy=Metered(), devices=ranks, max_steps=1, **settings)[0]
+
+    shares = {}
+    for name in LARGE_TABLES:
+        if ranks == 2:
+            run(name).save_checkpoint(name)
+        torch.distributed.barrier()
+        run(name, ckpt_path=name)
+    if ranks == 3:
+        flip_a_bit(next(Path("dynamic/stores").glob("*rank0.pt")), 0.99)  # In the part that rank 1 reads.
+        try:
+            run("dynamic", ckpt_path="dynamic")
+        except UsageError as error:
+            shares["damaged"] = str(error)
+    return shares
+
+
+def reading_the_cache():
+    """What a rank reads of a sound one, and whether it gets the right items from one that is then damaged."""
+
+    def set_up():
+        data, before = InteractionLog("long.parquet", batch_size=4), bytes_read()
+        data.trainer = SimpleNamespace(global_rank=torch.distributed.get_rank(), world_size=2)
+        data.setup("fit")
+        return data._histories, bytes_read() - before
+
+    sound = read_interactions(Path("long.parquet"))
+    items, size, entry = np.array(sound.items), sound.items.nbytes + sound.seconds.nbytes, Path(sound.items.filename)
+    share, mended = set_up()[1] / size, []
+    for place in (0.1, 0.9):
+        flip_a_bit(entry, place)
+        mended.append(np.array_equal(set_up()[0].items, items))
+    return share, mended
+
+
 def on_two_ranks():
     results = {}
     for case in CASES:
@@ -209,6 +280,7 @@ def on_two_ranks():
     results["odd"] = {kind: odd_losses(kind, 2) for kind in MAIN_TABLE}
     results["counted"] = counted(2)
     results |= {case: in_16_bits(*case, 2) for case in TRANSITS}
+    results["read"], results["cache"] = shares_read(2), reading_the_cache()
     results["overflow"] = overflow_on_one_rank()
     results["retrieval"] = [
         untrained_retrieval(Path(), Table(8, placement=place), devices=2) for place in ("device", "host")
@@ -220,6 +292,7 @@ def on_two_ranks():
 
 def on_three_ranks():
     results = {case: {"resumed": resumed_losses(case, devices=3)} for case in MOVED_TO_THREE}
+    results["read"] = shares_read(3)
     return results | {"overfilled, resumed": overfilled(3, ckpt_path="overfilled/step=20.ckpt")}
 
 

@@ -1,6 +1,8 @@
 """The commands, as a user types them."""
 
 import json
+import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 import pytest
 from helpers import artifact, child_environment, recbench, start, stored_rows, stored_runs
-from launching import wait_until, write
+from launching import RECBENCH, wait_until, write
 
 from recbench.runner import experiment
 from recbench.tracking.location import spool_root, tracking_uri
@@ -66,13 +68,58 @@ def test_a_mistake_exits_with_2_before_any_training(args, message):
     assert not Path("mlruns").exists()
 
 
+def unread(*args, streams):
+    """The exit status and the messages of a command, the reader of whose `streams` has left."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE} | dict.fromkeys(streams, writer)
+    done = subprocess.run([*RECBENCH, *args], env=child_environment(), text=True, **pipes)
+    os.close(writer)
+    return done.returncode, done.stderr
+
+
 @pytest.mark.parametrize("args", [["list"], ["plan", "smoke", "--gpus", "1", "--size", "small"]])
 def test_a_reader_that_leaves_ends_the_command_quietly(args):
-    process = start(*args)
-    process.stdout.close()
-    _, stderr = process.communicate()
-    assert process.returncode == 141
-    assert "BrokenPipeError" not in stderr
+    status, stderr = unread(*args, streams=["stdout"])
+    assert status == 141
+    assert "pipe" not in stderr.lower()
+
+
+def test_a_mistake_keeps_its_status_and_stays_off_stdout_if_stderr_is_closed():
+    assert unread("run", "smok", streams=["stderr"])[0] == 2
+    shell = ["sh", "-c", '"$@" 2>&-', "sh", *RECBENCH, "run", "smok"]
+    done = subprocess.run(shell, env=child_environment(), capture_output=True)
+    assert (done.returncode, done.stdout) == (2, b"")
+
+
+def test_training_outlives_the_reader_of_its_output():
+    status, stderr = unread("fit", "--config", write("config.yaml", dlrm_config()), streams=["stdout"])
+    assert (status, stderr.count("the pipe that stdout goes to is closed"), "Traceback" in stderr) == (141, 1, False)
+    assert unread("run", write("cut.yaml", {"base": dlrm_config()}), streams=["stdout", "stderr"])[0] == 141
+    (alone,), (in_study,) = stored_runs("recbench"), stored_runs("cut")
+    assert alone.info.status == in_study.info.status == "FINISHED"
+    assert artifact(in_study, "report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "Cannot use .*/mlruns/spool: Read-only file system"),
+        (["--trainer.enable_checkpointing=true", "--trainer.default_root_dir=mlruns"], "Checkpoints cannot be saved"),
+    ],
+)
+def test_fit_names_a_read_only_folder(flags, message, read_only):
+    read_only("mlruns")
+    _, stderr = recbench("fit", "--config", write("config.yaml", dlrm_config()), *flags, status=2)
+    assert re.match(f"recbench: {message}", stderr.splitlines()[-1])
+    assert "Traceback" not in stderr
+
+
+def test_fit_says_in_a_line_that_a_step_is_out_of_memory():
+    config = dlrm_config(**{"trainer.callbacks": [{"class_path": "tiny.Greedy"}]})
+    _, stderr = recbench("fit", "--config", write("config.yaml", config), status=1)
+    assert stderr.splitlines()[-1].startswith("recbench: Out of memory. Lower data.batch_size")
+    assert "Traceback" not in stderr
 
 
 def test_mismatched_builds_exit_with_2(monkeypatch):

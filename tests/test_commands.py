@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -60,7 +61,9 @@ def test_settings_fill_the_braces_of_every_variant_and_point_of_the_grid():
     assert arguments(text, "model.width=4")["b+size=2"][1] == "4"
 
 
-@pytest.mark.parametrize("typed", ["010", "1.10", "no", "True", "12:30", "0.00001", "2024-01-02", "[1, 2]", '{"a": 1}'])
+@pytest.mark.parametrize(
+    "typed", ["010", "1.10", "1e-2", "1E3", "no", "True", "12:30", "0.00001", "2024-01-02", "[1, 2]", '{"a": 1}']
+)
 def test_a_setting_reaches_the_script_as_it_was_typed(typed):
     text = f'command: [python, "{{x}}"]\nbase:\n  x: {typed}\n'
     assert arguments(text) == arguments(text, f"x={typed}") == {"base": [typed]}
@@ -97,6 +100,13 @@ def test_a_mistake_is_refused_before_anything_runs(text, message):
         resolved(text)
 
 
+def test_the_settings_that_are_recbenchs_own_are_numbers():
+    text = "command: [python]\nthreshold: 1e-2\nhang_timeout: 1e3\nbase: {perf.warmup_steps: 2e1}"
+    (variant,) = resolved(text, "perf.profile_steps=1e1").variants
+    assert (variant.tags["recbench.threshold"], variant.command.hang_timeout) == ("0.01", 1000)
+    assert variant.command.perf == {"warmup_steps": 20, "profile_steps": 10}
+
+
 def test_a_setting_that_changes_nothing_is_warned_of():
     (warning,) = resolved('command: [python, "{size}"]\nbase: {size: 1}', "sise=2").warnings
     assert "no {sise}" in warning
@@ -106,6 +116,45 @@ def test_a_dry_run_shows_the_commands_and_plan_refuses_them():
     write("mine.yaml", {"command": ["python", "train.py", "{note}"], "base": {"note": "a b"}})
     assert "train.py 'a b'" in recbench("run", "mine.yaml", "--dry-run")[0]
     assert "only `run` and `bisect`" in recbench("plan", "mine.yaml", "--gpus=2", status=2)[1]
+
+
+@slow
+def test_resume_takes_a_study_that_was_cut_off_in_its_checks_and_keeps_to_one_commit():
+    def commit():
+        identity = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
+        subprocess.run(["git", *identity, "commit", "--quiet", "--allow-empty", "--all", "--message=a"], check=True)
+        return subprocess.check_output(["git", "rev-parse", "HEAD"], text=True)[:10]
+
+    def studies():
+        return [run.data.tags["recbench.invocation"] for run in stored_runs("night")]
+
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    first, content = commit(), {"command": ["python", SCRIPT, "--ms={ms}"], "base": {"ms": 1}}
+    recbench("run", write("night.yaml", content))
+    (older,) = studies()
+
+    # With `small`, the checks ask this interpreter for a GPU.
+    Path("stuck").write_text("#!/bin/sh\ntouch asked\nexec sleep 300\n")
+    Path("stuck").chmod(0o755)
+    write("night.yaml", content | {"small": {"ms": 1}, "variants": {"a": {"python": "./stuck"}}})
+    with job() as cut_off:
+        cut_off.start([*RECBENCH, "run", "night.yaml", "--repeats=2", "--set=ms=2"])
+        wait_until(Path("asked").exists)
+        assert "still running" in recbench("run", "night.yaml", "--resume", "--set=ms=2", status=2)[1]
+    write("night.yaml", content)
+    recbench("run", "night.yaml", "--variant=mistyped", status=2)  # A command that is refused is no study.
+    assert "It had another --set" in recbench("run", "night.yaml", "--resume", status=2)[1]
+    stderr = recbench("run", "night.yaml", "--resume", "--set=ms=2")[1]
+    date = re.search(rf"of ([\d: -]{{19}}), at commit {first}, was cut off before its first run", stderr)[1]
+    assert studies() == [older, *[studies()[-1]] * 2]
+    assert studies()[-1] != older
+    assert not list(Path("mlruns").glob("*.json"))
+
+    second = commit()
+    stderr = recbench("run", "night.yaml", "--resume", "--set=ms=2", "--repeats=3", status=2)[1]
+    assert f"Resuming the study of {date}, at commit {first}." in stderr
+    assert f"made at commit {first}, and the rest would be made at commit {second}" in stderr
+    assert len(studies()) == 3
 
 
 @slow

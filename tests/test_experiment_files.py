@@ -6,7 +6,8 @@ import yaml
 from recbench.errors import UsageError
 from recbench.install.builds import find_mismatch
 from recbench.runner import experiment
-from recbench.runner.config import merge
+from recbench.runner.config import as_file, merge, parse_settings
+from recbench.runner.forkserver_client import PythonEnv
 from recbench.training.cli import DryRun
 
 
@@ -61,6 +62,53 @@ def test_layers_apply_as_base_small_ancestors_variant_command_line():
     """)
     assert loaded.config("on", "small", [{"e": 4}]) == {"a": 0, "b": 1, "c": 2, "d": 3, "e": 4}
     assert loaded.config("off", "full", [])["b"] == 0
+
+
+def test_a_number_may_have_an_exponent():
+    loaded = load("""
+        threshold: 1e-2
+        repeats: 1E1
+        base: {share: 1e0, rows: 2.5e6, name: "1e3x", env: {EPS: 1e-8}}
+        variants: {1e3: {needs: {ranks: 2e1}}, heir: {extends: 1e3}}
+        grid: {lr: [-.5e-3]}
+    """)
+    assert (loaded.threshold, loaded.repeats, loaded.variants["1e3+lr=-.5e-3"].needs.ranks) == (0.01, 10, 20)
+    config = loaded.config("heir+lr=-.5e-3", "full", parse_settings(["size=1e3"]))
+    assert PythonEnv.take_from(config).changes == (("EPS", "1e-8"),)
+    assert config == {"share": 1, "rows": 2_500_000, "name": "1e3x", "lr": -0.0005, "size": 1000}
+    with as_file(config) as file:
+        assert file.read_text() == "share: 1.0\nrows: 2500000\nname: 1e3x\nlr: -0.0005\nsize: 1000\n"
+    with pytest.raises(UsageError, match="repeats must be a whole number, not '1e-1'"):
+        load("repeats: 1e-1")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--seed_everything=-1", "seed_everything must be a whole number from 0 to 4294967295, not -1"),
+        ("--seed_everything=4294967296", "seed_everything must be a whole number from 0 to 4294967295"),
+        ("--seed_everything=true", "PL_GLOBAL_SEED must be a whole number from 0"),
+        ("--data.seed=-1", "seed must be at least 0"),
+        ("--data.batch_size=0", "batch_size must be at least 1"),
+        ("--data.batch_size=2.5", "data.batch_size: Expected a int"),
+        (f"--data.batch_size={10**13}", "data.batch_size is 10+, but a sample takes .* hold at most"),
+        (f"--data.batch_size={10**30}", "data.batch_size is 10+, but a sample takes .* hold at most"),
+    ],
+)
+@pytest.mark.parametrize("variant", ["dlrm", "hstu-ranking"])
+def test_an_impossible_seed_or_batch_size_is_refused(variant, flag, message, monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "-1")
+    with pytest.raises(UsageError, match=message):
+        dry_run("smoke", variant, flags=[flag])
+
+
+@pytest.mark.parametrize(("name", "variant", "most"), [("criteo", "dlrm", 32), ("movielens", "hstu", 10)])
+def test_a_batch_cannot_be_larger_than_the_data(name, variant, most):
+    lines = [f"{row % 10},i{row % 7},{row},{row % 2}\n" for row in range(40)]
+    Path("log.csv").write_text("".join(["user,item,time,label\n", *lines]))
+    dry_run(name, variant, {"data.path": "log.csv", "data.batch_size": most})
+    with pytest.raises(UsageError, match=f"data.batch_size is {most + 1}, but there are only {most} "):
+        dry_run(name, variant, {"data.path": "log.csv", "data.batch_size": most + 1})
 
 
 def test_a_grid_expands_every_variant():

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import rank_jobs
 import torch
@@ -29,6 +30,7 @@ def folder(tmp_path_factory):
     rng = np.random.default_rng(0)
     rows = [f"{user},{item},0" for user in range(21) for item in rng.choice(40, rng.integers(2, 9), replace=False)]
     (folder / "log.csv").write_text("\n".join(["user,item,time", *rows]))
+    pd.DataFrame({"user": np.arange(200_000) // 1000, "item": 1, "time": 0}).to_parquet(folder / "long.parquet")
     return folder
 
 
@@ -155,6 +157,25 @@ def test_an_overfilled_table_continues_exactly_on_two_ranks_and_whole_on_others(
     for resumed in ([alone], [rank["overfilled, resumed"] for rank in three_ranks]):
         assert np.mean([losses[0] for losses, _ in resumed]) == pytest.approx(expected, rel=1e-5)
         assert sum(counts["table/plain/rows_held"][0] for _, counts in resumed) == 2 * 200
+
+
+@pytest.mark.parametrize("table", rank_jobs.LARGE_TABLES)
+def test_a_rank_reads_only_its_part_of_a_checkpoint(ranks, table):
+    expected = [0, 1] if table == "table_wise" else [0.5, 0.5]
+    assert sorted(rank["read"][table] for rank in ranks) == pytest.approx(expected, abs=0.06)
+
+
+@pytest.mark.slow
+def test_more_ranks_share_the_reading_of_a_checkpoint_and_all_hear_of_damage(three_ranks):
+    for table in ("dynamic", "fbgemm"):
+        assert [rank["read"][table] for rank in three_ranks] == pytest.approx([1 / 3] * 3, abs=0.08)
+    assert sum(rank["read"]["table_wise"] for rank in three_ranks) == pytest.approx(1, abs=0.2)
+    (message,) = {rank["read"]["damaged"] for rank in three_ranks}
+    assert "rank0.pt is damaged: a checksum is wrong" in message
+
+
+def test_ranks_share_the_check_of_the_cache_and_mend_damage_in_any_part(ranks):
+    assert [rank["cache"] for rank in ranks] == [(pytest.approx(0.5, abs=0.05), [True, True])] * 2
 
 
 def test_one_ranks_overflow_stops_all_before_the_checkpoint(ranks, folder):

@@ -17,9 +17,11 @@ import warm
 from alembic import command
 from helpers import child_environment, recbench, stored_runs
 from launching import free_port
+from made_up import Shelf, as_json, call, taking
 from mlflow.store.db.utils import _get_alembic_config
 from mlflow.store.tracking.dbmodels.initial_models import Base
 
+from recbench import load_runs
 from recbench.errors import UsageError
 from recbench.records import RunRecord
 from recbench.tracking.catalog import Catalog
@@ -195,6 +197,40 @@ def test_an_older_store_is_backed_up_once_and_migrated(older_store, older_file, 
     assert dump(backup) == dump(older_file)
     assert backup.name in capsys.readouterr().err
     assert read_schema(tracking_uri()) == Schema("current", known_revisions()[0])
+
+
+def test_an_older_store_that_is_read_only_is_read_as_it_is(older_store, read_only):
+    read_only("mlruns")
+    assert notes() == ["old"]
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal", "wal with a log", "wal in use"])
+def test_a_read_only_copy_of_a_store_is_read_and_takes_no_write(empty_store, read_only, journal, monkeypatch, capsys):
+    Shelf().study({"fast": taking(10), "slow": taking(20)}, repeats=2)
+    shutil.copytree("mlruns", "copy")
+    with closing(sqlite3.connect("copy/mlflow.db", isolation_level=None)) as writer:
+        writer.execute(f"PRAGMA journal_mode = {journal.split()[0]}")
+        writer.execute("UPDATE experiments SET name = 'kept' WHERE name = 'study'")
+        if journal in ("delete", "wal"):
+            writer.close()
+        shutil.copytree("copy", "archive", ignore=shutil.ignore_patterns("*-shm"))
+        folder = "copy" if journal == "wal in use" else "archive"
+        shutil.rmtree("mlruns")
+        read_only(folder)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/mlflow.db")
+
+        assert as_json(capsys, "compare", "kept")["comparisons"][0]["ratio"] == pytest.approx(2, rel=0.05)
+        assert as_json(capsys, "explain", "kept/slow")["step_ms"] == pytest.approx(20, rel=0.05)
+        assert sorted(load_runs("kept").name) == ["fast", "fast", "slow", "slow"]
+        with pytest.raises(UsageError, match=f"Cannot write to the MLflow store .* as .*{folder} is read-only"):
+            call(capsys, "compare", "kept", "--log")
+
+
+def test_spools_in_a_read_only_store_are_named_and_kept(empty_store, read_only):
+    leave_spool("left", 10)
+    read_only("mlruns")
+    assert "is not uploaded. Cannot use" in recbench("sync", status=1)[1]
+    assert "1 run(s) in" in recbench("doctor", status=1)[0]
 
 
 def test_an_interrupted_migration_leaves_the_store_as_it_was(older_store, older_file, monkeypatch):

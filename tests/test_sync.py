@@ -20,7 +20,8 @@ from spools import check_whole, dead_spool, only_run, write_rows
 
 from recbench.cli import sync
 from recbench.errors import UsageError
-from recbench.runner.resume import StudySettings, sole_runner
+from recbench.runner.config import parse_yaml
+from recbench.runner.resume import Origin, ResumeState, StudySettings, sole_runner
 from recbench.supervisor.link import invite
 from recbench.supervisor.sidecar import Settings, SidecarClient
 from recbench.tracking.location import spool_root, tracking_uri
@@ -236,6 +237,20 @@ def test_a_plan_names_what_differs_and_a_study_has_one_runner():
     name = str(os.getpid())
     with sole_runner("study", name), pytest.raises(UsageError, match="still running"), sole_runner("study", name):
         pass
+
+
+def test_a_study_that_took_an_exponent_for_text_can_be_resumed():
+    earlier = StudySettings.of(["a"], 1, {"a": {"lr": "1e-2", "betas": ["9e-1", 0.5]}})
+    StudySettings.of(["a"], 1, {"a": parse_yaml("{lr: 1e-2, betas: [9e-1, 0.5]}", "")}).require_same(earlier)
+
+
+def test_resuming_other_code_is_refused_or_warned_of_only_if_runs_would_be_mixed():
+    stopped = ResumeState("id", Origin(0, "abc", "x"), ["a"], 2, finished={(0, "a"): None})
+    assert stopped.check_code(Origin(1, "abc", "x"), ["a"], 2) == stopped.check_code(Origin(1, "def"), ["a"], 1) == []
+    assert "uncommitted changes" in stopped.check_code(Origin(1, "abc", "y"), ["a"], 2)[0]
+    assert "at no known commit" in stopped.check_code(Origin(1), ["a"], 2)[0]
+    with pytest.raises(UsageError, match=r"at commit abc, and the rest would be made at commit def"):
+        stopped.check_code(Origin(1, "def", "x"), ["a"], 2)
 
 
 @pytest.mark.parametrize("setting", ["soon", "-1", "nan", "inf"])

@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import torch
 from lightning.pytorch import Callback
 
 from recbench.data import Distribution, FeatureGroup, InteractionLog, SyntheticClicks, SyntheticSequences
@@ -88,3 +89,8 @@ class Fault(Callback):
             if self.sleep is None:
                 raise RuntimeError("a planted fault")
             time.sleep(self.sleep)
+
+
+class Greedy(Callback):
+    def on_train_batch_start(self, *_):
+        torch.empty(2**60, dtype=torch.uint8)

@@ -53,6 +53,10 @@ class ClickLog(RecData):
         self.max_ids, self.log_dense = max_ids, log_dense
         self.shuffle = shuffle
 
+    def setup(self, stage: str) -> None:
+        if not self.is_cache_sound(self._log.unchecked):
+            self._log = self._read(check=True)
+
     def describe(self) -> ClickSchema:
         if not self._log.categorical_names:
             raise UsageError(f"{self.path} has no categorical column. Name at least one in data.columns.categorical.")
@@ -99,13 +103,16 @@ class ClickLog(RecData):
 
     @cached_property
     def _log(self) -> Clicks:
+        return self._read(check=self.ranks == 1)
+
+    def _read(self, check: bool) -> Clicks:
         if self.path is None:
             raise UsageError(
                 "This run trains on a click log, and none was given. Get one, such as train.txt of Criteo's Display "
                 "Advertising Challenge, or export your own as CSV or Parquet. "
                 "Then pass DATA=PATH to make, or --data PATH to recbench, or set data.path."
             )
-        return read_clicks(Path(self.path).expanduser(), self.columns)
+        return read_clicks(Path(self.path).expanduser(), self.columns, check)
 
     @cached_property
     def _splits(self) -> dict[Split, range]:

@@ -53,6 +53,10 @@ class InteractionLog(RecData):
         self.held_out = _HELD_OUT[holdout]
         self._orders: dict[tuple[int, int], np.ndarray] = {}
 
+    def setup(self, stage: str) -> None:
+        if not self.is_cache_sound(self._histories.unchecked):
+            self._histories = read_interactions(self._file, self.columns)
+
     def describe(self) -> SequenceSchema:
         items = Feature(ITEM, self._histories.item_count)
         return SequenceSchema((items,), self.max_items, timestamps=self._histories.seconds is not None)
@@ -123,7 +127,7 @@ class InteractionLog(RecData):
 
     @cached_property
     def _histories(self) -> Histories:
-        return read_interactions(self._file, self.columns)
+        return read_interactions(self._file, self.columns, check=self.ranks == 1)
 
     @cached_property
     def _users(self) -> np.ndarray:

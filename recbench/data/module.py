@@ -11,11 +11,13 @@ from typing import Any, ClassVar, Literal, get_args
 import numpy as np
 import pandas as pd
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recbench.data.batch import Batch
+from recbench.data.files.cache import Unchecked, check_together
 from recbench.data.schema import Schema
 from recbench.data.workloads.fitting import Skew
 from recbench.errors import UsageError, require_at_least
@@ -109,6 +111,10 @@ class RecData(LightningDataModule, ABC):
         if self.batch_size > samples:
             raise UsageError(f"data.batch_size is {self.batch_size}, but there are only {samples} {what}. Lower it.")
 
+    def is_cache_sound(self, unchecked: Unchecked | None) -> bool:
+        """For `setup`, which all ranks call once they have met."""
+        return self.ranks == 1 or check_together(unchecked, self.rank, _gather)
+
     def train_dataloader(self) -> DataLoader:
         return self._loader("train")
 
@@ -146,6 +152,12 @@ class RecData(LightningDataModule, ABC):
             pin_memory=pin,
             generator=torch.Generator(),  # Or starting the loader would shift dropout's random numbers.
         )
+
+
+def _gather(own: Any) -> list[Any]:
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, own)
+    return gathered
 
 
 def _replay(pool: list[Batch], batches_per_epoch: int, epoch: int, index: int) -> Batch:

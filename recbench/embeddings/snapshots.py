@@ -8,28 +8,38 @@ Each owning rank writes a file for each table, which `torch.load` reads:
     cache     the same for the cache, whose keys are row numbers
     counts    with a store's first table: the metrics of the batch that was prefetched, if one was
     origin    the save, table and rank that it is from
+
+With the same owners, each reads its own files. With others, each rank checks and reads an equal part of a table's
+files, and sends the rows to their new owners.
 """
 
 import hashlib
 import pickle
+import struct
 import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from recbench.checksums import Part, crc_error
 from recbench.embeddings.config import TableSpec
 from recbench.embeddings.directory import Counts, DynamicDirectory
 from recbench.embeddings.id_map import Entries, IdMap
 from recbench.embeddings.placements import Cached
 from recbench.embeddings.routing import RowOwnership
+from recbench.embeddings.state_dicts import Ranks, Transfer
 from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
 
 Saved = dict[str, Any]
 
-_ROWS_COPIED_AT_ONCE = 2**16
+_ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of what lies between it and the data.
 
 
 def describe(store: RowStore) -> dict[str, Saved]:
@@ -66,21 +76,38 @@ def save(store: RowStore, folder: Path, save_id: str) -> None:
         torch.save({**saved, "records": records, "counts": pending, "origin": f"{save_id}/{path.name}"}, path)
 
 
-def load(store: RowStore, folder: Path, save_id: str, described: dict[str, Saved]) -> None:
-    store.synchronize()
-    sources = [_Source(store, spec, folder, save_id, described[_key(spec)]) for spec in store.specs]
+def load(
+    store: RowStore,
+    folder: Path,
+    save_id: str,
+    described: dict[str, Saved],
+    ranks: Ranks = Ranks(),
+    on_all_ranks: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> None:
+    """All `ranks` call it together. `on_all_ranks` has them all raise what one does, so that none is left waiting."""
+    with on_all_ranks():
+        store.synchronize()
+        sources = [_Source(store, spec, folder, described[_key(spec)], ranks) for spec in store.specs]
+        errors = {member: error for source in sources for member, error in source.crc_errors() if error}
+    _require_sound(errors, folder, ranks)
+    with on_all_ranks():
+        for source in sources:
+            source.open(save_id)
+    for source in sources:
+        source.exchange_ids()
     directory, capacity = store.directory, store.directory.capacity
-    if isinstance(directory, DynamicDirectory):
-        _load_maps(directory, sources)
-    if directory.capacity != capacity:
-        store.place()
+    with on_all_ranks():
+        if isinstance(directory, DynamicDirectory):
+            _load_maps(directory, sources)
+        if directory.capacity != capacity:
+            store.place()
     for table, source in enumerate(sources):
         source.copy_records(store.placement.home.records[table * directory.capacity :])
     if isinstance(store.placement, Cached):
         _load_cache(store.placement, sources, directory.capacity)
 
     store.step, store.ahead, store.restored_counts = sources[0].step, None, None
-    if sources[0].same_ownership and (pending := sources[0].files[0]["counts"]):
+    if pending := sources[0].own_file.get("counts"):
         store.restored_counts = [
             Counts(tuple(names), torch.tensor(values, device=store.device)) for names, values in pending
         ]
@@ -88,43 +115,126 @@ def load(store: RowStore, folder: Path, save_id: str, described: dict[str, Saved
 
 
 class _Source:
-    """The files of one table that may have rows for this rank. They are mapped, not read whole."""
+    """This rank's part of one table's files. They are mapped, not read whole."""
 
-    def __init__(self, store: RowStore, spec: TableSpec, folder: Path, save_id: str, described: Saved) -> None:
+    def __init__(self, store: RowStore, spec: TableSpec, folder: Path, described: Saved, ranks: Ranks) -> None:
         if described["form"] != _form(store):
             raise UsageError(f"Table {spec.name!r} was saved as {described['form']}, not {_form(store)}.")
-        self.spec, self.step, self._ownership = spec, described["step"], store.ownership
+        self.spec, self.step, self._store, self._folder = spec, described["step"], store, folder
         self.shrunk = spec.rows < described["rows"]
         if not spec.table.dynamic and spec.rows != described["rows"]:
             raise UsageError(f"Table {spec.name!r} was saved with {described['rows']:,} rows, not {spec.rows:,}.")
-        owners, rank = range(*described["owners"]), store.ownership.rank
-        self.same_ownership = owners == store.ownership.owners and rank in owners
-        self._savers = [RowOwnership(owners, saver) for saver in ([rank] if self.same_ownership else owners)]
-        self.files = [_read(_file(folder, spec, saver.rank), save_id) for saver in self._savers]
+        self._savers, rank = range(*described["owners"]), store.ownership.rank
+        self._same_owners = self._savers == store.ownership.owners
+        self._group = None if self._same_owners else ranks.group
+        if self._same_owners:
+            self._parts = {rank: Part()} if rank in self._savers else {}
+        else:
+            self._parts = _parts_for(self._savers, ranks)
+        self._files: dict[int, Saved] = {}
+        self.maps: dict[str, dict[str, Tensor]] = {}
+        """The columns of `map` and `waiting`, for the keys that are now this rank's."""
 
-    def own(self, part: str, column: str) -> Tensor:
-        """A column of a saved map, for the keys that are now this rank's."""
-        return torch.cat([saved[part][column][self._mine(saved[part]["keys"])] for saved in self.files])
+    def crc_errors(self) -> Iterator[tuple[tuple[str, str], int]]:
+        """For each member of each file. torch.save writes checksums, but torch.load ignores them."""
+        for saver, part in self._parts.items():
+            path = _file(self._folder, self.spec, saver)
+            with _reading(path), path.open("rb") as file, zipfile.ZipFile(file) as archive:
+                for member in archive.infolist():
+                    error = crc_error(file, data_offset(file, member), member.file_size, member.CRC, part)
+                    yield (path.name, member.filename), error
+
+    def open(self, save_id: str) -> None:
+        for saver in self._parts:
+            with _reading(path := _file(self._folder, self.spec, saver)):
+                self._files[saver] = saved = torch.load(path, mmap=True, weights_only=True)
+            if saved.get("origin") != f"{save_id}/{path.name}":
+                raise UsageError(f"{path} is from another checkpoint, table or rank.")
+
+    @property
+    def own_file(self) -> Saved:
+        """Empty unless this rank has the same rows as before."""
+        return self._files.get(self._store.ownership.rank, {}) if self._same_owners else {}
+
+    def exchange_ids(self) -> None:
+        if not self.spec.table.dynamic:
+            self._rows = self._transfer(ids := _joined(list(map(self._static_ids, self._parts))))
+            self._static_rows = self._store.ownership.static_rows(self._rows.moved(ids))
+            return
+        self._rows = self._exchange_map("map", Entries._fields)
+        if self.spec.waiting_rows:
+            self._exchange_map("waiting", (*Entries._fields, "seen"))
 
     def entries(self, part: str) -> Entries:
-        return Entries(*(self.own(part, column) for column in Entries._fields))
+        return Entries(*(self.maps[part][column] for column in Entries._fields))
 
     def clock_hand(self, part: str) -> int:
-        return self.files[0][part]["hand"] if self.same_ownership else 0
+        return self.own_file[part]["hand"] if self.own_file else 0
 
     def copy_records(self, target: Tensor) -> None:
-        filled = 0
-        for saver, saved in zip(self._savers, self.files, strict=True):
-            records, dynamic = saved["records"], "map" in saved
-            ids = saved["map"]["keys"] if dynamic else saver.static_ids(torch.arange(len(records)))
-            mine = self._mine(ids) if dynamic else self._mine(ids) & (ids < self.spec.rows)
-            for at in mine.nonzero()[:, 0].split(_ROWS_COPIED_AT_ONCE):
-                rows = torch.arange(filled, filled + len(at)) if dynamic else self._ownership.static_rows(ids[at])
-                target[rows] = records[at].to(target.device)
-                filled += len(at)
+        pieces = [self._piece(saver, saved["records"]) for saver, saved in self._files.items()]
 
-    def _mine(self, ids: Tensor) -> Tensor:
-        return self._ownership.owner_of(ids, self.spec.table.dynamic) == self._ownership.rank
+        def take(rows: Tensor) -> Tensor:
+            taken, first = torch.empty(len(rows), target.shape[1], dtype=target.dtype), 0
+            for piece in pieces:
+                inside = (rows >= first) & (rows < first + len(piece))
+                if inside.all():
+                    return piece[rows - first]
+                taken[inside] = piece[rows[inside] - first]
+                first += len(piece)
+            return taken
+
+        for place, records in self._rows.arrivals(take):
+            target[place if self.spec.table.dynamic else self._static_rows[place]] = records.to(target.device)
+
+    def _piece(self, saver: int, column: Tensor) -> Tensor:
+        return column[self._parts[saver].of(len(column))]
+
+    def _static_ids(self, saver: int) -> Tensor:
+        rows = self._parts[saver].of(len(self._files[saver]["records"]))
+        return RowOwnership(self._savers, saver).static_ids(torch.arange(rows.start, rows.stop))
+
+    def _exchange_map(self, part: str, names: tuple[str, ...]) -> Transfer:
+        columns = {
+            name: _joined([self._piece(saver, saved[part][name]) for saver, saved in self._files.items()])
+            for name in names
+        }
+        transfer = self._transfer(columns["keys"])
+        self.maps[part] = {name: transfer.moved(column) for name, column in columns.items()}
+        return transfer
+
+    def _transfer(self, ids: Tensor) -> Transfer:
+        ownership, dynamic = self._store.ownership, self.spec.table.dynamic
+        rows = torch.arange(len(ids)) if dynamic else (ids < self.spec.rows).nonzero()[:, 0]
+        ranks = self._group.size() if self._group else max(ownership.owners.stop, ownership.rank + 1)
+        owners = ownership.owner_of(ids[rows], dynamic)
+        return Transfer(rows, owners, ownership.rank, ranks, self._group, self._store.device)
+
+
+def _parts_for(savers: range, ranks: Ranks) -> dict[int, Part]:
+    """With the savers' files end to end, this rank's equal share."""
+    start, stop = ranks.own * len(savers), (ranks.own + 1) * len(savers)
+    parts = {
+        saver: Part(max(start - place * ranks.size, 0), min(stop - place * ranks.size, ranks.size), ranks.size)
+        for place, saver in enumerate(savers)
+    }
+    return {saver: part for saver, part in parts.items() if part.start < part.stop}
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if parts else torch.arange(0)
+
+
+def _require_sound(own: dict[tuple[str, str], int], folder: Path, ranks: Ranks) -> None:
+    gathered = [own] * ranks.size
+    if ranks.group:
+        dist.all_gather_object(gathered, own, ranks.group)
+    totals: defaultdict[tuple[str, str], int] = defaultdict(int)
+    for errors in gathered:
+        for member, error in errors.items():
+            totals[member] ^= error
+    if damaged := [name for (name, _), error in totals.items() if error]:
+        raise UsageError(f"{folder / damaged[0]} is damaged: a checksum is wrong.")
 
 
 def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
@@ -142,7 +252,7 @@ def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
         admission.restore(
             [source.entries("waiting") for source in sources],
             [source.clock_hand("waiting") for source in sources],
-            [source.own("waiting", "seen") for source in sources],
+            [source.maps["waiting"]["seen"] for source in sources],
         )
 
 
@@ -150,7 +260,7 @@ def _load_cache(placement: Cached, sources: list[_Source], capacity: int) -> Non
     """It starts empty unless the rank has the same rows as before, and the cache has room for what it held."""
     tables, clock_hands = [], []
     for table, source in enumerate(sources):
-        saved = source.files[0].get("cache") if source.same_ownership else None
+        saved = source.own_file.get("cache")
         if saved and len(saved["keys"]) <= placement.index.capacity:
             tables.append(Entries(saved["keys"] + table * capacity, *(saved[name] for name in Entries._fields[1:])))
             clock_hands.append(saved["hand"])
@@ -161,17 +271,18 @@ def _load_cache(placement: Cached, sources: list[_Source], capacity: int) -> Non
     placement.reload()
 
 
-def _read(path: Path, save_id: str) -> Saved:
+def data_offset(file: IO[bytes], member: zipfile.ZipInfo) -> int:
+    """Where its bytes lie in a file of torch.save, which is a zip without compression."""
+    file.seek(member.header_offset)
+    return member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as archive:  # torch.save writes checksums, but torch.load ignores them.
-            if archive.testzip():
-                raise zipfile.BadZipFile("a checksum is wrong")
-        saved = torch.load(path, mmap=True, weights_only=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
+        yield
+    except (OSError, RuntimeError, ValueError, struct.error, pickle.UnpicklingError, zipfile.BadZipFile) as error:
         raise UsageError(f"{path} is missing or damaged: {error}") from None
-    if saved.get("origin") != f"{save_id}/{path.name}":
-        raise UsageError(f"{path} is from another checkpoint, table or rank.")
-    return saved
 
 
 def _saved_map(id_map: IdMap, table: int) -> Saved:

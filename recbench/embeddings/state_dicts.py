@@ -14,7 +14,7 @@ nothing to a job that loads it: it goes to the rank that owns its id there.
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -225,27 +225,65 @@ def restore(store: RowStore, tables: list[SavedTable]) -> None:
     store.synchronize()
 
 
+class Transfer:
+    """Brings saved rows to the ranks that own them now. They keep their order.
+
+    With a `group`, each rank has a part of them, and all take each step together. Without one, each has them all.
+    """
+
+    def __init__(self, rows: Tensor, owners: Tensor, own: int, ranks: int, group: Any, device: torch.device) -> None:
+        self._own, self._group, self._device = own, group, device
+        counts = torch.bincount(owners, minlength=ranks)
+        self._bound_for = rows[owners.argsort(stable=True)].split(counts.tolist())
+        self._counts = counts[None]
+        """[sender, owner]"""
+        if group:
+            gathered = [torch.empty_like(counts, device=device) for _ in range(ranks)]
+            dist.all_gather(gathered, counts.to(device), group=group)
+            self._counts = torch.stack(gathered).cpu()
+        self.held: list[int] = self._counts.sum(dim=0).tolist()
+        """How many rows each rank gets."""
+
+    def moved(self, source: Tensor) -> Tensor:
+        values = torch.empty(self.held[self._own], dtype=source.dtype)
+        self.fill(values, source.__getitem__)
+        return values
+
+    def fill(self, target: Tensor, take: Callable[[Tensor], Tensor]) -> None:
+        for place, part in self.arrivals(take):
+            target[place].copy_(part)
+
+    def arrivals(self, take: Callable[[Tensor], Tensor]) -> Iterator[tuple[slice, Tensor]]:
+        """This rank's rows, and their places. In rounds, as they may be far more than the device has room for."""
+        arriving = self._counts[:, self._own].tolist()
+        firsts = list(accumulate(arriving, initial=0))
+        step = max(1, _rows_at_once(take(torch.arange(0))) // len(arriving))
+        for start in range(0, int(self._counts.max()), step):
+            sizes = [min(step, max(count - start, 0)) for count in arriving]
+            picked = [rows[start : start + step] for rows in self._bound_for]
+            if self._group:
+                sent = take(torch.cat(picked)).to(self._device)
+                arrived = sent.new_empty(sum(sizes), *sent.shape[1:])
+                dist.all_to_all_single(arrived, sent, sizes, list(map(len, picked)), group=self._group)
+            else:
+                arrived = take(picked[self._own])
+            for first, part in zip(firsts, arrived.split(sizes), strict=False):
+                yield slice(first + start, first + start + len(part)), part
+
+
 class _SavedMap:
-    """Brings each saved id's values to the rank that owns it now. They keep their order."""
+    """The entries of a table's rows, or of its waiting rows."""
 
     def __init__(
         self, table: str, state: Mapping[str, Tensor], prefix: str, ranks: Ranks, device: torch.device
     ) -> None:
-        self._table, self._state, self._prefix, self._ranks, self._device = table, state, prefix, ranks, device
-        self._sharded = bool(ranks.group) and isinstance(state[prefix + "held"], ShardedTensor)
+        self._table, self._state, self._prefix, self._ranks = table, state, prefix, ranks
+        group = ranks.group if isinstance(state[prefix + "held"], ShardedTensor) else None
         self._length = len(self._local("held", checked=False))
         in_use = self._local("held").cpu().nonzero()[:, 0]
         owners = ranks.owner_of(self._local("keys").cpu()[in_use])
-        counts = torch.bincount(owners, minlength=ranks.size)
-        self._bound_for = in_use[owners.argsort(stable=True)].split(counts.tolist())
-        self._counts = counts[None]
-        """[sender, owner]"""
-        if self._sharded:
-            gathered = [torch.empty_like(counts, device=device) for _ in range(ranks.size)]
-            dist.all_gather(gathered, counts.to(device), group=ranks.group)
-            self._counts = torch.stack(gathered).cpu()
-        self.held: list[int] = self._counts.sum(dim=0).tolist()
-        """How many ids each rank gets."""
+        self._transfer = Transfer(in_use, owners, ranks.own, ranks.size, group, device)
+        self.held = self._transfer.held
 
     def entries(self) -> Entries:
         return Entries(*map(self.column, Entries._fields))
@@ -256,26 +294,10 @@ class _SavedMap:
         return int(marked[0]) if len(marked) else 0
 
     def column(self, name: str) -> Tensor:
-        values = torch.empty(self.held[self._ranks.own], dtype=self._local(name).dtype)
-        self.fill(values, name)
-        return values
+        return self._transfer.moved(self._local(name))
 
     def fill(self, target: Tensor, name: str) -> None:
-        """In rounds, as the rows may be far more than the device has room for."""
-        source, arriving = self._local(name), self._counts[:, self._ranks.own].tolist()
-        step = max(1, _rows_at_once(source) // len(arriving))
-        for start in range(0, int(self._counts.max()), step):
-            slots = [part[start : start + step] for part in target.split(arriving)]
-            picked = [rows[start : start + step] for rows in self._bound_for]
-            if self._sharded:
-                sizes, sent = list(map(len, slots)), source[torch.cat(picked)].to(self._device)
-                arrived = sent.new_empty(sum(sizes), *sent.shape[1:])
-                dist.all_to_all_single(arrived, sent, sizes, list(map(len, picked)), group=self._ranks.group)
-                parts = arrived.split(sizes)
-            else:
-                parts = (source[picked[self._ranks.own]],)
-            for slot, part in zip(slots, parts, strict=True):
-                slot.copy_(part)
+        self._transfer.fill(target, self._local(name).__getitem__)
 
     def _local(self, name: str, checked: bool = True) -> Tensor:
         entry = self._state[self._prefix + name]

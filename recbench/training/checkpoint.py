@@ -5,10 +5,14 @@ weights with their optimizer. `tables/` is a torch.distributed.checkpoint of the
 `stores/` has each rank's part of the dynamic and offloaded ones.
 """
 
+import mmap
 import pickle
 import shutil
 import uuid
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +20,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.futures import Future
 
 from recbench.embeddings import Tables, snapshots
+from recbench.embeddings.state_dicts import Ranks
 from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
 from recbench.parallel.mesh import gather_objects, raising_on_all_ranks
@@ -33,10 +39,10 @@ def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
         raise UsageError(f"{path} is a folder with other files in it. Save the checkpoint under another name.")
     draft, previous = path.with_name(f"{path.name}.draft"), path.with_name(f"{path.name}.previous")
     _for_each_store(tables, RowStore.synchronize)
-    if dist.get_rank() == 0:
-        _remove(draft)
-        draft.mkdir(parents=True)
-    dist.barrier()
+    with _on_all_ranks():
+        if dist.get_rank() == 0:
+            _remove(draft)
+            draft.mkdir(parents=True)
     if state := tables.sharded_state():
         dcp.save(state, checkpoint_id=draft / "tables")
     dist.broadcast_object_list(save_id := [uuid.uuid4().hex])
@@ -74,14 +80,54 @@ def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
         )
     try:
         if state := tables.sharded_state():
-            dcp.load(state, checkpoint_id=path / "tables")
-        _for_each_store(tables, lambda store: snapshots.load(store, path / "stores", layout["save_id"], stored))
+            dcp.load(state, storage_reader=_PartReader(path / "tables"))
+        ranks = Ranks(dist.group.WORLD if dist.get_world_size() > 1 else None)
+        for store in tables.stores():
+            with _on_all_ranks():
+                snapshots.load(store, path / "stores", layout["save_id"], stored, ranks, _on_all_ranks)
     except (dcp.CheckpointException, UsageError) as error:
         cause = error if isinstance(error, UsageError) else next(iter(error.failures.values()))[0]
         detail = str(cause) or f"Or a file is damaged: {cause!r}"
         raise UsageError(f"Cannot load the tables of {path}. Use the config that made it. {detail}") from None
     tables.set_optimizer_step(checkpoint["global_step"])
     return checkpoint
+
+
+class _PartReader(dcp.FileSystemReader):
+    """Of a saved shard that is now split over ranks, it reads only this rank's rows. Torch's own reads it whole."""
+
+    def set_up_storage_reader(self, metadata: dcp.Metadata, *args: Any, **kwargs: Any) -> None:
+        super().set_up_storage_reader(metadata, *args, **kwargs)
+        self._saved: dict[str, Any] = metadata.state_dict_metadata
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        whole = []
+        for item in plan.items:
+            saved = self._saved[item.storage_index.fqn]
+            shape = next(chunk.sizes for chunk in saved.chunks if chunk.offsets == item.storage_index.offset)
+            if item.lengths[:1] == shape[:1]:
+                whole.append(item)
+                continue
+            rows = self._read_rows(item, torch.empty(item.lengths[0], *shape[1:], dtype=saved.properties.dtype))
+            for dim in range(1, len(shape)):
+                rows = rows.narrow(dim, item.storage_offsets[dim], item.lengths[dim])
+            planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(rows))
+        return super().read_data(replace(plan, items=whole), planner)
+
+    def _read_rows(self, item: dcp.ReadItem, rows: Tensor) -> Tensor:
+        """A shard is what torch.save made of a contiguous tensor."""
+        place = self.storage_data[item.storage_index]
+        with Path(self.path, place.relative_path).open("rb") as file:
+            # A zip is found from its end, whatever lies before it.
+            with (
+                mmap.mmap(file.fileno(), place.offset + place.length, prot=mmap.PROT_READ) as start,
+                zipfile.ZipFile(start) as archive,
+            ):
+                (values,) = (member for member in archive.infolist() if member.filename.endswith("/data/0"))
+            file.seek(snapshots.data_offset(file, values) + item.storage_offsets[0] * rows[:1].nbytes)
+            if file.readinto(rows.view(torch.uint8).numpy().data) < rows.nbytes:
+                raise EOFError(f"{place.relative_path} is cut short")
+        return rows
 
 
 def check_exists(path: Path) -> None:
@@ -114,10 +160,16 @@ def reopen_cut_epoch(checkpoint: dict[str, Any], batches_per_epoch: float) -> No
 
 
 def _for_each_store(tables: Tables, action: Callable[[RowStore], None]) -> None:
+    with _on_all_ranks():
+        for store in tables.stores():
+            action(store)
+
+
+@contextmanager
+def _on_all_ranks() -> Iterator[None]:
     with raising_on_all_ranks():
         try:
-            for store in tables.stores():
-                action(store)
+            yield
         except (OSError, RuntimeError) as error:  # Such as a full disk.
             raise UsageError(f"Rank {dist.get_rank()} failed on its part of the checkpoint: {error}") from None
 

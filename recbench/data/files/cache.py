@@ -10,21 +10,24 @@ import shutil
 import tempfile
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+from operator import xor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
+from recbench.checksums import Part, crc_error
 from recbench.data.files.source import Source, fingerprint
 from recbench.errors import UsageError
 from recbench.user_cache import cache_dir
 
 FORMAT_VERSION = 1  # Raise it whenever the same file would be converted differently.
 _MANIFEST = "manifest.json"
-_BYTES_CHECKED_AT_ONCE = 2**22
 
 Fields = dict[str, Any]
 
@@ -53,15 +56,45 @@ class ArrayWriter:
         del self.contents[name]
 
 
-def cached(source: Source, options: str, convert: Callable[[ArrayWriter], Fields]) -> Fields:
-    """The arrays that `convert` writes and the fields that it returns. It runs only if no sound entry has them."""
+@dataclass(frozen=True)
+class Unchecked:
+    """Arrays that are mapped, but whose checksums the ranks have yet to check."""
+
+    entry: Path
+    crcs: dict[str, int]
+    copy: tuple[int, int]
+    """Tells which ranks have the same files. Each node may have its own."""
+
+    def error(self, part: Part) -> int:
+        with suppress(OSError):
+            errors = [_crc_error(self.entry / name, crc, part) for name, crc in self.crcs.items()]
+            if _copy_at(self.entry) == self.copy:
+                return sum(error << 32 * place for place, error in enumerate(errors))
+        return 1 << 32 * len(self.crcs) + part.start  # No other part can cancel it.
+
+
+def check_together(unchecked: Unchecked | None, rank: int, gather: Callable[[Any], list[Any]]) -> bool:
+    """Whether this rank's arrays are sound. All ranks call it, and those with the same files each read a part."""
+    copies = gather(unchecked and unchecked.copy)
+    peers = [each for each, copy in enumerate(copies) if copy == copies[rank]]
+    errors = gather(unchecked.error(Part(peers.index(rank), peers.index(rank) + 1, len(peers))) if unchecked else 0)
+    return not reduce(xor, (errors[each] for each in peers))
+
+
+def cached(
+    source: Source, options: str, convert: Callable[[ArrayWriter], Fields], later: Container[str] = ()
+) -> Fields:
+    """The arrays that `convert` writes and the fields that it returns. It runs only if no sound entry has them.
+
+    The arrays named in `later` are left for `check_together`, which takes the field `unchecked`.
+    """
     path = str(source.path.resolve())
     key = {"version": FORMAT_VERSION, "path": path, "fingerprint": fingerprint(source.path), "options": options}
     entry = cache_dir() / "logs" / _digest([path, options])
-    if fields := _load(entry, key):
+    if fields := _load(entry, key, later):
         return fields
     try:
-        return _convert_once(entry, key, convert)
+        return _convert_once(entry, key, convert, later)
     except OSError as error:
         problem = f"Cannot keep the converted {source} in {entry.parent}: {error.strerror}."
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
@@ -70,14 +103,14 @@ def cached(source: Source, options: str, convert: Callable[[ArrayWriter], Fields
         f"{problem} It is converted each time, until RECBENCH_CACHE_DIR names a writable folder.", stacklevel=1
     )
     with tempfile.TemporaryDirectory(prefix="recbench-") as folder:  # What is mapped outlives its file.
-        return _convert_once(Path(folder) / entry.name, key, convert)
+        return _convert_once(Path(folder) / entry.name, key, convert, ())
 
 
-def _convert_once(entry: Path, key: Fields, convert: Callable[[ArrayWriter], Fields]) -> Fields:
+def _convert_once(entry: Path, key: Fields, convert: Callable[[ArrayWriter], Fields], later: Container[str]) -> Fields:
     entry.parent.mkdir(parents=True, exist_ok=True)
     _remove_stale(entry.parent)
     with _lock(entry):
-        if fields := _load(entry, key):  # Another rank held the lock.
+        if fields := _load(entry, key, later):  # Another rank held the lock.
             return fields
         shutil.rmtree(entry, ignore_errors=True)  # Unlinked, not overwritten: a run may still have them mapped.
         entry.mkdir()
@@ -90,17 +123,17 @@ def _convert_once(entry: Path, key: Fields, convert: Callable[[ArrayWriter], Fie
         except BaseException:
             shutil.rmtree(entry, ignore_errors=True)
             raise
-        return _map(entry, manifest)
+        return _map(entry, manifest, later)
 
 
-def _load(entry: Path, key: Fields) -> Fields | None:
+def _load(entry: Path, key: Fields, later: Container[str]) -> Fields | None:
     """None if the entry is absent, unfinished, damaged, or of another file or version."""
     manifest = _manifest(entry)
     if manifest is None or manifest["key"] != key:
         return None
     try:
-        fields = _map(entry, manifest)
-        is_sound = all(_crc(entry / name) == content["crc"] for name, content in manifest["arrays"].items())
+        fields, arrays = _map(entry, manifest, later), manifest["arrays"]
+        is_sound = not any(_crc_error(entry / name, arrays[name]["crc"]) for name in arrays if name not in later)
     except (OSError, ValueError):
         return None
     return fields if is_sound else None
@@ -114,8 +147,10 @@ def _manifest(entry: Path) -> Fields | None:
         return None
 
 
-def _map(entry: Path, manifest: Fields) -> Fields:
+def _map(entry: Path, manifest: Fields, later: Container[str]) -> Fields:
     fields = dict(manifest["fields"])
+    if crcs := {name: content["crc"] for name, content in manifest["arrays"].items() if name in later}:
+        fields["unchecked"] = Unchecked(entry, crcs, _copy_at(entry))
     for name, content in manifest["arrays"].items():
         dtype, shape = content["dtype"], tuple(content["shape"])
         # An empty file cannot be mapped.
@@ -145,12 +180,14 @@ def _lock(entry: Path) -> FileLock:
     return FileLock(entry.with_name(f"{entry.name[:2]}.lock"))
 
 
-def _crc(path: Path) -> int:
-    crc = 0
+def _crc_error(path: Path, crc: int, part: Part = Part()) -> int:
     with path.open("rb") as file:
-        while data := file.read(_BYTES_CHECKED_AT_ONCE):
-            crc = zlib.crc32(data, crc)
-    return crc
+        return crc_error(file, 0, path.stat().st_size, crc, part)
+
+
+def _copy_at(entry: Path) -> tuple[int, int]:
+    status = (entry / _MANIFEST).stat()
+    return status.st_ino, status.st_ctime_ns
 
 
 def _digest(content: object) -> str:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from recbench.data.files.cache import ArrayWriter, Fields, cached
+from recbench.data.files.cache import ArrayWriter, Fields, Unchecked, cached
 from recbench.data.files.columns import INTERACTION_PARTS, ClickColumns, Columns, InteractionColumns, candidates
 from recbench.data.files.convert import convert_clicks, convert_histories
 from recbench.data.files.layouts import recognise
@@ -19,6 +19,8 @@ from recbench.data.files.source import find_source
 from recbench.data.files.tables import SourceTable
 
 _Columns = TypeVar("_Columns", InteractionColumns, ClickColumns)
+# Damage to these gives wrong values, but no error. A rank reads only its batches' rows of them.
+_ROW_ARRAYS = ("items", "seconds", "labels", "dense", "categorical")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Histories:
     item_count: int
     layout: str
     """What the file was taken for, in words."""
+    unchecked: Unchecked | None = None
 
 
 @dataclass(frozen=True)
@@ -52,14 +55,16 @@ class Clicks:
     """The distinct values in each categorical column."""
     layout: str
     """What the file was taken for, in words."""
+    unchecked: Unchecked | None = None
 
 
-def read_interactions(path: Path, columns: InteractionColumns | None = None) -> Histories:
-    return Histories(**_read(path, columns or InteractionColumns(), convert_histories))
+def read_interactions(path: Path, columns: InteractionColumns | None = None, check: bool = True) -> Histories:
+    """Without `check`, the caller passes the log's `unchecked` to `check_together` before it trains."""
+    return Histories(**_read(path, columns or InteractionColumns(), convert_histories, check))
 
 
-def read_clicks(path: Path, columns: ClickColumns | None = None) -> Clicks:
-    return Clicks(**_read(path, columns or ClickColumns(), convert_clicks))
+def read_clicks(path: Path, columns: ClickColumns | None = None, check: bool = True) -> Clicks:
+    return Clicks(**_read(path, columns or ClickColumns(), convert_clicks, check))
 
 
 def read_any(path: Path, columns: Columns | None = None) -> Histories | Clicks:
@@ -71,14 +76,16 @@ def read_any(path: Path, columns: Columns | None = None) -> Histories | Clicks:
     return read_clicks(path, columns) if isinstance(columns, ClickColumns) else read_interactions(path, columns)
 
 
-def _read(path: Path, columns: _Columns, convert: Callable[[SourceTable, _Columns, ArrayWriter], Fields]) -> Fields:
+def _read(
+    path: Path, columns: _Columns, convert: Callable[[SourceTable, _Columns, ArrayWriter], Fields], check: bool
+) -> Fields:
     source = find_source(path)
 
     def recognise_and_convert(arrays: ArrayWriter) -> Fields:
         table = recognise(source, columns)
         return convert(table, columns, arrays) | {"layout": table.layout, "notes": table.notes}
 
-    fields = cached(source, repr(columns), recognise_and_convert)
+    fields = cached(source, repr(columns), recognise_and_convert, () if check else _ROW_ARRAYS)
     for note in fields.pop("notes"):
         warnings.warn(f"{source}: {note}", stacklevel=1)
     return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
