@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -262,6 +263,9 @@ def reading_the_cache():
     share, mended = set_up()[1] / size, []
     for place in (0.1, 0.9):
         flip_a_bit(entry, place)
+        mended.append(np.array_equal(set_up()[0].items, items))
+    with patch.dict(os.environ, RECBENCH_CACHE_DIR=f"cache of node {torch.distributed.get_rank()}"):
+        flip_a_bit(Path(set_up()[0].items.filename), 0.9)  # No other rank can check this for rank 0.
         mended.append(np.array_equal(set_up()[0].items, items))
     return share, mended
 

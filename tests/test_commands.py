@@ -136,7 +136,7 @@ def test_resume_takes_a_study_that_was_cut_off_in_its_checks_and_keeps_to_one_co
     # With `small`, the checks ask this interpreter for a GPU.
     Path("stuck").write_text("#!/bin/sh\ntouch asked\nexec sleep 300\n")
     Path("stuck").chmod(0o755)
-    write("night.yaml", content | {"small": {"ms": 1}, "variants": {"a": {"python": "./stuck"}}})
+    write("night.yaml", content | {"small": {"ms": 1}, "variants": {"a": {"python": str(Path("stuck").absolute())}}})
     with job() as cut_off:
         cut_off.start([*RECBENCH, "run", "night.yaml", "--repeats=2", "--set=ms=2"])
         wait_until(Path("asked").exists)

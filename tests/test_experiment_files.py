@@ -147,7 +147,7 @@ def test_a_broken_experiment_file_is_refused(text, message):
 
 @pytest.mark.parametrize("name", ["hstu", "dlrm", "movielens"])
 def test_shipped_experiments_can_be_built(name):
-    Path("log.csv").write_text("user,item,time\n1,1,1\n1,2,2\n")
+    Path("log.csv").write_text("user,item,time\n" + "".join(f"{user},1,1\n{user},2,2\n" for user in range(64)))
     pipelines = {"sparse-dist": "sparse_dist", "fixed-length": "prefetch", "fixed-length-recompute": "prefetch"}
     for variant in experiment.load(experiment.find(name)).variants:
         cli = dry_run(name, variant, {"data.path": "log.csv"} if name == "movielens" else {})

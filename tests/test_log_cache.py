@@ -1,16 +1,23 @@
 """A log is converted once, and again whenever the cache could be wrong."""
 
 import errno
+import io
 import os
 import resource
 import signal
 import subprocess
 import sys
+import zlib
+from functools import reduce
+from operator import xor
 from pathlib import Path
 
 import pytest
 from helpers import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
 
+from recbench.checksums import Part, crc_error
 from recbench.data.files import InteractionColumns, cache, logs, read_interactions
 from recbench.errors import UsageError
 from recbench.user_cache import cache_dir
@@ -103,6 +110,13 @@ def test_a_damaged_entry_is_converted_again(log, conversions, name, damage):
     assert len(conversions) == 2
 
 
+@given(st.binary(), st.integers(1, 9), st.integers(0, 2**32 - 1))
+def test_the_parts_of_a_checksum_add_up_to_zlibs(data, parts, claimed):
+    file = io.BytesIO(b"abc" + data + b"z")
+    errors = [crc_error(file, 3, len(data), claimed, Part(part, part + 1, parts)) for part in range(parts)]
+    assert reduce(xor, errors) == claimed ^ zlib.crc32(data)
+
+
 def test_entries_of_files_that_are_gone_are_removed(log):
     items(log)
     items(log.rename("moved.csv"))
@@ -127,6 +141,15 @@ def test_a_failed_write_names_the_cache_and_leaves_nothing(log):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not entries()
+
+
+def test_a_read_only_cache_is_used_if_it_has_the_log(log, conversions, read_only, monkeypatch):
+    monkeypatch.setenv("RECBENCH_CACHE_DIR", "cache")
+    items(log)
+    read_only("cache")
+    assert (items(log), len(conversions)) == ([1, 0], 1)
+    with pytest.warns(UserWarning, match="Read-only file system. It is converted each time"):
+        assert items(log.rename("moved.csv")) == [1, 0]
 
 
 def test_a_cache_that_cannot_be_made_costs_only_time(log, monkeypatch):

@@ -175,7 +175,7 @@ def test_more_ranks_share_the_reading_of_a_checkpoint_and_all_hear_of_damage(thr
 
 
 def test_ranks_share_the_check_of_the_cache_and_mend_damage_in_any_part(ranks):
-    assert [rank["cache"] for rank in ranks] == [(pytest.approx(0.5, abs=0.05), [True, True])] * 2
+    assert [rank["cache"] for rank in ranks] == [(pytest.approx(0.5, abs=0.05), [True] * 3)] * 2
 
 
 def test_one_ranks_overflow_stops_all_before_the_checkpoint(ranks, folder):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -121,7 +121,7 @@ class _PartReader(dcp.FileSystemReader):
             # A zip is found from its end, whatever lies before it.
             with (
                 mmap.mmap(file.fileno(), place.offset + place.length, prot=mmap.PROT_READ) as start,
-                zipfile.ZipFile(start) as archive,
+                zipfile.ZipFile(cast(IO[bytes], start)) as archive,
             ):
                 (values,) = (member for member in archive.infolist() if member.filename.endswith("/data/0"))
             file.seek(snapshots.data_offset(file, values) + item.storage_offsets[0] * rows[:1].nbytes)
