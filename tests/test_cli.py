@@ -122,6 +122,15 @@ def test_fit_says_in_a_line_that_a_step_is_out_of_memory():
     assert "Traceback" not in stderr
 
 
+@pytest.mark.parametrize("flags", [[], ["--size=small"]])
+def test_a_study_whose_imports_are_killed_is_the_one_to_resume(flags):
+    Path("doomed").write_text("#!/bin/sh\nkill -9 $$\n")
+    Path("doomed").chmod(0o755)
+    arguments = ["run", write("cut.yaml", {"base": {"python": str(Path("doomed").absolute())}}), *flags]
+    assert "was killed by SIGKILL" in recbench(*arguments, status=2)[1]
+    assert "was cut off before its first run" in recbench(*arguments, "--resume", status=2)[1]
+
+
 def test_mismatched_builds_exit_with_2(monkeypatch):
     Path("site/torch-2.9.0.dist-info").mkdir(parents=True)
     Path("site/torch-2.9.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.0\n")

@@ -73,6 +73,10 @@ class PythonEnv:
         return {name: value for name, value in variables.items() if value is not None}
 
 
+class ServerKilled(UsageError):
+    """As by the kernel, when memory runs out. It cuts a study off, and is no verdict on its config."""
+
+
 class ForkServer:
     """It starts importing at once, in the background. No process outlives `close`."""
 
@@ -146,7 +150,9 @@ class ForkServer:
         try:
             answer = forkserver.receive(self._connection)
         except (EOFError, ConnectionError):
-            ending = f"{self._python} ended with {self._process.wait()}"
+            if (code := self._process.wait()) == -signal.SIGKILL:
+                raise ServerKilled(f"{self._python} {how_it_ended(code)} Memory may have run out.") from None
+            ending = f"{self._python} ended with {code}"
             raise UsageError(f"{ending}. It must be Python 3.11 or newer, with recbench's dependencies.") from None
         self._answered = True
         if "error" in answer:

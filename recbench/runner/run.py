@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from recbench.errors import UsageError, require_at_least
 from recbench.runner.config import parse_settings
 from recbench.runner.experiment import Experiment, available, find, load
+from recbench.runner.forkserver_client import ServerKilled
 from recbench.runner.resolve import Options, Resolved, for_launcher, resolve
 from recbench.runner.resume import SETTINGS_ARTIFACT, Notes, Origin, ResumeState, StudyNote, StudySettings, sole_runner
 from recbench.runner.study import Display, Study, in_random_blocks
@@ -88,8 +89,9 @@ def run_experiment(name_or_file: str, request: Request, display: RunDisplay) -> 
 def _withdrawing_if_refused(notes: Notes, note: StudyNote) -> Iterator[None]:
     try:
         yield
-    except UsageError:
-        notes.withdraw(note)
+    except UsageError as error:
+        if not isinstance(error, ServerKilled):
+            notes.withdraw(note)
         raise
 
 

@@ -124,7 +124,7 @@ class Study:
             config_file = self._write_config(variant)
             ranks, warnings = self.server(variant.env).check(config_file)
         except UsageError as error:
-            raise UsageError(f"{self.experiment}, variant {variant.name}: {error}") from None
+            raise type(error)(f"{self.experiment}, variant {variant.name}: {error}") from None
         self.checked[variant.name] = CheckedVariant(variant.env, config_file, tags, ranks, Topology.read(config_file))
         return warnings
 
