@@ -36,6 +36,11 @@ def train(case, **settings):
     return outcome(module, *fit(module, shared_data(case[0], part_count=4), **TRAINING, **settings))
 
 
+def train_and_save(case, folder, **settings):
+    savers = [ModelCheckpoint(folder / "-".join(case), "{step}", every_n_train_steps=3, save_top_k=-1)] * is_saved(case)
+    return train(case, callbacks=savers, enable_checkpointing=bool(savers), **settings)
+
+
 def resume(case, folder=Path(), **settings):
     return train(case, ckpt_path=folder / "-".join(case) / "step=3.ckpt", **settings)["losses"]
 
@@ -43,10 +48,9 @@ def resume(case, folder=Path(), **settings):
 def tables(kind):
     found = {}
     for case in cases(kind, int(os.environ["WORLD_SIZE"])):
-        savers = [ModelCheckpoint("-".join(case), "{step}", every_n_train_steps=3, save_top_k=-1)] * is_saved(case)
-        found[case] = train(case, callbacks=savers, enable_checkpointing=bool(savers), **over_nccl())
-        if savers:
-            found[case]["resumed"] = resume(case, **over_nccl())
+        found[case] = train_and_save(case, Path(), **over_nccl())
+        if is_saved(case):
+            found[case] |= {"resumed": resume(case, **over_nccl()), "moved": resume(case, Path("one"), **over_nccl())}
     for layout in rank_jobs.IN_16_BITS:
         found["16 bits", layout] = train((kind, layout, "base"), **over_nccl(transit=rank_jobs.BF16))
     found["odd"] = {"losses": rank_jobs.odd_losses(kind, 1, part_count=4, **over_nccl())}

@@ -117,9 +117,7 @@ def test_a_run_states_its_split():
 def test_the_manuals_columns_reach_the_reader_through_a_config():
     write("shopper,isbn,bought\nann,a,02/01/2024 00:00\nann,b,01/01/2024 00:00\n")
     config = experiment.load(experiment.find("movielens")).config(
-        "hstu",
-        "small",
-        [{"data.path": "log.csv", "data.batch_size": 1}, {"data": yaml.safe_load(example("data.md", "yaml"))}],
+        "hstu", "small", [{"data.path": "log.csv"}, {"data": yaml.safe_load(example("data.md", "yaml"))}]
     )
     Path("config.yaml").write_text(yaml.safe_dump(config))
     batch = DryRun(["fit", "--config=config.yaml"]).datamodule.batch("val", 0, 0)
@@ -128,7 +126,7 @@ def test_the_manuals_columns_reach_the_reader_through_a_config():
 
 
 def test_a_bare_class_name_is_found_and_recorded_by_its_short_path():
-    data = {"class_path": "InteractionLog", "init_args": {"path": histories(2, 3), "batch_size": 2}}
+    data = {"class_path": "InteractionLog", "init_args": {"path": histories(2, 3), "batch_size": 4}}
     config = experiment.load(experiment.find("movielens")).config("hstu", "small", []) | {"data": data}
     Path("config.yaml").write_text(yaml.safe_dump(config))
     assert DryRun(["fit", "--config=config.yaml"]).config.fit.data.class_path == "recbench.data.InteractionLog"

@@ -107,7 +107,7 @@ def test_a_batch_cannot_be_larger_than_the_data(name, variant, most):
     lines = [f"{row % 10},i{row % 7},{row},{row % 2}\n" for row in range(40)]
     Path("log.csv").write_text("".join(["user,item,time,label\n", *lines]))
     dry_run(name, variant, {"data.path": "log.csv", "data.batch_size": most})
-    with pytest.raises(UsageError, match=f"data.batch_size is {most + 1}, but there are only {most} "):
+    with pytest.warns(UserWarning, match=f"data.batch_size is {most + 1}, but there are only {most} "):
         dry_run(name, variant, {"data.path": "log.csv", "data.batch_size": most + 1})
 
 

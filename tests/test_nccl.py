@@ -79,14 +79,15 @@ def test_a_spinning_kernel_hides_no_sync(spin_ms, capsys):
 @two_and_four
 @pytest.mark.parametrize("kind", rank_jobs.MAIN_TABLE)
 def test_every_table_and_pipeline_trains_and_resumes_like_one_cpu(kind, ranks, tmp_path):
+    on_one = {case: nccl_jobs.train_and_save(case, tmp_path / "one") for case in nccl_jobs.cases(kind, ranks)}
     found = launch(f"tables-{kind}", ranks, tmp_path, gpu=True, script=nccl_jobs.__file__)
     assert found[0]["backend"] == "nccl"
-    for case in nccl_jobs.cases(kind, ranks):
-        alone = nccl_jobs.train(case)
+    for case, alone in on_one.items():
         assert_like_one_rank(found, case, alone, tolerance=1e-3)
         if nccl_jobs.is_saved(case):
-            assert mean_losses(found, case, "resumed") == pytest.approx(alone["losses"][3:], rel=1e-3)
-            assert nccl_jobs.resume(case, tmp_path) == pytest.approx(alone["losses"][3:], rel=1e-3)
+            on_the_ranks = [mean_losses(found, case, saved_by) for saved_by in ("resumed", "moved")]
+            for losses in (*on_the_ranks, nccl_jobs.resume(case, tmp_path)):
+                assert losses == pytest.approx(alone["losses"][3:], rel=1e-3), case
     for layout in rank_jobs.IN_16_BITS:
         assert_only_rounded(found, ("16 bits", layout), nccl_jobs.train((kind, layout, "base")))
     assert mean_losses(found, "odd") == pytest.approx(rank_jobs.odd_losses(kind, 1, part_count=4), rel=1e-3)

@@ -69,7 +69,7 @@ class ClickLog(RecData):
         return self.batches_for(len(self._splits[split]), f"{split} rows of {self.path}")
 
     def check_batch_size(self) -> None:
-        self.require_a_whole_batch(len(self._splits["train"]), f"train rows in {self.path}")
+        self.warn_of_a_short_batch(len(self._splits["train"]), f"train rows in {self.path}")
 
     def batch(self, split: Split, epoch: int, index: int) -> ClickBatch:
         rows = self.rows(split, epoch, index)

@@ -65,7 +65,7 @@ class InteractionLog(RecData):
         return self.batches_for(len(self._users), "users")
 
     def check_batch_size(self) -> None:
-        self.require_a_whole_batch(len(self._users), f"users to train on in {self._file}")
+        self.warn_of_a_short_batch(len(self._users), f"users to train on in {self._file}")
 
     def batch(self, split: Split, epoch: int, index: int) -> SequenceBatch:
         histories = self._histories

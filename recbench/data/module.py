@@ -1,6 +1,7 @@
 """The base of every data source: Lightning's loaders from a function of position, and the shape of what they gave."""
 
 import numbers
+import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -77,7 +78,7 @@ class RecData(LightningDataModule, ABC):
         """This rank's batch. The same arguments must give the same batch."""
 
     def check_batch_size(self) -> None:
-        """Before training. Raise UsageError here if the data cannot give batches of that size."""
+        """Before training. Warn here, or raise UsageError, if the data cannot give batches of that size."""
 
     @cached_property
     def schema(self) -> Schema:
@@ -107,9 +108,10 @@ class RecData(LightningDataModule, ABC):
             )
         return count
 
-    def require_a_whole_batch(self, samples: int, what: str) -> None:
+    def warn_of_a_short_batch(self, samples: int, what: str) -> None:
         if self.batch_size > samples:
-            raise UsageError(f"data.batch_size is {self.batch_size}, but there are only {samples} {what}. Lower it.")
+            lack = f"data.batch_size is {self.batch_size}, but there are only {samples} {what}"
+            warnings.warn(f"{lack}, so an epoch is one smaller batch.", stacklevel=1)
 
     def is_cache_sound(self, unchecked: Unchecked | None) -> bool:
         """For `setup`, which all ranks call once they have met."""
