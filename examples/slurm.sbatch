@@ -10,6 +10,8 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
+# All of each node's memory, for tables on the host. SLURM's default may be a small part of it.
+#SBATCH --mem=0
 #SBATCH --time=1:00:00
 # SIGTERM two minutes before the limit, so that the run in progress is uploaded.
 #SBATCH --signal=TERM@120

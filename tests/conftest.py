@@ -121,6 +121,15 @@ def injected_clock(request, monkeypatch):
         monkeypatch.setattr(time, name, lambda: now[0])
 
 
+@pytest.fixture
+def one_core():
+    """For this thread, and the processes that it starts cold."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
 @pytest.fixture(scope="session")
 def store_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("store") / "mlflow.db"

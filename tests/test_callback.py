@@ -2,9 +2,11 @@
 
 import gc
 import mmap
+import os
 import subprocess
 import sys
 import time
+from importlib import metadata
 
 import pytest
 import torch
@@ -295,10 +297,19 @@ def test_the_training_process_loads_neither_torchrec_nor_mlflow(empty_store):
 
 
 def test_the_environment_holds_speed_settings_but_no_secrets(monkeypatch):
-    for name in ("NCCL_ALGO", "TORCH_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY"):
+    settings = ["FI_PROVIDER", "NCCL_ALGO", "OFI_NCCL_PROTOCOL", "UCX_TLS"]
+    for name in (*settings, "TORCH_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "FI_CXI_AUTH_KEY", "FI_PSM3_UUID", "FILE"):
         monkeypatch.setenv(name, "value")
     variables = describe_environment(torch.device("cpu"))["variables"]
-    assert [name for name, value in variables.items() if value == "value"] == ["NCCL_ALGO"]
+    assert [name for name, value in variables.items() if value == "value"] == settings
+
+
+@pytest.mark.usefixtures("one_core")
+def test_the_environment_holds_the_usable_cores_and_nccls_version(device):
+    environment = describe_environment(torch.device(device))
+    assert (environment["hardware"]["usable_cores"], environment["hardware"]["cpu_cores"]) == (1, os.cpu_count())
+    from_pip = {each.version for each in metadata.distributions() if each.name.startswith("nvidia-nccl")}
+    assert environment["versions"].get("nccl") in (from_pip if device == "cuda" else {None})
 
 
 def test_peaks_are_known_by_exact_model():

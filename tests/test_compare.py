@@ -138,6 +138,18 @@ def test_stalls_memory_retries_and_loss_fail_the_gate_behind_an_equal_mean(shelf
     assert checks(found["big"])["loss.final"] == checks(found["big"])["malloc_retries.mean"] == "same"
 
 
+def test_neither_a_cache_folder_nor_what_an_old_run_did_not_record_is_a_difference(shelf, capsys):
+    for name, cores in (("old", None), ("new", "8"), ("confined", "1"), ("pooled", None), ("pooled", "8")):
+        tags = {"hardware.usable_cores": cores, "versions.nccl": "2.28.9"} if cores else {}
+        folders = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), f"/tmp/{name}{cores}")
+        shelf.add(name, rows(), tags=tags, files={"environment.json": {"variables": folders}})
+    names = [f"study/{name}" for name in ("new", "old", "pooled", "confined")]
+    *alike, confined = as_json(capsys, "compare", *names)["comparisons"]
+    assert [each["differences"] for each in alike] == [[], []]
+    assert not any("differ" in warning for each in alike for warning in each["warnings"])
+    assert "hardware differs (usable_cores: 8 and 1)" in confined["warnings"][0]
+
+
 def test_differences_are_listed_and_incomparable_runs_are_warned_of(shelf, capsys):
     for name, number in (("old", 1), ("new", 2)):
         tags = {"hardware.gpu": f"H{number}00", "versions.torch": f"2.{number}", "recbench.size": name}

@@ -9,7 +9,7 @@ from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.config import resolve_tables
 from recbench.errors import UsageError
-from recbench.parallel.sharding import Workload, plan_sharding
+from recbench.parallel.sharding import Memory, Workload, place_shards, plan_sharding
 
 GIB = 2**30
 ROWS_IN_A_GIB = 2**21  # Of dim 128, under SGD.
@@ -27,6 +27,21 @@ def plan_for_gpus(monkeypatch):
         return plan_sharding(tables, cuda, ranks, ranks, Workload(batch_size, {})).description
 
     return plan
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise"])
+def test_each_shard_is_placed_on_its_ranks_own_gpu(sharding):
+    entries = dict.fromkeys(("plain", "weighted"), Table(128, sharding=sharding))
+    specs = resolve_tables(entries, tiny.data("dlrm").schema)
+    devices = [torch.device("cuda", index) for index in (4, 7, 1, 0)]
+    tables = Tables(specs, True, TableOptimizer("sgd"), 0, devices[0], 4)
+    plan = plan_sharding(tables, devices[0], 4, 2, Workload(8, {}), Memory(4 * GIB, 4 * GIB))
+    place_shards(plan, devices)
+    planned = [table for module in plan.fused.plan.values() for table in module.values()]
+    assert len(planned) == len(specs)
+    for table in planned:
+        places = [str(shard.placement) for shard in table.sharding_spec.shards]
+        assert places == [f"rank:{rank}/{devices[rank]}" for rank in table.ranks]
 
 
 def test_the_estimate_is_what_a_store_allocates():

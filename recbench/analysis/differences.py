@@ -12,9 +12,13 @@ from recbench.tracking.runs import Run
 
 ABSENT = "(none)"
 
-_NAMING = ("perf.run_name", "perf.experiment", "TORCHELASTIC_")
+_NAMING = ("perf.run_name", "perf.experiment", "TORCHELASTIC_", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 _KIND_OF_TAG = {"versions": "versions", "git": "versions", "hardware": "environment", "env": "environment"}
-_HARDWARE = tuple(f"hardware.{part}" for part in ("device", "gpu", "gpu_memory_gib", "cpu", "cpu_cores"))
+_HARDWARE = tuple(
+    f"hardware.{part}" for part in ("device", "gpu", "gpu_memory_gib", "cpu", "cpu_cores", "usable_cores")
+)
+_NOT_ALWAYS_KNOWN = ("hardware.usable_cores", "versions.nccl")
+"""A run that lacks one of these, as older ones do, does not differ in it."""
 _OWN_CLASS_PATH = re.compile(r"(?<![\w.])recbench(?:\.[a-z_][a-z0-9_]*)+(?=\.[A-Z])")
 _BATCHING = ("data.batch_size", "data.batches", "data.eval_batches", "data.workers", "data.persistent_workers")
 _SAMPLES_TOLERANCE = 0.001
@@ -35,6 +39,8 @@ def differences(baseline: RunSet, candidate: RunSet) -> list[Difference]:
     found = []
     for key in sorted(before.keys() | after.keys()):
         old, new = before.get(key, [ABSENT]), after.get(key, [ABSENT])
+        if key[1] in _NOT_ALWAYS_KNOWN and ABSENT in (*old, *new):
+            continue
         if set(map(_without_modules, old)) != set(map(_without_modules, new)):
             found.append(Difference(*key, " or ".join(old), " or ".join(new)))
     return found
@@ -146,7 +152,10 @@ def _without_modules(value: str) -> str:
 def _settings(run_set: RunSet) -> dict[tuple[str, str], list[str]]:
     """Each setting's distinct values among the runs."""
     runs = [_settings_of(run) for run in run_set.usable_or_all]
-    return {key: sorted({run.get(key, ABSENT) for run in runs}) for key in set().union(*runs)}
+    return {
+        key: sorted({run.get(key, ABSENT) for run in runs if key in run or key[1] not in _NOT_ALWAYS_KNOWN})
+        for key in set().union(*runs)
+    }
 
 
 def _settings_of(run: Run) -> dict[tuple[str, str], str]:

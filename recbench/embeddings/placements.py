@@ -4,10 +4,8 @@ import mmap
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -221,12 +219,3 @@ def _release(memory: mmap.mmap, address: int, device: torch.device) -> None:
     """Holds `memory` until no kernel can be using it."""
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
-
-
-def usable_host_bytes() -> int:
-    """The machine's memory, or its container's limit."""
-    limits = [psutil.virtual_memory().total]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)

@@ -19,10 +19,10 @@ from torchrec import KeyedJaggedTensor
 from recbench.data import SyntheticClicks
 from recbench.embeddings import Eviction, Table, TableOptimizer
 from recbench.embeddings.config import resolve_tables
-from recbench.embeddings.placements import usable_host_bytes
 from recbench.embeddings.store import Request, RowStore
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels.tables.arguments import Layout
+from recbench.limits import usable_host_bytes
 from recbench.micro.base import Benchmark, Metrics
 from recbench.micro.timer import Timer
 

@@ -1,5 +1,6 @@
 """The software and hardware that a run's speed depends on."""
 
+import ctypes
 import os
 import platform
 import re
@@ -12,9 +13,13 @@ import torch
 
 from recbench.credentials import hide, is_credential
 from recbench.install.fbgemm import versions_in_use
+from recbench.limits import usable_cores
 
 _PACKAGES = ("recbench", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "triton", "lightning", "numpy")
-_AFFECTS_SPEED = re.compile(r"(OMP|MKL|KMP|OPENBLAS|MALLOC|CUDA|CUBLAS|CUDNN|NCCL|GLOO|TRITON|FBGEMM|PYTORCH)_|TORCH")
+_AFFECTS_SPEED = re.compile(
+    r"(OMP|MKL|KMP|OPENBLAS|MALLOC|CUDA|CUBLAS|CUDNN|NCCL|GLOO|TRITON|FBGEMM|PYTORCH)_|TORCH"
+    r"|(FI|OFI|UCX)_(?!\w*UUID$)"  # The libraries under NCCL's plug-ins. Their UUID is a job's key to the fabric.
+)
 
 # Dense bf16 TFLOPS from NVIDIA's data sheets. The first match counts.
 _PEAK_TFLOPS = {
@@ -46,6 +51,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "device": device.type,
         "cpu": _cpu_name(),
         "cpu_cores": os.cpu_count(),
+        "usable_cores": usable_cores(),
         "torch_threads": torch.get_num_threads(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
         "platform": platform.platform(),
@@ -56,6 +62,8 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         hardware |= {"gpu": gpu.name, "gpu_memory_gib": round(gpu.total_memory / 2**30, 1)}
         driver = _output_of("nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader")
         versions |= {"cuda": str(torch.version.cuda), "driver": driver or "unknown"}
+        if torch.distributed.is_available() and torch.distributed.is_nccl_available():
+            versions["nccl"] = _nccl_version()
     commit = _output_of("git", "rev-parse", "HEAD")
     return {
         "versions": versions,
@@ -68,6 +76,16 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
             if _AFFECTS_SPEED.match(name) and not is_credential(name, value)
         },
     }
+
+
+def _nccl_version() -> str:
+    """Of the library that is loaded, which need not be the one that torch was built with."""
+    code = ctypes.c_int()
+    try:
+        ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(code))
+    except OSError:  # It is linked into torch.
+        return ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
 
 
 def _cpu_name() -> str:

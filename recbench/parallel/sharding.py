@@ -6,7 +6,7 @@ The plan comes with estimates of each shard's memory and time, also for the tabl
 import logging
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -22,11 +22,11 @@ from torchrec.distributed.types import ShardingPlan
 
 from recbench.embeddings import Tables
 from recbench.embeddings.config import TableSpec
-from recbench.embeddings.placements import usable_host_bytes
 from recbench.embeddings.routing import RowOwnership
 from recbench.embeddings.static import make_sharders
 from recbench.errors import UsageError
 from recbench.kernels.tables.arguments import MAP_BYTES_PER_ROW, Layout, OptimizerName
+from recbench.limits import usable_host_bytes
 
 GIB = 2**30
 SHARE_KEPT_FOR_THE_MODEL = 0.15
@@ -115,6 +115,15 @@ def plan_sharding(
     planned = [*(estimator.itemized(table, tables.specs[table.name]) for table in theirs), *ours]
     _warn_of_hot_tables(planned, tables, ranks, workload)
     return Plan(fused, owners, _describe_plan(planned, ranks), planned)
+
+
+def place_shards(plan: Plan, devices: Sequence[torch.device]) -> None:
+    """On each rank's own device. TorchRec takes a node's nth rank to have cuda:n, and torch refuses a stray shard."""
+    for tables in plan.fused.plan.values():
+        for table in tables.values():
+            for shard in table.sharding_spec.shards:
+                rank = shard.placement.rank()
+                shard.placement = torch.distributed._remote_device(f"rank:{rank}/{devices[rank]}")
 
 
 def check_shared_gpu(tables: Tables) -> None:

@@ -68,11 +68,12 @@ def run_experiment(name_or_file: str, request: Request, display: RunDisplay) -> 
             study.artifacts[SETTINGS_ARTIFACT] = settings.as_json() | {"origin": asdict(origin)}
             warnings += _check(study, resolved)
             agents.require_same(_shared_settings(experiment, request, study, resolved))
+        if not (cluster and cluster.local_rank):  # Once for each node's log.
+            for warning in dict.fromkeys(warnings):
+                display.note(f"Warning: {warning}")
         if not agents.is_leader:
             return agents.share(True) if request.dry_run else _follow(study, agents, display)
 
-        for warning in dict.fromkeys(warnings):
-            display.note(f"Warning: {warning}")
         title = f"{experiment.name}, {resolved.size} size: {len(study.checked)} variant(s), {repeats} run(s) of each"
         if request.dry_run:
             display.dry_run(title, study, resolved, repeats, cluster)

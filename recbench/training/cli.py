@@ -28,7 +28,7 @@ from recbench.supervisor.link import node_timeout
 from recbench.supervisor.session import RunSession, own_session
 from recbench.training import checkpoint
 from recbench.training.checks import check_precision, check_seed
-from recbench.training.devices import resolve_devices
+from recbench.training.devices import resolve_devices, warn_of_few_cores
 from recbench.training.module import RecModule
 from recbench.training.strategy import RankStrategy, ShardedStrategy
 
@@ -130,6 +130,8 @@ class RecCLI(LightningCLI):
         self.trainer.datamodule = self.datamodule  # type: ignore[attr-defined]
         if isinstance(self.trainer.strategy, RankStrategy):
             self.trainer.strategy.check()
+        if not self.trainer.local_rank:
+            warn_of_few_cores(self.trainer.num_devices, self.trainer.strategy.root_device.type == "cuda", self._cluster)
         self.model.setup(self.subcommand)
         if not isinstance(self.trainer.strategy, ShardedStrategy):
             return  # A benchmark of one part. A RecModule has just refused any other strategy.

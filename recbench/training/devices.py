@@ -1,15 +1,20 @@
-"""Fits `trainer.devices` and `trainer.num_nodes` to the launcher, and to the GPUs that there are."""
+"""Fits `trainer.devices` and `trainer.num_nodes` to the launcher, and to the GPUs and cores that there are."""
 
+import os
+import socket
+import warnings
 from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch.accelerators import CUDAAccelerator
 
 from recbench.errors import UsageError
+from recbench.limits import usable_cores
 from recbench.supervisor.cluster import Cluster
 
 _ALL = ("auto", "-1")
 _ON_GPUS = ("auto", "gpu", "cuda")
+_CORES_FOR_A_GPU = 2  # One launches the kernels, and NCCL's thread spins on another.
 
 
 def resolve_devices(trainer: Namespace, cluster: Cluster | None) -> None:
@@ -44,6 +49,21 @@ def check_gpus(devices: int, sharing: int, gpus: int, cluster: Cluster | None) -
         f"a GPU with trainer.devices={used} and trainer.strategy.ranks_per_gpu={ranks // used}, or set "
         f"trainer.accelerator to cpu.{advice}"
     )
+
+
+def warn_of_few_cores(ranks: int, on_gpus: bool, cluster: Cluster | None) -> None:
+    """`ranks` are those of this node."""
+    if (cores := usable_cores()) is None:
+        return
+    if cluster and cluster.launcher == "srun" and cores < int(os.environ.get("SLURM_CPUS_ON_NODE", 0)):
+        cores *= ranks  # srun has bound each task to its own part of the node's.
+    if cores < (needed := ranks * (_CORES_FOR_A_GPU if on_gpus else 1)):
+        fix = "Raise --cpus-per-task" if "SLURM_JOB_ID" in os.environ else "Use more cores or fewer ranks"
+        warnings.warn(
+            f"{ranks} rank(s) on {socket.gethostname()} have {cores:g} core(s) and need {needed}, so their times will "
+            f"include waiting for one. {fix}.",
+            stacklevel=1,
+        )
 
 
 def _follow_launcher(trainer: Namespace, cluster: Cluster, sharing: int) -> None:
