@@ -10,11 +10,12 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from helpers import child_environment, recbench, stored_runs
 
 from recbench.errors import UsageError
-from recbench.runner import experiment
+from recbench.runner import experiment, forkserver
 from recbench.runner.bisect import BisectClone, CommitRange, git
 from recbench.runner.forkserver_client import PythonEnv
 from recbench.runner.study import in_random_blocks
@@ -29,6 +30,7 @@ class Work(Callback):
         clock, seconds = time.perf_counter, {seconds} + float(os.environ.get("EXTRA_SECONDS", 0))
         time.perf_counter = lambda: clock() + seconds
 """
+MIG = "MIG-00000000-0000-0000-0000-000000000000"
 FAST, SLOW = (LIBRARY.format(seconds=seconds) for seconds in (1000, 3000))
 
 
@@ -152,6 +154,31 @@ def test_bad_revisions_are_refused(tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             CommitRange(folder, good, bad)
+
+
+def test_the_servers_imports_do_not_see_a_mig_instance_and_its_ranks_do():
+    os.environ["CUDA_VISIBLE_DEVICES"] = MIG
+    with forkserver._without_starting_cuda():
+        assert torch.cuda._parse_visible_devices() == [0]  # Which torch can count through NVML.
+    assert torch.cuda._parse_visible_devices() == [MIG]
+
+
+@pytest.mark.gpu
+def test_a_server_that_was_given_a_mig_instance_has_not_started_cuda():
+    """CUDA reads the variable when it starts. So a child can use the real GPU only if the imports did not start it."""
+    script = """if True:
+        import os
+        from recbench.runner import forkserver
+        forkserver._load(True, [], [])
+        import torch
+        if not os.fork():
+            del os.environ["CUDA_VISIBLE_DEVICES"]
+            print(torch.ones(2, device="cuda").sum().item(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    variables = child_environment() | {"CUDA_VISIBLE_DEVICES": MIG, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=variables, text=True).split()[-1:] == ["2.0"]
 
 
 @pytest.mark.slow

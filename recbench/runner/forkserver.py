@@ -15,8 +15,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -149,6 +149,21 @@ def _stop(processes: list[multiprocessing.process.BaseProcess], seconds: float =
         process.join()
 
 
+@contextmanager
+def _without_starting_cuda() -> Iterator[None]:
+    """Imports ask whether there is a GPU. torch answers through NVML, but for a MIG instance it would start CUDA."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if not visible.startswith("MIG-"):
+        yield
+        return
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"  # NVML counts the GPU that the instance is a part of.
+    try:
+        yield
+    finally:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
+
+
+@_without_starting_cuda()
 def _load(same_interpreter: bool, moved: list[str], last_paths: list[str]) -> Any:
     if moved:
         _FromWorktree(*moved).install()
