@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-_INTERFACE = "eth0"
+INTERFACE = "eth0"
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,16 @@ class Node:
     folder: Path
 
     def start(self, job, command, **variables):
-        job.start(self.inside(command), self.folder, GLOO_SOCKET_IFNAME=_INTERFACE, **variables)
+        job.start(self.inside(command), self.folder, **variables)
 
     def inside(self, command):
         return ["ip", "netns", "exec", self.namespace, *command]
 
     def unplug(self):
-        _ip("-n", self.namespace, "link", "set", _INTERFACE, "down")
+        _ip("-n", self.namespace, "link", "set", INTERFACE, "down")
 
     def plug_in(self):
-        _ip("-n", self.namespace, "link", "set", _INTERFACE, "up")
+        _ip("-n", self.namespace, "link", "set", INTERFACE, "up")
 
 
 @contextmanager
@@ -41,13 +41,13 @@ def two_nodes(folder):
             for node in nodes:
                 _ip("netns", "add", node.namespace)
                 made.callback(_ip, "netns", "delete", node.namespace)
-            first, second = ([_INTERFACE, "netns", node.namespace] for node in nodes)
+            first, second = ([INTERFACE, "netns", node.namespace] for node in nodes)
             _ip("link", "add", *first, "type", "veth", "peer", "name", *second)
         except subprocess.CalledProcessError as error:
             pytest.skip(f"cannot make network namespaces: {error.stderr}")
         for node in nodes:
             node.folder.mkdir()
-            _ip("-n", node.namespace, "address", "add", f"{node.address}/24", "dev", _INTERFACE)
+            _ip("-n", node.namespace, "address", "add", f"{node.address}/24", "dev", INTERFACE)
             _ip("-n", node.namespace, "link", "set", "lo", "up")
             node.plug_in()
         yield nodes

@@ -1,14 +1,20 @@
 """Under torchrun and srun, on nodes that share no files."""
 
+import json
+import os
+import pty
+import shlex
 import socket
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import recbench
+import triton
+from helpers import child_environment, recbench
 from jsonargparse import Namespace
 from launching import (
     BATCHES,
@@ -24,16 +30,19 @@ from launching import (
     write,
 )
 from mishaps import STEP
-from network import two_nodes
+from network import INTERFACE, two_nodes
+from torch._inductor.runtime.cache_dir_utils import cache_dir as inductors_folder
 
 from recbench.errors import UsageError
 from recbench.supervisor import link
 from recbench.supervisor.cluster import Cluster
+from recbench.supervisor.node_defaults import keep_compiled_kernels_apart
 from recbench.supervisor.supervise import FILE, FileSender, store_part
 from recbench.tracking.spool import Spool, StepReader
 from recbench.tracking.store import MlflowStore
 from recbench.tracking.traces import Trace
-from recbench.training.devices import check_gpus, resolve_devices
+from recbench.training.devices import check_gpus, resolve_devices, warn_of_few_cores
+from recbench.user_cache import cache_dir
 
 SERVER = "http://127.0.0.1:5000"  # In the first node's namespace, so the second cannot reach it.
 OWN_PROJECT = """
@@ -63,6 +72,73 @@ def test_srun_is_read_only_within_a_step_of_several_tasks():
     within = {"TORCHELASTIC_RUN_ID": "a", "RANK": "5", "WORLD_SIZE": "6", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
     assert Cluster.detect(variables | within | {"MASTER_ADDR": "b"}) == Cluster("torchrun", 5, 6, 1, 2, "b", 99)
     assert "--ntasks-per-node" in str(Cluster.detect(variables | {"SLURM_LOCALID": "0"}).layout_problem())
+
+
+@pytest.mark.parametrize(
+    ("shell", "line", "launched"),
+    [
+        ("-i", "{ask}", False),
+        ("-i", "setsid --wait {ask} < /dev/null", False),  # As a study's fork server is started.
+        ("-i", "setsid --wait sh -c 'SLURM_TASK_PID=$$ exec \"$@\"' - {ask}", True),  # An srun within it.
+        ("+i", "{ask}", True),  # srun --pty SCRIPT
+    ],
+)
+def test_the_shell_of_an_interactive_srun_is_no_launcher(shell, line, launched):
+    code = "from recbench.supervisor.cluster import Cluster; print(bool(Cluster.detect()))"
+    line = line.format(ask=shlex.join([sys.executable, "-c", code]))
+    command = ["setsid", "--ctty", "bash", "--norc", shell, "-c", f"export SLURM_TASK_PID=$$; {line} > answer; exit"]
+    variables = child_environment() | srun_variables(0, 1, 8, "here", 99) | {"SLURM_PTY_PORT": "1", "HISTFILE": ""}
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours), os.fdopen(theirs) as terminal:
+        subprocess.run(command, env=variables, stdin=terminal, stderr=terminal, check=True)
+    assert Path("answer").read_text() == f"{launched}\n"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.usefixtures("one_core")
+def test_too_few_cores_are_warned_of_whether_ranks_share_them_or_not():
+    srun = Cluster.detect(srun_variables(0, 2, 8, "first", 99))
+    warn_of_few_cores(1, False, None)
+    with pytest.warns(UserWarning, match=r"4 rank\(s\) on .* have 1 core\(s\) and need 4"):
+        warn_of_few_cores(4, False, cluster())
+    os.environ.update(SLURM_JOB_ID="7", SLURM_CPUS_ON_NODE="8")
+    warn_of_few_cores(8, False, srun)
+    with pytest.warns(UserWarning, match=r"have 8 core\(s\) and need 16.*--cpus-per-task"):
+        warn_of_few_cores(8, True, srun)
+
+
+@pytest.fixture
+def nodes_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for name in ("TRITON_CACHE_DIR", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ.pop(name, None)
+    return tmp_path / f"recbench-{os.getuid()}-{socket.gethostname()}"
+
+
+def compilers_folders():
+    """As Triton and Inductor themselves find them."""
+    return Path(triton.knobs.cache.dir), Path(inductors_folder())
+
+
+def test_kernels_are_compiled_into_a_private_folder_of_the_node(nodes_folder):
+    assert compilers_folders()[0].is_relative_to(Path.home())
+    keep_compiled_kernels_apart()
+    assert compilers_folders() == (nodes_folder / "triton", nodes_folder / "inductor")
+    assert nodes_folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("variable", ["TRITON_CACHE_DIR", "TRITON_HOME"])
+def test_the_users_own_folders_for_kernels_are_kept(variable, nodes_folder, tmp_path):
+    os.environ.update(dict.fromkeys([variable, "TORCHINDUCTOR_CACHE_DIR"], str(tmp_path / "mine")))
+    keep_compiled_kernels_apart()
+    assert all(folder.is_relative_to(tmp_path / "mine") for folder in compilers_folders())
+
+
+def test_no_kernel_is_loaded_from_a_folder_that_others_can_write(nodes_folder):
+    nodes_folder.mkdir()
+    nodes_folder.chmod(0o777)
+    keep_compiled_kernels_apart()
+    assert {folder.parent for folder in compilers_folders()} == {cache_dir() / "compiled" / socket.gethostname()}
 
 
 @pytest.mark.parametrize(("settings", "devices"), [({}, 4), ({"devices": -1}, 4), ({"ranks_per_gpu": 2}, 2)])
@@ -162,14 +238,18 @@ class Site:
     def __init__(self, nodes, folder):
         self.nodes, self._folder = nodes, folder
 
+    def first_from(self, node):
+        """As where /etc/hosts gives a machine's own name as loopback."""
+        return "127.0.1.1" if node == self.nodes[0] else self.nodes[0].address
+
     def torchrun(self, launched, *command, **variables):
         for number, node in enumerate(self.nodes):
-            place = ["--nnodes=2", f"--node-rank={number}", f"--master-addr={self.nodes[0].address}"]
+            place = ["--nnodes=2", f"--node-rank={number}", f"--master-addr={self.first_from(node)}"]
             node.start(launched, [*TORCHRUN, *place, *command], MLFLOW_TRACKING_URI=SERVER, **variables)
 
     def srun(self, launched, *command, **variables):
         for rank, node in enumerate(self.nodes):
-            place = srun_variables(rank, 2, 1, self.nodes[0].address, 15000)
+            place = srun_variables(rank, 2, 1, self.first_from(node), 15000)
             node.start(launched, command, MLFLOW_TRACKING_URI=SERVER, **place, **variables)
 
     def write(self, name, content):
@@ -220,6 +300,9 @@ def test_run_on_two_nodes_gives_each_repeat_one_run_with_every_ranks_files(site)
     for run in runs:
         assert run.data.params["trainer.num_nodes"] == "2"
         assert run.data.params["trainer.devices"] == "1"
+        variables = json.loads(site.artifact(run, "environment.json").read_text())["variables"]
+        assert variables["GLOO_SOCKET_IFNAME"] == INTERFACE
+        assert variables["TRITON_CACHE_DIR"].endswith(f"{socket.gethostname()}/triton")
         assert "GLOBAL_RANK: 1" in site.artifact(run, "rank1.log").read_text()
         if run.info.run_name == "traced":
             Trace.read(site.artifact(run, "profile/rank1.trace.json.gz"))
@@ -231,7 +314,7 @@ def test_the_callback_alone_gathers_the_rows_of_two_nodes(site):
     for node in site.nodes:
         (node.folder / "own.py").write_text(OWN_PROJECT)
     with job() as launched:
-        site.torchrun(launched, "own.py")
+        site.torchrun(launched, "own.py", GLOO_SOCKET_IFNAME=INTERFACE)  # The script makes its own process group.
         codes, outputs = launched.wait()
     assert codes == [0, 0], outputs
     (run,) = site.runs("own")

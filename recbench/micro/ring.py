@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from recbench.kernels.blocks import BlockKernel, FlashSoftmaxBlocks, PlainSoftma
 from recbench.micro.base import Benchmark, Metrics
 from recbench.micro.timer import Timer
 from recbench.parallel.config import DTYPES, ContextParallel, TransitDtype, parse_split, splits_of
-from recbench.parallel.mesh import Mesh, Pending, RankGroup
+from recbench.parallel.mesh import Pending, RankGroup
 from recbench.parallel.ring import RingAttention, RingHooks
+from recbench.training.strategy import RankStrategy
 
 
 class RingBenchmark(Benchmark):
@@ -75,7 +76,7 @@ class RingBenchmark(Benchmark):
         inputs = torch.randn(4, *self.shape, generator=seeded, device=self.device, dtype=DTYPES[self.input_dtype])
         self.q, self.k, self.v, self.d_out = inputs
 
-        mesh = Mesh(ranks, context=ranks, timeout=getattr(self.trainer.strategy, "timeout", None))
+        mesh = cast(RankStrategy, self.trainer.strategy).new_mesh(context=ranks)
         self.rings = {
             split: RingAttention(self.kernel, mesh, ContextParallel(ranks, split, split, *self._transit_dtypes))
             for split in self.splits

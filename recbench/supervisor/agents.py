@@ -78,7 +78,8 @@ class AgentGroup:
     def _meet(self, cluster: Cluster) -> None:
         rendezvous, problem = Rendezvous(cluster), cluster.layout_problem()
         if not self.is_leader:
-            self.links = {0: connect(Invitation(*rendezvous.exchange(problem)), self.rank)}
+            invitation = Invitation(*rendezvous.exchange(problem)).by_own_route(cluster.address, cluster.nodes)
+            self.links = {0: connect(invitation, self.rank)}
             return
         listener, invitation = invite(cluster.address, cluster.nodes)
         rendezvous.exchange(problem, invitation)

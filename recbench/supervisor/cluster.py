@@ -6,10 +6,13 @@ import re
 import socket
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
+
+import psutil
 
 from recbench.errors import UsageError, say
 
@@ -39,12 +42,13 @@ class Cluster:
 
     @classmethod
     def detect(cls, variables: Mapping[str, str] = os.environ) -> Self | None:
-        """None if this process has to start the ranks itself, as srun's only task does."""
+        """None if this process has to start the ranks itself, as srun's only task does, or a command in its shell."""
         try:
             if "TORCHELASTIC_RUN_ID" in variables:  # First, since srun may have started torchrun.
                 return cls._of_torchrun(variables)
             in_step = 0 <= int(variables.get("SLURM_STEP_ID", -1)) < _FIRST_SPECIAL_STEP
-            return cls._of_srun(variables) if in_step and int(variables["SLURM_STEP_NUM_TASKS"]) > 1 else None
+            launched = in_step and int(variables["SLURM_STEP_NUM_TASKS"]) > 1 and not _typed_in_sruns_shell(variables)
+            return cls._of_srun(variables) if launched else None
         except (KeyError, ValueError) as error:
             raise UsageError(f"The variables of torchrun or srun are incomplete or damaged: {error!r}.") from None
 
@@ -88,6 +92,23 @@ class Cluster:
         names = {"MASTER_ADDR": self.address, "RECBENCH_LAUNCHER": self.launcher}
         names |= {"TORCHELASTIC_RUN_ID": os.environ.get("TORCHELASTIC_RUN_ID", "recbench")}
         return names | {name: str(number) for name, number in numbers.items()}
+
+
+def _typed_in_sruns_shell(variables: Mapping[str, str]) -> bool:
+    """Of the tasks of `srun --pty bash`, only the first has a shell, so no other runs what is typed there.
+
+    The variable alone does not tell, as `srun --pty recbench` has it too, and an srun typed in that shell inherits it.
+    But only an interactive shell gives a command a process group of its own within the terminal's session.
+    """
+    if "SLURM_PTY_PORT" not in variables:
+        return False
+    with suppress(psutil.Error, OSError):
+        for process in (own := psutil.Process(), *own.parents()):
+            if str(process.pid) == variables.get("SLURM_TASK_PID"):
+                break
+            if process.terminal() and os.getpgid(process.pid) != os.getsid(process.pid):
+                return True
+    return False
 
 
 def export_launcher_env(cluster: Cluster | None) -> None:
@@ -141,6 +162,20 @@ class Rendezvous:
             raise UsageError(f"The {cluster.ranks} ranks did not all meet at {place}. {advice} {cause}") from None
 
 
+def gatherer(cluster: Cluster | None, advice: str) -> Callable[[Any], list[Any]]:
+    """A function that gives each rank the values of all, by the process group or, before there is one, the launcher.
+
+    The ranks talk through a store, as a collective would have to run on a GPU that may not have been chosen yet.
+    """
+    import torch.distributed as dist
+
+    if dist.is_available() and dist.is_initialized():
+        store = dist.distributed_c10d._get_default_store()
+        return partial(_gather, store, dist.get_rank(), dist.get_world_size(), advice=advice)
+    assert cluster is not None
+    return partial(Rendezvous(cluster).gather, advice=advice)
+
+
 def _gather(store: "Store", rank: int, ranks: int, value: Any, advice: str) -> list[Any]:
     """Every rank's value, as JSON carries it. `advice` is for when some do not come."""
     # torchrun's store outlives a command, and a restart of its workers.
@@ -192,23 +227,19 @@ class Place:
 
     @classmethod
     def find(cls) -> Self:
-        """By the process group or, before there is one, by the launcher. Every rank has to call it.
-
-        The ranks talk through a store, as a collective would have to run on a GPU that may not have been chosen yet.
-        """
+        """By the process group or, before there is one, by the launcher. Every rank has to call it."""
         import torch.distributed as dist
 
-        advice, cluster = "Every rank has to enter its Recorder.", Cluster.detect()
+        cluster = Cluster.detect()
         if dist.is_available() and dist.is_initialized():
             rank, ranks = dist.get_rank(), dist.get_world_size()
-            gather = partial(_gather, dist.distributed_c10d._get_default_store(), rank, ranks, advice=advice)
         elif cluster:
             rank, ranks = cluster.rank, cluster.ranks
-            gather = partial(Rendezvous(cluster).gather, advice=advice)
         else:
             return cls()
         if ranks == 1:
             return cls()
+        gather = gatherer(cluster, "Every rank has to enter its Recorder.")
         # A launcher's count of nodes holds even where they have one name, as containers may.
         nodes = gather([socket.gethostname(), os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID")])
         address = cluster.address if cluster else os.environ.get("MASTER_ADDR", nodes[0][0])

@@ -42,6 +42,10 @@ class Invitation(NamedTuple):
     port: int
     token: str
 
+    def by_own_route(self, address: str, nodes: int) -> "Invitation":
+        """With this rank's address for rank 0's node, as rank 0's own may be `localhost`."""
+        return self._replace(address=address) if nodes > 1 else self
+
 
 def node_timeout() -> float:
     """Seconds of silence after which the other end counts as gone."""

@@ -152,7 +152,7 @@ class StandaloneSession(RunSession):
             place.rank,
             place.local_rank,
             place.ranks,
-            Invitation(*place.broadcast(invitation)),
+            Invitation(*place.broadcast(invitation)).by_own_route(place.address, place.nodes),
             listener.fileno() if listener else None,
             self.ends_failed_job,
             place.hang_timeout if self.ends_failed_job else None,

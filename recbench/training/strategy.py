@@ -4,6 +4,7 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,9 +23,11 @@ from recbench.data import RecData
 from recbench.errors import UsageError, require_at_least
 from recbench.parallel.config import ContextParallel, TensorParallel, Transit
 from recbench.parallel.dense import HeadSplit, Parallelism, SplitWeights
-from recbench.parallel.mesh import Mesh, raising_on_all_ranks
+from recbench.parallel.mesh import Mesh, gather_objects, raising_on_all_ranks
 from recbench.parallel.recommender import Recommender, ShardedRecommender
-from recbench.parallel.sharding import Plan, Workload, check_shared_gpu, plan_sharding
+from recbench.parallel.sharding import Plan, Workload, check_shared_gpu, place_shards, plan_sharding
+from recbench.supervisor.cluster import Cluster
+from recbench.supervisor.node_defaults import node_defaults
 from recbench.training import checkpoint as checkpoints
 from recbench.training.checks import SHARDED
 from recbench.training.module import RecModule
@@ -75,7 +78,11 @@ class RankStrategy(DDPStrategy):
         os.environ["LOCAL_WORLD_SIZE"] = str(self.num_processes)  # TorchRec's only way to know.
         if self.ranks_per_gpu > 1 and self.process_group_backend == "nccl":
             self._pose_as_a_host()
-        super().setup_environment()
+        with node_defaults(self._cluster()) if self.num_nodes > 1 else nullcontext():
+            super().setup_environment()
+
+    def new_mesh(self, context: int = 1, tensor: int = 1) -> Mesh:
+        return Mesh(self.world_size, context, tensor, self.timeout + _BACKEND_MARGIN)
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
@@ -103,6 +110,14 @@ class RankStrategy(DDPStrategy):
         os.environ.update(NCCL_HOSTID=f"{socket.gethostname()}-{self.local_rank}", NCCL_IB_DISABLE="1")
         if self.num_nodes == 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+    def _cluster(self) -> Cluster:
+        """As Lightning sees it, which knows more launchers than torchrun and srun."""
+        found = self.cluster_environment
+        assert found is not None
+        self.set_world_ranks()
+        ranks = self.global_rank, self.world_size, self.local_rank, self.num_processes
+        return Cluster("Lightning", *ranks, found.main_address, found.main_port)
 
 
 class ShardedStrategy(RankStrategy):
@@ -151,7 +166,7 @@ class ShardedStrategy(RankStrategy):
 
     @cached_property
     def mesh(self) -> Mesh:
-        return Mesh(self.world_size, self.parallelism.context.size, self.parallelism.tensor.size, self.timeout)
+        return self.new_mesh(self.parallelism.context.size, self.parallelism.tensor.size)
 
     @property
     def split_weights(self) -> SplitWeights:
@@ -208,10 +223,7 @@ class ShardedStrategy(RankStrategy):
         with raising_on_all_ranks():  # TorchRec's own way would leave the other ranks with a closed connection.
             first_ranks_plan = self.plan(recommender, self.module.data) if self.is_global_zero else None
         plan = cast(Plan, self.broadcast(first_ranks_plan))
-        if self.ranks_per_gpu > 1:  # TEMPORARY
-            for table in (table for tables in plan.fused.plan.values() for table in tables.values()):
-                for shard in table.sharding_spec.shards:
-                    shard.placement._device = self.root_device
+        place_shards(plan, gather_objects(self.root_device))
         split_weights = self._split_dense_model(recommender.model.to(self.root_device))
         replication = self._replication(params_to_ignore=[f"model.{name}" for name in split_weights.splits])
         device, transit = self.root_device, self.transit
