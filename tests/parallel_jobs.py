@@ -74,6 +74,15 @@ class FirstGradients(Callback):
             self.values = {name: gradient.cpu() for name, gradient in whole.items()}
 
 
+class ProductRows(Callback):
+    """The rows that the first layer's products had in each step, and those whose kernels a GPU would have loaded."""
+
+    def on_train_start(self, trainer, module):
+        layer, self.seen = module.recommender.model.encoder.layers[0], []
+        (self.expected,) = (rows for part, rows in module.product_rows().items() if layer.uvqk in part.modules())
+        layer.register_forward_pre_hook(lambda _, inputs: self.seen.append(len(inputs[0])))
+
+
 def train(ranks=1, parallelism=None, settings=None, device="cpu", odd=False, rule="sgd", callbacks=(), **trainer):
     """Ranking, with a dynamic table behind a cache. Plain SGD, since an adaptive rule would hide a wrong scale."""
     optimizers = {"optimizer": DenseOptimizer(rule, 0.1 if rule == "sgd" else 0.01)}
@@ -93,8 +102,13 @@ def train(ranks=1, parallelism=None, settings=None, device="cpu", odd=False, rul
         "dense": {name: weight.cpu() for name, weight in strategy.lightning_module_state_dict().items()},
         "gradients": first.values,
         "rows": spooled_rows(perf, dist.get_rank()),
+        "timeouts": {timeout_of(group._group) for group in strategy.mesh._groups.values() if group.size > 1},
         "held": module.recommender.model.encoder.layers[0].uvqk.weight.shape[0],
     }
+
+
+def timeout_of(group):
+    return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
 
 
 def ring_error(kernel, config, mask, dtype, head_dim=5):
@@ -123,6 +137,13 @@ def retrieval(parallelism, dropout):
     data.lengths = Distribution(min=9, max=9)
     module = tiny.module("retrieval", dropout=dropout, optimizer=DenseOptimizer("sgd", 0.01), ops=kept)
     return fit(module, data, strategy=ShardedStrategy(**parallelism), devices=2)[1], kept.mask
+
+
+def product_rows():
+    rows, data = ProductRows(), tiny.data("ranking", batches=3, eval_batches=0)
+    data.lengths = Distribution(min=10, max=12)
+    fit(tiny.module("ranking"), data, callbacks=[rows], strategy=ShardedStrategy(**TENSOR), devices=2)
+    return rows.expected, rows.seen
 
 
 def split_layers():
@@ -159,6 +180,7 @@ def on_two_ranks():
     found = {case: train(2, *settings) for case, settings in ON_TWO.items()}
     for name, parallelism in {"data": {}, "tensor": SEQUENCE, "context": context(2)}.items():
         found["retrieval", name], found["dropout", name] = retrieval(parallelism, 0)[0], retrieval(parallelism, 0.5)[1]
+    found["product rows"] = product_rows()
     found |= {(case, "uneven"): train(2, *ON_TWO[case], odd=True) for case in UNEVEN}
     saver = ModelCheckpoint("split", "{step}", every_n_train_steps=3, save_top_k=-1)
     found["adam"] = train(2, SEQUENCE, rule="adam", callbacks=[saver], enable_checkpointing=True)

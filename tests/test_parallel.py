@@ -61,6 +61,17 @@ def test_two_ranks_train_like_one(two, case):
 
 
 @pytest.mark.slow
+def test_the_warm_up_covers_the_rows_of_a_whole_tensor_group(two):
+    for (fewest, most), seen in (rank["product rows"] for rank in two):
+        assert fewest < min(seen) <= max(seen) < most < 2 * max(seen)
+
+
+@pytest.mark.slow
+def test_the_meshs_groups_time_out_30_seconds_after_recbench(two):
+    assert two[0]["tensor"]["timeouts"] == two[0]["context-1x2"]["timeouts"] == {30 * 60 + 30}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ON_FOUR)
 def test_four_ranks_train_like_one(four, case):
     assert_trains_like(four, case, alone())

@@ -5,7 +5,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recbench.data import Batch, ClickSchema, SequenceBatch, SequenceSchema, keyed_ids
 from recbench.data.schema import ITEM
@@ -13,7 +13,7 @@ from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
 from recbench.kernels.devices import load_product_kernels
 from recbench.models.dlrm import DLRMConfig, DLRMModel
-from recbench.models.hstu import HSTU, HSTUConfig, HSTULayer, Recompute
+from recbench.models.hstu import HSTU, HSTUConfig, HSTULayer, HSTULayers, Recompute
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel, with_pool
 from recbench.training import quality
 from recbench.training.module import RecModule
@@ -78,10 +78,24 @@ class HSTUModule(RecModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         if self.device.type == "cuda":
-            model, first = self.recommender.model, range(min(_BATCHES_SIZED, self.data.batch_count("train")))
-            tokens = {model.work(self.data.batch("train", 0, index)).tokens or 0 for index in first}
-            if len(tokens) > 1:  # Wide enough for other batches, and for the head, which sees fewer rows.
-                load_product_kernels(model, min(tokens) // 6, 3 * max(tokens) // 2, self._compute_dtype())
+            for linears, rows in self.product_rows().items():
+                load_product_kernels(linears, *rows, self._compute_dtype())
+
+    def product_rows(self) -> dict[nn.Module, tuple[int, int]]:
+        """The linear layers whose number of rows varies, with the fewest and the most to expect."""
+        model, first = self.recommender.model, range(min(_BATCHES_SIZED, self.data.batch_count("train")))
+        tokens = {model.work(self.data.batch("train", 0, index)).tokens or 0 for index in first}
+        if len(tokens) < 2:
+            return {}
+        # Wide enough for other batches, and for the head, which sees fewer rows.
+        fewest, most = min(tokens) // 6, 3 * max(tokens) // 2
+        if (size := self.sharded.mesh.tensor if self.sharded else 1) == 1:
+            return {model: (fewest, most)}
+        # Split layers see the tokens of their whole tensor group.
+        layers = next(part for part in model.modules() if isinstance(part, HSTULayers))
+        split = set(layers.modules())
+        rest = nn.ModuleList(part for part in model.modules() if isinstance(part, nn.Linear) and part not in split)
+        return {layers: (size * fewest, size * most), rest: (fewest, most)}
 
     def kernels(self) -> dict[str, Any]:
         layer = next(part for part in self.recommender.model.modules() if isinstance(part, HSTULayer))
