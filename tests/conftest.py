@@ -13,6 +13,7 @@ from unittest.mock import patch
 # Before the imports that read them.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", RECBENCH_OFFLINE="1", OMP_NUM_THREADS="1")
 os.environ["PYTHONUNBUFFERED"] = "1"  # As a study sets it for its command, which could otherwise not start warm.
+os.environ["OMP_WAIT_POLICY"] = "passive"  # The same goes for its fork server.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts would compile recbench.
 
 import pytest

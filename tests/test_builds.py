@@ -9,15 +9,17 @@ import venv
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import yaml
 from helpers import child_environment, recbench, stored_runs
+from launching import wait_until
 
 from recbench.errors import UsageError
 from recbench.runner import experiment, forkserver
 from recbench.runner.bisect import BisectClone, CommitRange, git
-from recbench.runner.forkserver_client import PythonEnv
+from recbench.runner.forkserver_client import ForkServer, PythonEnv
 from recbench.runner.study import in_random_blocks
 
 # It sets the clock forward in each step. That takes no time, and is far above any machine's noise.
@@ -58,6 +60,25 @@ def make_repository(folder, versions):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and "mlruns" not in path.parts}
+
+
+@pytest.mark.cold
+@pytest.mark.parametrize(
+    ("own", "variant", "expected"),
+    [
+        ({}, {}, ("passive", "3000")),
+        ({"OMP_WAIT_POLICY": "active"}, {}, ("active", None)),
+        ({}, {"GOMP_SPINCOUNT": "5"}, (None, "5")),
+        ({}, {"OMP_WAIT_POLICY": None}, (None, None)),
+    ],
+)
+def test_a_ranks_idle_threads_spin_briefly_unless_the_user_has_chosen(own, variant, expected):
+    del os.environ["OMP_WAIT_POLICY"]
+    os.environ.update(own)
+    server = ForkServer(PythonEnv.take_from({"env": variant}), [])
+    variables = wait_until(psutil.Process(server._process.pid).environ)
+    server.close()
+    assert (variables.get("OMP_WAIT_POLICY"), variables.get("GOMP_SPINCOUNT")) == expected
 
 
 def test_each_block_has_every_variant_in_a_random_order():

@@ -17,7 +17,7 @@ from recbench.limits import usable_cores
 
 _PACKAGES = ("recbench", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "triton", "lightning", "numpy")
 _AFFECTS_SPEED = re.compile(
-    r"(OMP|MKL|KMP|OPENBLAS|MALLOC|CUDA|CUBLAS|CUDNN|NCCL|GLOO|TRITON|FBGEMM|PYTORCH)_|TORCH"
+    r"(G?OMP|MKL|KMP|OPENBLAS|MALLOC|CUDA|CUBLAS|CUDNN|NCCL|GLOO|TRITON|FBGEMM|PYTORCH)_|TORCH"
     r"|(FI|OFI|UCX)_(?!\w*UUID$)"  # The libraries under NCCL's plug-ins. Their UUID is a job's key to the fabric.
 )
 

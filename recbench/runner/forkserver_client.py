@@ -23,6 +23,10 @@ from recbench.tracking.location import users_variables
 from recbench.tracking.spool import Spool
 from recbench.user_cache import cache_dir
 
+# By default, OpenMP's idle threads spin for milliseconds, which on a busy machine takes the core from those with work.
+# Not to spin at all is far slower on an idle one.
+_BRIEF_SPINNING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "3000"}
+
 
 @dataclass(frozen=True)
 class PythonEnv:
@@ -85,13 +89,14 @@ class ForkServer:
         self._connection, theirs = Pipe()
         self._answered = False
         self._exit_codes: list[int | None] = []
+        spinning = {} if _BRIEF_SPINNING.keys() & {*os.environ, *dict(env.changes)} else _BRIEF_SPINNING
         with theirs:
             try:
                 self._process = subprocess.Popen(
                     [self._python, "-P", forkserver.__file__, str(theirs.fileno())],
                     cwd=env.folder,
                     # A process that has asked the CUDA driver anything cannot fork children that use it.
-                    env=env.variables(PYTORCH_NVML_BASED_CUDA_CHECK="1"),
+                    env=env.variables(PYTORCH_NVML_BASED_CUDA_CHECK="1", **spinning),
                     stdin=subprocess.DEVNULL,
                     stdout=sys.__stderr__,
                     pass_fds=[theirs.fileno()],

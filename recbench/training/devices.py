@@ -45,7 +45,7 @@ def check_gpus(devices: int, sharing: int, gpus: int, cluster: Cluster | None) -
     used = max(count for count in range(1, gpus + 1) if ranks % count == 0)
     advice = " srun must show each task all of its node's GPUs." if cluster and cluster.launcher == "srun" else ""
     raise UsageError(
-        f"There are more ranks than GPUs: {ranks} ranks on a node with {gpus} GPU(s). {fewer}, or let gloo ranks share "
+        f"There are more ranks than GPUs: {ranks} ranks on a node with {gpus} GPU(s). {fewer}, or let ranks share "
         f"a GPU with trainer.devices={used} and trainer.strategy.ranks_per_gpu={ranks // used}, or set "
         f"trainer.accelerator to cpu.{advice}"
     )

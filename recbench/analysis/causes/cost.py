@@ -27,7 +27,7 @@ ADVICE: dict[Cause, str] = {
     "kernel": "Open both traces in Perfetto, and see what launches it and with which shapes.",
     "memory_growth": "Look for tensors that outlive their step, such as outputs kept in a list without .detach().",
     "busy_machine": "Stop what else is running, or ask for more cores. If the job crowds itself, use fewer ranks, "
-    "loader workers or threads. OMP_WAIT_POLICY=passive keeps idle threads from spinning.",
+    "loader workers or threads. In a script of your own, OMP_WAIT_POLICY=passive keeps idle threads from spinning.",
     "throttling": "See `nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE`, and measure again on another GPU.",
     "stall": "Look for what happens at that step: a log, a checkpoint or an evaluation that is not paused, a slow file "
     "system, or another job. If it recurs, set profile_start to trace it.",
