@@ -5,7 +5,6 @@ weights with their optimizer. `tables/` is a torch.distributed.checkpoint of the
 `stores/` has each rank's part of the dynamic and offloaded ones.
 """
 
-import mmap
 import pickle
 import shutil
 import uuid
@@ -14,8 +13,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
+import pyarrow as pa
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -117,14 +117,13 @@ class _PartReader(dcp.FileSystemReader):
     def _read_rows(self, item: dcp.ReadItem, rows: Tensor) -> Tensor:
         """A shard is what torch.save made of a contiguous tensor."""
         place = self.storage_data[item.storage_index]
-        with Path(self.path, place.relative_path).open("rb") as file:
-            # A zip is found from its end, whatever lies before it.
-            with (
-                mmap.mmap(file.fileno(), place.offset + place.length, prot=mmap.PROT_READ) as start,
-                zipfile.ZipFile(cast(IO[bytes], start)) as archive,
-            ):
+        path = Path(self.path, place.relative_path)
+        with pa.memory_map(str(path)) as mapped, path.open("rb") as file:
+            mapped.seek(place.offset)
+            shard = pa.BufferReader(mapped.read_buffer(place.length))  # Newer Pythons refuse a zip amid other bytes.
+            with zipfile.ZipFile(shard) as archive:
                 (values,) = (member for member in archive.infolist() if member.filename.endswith("/data/0"))
-            file.seek(snapshots.data_offset(file, values) + item.storage_offsets[0] * rows[:1].nbytes)
+            file.seek(place.offset + snapshots.data_offset(shard, values) + item.storage_offsets[0] * rows[:1].nbytes)
             if file.readinto(rows.view(torch.uint8).numpy().data) < rows.nbytes:
                 raise EOFError(f"{place.relative_path} is cut short")
         return rows
