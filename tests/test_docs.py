@@ -252,7 +252,7 @@ def test_the_page_on_workloads(ratings):
 
 @pytest.mark.slow
 def test_the_page_on_scaling_out():
-    table, as_json = map(run, commands("scaling.md"))
+    table, as_json = (run(words) for words in commands("scaling.md") if words[1] == "plan")  # The rest need a GPU.
     assert_shown("scaling.md", table)
     plan = json.loads(as_json)
     assert len(plan["ranks"]) == 16

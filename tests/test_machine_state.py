@@ -77,7 +77,10 @@ def test_a_busy_machine_is_named_once_and_warned_of(capsys):
     shelf.add("again", rows(step_ms=100.0, cpu_wait_ms=4.0, data_ms=3.0, gc_ms=0.0))
     shelf.add("busy", rows(step_ms=294.0, cpu_wait_ms=196.0, data_ms=9.0, gc_ms=0.0))
     shelf.add("older", rows(step_ms=100.0))
-    assert causes(as_json(capsys, "explain", "idle")) == []
+    for name, wait_ms in (("ranks", 15.0), ("busy ranks", 40.0)):
+        shelf.add(name, pd.concat(rows(rank=rank, step_ms=100.0, cpu_wait_ms=wait_ms) for rank in range(2)))
+    assert causes(as_json(capsys, "explain", "idle")) == causes(as_json(capsys, "explain", "ranks")) == []
+    assert causes(as_json(capsys, "explain", "busy ranks")) == ["busy_machine"]
     assert causes(as_json(capsys, "explain", "busy")) == ["busy_machine"]
     explained = as_json(capsys, "explain", "busy", "--against=idle")
     assert (causes(explained), explained["unexplained_ms"]) == (["busy_machine"], pytest.approx(0))

@@ -150,6 +150,7 @@ def test_no_sync_is_added_to_torchrecs_own_and_batches_stay_pinned(sharing, case
         (places, pinned), (plain_places, _) = rank[case, "syncs"], rank["plain", "syncs"]
         assert places == plain_places
         assert places
-        assert all("/torchrec/" in file for file in places), set(places)
+        # Routing reads the sizes of its exchange, which TorchRec then need not.
+        assert all("/torchrec/" in file or file.endswith("routing.py") for file in places), set(places)
         assert pinned
         assert all(pinned)

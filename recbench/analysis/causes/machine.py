@@ -12,6 +12,7 @@ from recbench.columns import THROTTLE_REASONS
 
 _HEALTHY = "power"  # A busy H100 sits at its power limit.
 LEAST_WAIT_SHARE = 0.1
+_CROWDED_BY_RANKS = 2.5  # Ranks with a core each lose it to their own backend's threads, for up to 15% of a step.
 _LEAST_CLOCK_CHANGE, _LEAST_POWER_CHANGE, _LEAST_THROTTLED_SHARE = 0.05, 0.05, 0.1
 
 
@@ -24,6 +25,7 @@ class MachineState(NamedTuple):
     power_w: float | None
     throttled: dict[str, float]
     """The share of the steps, by reason."""
+    ranks: int
 
     @classmethod
     def of(cls, run_set: RunSet) -> Self:
@@ -33,11 +35,12 @@ class MachineState(NamedTuple):
         )
         shares = {reason: over_repeats(f"throttled/{reason}", runs) for reason in THROTTLE_REASONS}
         throttled = {reason: share for reason, share in shares.items() if share is not None}
-        return cls(wait_ms / step_ms if step_ms and wait_ms is not None else None, clock, power, throttled)
+        wait_share = wait_ms / step_ms if step_ms and wait_ms is not None else None
+        return cls(wait_share, clock, power, throttled, max(len(run.ranks) for run in runs))
 
     @property
     def is_busy(self) -> bool:
-        return (self.wait_share or 0) >= LEAST_WAIT_SHARE
+        return (self.wait_share or 0) >= LEAST_WAIT_SHARE * _allowance(self.ranks)
 
     @property
     def reasons(self) -> list[str]:
@@ -80,7 +83,7 @@ def busy_machine(matrix: StepMatrix) -> Cost:
         evidence += " It counts for no more than the GPU was idle."
     elif matrix.on_gpu:
         evidence += " That is the most that it cost: the GPU may have had work queued, which a trace would show."
-    return matrix.host_cost("busy_machine", held_up, evidence, ALWAYS_SOME)
+    return matrix.host_cost("busy_machine", held_up, evidence, ALWAYS_SOME * _allowance(len(matrix.ranks)))
 
 
 def throttling(matrix: StepMatrix) -> Cost:
@@ -120,6 +123,10 @@ def throttling_change(baseline: RunSet, candidate: RunSet, own: Cost) -> Cost | 
         "The cost is estimated from the two clocks."
     )
     return replace(own, ms_per_step=ms if slowed is candidate else -ms, evidence=evidence, tolerance=1)
+
+
+def _allowance(ranks: int) -> float:
+    return _CROWDED_BY_RANKS if ranks > 1 else 1
 
 
 def _in_words(reasons: list[str]) -> str:
