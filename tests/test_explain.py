@@ -6,6 +6,7 @@ a live run only has to show its cause among others.
 
 import gzip
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,9 @@ def causes(explained):
 
 
 def first(capsys, run, *flags):
-    return as_json(capsys, "explain", run, *flags)["findings"][0]
+    explained = as_json(capsys, "explain", run, *flags)
+    assert explained["findings"], json.dumps(explained)
+    return explained["findings"][0]
 
 
 def shelve_recorded(name, folder=RECORDED, change=lambda trace: trace):
@@ -135,6 +138,8 @@ def test_the_step_records_alone_show(cause, steps, source, loop, capsys):
 @in_either_loop
 def test_a_gpu_shows(cause, fault, call_made, loop, capsys, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(Path("triton").absolute()))
+    if fault is faults.TritonWindow:  # Or a process that ran the other loop would still hold its kernels.
+        monkeypatch.delitem(sys.modules, "recbench.training.fault_kernel", raising=False)
     # One pass over the gradients costs little more than the threshold, and is not always a finding.
     copies = 8 if fault is faults.GradientNorms else 1
     mistakes = [fault() for _ in range(copies)]

@@ -129,8 +129,8 @@ def place_shards(plan: Plan, devices: Sequence[torch.device]) -> None:
 def check_shared_gpu(tables: Tables) -> None:
     if fused := [spec for spec in tables.specs.values() if tables.holders[spec.name] == "fbgemm"]:
         raise UsageError(
-            f"TorchRec shards {fused[0].setting} only with a GPU for each rank, and ranks_per_gpu is set. "
-            "Choose from: sharding data_parallel, dynamic true, or placement host or cached."
+            f"Gloo ranks that share a GPU cannot have TorchRec shard {fused[0].setting}. Set process_group_backend "
+            "to nccl, or choose from: sharding data_parallel, dynamic true, or placement host or cached."
         )
 
 
