@@ -291,12 +291,21 @@ def test_a_long_step_is_a_stall_unless_the_rows_show_its_cause(capsys):
     assert [(each["cause"], each["rank"]) for each in as_json(capsys, "explain", "ranks")["findings"]] == [("stall", 2)]
 
     for column, cause in {"data_ms": "data_wait", "gc_ms": "gc", "cpu_wait_ms": "busy_machine"}.items():
-        shelf.add(cause, rows(step_ms=100 + spike, **{column: spike}))
-        assert causes(as_json(capsys, "explain", cause)) == [cause]
-    assert "one pause, in step 17" in first(capsys, "gc")["evidence"]
+        pause = np.pad(spike, (0, 4900))
+        shelf.add(cause, rows(steps=5000, step_ms=100 + pause, **{column: pause}))
+        (finding,) = as_json(capsys, "explain", cause)["findings"]
+        assert (finding["cause"], "one pause, of 2,750 ms in step 17" in finding["evidence"]) == (cause, True)
+
+    step, tokens = np.arange(20), np.random.default_rng(0).normal(1000, 100, 20)
+    shelf.add("twice", rows(steps=15, step_ms=10 + 500.0 * np.isin(step, (8, 14))))
+    shelf.add("also heaviest", rows(steps=15, step_ms=10 + 500.0 * (step == 17), tokens=tokens + 400 * (step == 17)))
+    assert [first(capsys, name)["steps"] for name in ("twice", "also heaviest")] == [[8, 14], [17]]
+
+    updates = np.where(np.arange(105) % 16 == 0, 60, np.nan)
+    shelf.add("updating", rows(step_ms=10 + np.nan_to_num(updates), optimizer_ms=updates))
     shelf.add("heavy batch", rows(step_ms=(tokens := 100 + np.arange(105) + spike), tokens=tokens))
     shelf.add("accumulating", rows(step_ms=100 + 400.0 * (np.arange(105) % 4 == 0)))
-    for name in ("heavy batch", "accumulating"):
+    for name in ("heavy batch", "accumulating", "updating"):
         assert causes(as_json(capsys, "explain", name)) == []
 
 
@@ -314,6 +323,14 @@ def test_a_rank_that_holds_more_memory_is_named_unless_its_tables_or_batches_exp
     add("uneven batches", *np.random.default_rng(0).uniform(10, 30, (8, 105)))
     for name in ("planned", "uneven batches"):
         assert causes(as_json(capsys, "explain", name)) == []
+
+
+def test_waits_that_only_the_warm_up_has_hide_no_straggler(capsys):
+    waits = np.where(np.arange(105) == 0, 1.0, np.nan)
+    phases = [{"forward_ms": 10.0 + 80 * rank, "backward_ms": 90.0 - 80 * rank} for rank in range(2)]
+    Shelf().add("run", pd.concat(rows(100, rank=rank, comm_wait_ms=waits, **phases[rank]) for rank in range(2)))
+    finding = first(capsys, "run")
+    assert (finding["cause"], finding["rank"], finding["ms_per_step"]) == ("straggler", 1, 80)
 
 
 def test_what_passes_the_threshold_is_never_called_below_it(capsys):

@@ -81,6 +81,8 @@ def test_a_busy_machine_is_named_once_and_warned_of(capsys):
         shelf.add(name, pd.concat(rows(rank=rank, step_ms=100.0, cpu_wait_ms=wait_ms) for rank in range(2)))
     assert causes(as_json(capsys, "explain", "idle")) == causes(as_json(capsys, "explain", "ranks")) == []
     assert causes(as_json(capsys, "explain", "busy ranks")) == ["busy_machine"]
+    shelf.add("slowed ranks", pd.concat(rows(rank=rank, step_ms=120.0, cpu_wait_ms=60.0) for rank in range(2)))
+    assert causes(as_json(capsys, "explain", "slowed ranks", "--against=ranks")) == ["busy_machine"]
     assert causes(as_json(capsys, "explain", "busy")) == ["busy_machine"]
     explained = as_json(capsys, "explain", "busy", "--against=idle")
     assert (causes(explained), explained["unexplained_ms"]) == (["busy_machine"], pytest.approx(0))
@@ -132,6 +134,12 @@ def test_a_gpu_at_its_power_limit_is_healthy_and_a_hot_one_is_not(capsys):
     assert "1,400 MHz (at 700 W, held down by its power limit) and 1,000 MHz" in warnings_of(
         capsys, "healthy", "capped"
     )
+
+
+def test_the_low_clock_of_a_gpu_that_waits_for_data_is_not_blamed(capsys):
+    for name, data_ms, mhz in (("fed", 0.0, 1980), ("starved", 100.0, 1000)):
+        Shelf().add(name, rows(step_ms=100 + data_ms, data_ms=data_ms, gpu_clock_mhz=mhz))
+    assert causes(as_json(capsys, "explain", "starved", "--against=fed")) == ["data_wait"]
 
 
 def test_energy_is_that_of_all_gpus_and_a_step_counts_by_its_length():

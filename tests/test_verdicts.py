@@ -161,6 +161,14 @@ def test_a_variant_that_diverged_is_never_faster_and_no_baseline(shelf, capsys):
     assert as_json(capsys, "explain", "study/base", "--against=study/wild")["difference_ms"] is None
 
 
+def test_samples_that_are_reported_now_and_then_make_no_slowdown_faster(shelf, capsys):
+    every_tenth = np.where(np.arange(105) % 10 == 9, 80.0, np.nan)
+    shelf.study({"base": taking(10, {"samples": 8.0}), "slow": taking(30, {"samples": every_tenth})})
+    found = judged(capsys, "study")
+    assert (found["metric"], found["verdict"]) == ("step_ms", "slower")
+    assert "slow has `samples` in only some steps" in found["warnings"][0]
+
+
 def test_another_batch_size_is_judged_by_the_time_a_sample(shelf, capsys):
     def batch(ms, samples, loss=1.0):
         return taking(ms, {"samples": float(samples), "loss": loss})

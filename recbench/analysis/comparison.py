@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from recbench.analysis.causes.machine import machine_differences
 from recbench.analysis.differences import (
     Difference,
+    counts_only_some_steps,
     differences,
     differing_samples,
     incomparable,
@@ -172,6 +173,11 @@ def compare(
         warnings.append(
             f"{baseline.name} and {candidate.name} have {counts} samples a step, {judged} the time a sample."
         )
+    warnings += [
+        f"{run_set.name} has `samples` in only some steps, so its time a sample is not known. Report them in each."
+        for run_set in (baseline, candidate)
+        if counts_only_some_steps(run_set)
+    ]
     warnings += _doubts(baseline, candidate, main)
     lengths = [max((len(run.steps) for run in run_set.usable), default=0) for run_set in (baseline, candidate)]
     if candidate.diverged:

@@ -24,6 +24,7 @@ _BATCHING = ("data.batch_size", "data.batches", "data.eval_batches", "data.worke
 _SAMPLES_TOLERANCE = 0.001
 _WORK_TOLERANCE = 0.02
 _SHAPE_TOLERANCE = 0.05
+_LEAST_COUNTED_SHARE = 0.75
 _STANDARD_ERRORS = 4
 
 
@@ -72,8 +73,16 @@ def mixed_repeats(run_set: RunSet) -> list[str]:
     return [f"The runs of {run_set.name} are not repeats of one thing: {', '.join(mixed[:5])} differ."] if mixed else []
 
 
+def counts_only_some_steps(run_set: RunSet) -> bool:
+    """A count may then be of its own step, or of all since the last count."""
+    counted = (run.timed_steps["samples"].notna().mean() for run in run_set.usable if "samples" in run.timed_steps)
+    return any(share < _LEAST_COUNTED_SHARE for share in counted)
+
+
 def differing_samples(baseline: RunSet, candidate: RunSet) -> tuple[float, float] | None:
     """Each side's samples a step, if both have counted them, and they differ."""
+    if counts_only_some_steps(baseline) or counts_only_some_steps(candidate):
+        return None
     sides = [run_set.usable for run_set in (baseline, candidate)]
     # Over as many steps, or a short last batch would tell a run from a longer one.
     common = min((len(run.steps) for runs in sides for run in runs if "samples" in run.steps), default=0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost, StepMatrix
+from recbench.analysis.causes.ranks import has_waits
 from recbench.analysis.causes.run_costs import changes, costs_of, untraced_ms
 from recbench.analysis.comparison import Comparison, Verdicts, compare, warnings_of
 from recbench.analysis.differences import differing_samples
@@ -66,7 +67,8 @@ def explain(run_set: RunSet, baseline: RunSet | None = None, threshold: float | 
     result.threshold_ms = result.threshold * reference_ms
     for cost in sorted(costs.values(), key=lambda cost: -abs(cost.ms_per_step)):
         sure = cost if cost.borne_out_ms is None else replace(cost, ms_per_step=cost.borne_out_ms)
-        if cost.evidence and abs(sure.ms_per_step) >= cost.tolerance * result.threshold_ms:
+        is_borne_out = abs(sure.ms_per_step) >= min(cost.tolerance, 1) * result.threshold_ms
+        if cost.evidence and is_borne_out and abs(cost.ms_per_step) >= cost.tolerance * result.threshold_ms:
             (result.savings if cost.ms_per_step < 0 else result.findings).append(cost)
         elif cost.evidence and _worth_a_mention(sure, reference_ms):
             result.minor.append(sure)
@@ -140,7 +142,7 @@ def _unchecked(runs: list[Run], costs: dict[Cause, Cost], against: bool) -> dict
         reasons |= {"host_sync": _NEEDS_TRACE, "exposed_comms": _NEEDS_TRACE}
         if on_gpu:
             reasons.setdefault("allocator", f"outside torch's own {_NEEDS_TRACE}")
-        if several and not any("comm_wait_ms" in run.steps for run in runs):
+        if several and not any(map(has_waits, runs)):
             reasons.setdefault("straggler", f"in backward {_NEEDS_TRACE}")
     elif several and "exposed_comms" not in costs:
         reasons["exposed_comms"] = "needs every rank's trace"

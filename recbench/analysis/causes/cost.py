@@ -74,18 +74,21 @@ class StepMatrix:
         self._rows, self._timed = run.rows, np.isin(run.steps.index, self.steps, kind="table")
         self.on_gpu = "gpu_ms" in self
         self.step_ms = self["step_ms"].max(axis=1)
+        self.usual_ms = float(np.median(self.step_ms))
+        self.stall_ms, self.gross_stall_ms = max(50, 2 * self.usual_ms), max(1000, 10 * self.usual_ms)
+        """What a step has to lose to be a stall, and to be a finding in a run of any length."""
         self.gpu_busy_ms = value_of("gpu_busy_ms", run)
         self.work = next((self[column].max(axis=1) for column in ("flops", "tokens") if column in self), None)
 
     def __contains__(self, column: str) -> bool:
-        return column in self._rows and bool(self._rows[column].notna().any())
+        """Whether any timed step has it."""
+        return column in self._rows and bool(self._of_timed_steps(self._rows[column].notna().to_numpy()).any())
 
     def __getitem__(self, column: str) -> np.ndarray:
         """[steps, ranks], with 0 for what was not measured."""
         if column not in self._rows:
             return np.zeros((len(self.steps), len(self.ranks)))
-        values = self._rows[column].to_numpy(float, na_value=0)
-        return values.reshape(-1, len(self.ranks)).compress(self._timed, axis=0)
+        return self._of_timed_steps(self._rows[column].to_numpy(float, na_value=0))
 
     def between_phases(self) -> np.ndarray | None:
         """The time outside the forward, backward and optimizer phases. On a GPU, most of it is idle."""
@@ -99,7 +102,10 @@ class StepMatrix:
             return None
         times = self.step_ms
         if self.work is not None and np.ptp(work := self.work[reference]) > 0.05 * work.mean():
-            slope = np.cov(work, times[reference])[0, 1] / work.var(ddof=1)
+            # A median slope, which a stall cannot pull towards itself.
+            more_work, more_ms = work - np.median(work), times[reference] - np.median(times[reference])
+            far = np.abs(more_work) >= np.median(np.abs(more_work[more_work != 0]))
+            slope = float(np.median(more_ms[far] / more_work[far]))
             times = times - max(slope, 0) * self.work
         return times - np.median(times[reference])
 
@@ -116,5 +122,13 @@ class StepMatrix:
         worst = held_up.max(axis=1)  # One rank's delay is every rank's.
         rank = blamed_rank(held_up.sum(axis=0), self.ranks)
         evidence += " The other ranks wait for this one." if rank is not None and len(self.ranks) > 1 else ""
-        steps = self.steps[worst > max(worst.mean() / 2, 0)].tolist()
+        steps, longest = self.steps[worst > max(worst.mean() / 2, 0)].tolist(), self.steps[worst.argmax()]
+        once = len(worst) > 1 and worst.max() > max(0.75 * worst.sum(), self.stall_ms)
+        if once or worst.max() > self.gross_stall_ms:  # A stall counts for no less once its cause is known.
+            which = "Nearly all of that was one pause" if once else "The longest was a pause"
+            evidence += f" {which}, of {worst.max():,.0f} ms in step {longest:,}."
+            tolerance = 0 if worst.max() > self.gross_stall_ms else NEVER_HEALTHY
         return Cost(cause, float(worst.mean()), evidence, rank, steps, tolerance=tolerance)
+
+    def _of_timed_steps(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, len(self.ranks)).compress(self._timed, axis=0)

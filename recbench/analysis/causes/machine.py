@@ -101,7 +101,14 @@ def throttling(matrix: StepMatrix) -> Cost:
         ms = float((matrix.step_ms * np.maximum(1 - clocks.min(axis=1) / free, 0))[hit].sum() / len(hit))
         evidence += f" The cost is estimated from the {free:,.0f} MHz of the others."
     if ms is None:
-        return Cost("throttling", 0, f"{evidence} What that costs takes --against to tell.", rank, steps, tolerance=0)
+        return Cost(
+            "throttling",
+            0,
+            f"{evidence} Only a run at a higher clock could tell what that costs.",
+            rank,
+            steps,
+            tolerance=0,
+        )
     return Cost("throttling", ms, evidence, rank, steps, tolerance=NEVER_HEALTHY)
 
 
@@ -115,7 +122,7 @@ def throttling_change(baseline: RunSet, candidate: RunSet, own: Cost) -> Cost | 
     # A program that draws more power brings the limit on itself, and an idle GPU lowers its clock for no reason.
     draws_more = (low.power_w or 0) > (1 + _LEAST_POWER_CHANGE) * (high.power_w or np.inf)
     unheld = bool(low.throttled) and not low.reasons
-    if not low.faults and (lost < _LEAST_CLOCK_CHANGE or draws_more or unheld):
+    if not lost or (not low.faults and (lost < _LEAST_CLOCK_CHANGE or draws_more or unheld)):
         return None
     ms = lost * (over_repeats("step_ms", slowed.usable_or_all) or 0)
     evidence = (

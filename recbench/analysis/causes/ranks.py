@@ -13,10 +13,15 @@ from scipy.special import stdtrit
 
 from recbench.analysis.causes.cost import ALWAYS_SOME, Cost, StepMatrix
 from recbench.tracking import intervals
+from recbench.tracking.runs import Run
 from recbench.tracking.traces import WAIT_SPAN, Trace, spans_of
 
 _FALSE_ALARM_RATE = 0.01
 _PHASES = ("data", "copy", "input distribution", "embedding", "dense forward", "forward", "backward", "optimizer")
+
+
+def has_waits(run: Run) -> bool:
+    return "comm_wait_ms" in run.timed_steps and bool(run.timed_steps["comm_wait_ms"].notna().any())
 
 
 def straggler_from_rows(matrix: StepMatrix) -> Cost | None:

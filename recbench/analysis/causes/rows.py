@@ -12,7 +12,7 @@ from recbench.analysis.metrics import STEPS_FOR_A_TAIL
 _WINDOWS = 8
 _LEAST_GROWTH_GIB, _LEAST_GROWTH_SHARE = 1 / 32, 0.02
 _LEAST_IMBALANCE_GIB, _LEAST_IMBALANCE_SHARE = 1 / 8, 0.1
-_LEAST_STALL_MS, _GROSS_STALL_MS, _SPREADS_TO_A_STALL, _MOST_STALLED_SHARE = 50, 1000, 15, 0.12
+_SPREADS_TO_A_STALL, _MOST_STALLED_SHARE = 15, 0.12
 
 
 def costs_from_rows(matrix: StepMatrix) -> Iterator[Cost]:
@@ -80,12 +80,9 @@ def _event_cost(
 def _garbage(matrix: StepMatrix, compiling: np.ndarray) -> Cost:
     paused = matrix["gc_ms"] * ~compiling[:, None]
     held_up = _not_hidden(matrix, paused, assume_exposed=True)
-    worst = held_up.max(axis=1)
     evidence = (
         f"Python's garbage collector ran for {paused.max(axis=1).mean():,.2f} ms a step, up to {paused.max():,.0f}."
     )
-    if len(worst) > 1 and worst.max() > 0.75 * worst.sum():
-        evidence += f" Nearly all of that was one pause, in step {matrix.steps[worst.argmax()]:,}, which may not recur."
     return matrix.host_cost("gc", held_up, evidence)
 
 
@@ -121,16 +118,21 @@ def _stalls(matrix: StepMatrix, compiling: np.ndarray) -> Cost | None:
         return None
     delays = (matrix["data_ms"] + matrix["gc_ms"] + matrix["cpu_wait_ms"]).max(axis=1)
     excess -= np.maximum(delays - np.median(delays), 0)
-    usual, spread = np.median(matrix.step_ms), np.median(np.abs(excess - np.median(excess)))
-    hit = ~eventful & (excess > max(_LEAST_STALL_MS, 2 * usual, _SPREADS_TO_A_STALL * spread))
-    if not 0 < hit.sum() <= max(1, _MOST_STALLED_SHARE * len(hit)):
+    if 1 < (updating := matrix["optimizer_ms"].any(axis=1)).sum() < len(excess) / 2:  # Gradients are accumulated.
+        excess[updating] -= np.median(excess[updating])
+    spread = np.median(np.abs(excess - np.median(excess)))
+    hit = ~eventful & (excess > max(matrix.stall_ms, _SPREADS_TO_A_STALL * spread))
+    if hit.sum() > max(2, _MOST_STALLED_SHARE * len(hit)):  # So many are how this training goes, unless they are gross.
+        hit &= excess > matrix.gross_stall_ms
+    if not hit.any():
         return Cost("stall", 0)
     longest = int(np.where(hit, excess, 0).argmax())
-    evidence = f"Step {matrix.steps[longest]:,} took {matrix.step_ms[longest]:,.0f} ms, where {usual:,.2f} is usual."
+    evidence = f"Step {matrix.steps[longest]:,} took {matrix.step_ms[longest]:,.0f} ms"
+    evidence += f", where {matrix.usual_ms:,.2f} is usual."
     evidence += f" It is the longest of {hit.sum():,} such steps." if hit.sum() > 1 else ""
     own = matrix["step_ms"] - matrix["comm_wait_ms"]
     rank = blamed_rank(own[hit].sum(axis=0), matrix.ranks)
-    tolerance = 0 if excess[longest] > max(_GROSS_STALL_MS, 10 * usual) else NEVER_HEALTHY
+    tolerance = 0 if excess[longest] > matrix.gross_stall_ms else NEVER_HEALTHY
     ms, steps = float(excess[hit].sum() / len(hit)), matrix.steps[hit].tolist()
     return Cost("stall", ms, evidence, rank, steps, tolerance=tolerance)
 

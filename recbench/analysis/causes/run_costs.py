@@ -13,6 +13,7 @@ from recbench.analysis.causes.blocking import blocking_costs
 from recbench.analysis.causes.cost import Cause, Cost, StepMatrix, blamed_rank
 from recbench.analysis.causes.rows import costs_from_rows, memory_imbalance
 from recbench.analysis.runsets import RunSet
+from recbench.columns import THROTTLE_REASONS
 from recbench.tracking import intervals
 from recbench.tracking.runs import Run
 from recbench.tracking.traces import WAIT_SPAN, Trace, spans_of
@@ -53,7 +54,7 @@ def _run_costs(run: Run) -> dict[Cause, Cost]:
             costs["straggler"] = straggler
         if len(run.ranks) > 1 and (imbalance := memory_imbalance(matrix, run.json("sharding_plan"))):
             costs["memory_imbalance"] = imbalance
-        if "throttled/power" in matrix:
+        if any(f"throttled/{reason}" in matrix for reason in THROTTLE_REASONS):
             costs["throttling"] = machine.throttling(matrix)
         if "cpu_wait_ms" in matrix:
             costs = _beside_a_busy_machine(costs, machine.busy_machine(matrix), matrix.step_ms.mean())
@@ -75,7 +76,7 @@ def _run_costs(run: Run) -> dict[Cause, Cost]:
     if len(traces) == len(run.ranks) > 1:
         for cost in ranks.costs_from_traces(traces):
             known = costs.get(cost.cause)
-            costs[cost.cause] = _straggler(known, cost, "comm_wait_ms" in run.steps) if known else cost
+            costs[cost.cause] = _straggler(known, cost, ranks.has_waits(run)) if known else cost
     if "straggler" in costs:
         costs["straggler"] = _beyond_known_causes(costs)
     return costs
@@ -145,16 +146,23 @@ def changes(baseline: RunSet, candidate: RunSet, difference_ms: float) -> dict[C
     found = {cause: _change(before.get(cause), cost, baseline.name) for cause, cost in after.items()}
     if clocks := machine.throttling_change(baseline, candidate, after.get("throttling", Cost("throttling", 0))):
         found["throttling"] = clocks
-    for cause in found.keys() & ("busy_machine", "throttling"):  # Each is the most that it can have cost.
-        found[cause] = _within(found[cause], difference_ms)
+    # Each of these is the most that it can have cost. An idle GPU's clock, say, costs nothing.
+    if "busy_machine" in found:
+        found["busy_machine"] = _within(found["busy_machine"], difference_ms)
+    if throttling := found.pop("throttling", None):
+        found["throttling"] = _within(throttling, difference_ms - _sum(found))
 
     if baseline.traces and candidate.traces and baseline.traces[0].on_gpu == candidate.traces[0].on_gpu:
         kernels = kernel_change(_without_compiling(baseline), _without_compiling(candidate))
         # A kernel that only fills time in which the GPU was idle costs nothing.
-        found["kernel"] = _within(kernels, difference_ms - sum(cost.ms_per_step for cost in found.values()))
+        found["kernel"] = _within(kernels, difference_ms - _sum(found))
         if not candidate.traces[0].on_gpu and "memory_growth" in found:
             found |= _page_faults_as_growth(found["kernel"], found["memory_growth"])
     return found
+
+
+def _sum(costs: dict[Cause, Cost]) -> float:
+    return sum(cost.ms_per_step if cost.borne_out_ms is None else cost.borne_out_ms for cost in costs.values())
 
 
 def _within(cost: Cost, difference_ms: float) -> Cost:
@@ -188,11 +196,7 @@ def _remark(cost: Cost, sentence: str) -> Cost:
 
 
 def _exposed_by_rows(run_set: RunSet) -> Cost | None:
-    found = [
-        ranks.exposed_from_rows(StepMatrix(run))
-        for run in run_set.usable_or_all
-        if len(run.timed_steps) and "comm_wait_ms" in run.steps
-    ]
+    found = [ranks.exposed_from_rows(StepMatrix(run)) for run in run_set.usable_or_all if ranks.has_waits(run)]
     return replace(found[0], ms_per_step=fmean(cost.ms_per_step for cost in found)) if found else None
 
 
