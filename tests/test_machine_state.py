@@ -80,6 +80,8 @@ def test_a_busy_machine_is_named_once_and_warned_of(capsys):
     for name, wait_ms in (("ranks", 15.0), ("busy ranks", 40.0)):
         shelf.add(name, pd.concat(rows(rank=rank, step_ms=100.0, cpu_wait_ms=wait_ms) for rank in range(2)))
     assert causes(as_json(capsys, "explain", "idle")) == causes(as_json(capsys, "explain", "ranks")) == []
+    for arguments in (["again"], ["ranks"], ["again", "--against=idle"]):
+        assert "busy_machine" not in causes(as_json(capsys, "explain", *arguments, "--threshold=0.001"))
     assert causes(as_json(capsys, "explain", "busy ranks")) == ["busy_machine"]
     shelf.add("slowed ranks", pd.concat(rows(rank=rank, step_ms=120.0, cpu_wait_ms=60.0) for rank in range(2)))
     assert causes(as_json(capsys, "explain", "slowed ranks", "--against=ranks")) == ["busy_machine"]

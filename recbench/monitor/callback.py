@@ -215,7 +215,7 @@ class StepHooks:
         # An optimizer that has no hooks, such as DeepSpeed's, has its phase end with the batch.
         recording.resources.enter_context(register_optimizer_step_post_hook(self.after_optimizer))
         strategy = trainer.strategy
-        with_ddp = isinstance(strategy.model, DistributedDataParallel) or getattr(strategy, "replicates", False)
+        with_ddp = isinstance(strategy.model, DistributedDataParallel) or getattr(strategy, "uses_ddp", False)
         self._gradient_wait: ExitStack | None = None
         if with_ddp and trainer.world_size > 1:
             recording.resources.enter_context(timing_collective_waits())

@@ -122,7 +122,7 @@ class RankStrategy(DDPStrategy):
 
 class ShardedStrategy(RankStrategy):
     strategy_name = SHARDED
-    replicates = True
+    uses_ddp = True
     """Tells PerfCallback that the gradients are averaged by DDP, whose waits it can time."""
 
     def __init__(

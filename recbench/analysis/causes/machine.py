@@ -1,18 +1,19 @@
 """The causes that lie in the machine: too few free cores, and a GPU whose clock is held down."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from recbench.analysis.causes.cost import ALWAYS_SOME, NEVER_HEALTHY, Cost, StepMatrix, blamed_rank
+from recbench.analysis.causes.cost import NEVER_HEALTHY, Cost, StepMatrix, blamed_rank
 from recbench.analysis.metrics import over_repeats
 from recbench.analysis.runsets import RunSet
 from recbench.columns import THROTTLE_REASONS
 
 _HEALTHY = "power"  # A busy H100 sits at its power limit.
 LEAST_WAIT_SHARE = 0.1
-_CROWDED_BY_RANKS = 2.5  # Ranks with a core each lose it to their own backend's threads, for up to 15% of a step.
+_LEAST_WAIT_SHARE_OF_RANKS = 0.25  # With a core each, they lose up to 15% to their own backend's threads.
 _LEAST_CLOCK_CHANGE, _LEAST_POWER_CHANGE, _LEAST_THROTTLED_SHARE = 0.05, 0.05, 0.1
 
 
@@ -40,7 +41,7 @@ class MachineState(NamedTuple):
 
     @property
     def is_busy(self) -> bool:
-        return (self.wait_share or 0) >= LEAST_WAIT_SHARE * _allowance(self.ranks)
+        return (self.wait_share or 0) >= _least_wait_share(self.ranks)
 
     @property
     def reasons(self) -> list[str]:
@@ -83,7 +84,9 @@ def busy_machine(matrix: StepMatrix) -> Cost:
         evidence += " It counts for no more than the GPU was idle."
     elif matrix.on_gpu:
         evidence += " That is the most that it cost: the GPU may have had work queued, which a trace would show."
-    return matrix.host_cost("busy_machine", held_up, evidence, ALWAYS_SOME * _allowance(len(matrix.ranks)))
+    # What an idle machine has too is no finding, however low the threshold.
+    is_busy = worst >= _least_wait_share(len(matrix.ranks)) * matrix.step_ms.mean()
+    return matrix.host_cost("busy_machine", held_up, evidence, 1 if is_busy else math.inf)
 
 
 def throttling(matrix: StepMatrix) -> Cost:
@@ -132,8 +135,8 @@ def throttling_change(baseline: RunSet, candidate: RunSet, own: Cost) -> Cost | 
     return replace(own, ms_per_step=ms if slowed is candidate else -ms, evidence=evidence, tolerance=1)
 
 
-def _allowance(ranks: int) -> float:
-    return _CROWDED_BY_RANKS if ranks > 1 else 1
+def _least_wait_share(ranks: int) -> float:
+    return _LEAST_WAIT_SHARE_OF_RANKS if ranks > 1 else LEAST_WAIT_SHARE
 
 
 def _in_words(reasons: list[str]) -> str:
