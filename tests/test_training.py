@@ -1,10 +1,12 @@
+import gc
+
 import pytest
 import tiny
 import torch
 from helpers import assert_same_losses, fit, make_trainer, on_an_idle_device, spooled_rows, spooling_callback
 from lightning.pytorch import Callback
 
-from recbench.data import Distribution
+from recbench.data import Distribution, SyntheticClicks
 from recbench.kernels import ReferenceAttention, TritonAttention
 from recbench.training import DenseOptimizer, ShardedStrategy
 
@@ -42,6 +44,26 @@ def test_every_batch_is_trained_exactly_once(pipeline, loader, settings, steps, 
     positions = [(epoch, index) for epoch, count in enumerate(steps) for index in range(count)]
     assert trained.seen == [data.batch("train", *position).dense.tolist() for position in positions]
     assert trainer.global_step == sum(steps)
+
+
+class CollectingClicks(SyntheticClicks):
+    def batch(self, *position):
+        if torch.utils.data.get_worker_info():
+            gc.collect()
+        return super().batch(*position)
+
+
+@pytest.mark.gpu
+def test_a_worker_survives_the_gpu_garbage_that_it_inherits():
+    gc.disable()
+    try:
+        cycle = [torch.ones(8, device="cuda"), torch.cuda.current_stream().record_event()]
+        cycle[0].record_stream(torch.cuda.Stream())
+        cycle.append(cycle)
+        del cycle
+        assert len(list(tiny.data("dlrm", CollectingClicks, workers=1).train_dataloader())) == 6
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)

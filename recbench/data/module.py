@@ -1,6 +1,8 @@
 """The base of every data source: Lightning's loaders from a function of position, and the shape of what they gave."""
 
+import gc
 import numbers
+import os
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -154,6 +156,15 @@ class RecData(LightningDataModule, ABC):
             pin_memory=pin,
             generator=torch.Generator(),  # Or starting the loader would shift dropout's random numbers.
         )
+
+
+def _leave_garbage_to_parent() -> None:
+    """A forked worker cannot use CUDA, and would abort on collecting one of its parent's dead tensors or events."""
+    if torch.cuda._is_in_bad_fork():
+        gc.freeze()
+
+
+os.register_at_fork(after_in_child=_leave_garbage_to_parent)
 
 
 def _gather(own: Any) -> list[Any]:
