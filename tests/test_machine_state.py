@@ -61,7 +61,8 @@ def test_a_thread_that_shares_its_core_waits_for_it_and_one_that_sleeps_does_not
             rival.wait()
     *working, sleeping = spooled_rows(recorder).itertuples()
     assert sum(row.cpu_wait_ms for row in working) > 90  # Twice its 90 ms of work, if the core is shared evenly.
-    assert all(row.cpu_wait_ms < row.step_ms - 25 for row in working)
+    # In all, as a wait between reading the clock and the scheduler counts one step early.
+    assert sum(row.step_ms - row.cpu_wait_ms for row in [*working, sleeping]) > 90 + 295
     assert sleeping.cpu_wait_ms < sleeping.step_ms - 295
 
 
