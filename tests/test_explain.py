@@ -404,6 +404,45 @@ def written_traces(events, ranks):
     return {f"profile/rank{rank}.trace.json.gz": gzip.compress(json.dumps(trace).encode()) for rank in range(ranks)}
 
 
+def played_steps(launch_us, sync=True, stream=7):
+    """The events of five steps, and a step's ms. Each has 40 kernels of 200 µs, a read, and 60 tiny kernels."""
+    events, host, free_at, starts = [], 0, {}, []
+
+    def launch(kind, length, stream):
+        nonlocal host
+        link, start = {"args": {"correlation": len(events)}}, max(host + 5, free_at.get(stream, 0))
+        events.append({"cat": "cuda_runtime", "name": "cudaLaunchKernel", "ts": host, "dur": 1} | link)
+        events.append({"cat": kind, "name": "work", "tid": stream, "ts": start, "dur": length} | link)
+        host, free_at[stream] = host + launch_us, start + length
+
+    for step in range(5, 10):
+        starts.append(host)
+        for _ in range(40):
+            launch("kernel", 200, 7)
+        launch("gpu_memcpy", 1, stream)
+        if sync:
+            wait = max(free_at[stream] - host, 5)
+            events.append({"cat": "cuda_runtime", "name": "cudaStreamSynchronize", "ts": host, "dur": wait})
+            host += wait
+        for _ in range(60):
+            launch("kernel", 1, 7)
+        span = {"ts": starts[-1], "dur": host - starts[-1]}
+        events.append({"cat": "user_annotation", "name": f"ProfilerStep#{step}"} | span)
+    return events, max(host, *free_at.values()) / 5000
+
+
+@pytest.mark.parametrize("stream", [7, 8], ids=["the busy stream", "another stream"])
+@pytest.mark.parametrize("traced_pace", [1, 1.5, 2])
+@pytest.mark.parametrize("launch_us", [30, 100, 130, 250])
+def test_a_sync_costs_what_removing_it_saves_though_tracing_slows_the_host(launch_us, traced_pace, stream, capsys):
+    (_, step_ms), (_, without) = (played_steps(launch_us, sync, stream) for sync in (True, False))
+    traced, _ = played_steps(launch_us * traced_pace, stream=stream)
+    Shelf().add("run", rows(step_ms=step_ms), files=written_traces(traced, ranks=1))
+    found = [(each["cause"], each["ms_per_step"]) for each in as_json(capsys, "explain", "run")["findings"]]
+    saved = step_ms - without
+    assert found == ([("host_sync", pytest.approx(saved, rel=0.1))] if saved > 0.1 else [])
+
+
 def test_nccl_kernels_beside_compute_count_as_overlap(capsys):
     """Written, as ranks that share a GPU hide next to nothing. Of a 40 ms all-reduce, 10 ms run beside a kernel."""
     events = []

@@ -3,6 +3,9 @@
 A wait costs nothing in itself, as the GPU works meanwhile. It costs the idle time that follows, when the queue is
 empty and the host must fill it again. Had the host not been stopped, it would have been that much further ahead. So
 each idle gap is charged to the latest calls that blocked, up to their length.
+
+Tracing slows the host. That widens the gaps, but shortens the waits, as the host gets less far ahead. Both are
+corrected.
 """
 
 import numpy as np
@@ -13,12 +16,14 @@ from recbench.tracking import intervals
 from recbench.tracking.traces import Trace, spans_of
 
 _SYNCS = r"cu(?:da)?(?:Stream|Device|Ctx|Event)Synchronize|cudaMemcpy(?:_|$)"
+_DRAINS_A_STREAM = r"cu(?:da)?(?:Stream|Device|Ctx)Synchronize|cudaMemcpy|cudaFree(?:_|$)"
 _MEMORY = r"cuda(?:Malloc|Free|HostAlloc|HostRegister|HostUnregister)|cuMem(?:Alloc|Free|Create|Map|Unmap|Release)"
 # What torch calls too, and so is foreign only where its allocator left no mark.
 _TORCHS_MEMORY = {"native": r"cudaHostAlloc|cuMem(?:Create|Map|Unmap|Release)", "other": r"cudaHostAlloc|.*Async"}
 _CLOCK_SLACK_MS = 0.25
 _BRIEF_MS = 0.05  # A small copy from pageable memory is staged, and waits for nothing.
 _CALLS_LOCATED, _PLACES_SHOWN = 60, 3
+_PACE_ROUNDS = 8
 
 
 def blocking_costs(
@@ -26,7 +31,8 @@ def blocking_costs(
 ) -> tuple[Cost, Cost, Cost]:
     """Of host syncs, of torch's own calls for memory, and of other libraries'. `waited_ms` is `comm_wait_ms`."""
     calls, share = _blocking_calls(trace), _untraced_share(trace, untraced_step_ms, waited_ms)
-    calls["cost"] = _charge_idle_time(trace, calls) * share / len(trace.steps)
+    waits = _untraced_waits(trace, calls, share, untraced_step_ms)
+    calls["cost"] = _charge_idle_time(trace, calls, share, waits) / len(trace.steps)
     calls = calls[calls["step"] >= 0]
     syncs, own, foreign = (calls[calls["reason"] == reason] for reason in ("sync", "torch", "foreign"))
 
@@ -84,21 +90,51 @@ def _starved_gaps(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
     return gaps, gaps[:, 1] - gaps[:, 0] - intervals.covered(gaps, excused)
 
 
-def _charge_idle_time(trace: Trace, calls: pd.DataFrame) -> np.ndarray:
+def _charge_idle_time(trace: Trace, calls: pd.DataFrame, share: float, waits: np.ndarray) -> np.ndarray:
     starts, ends = spans_of(calls).T
     charged, horizon = np.zeros(len(calls)), trace.steps["ms"].median()
-    # While the GPU does nothing but wait for other ranks, a sync is part of that wait, which is counted already.
-    stalls = intervals.intersection(spans_of(trace.nccl), intervals.gaps(spans_of(trace.compute)))
-    unspent = ends - starts - intervals.covered(spans_of(calls), stalls)
-    for (since, until), idle in zip(*_starved_gaps(trace), strict=True):
+    gaps, starved = _starved_gaps(trace)
+    for (since, until), idle in zip(gaps, share * starved, strict=True):
         for call in reversed(range(starts.searchsorted(until))):
             if idle <= 0 or ends[call] < since - horizon:
                 break
-            share = min(idle, unspent[call])
-            charged[call] += share
-            unspent[call] -= share
-            idle -= share
+            part = min(idle, waits[call] - charged[call])
+            charged[call] += part
+            idle -= part
     return charged
+
+
+def _untraced_waits(trace: Trace, calls: pd.DataFrame, share: float, untraced_step_ms: float | None) -> np.ndarray:
+    """How long each call would block a host that is fast enough to make the step as short as an untraced one."""
+    # While the GPU does nothing but wait for other ranks, a sync is part of that wait, which is counted already.
+    stalls = intervals.intersection(spans_of(trace.nccl), intervals.gaps(spans_of(trace.compute)))
+    for_ranks, traced = intervals.covered(spans_of(calls), stalls), (calls["step"] >= 0).to_numpy()
+    waits = share * (calls["ms"].to_numpy() - for_ranks)
+    if untraced_step_ms is None or (host_ms := trace.steps["ms"].sum() - calls["ms"][traced].sum()) <= 0:
+        return waits
+    queues, pace = _queues(trace, calls), 1.0
+    for _ in range(_PACE_ROUNDS):  # A faster host waits longer, which leaves it less of the step.
+        for call, (work_ms, lead_ms) in queues.items():
+            waits[call] = max(waits[call], (work_ms - pace * lead_ms).max())
+        pace = max((untraced_step_ms * len(trace.steps) - waits[traced].sum()) / host_ms, 0)
+    return waits
+
+
+def _queues(trace: Trace, calls: pd.DataFrame) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """For each launch since the call before: the GPU's work from it up to this call, and the host's time.
+
+    A trace does not say which stream a call waits for, so it is taken to be that of the last launch.
+    """
+    work = trace.of("kernel", "gpu_memcpy", "gpu_memset").drop(trace.nccl.index)
+    work = work.dropna(subset="launched").sort_values("launched")
+    launched, ms, stream = (work[column].to_numpy() for column in ("launched", "ms", "thread"))
+    starts, queues = calls["start"].to_numpy(), {}
+    bounds = np.append(0, launched.searchsorted(starts, side="right"))
+    for call in np.flatnonzero(calls["name"].str.match(_DRAINS_A_STREAM) & (np.diff(bounds) > 0)).tolist():
+        latest_first = np.arange(bounds[call], bounds[call + 1])[::-1]
+        own = latest_first[stream[latest_first] == stream[latest_first[0]]]
+        queues[call] = ms[own].cumsum(), starts[call] - launched[own]
+    return queues
 
 
 def _untraced_share(trace: Trace, untraced_step_ms: float | None, waited_ms: float) -> float:
