@@ -112,7 +112,7 @@ def _untraced_waits(trace: Trace, calls: pd.DataFrame, share: float, untraced_st
     waits = share * (calls["ms"].to_numpy() - for_ranks)
     if untraced_step_ms is None or (host_ms := trace.steps["ms"].sum() - calls["ms"][traced].sum()) <= 0:
         return waits
-    queues, pace = _queues(trace, calls), 1.0
+    queues, pace = _queues(trace, calls), 1.0  # The pace is the host's untraced time over its traced time.
     for _ in range(_PACE_ROUNDS):  # A faster host waits longer, which leaves it less of the step.
         for call, (work_ms, lead_ms) in queues.items():
             waits[call] = max(waits[call], (work_ms - pace * lead_ms).max())
@@ -121,7 +121,7 @@ def _untraced_waits(trace: Trace, calls: pd.DataFrame, share: float, untraced_st
 
 
 def _queues(trace: Trace, calls: pd.DataFrame) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-    """For each launch since the call before: the GPU's work from it up to this call, and the host's time.
+    """By call, for each launch since the call before: the GPU's work from there on, and the host's time to the call.
 
     A trace does not say which stream a call waits for, so it is taken to be that of the last launch.
     """
