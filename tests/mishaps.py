@@ -40,6 +40,10 @@ class Mishap(Callback):
     def dies(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def crashes(self):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.raise_signal(signal.SIGSEGV)
+
     def exhausts_memory(self):
         torch.empty(2**60, dtype=torch.uint8)
 

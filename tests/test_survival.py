@@ -13,6 +13,7 @@ import pytest
 from helpers import ROOT, child_environment, recbench, start, stored_runs
 from launching import BATCHES, RECBENCH, config, job, mishap, run_alone, wait_until, write
 from mishaps import STEP
+from mlflow.artifacts import load_text
 from serving import MlflowServer, Proxy
 from spools import check_whole, dead_spool, only_run
 
@@ -94,17 +95,21 @@ def test_a_study_goes_on_through_each_mishap_with_a_slow_server(server, proxy, m
     traced = {"perf.profile_start": 2, "perf.profile_steps": 3}
     variants = {how: mishap(how, rank=0) for how in ENDS} | {
         "dies_traced": mishap("dies", rank=0) | traced,
+        "crashes": mishap("crashes", rank=0),
         "sound": {},
     }
     stdout, stderr = recbench("run", write("slow.yaml", {"base": config(**ONE_RANK), "variants": variants}), status=1)
     assert "1 of 1 out of memory" in stdout
     assert "recbench sync" not in stderr
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
-    expected = ENDS | dict.fromkeys(["dies", "dies_traced"], ("FAILED", STEP)) | {"sound": ("FINISHED", BATCHES)}
+    killed = dict.fromkeys(["dies", "dies_traced", "crashes"], ("FAILED", STEP))
+    expected = ENDS | killed | {"sound": ("FINISHED", BATCHES)}
     runs = stored_runs("slow")
     assert sorted(run.info.run_name for run in runs) == sorted(expected)
     for run in runs:
         check_whole(run, *expected[run.info.run_name][:2])
+    (crashed,) = (run for run in runs if run.info.run_name == "crashes")
+    assert " in crashes\n" in load_text(f"runs:/{crashed.info.run_id}/rank0.log")
     assert no_spool_is_left()
 
 

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
@@ -24,6 +24,7 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from recbench.errors import UsageError
+from recbench.frames import frames_of
 from recbench.monitor.waits import timing_collective_waits
 from recbench.records import FORMAT_VERSION, StepRow, naming_spans
 from recbench.tracking.spool import PROFILE_FOLDER, StepWriter, memory_name, trace_name
@@ -210,22 +211,21 @@ class LineSampler:
             due = time.time_ns() + round(_PERIOD_SECONDS * 1e9)
             if self._done.wait(_PERIOD_SECONDS):
                 return
-            line = _describe(sys._current_frames().get(followed))
+            line = _describe(frames_of(followed))
             if self.samples and self.samples[-1].line == line:
                 due = self.samples.pop().start
             self.samples.append(LineSample(line, due, time.time_ns()))
 
 
-def _describe(frame: FrameType | None) -> str:
+def _describe(frames: Iterable[FrameType]) -> str:
     """The innermost line outside torch and, if that is a library's, the line of the user's that led there."""
     lines: list[str] = []
-    while frame:
+    for frame in frames:
         file, installed = _locate(frame.f_code.co_filename)
         if file and not (installed and lines):
             lines.append(f"{file}:{frame.f_lineno} in {frame.f_code.co_name}")
             if not installed:
                 break
-        frame = frame.f_back
     return ", from ".join(lines)
 
 

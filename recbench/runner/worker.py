@@ -3,6 +3,7 @@
 A fork server of another version calls these functions by name, so their names, arguments and results must stay.
 """
 
+import faulthandler
 import json
 import os
 import sys
@@ -88,6 +89,7 @@ def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> 
     try:
         with spool.create(), explaining_full_disk("a file"):  # Its own lock, as it may outlive the runner.
             _send_output_to(spool.log_file(rank))
+            faulthandler.enable(2, all_threads=False)  # Or a crash in native code would leave no trace in the log.
             hide_in_stream(sys.stdout)
             hide_in_stream(sys.stderr)
             serve_stack_dumps(spool, rank)

@@ -20,6 +20,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from recbench.errors import UsageError
+from recbench.frames import frames_of
 from recbench.tracking.disk import DiskFull, as_disk_full, write_whole
 from recbench.tracking.failures import Failure, Kind, read_failure, stopped_by, write_failure
 from recbench.tracking.spool import Spool
@@ -173,7 +174,8 @@ def serve_stack_dumps(spool: Spool, rank: int) -> None:
         with requests, suppress(FileNotFoundError, DiskFull):  # The run is over, or soon will be.
             while True:
                 requests.recv(1)
-                stack = "".join(traceback.format_stack(sys._current_frames()[training], _FRAMES_SHOWN))
+                lines = ((frame, frame.f_lineno) for frame in frames_of(training))
+                stack = "".join(reversed(traceback.StackSummary.extract(lines, limit=_FRAMES_SHOWN).format()))
                 where = {"time": time.time(), "collectives": _collectives(), "stack": stack}
                 write_whole(_stack_dump_file(spool, rank), json.dumps(where))
 
