@@ -132,7 +132,7 @@ def test_variants_that_branch_are_no_ladder_but_list_the_skipped(empty_store, ca
 
 
 @pytest.mark.slow
-def test_a_study_goes_on_past_a_variant_that_runs_out_of_memory():
+def test_a_study_goes_on_past_a_variant_that_runs_out_of_memory(capsys):
     Path("greedy.py").write_text(
         "import torch\nfrom lightning.pytorch import Callback\n\n"
         "class Greedy(Callback):\n"
@@ -153,7 +153,10 @@ def test_a_study_goes_on_past_a_variant_that_runs_out_of_memory():
     assert "pair: skipped. It needs at least 2 ranks, and would have 1." in progress
     assert re.search(r"^greedy .* out of memory", printed, re.MULTILINE)
     assert "greedy: 1 of 1 out of memory." in printed
-    assert re.search(r"^last .* second +[+-][\d.]+%", printed, re.MULTILINE)
+    # Which columns fit in the table, and whether a change is in percent, depend on the times.
+    last = as_json(capsys, "compare", "mine")["ladder"][-1]
+    assert (last["name"], last["state"], last["baseline"]) == ("last", "ran", "second")
+    assert re.search(r"^last .*\d[%×]", printed, re.MULTILINE)
     page = artifact(stored_runs("mine")[0], "report.html").read_text()
     assert page.index("skipped: needs at least 2 ranks") < page.index('bad">out of memory')
     assert "Skipped: pair needs at least 2 ranks" in recbench("run", "mine.yaml", "--dry-run")[0]
