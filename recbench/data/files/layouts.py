@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from recbench.data.files.columns import INTERACTION_PARTS, Columns, candidates, plain_name
 from recbench.data.files.source import Line, Source, first_lines, starts_with
@@ -24,6 +25,10 @@ from recbench.data.files.tables import (
 )
 from recbench.data.files.values import NUMBER
 from recbench.errors import UsageError
+
+Format = Literal[
+    "csv", "tsv", "tsv_unquoted", "parquet", "jsonl", "lists", "criteo", "movielens", "item_lines", "pairs"
+]
 
 _DELIMITERS = {"::": "'::'", "\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}
 _TIME = re.compile(r"\d{9,19}(\.\d+)?$|\d\.\d+[eE]\+?\d+$|\d+[-/.]\w+[-/.]\d|.*\d:\d\d")
@@ -76,7 +81,9 @@ class Preview:
         return next(csv.reader([text[: csv.field_size_limit()]], delimiter=self.delimiter))
 
 
-def recognise(source: Source, columns: Columns | None) -> SourceTable:
+def recognise(source: Source, columns: Columns | None, format: Format | None = None) -> SourceTable:
+    if format is not None:
+        raise UsageError(f"{source} cannot be read as {format}: only its content can tell its layout.")
     with source.open() as file:
         is_parquet = starts_with(file, PARQUET_MAGIC)
     if is_parquet:

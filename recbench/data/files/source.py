@@ -2,12 +2,14 @@
 
 import bz2
 import codecs
+import glob
 import gzip
+import hashlib
 import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -17,6 +19,8 @@ import numpy as np
 import pyarrow as pa
 
 from recbench.errors import UsageError
+
+Paths = str | Path | Sequence[str | Path]
 
 MAX_LINE_BYTES = 4 * 2**20
 BLOCK_CHARACTERS = 4 * 2**20
@@ -38,6 +42,15 @@ class Source:
     def __str__(self) -> str:
         return f"{self.path} ({self.member})" if self.member else str(self.path)
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.path,)
+
+    def digest(self) -> str:
+        """Of the files' names, sizes and sampled content, so a copy has the same."""
+        contents = [(file.name, *fingerprint(file)[::3]) for file in self.files]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         with _reading(self), ExitStack() as stack:
@@ -52,7 +65,12 @@ class Source:
             yield stack.enter_context(unpack(file)) if unpack else file
 
 
-def find_source(path: Path) -> Source:
+def find_source(path: Paths) -> Source:
+    given = [Path(each).expanduser() for each in ([path] if isinstance(path, str | Path) else path)]
+    found = [name for each in given for name in ([] if each.exists() else glob.glob(str(each))) or [each]]  # noqa: PTH207
+    if len(found) != 1:
+        raise UsageError(f"{path} names {len(found)} data files. Give one.")
+    path = Path(found[0])
     with _reading(path):
         if path.is_dir():
             names = [file.relative_to(path).as_posix() for depth in ("*", "*/*") for file in path.glob(depth)]
