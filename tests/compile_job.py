@@ -52,7 +52,8 @@ def tables():
     distinct, state = kernels.deduplicate(ids, offsets), MapState.empty(1, 100, cpu)
     kernels.find(state, ids, distinct.sightings, offsets)
     rows, status, evicted, _ = kernels.assign(state, ids, distinct.sightings, offsets, Cutoffs(1, 1), torch.clone)
-    for layout in (Layout(128, torch.float32, "adam"), Layout(12, torch.float16, "rowwise_adagrad")):
+    layouts = [(128, torch.float32, "adam"), (12, torch.float16, "rowwise_adagrad"), (16, torch.float32, "adagrad")]
+    for layout in map(Layout._make, layouts):
         home, weights = Rows.empty(layout, 100, cpu), torch.ones(64)
         kernels.initialize(home, rows, status, ids, offsets, FirstValues(ids, 0.1))
         kernels.exchange(home, rows, home, save=evicted, load=rows)

@@ -43,7 +43,12 @@ from torchrec.streamable import Pipelineable
 FEATURES = ["tags", "unused", "history", "user", "price", "hour", "item", "seen", "shop"]
 POOLED = ["user", "shop", "seen@item", "item", "tags", "seen@tag"]
 SAMPLES, VOCABULARY, LR = 12, 40, 0.3
-RULES = {"sgd": torch.optim.SGD, "rowwise_adagrad": RowWiseAdagrad, "adam": torch.optim.Adam}
+RULES = {
+    "sgd": torch.optim.SGD,
+    "rowwise_adagrad": RowWiseAdagrad,
+    "adagrad": torch.optim.Adagrad,
+    "adam": torch.optim.Adam,
+}
 AMPLE = {
     "device": {},
     "host": {"placement": "host", "admit_after": 2},

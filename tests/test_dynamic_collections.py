@@ -310,7 +310,7 @@ REFUSALS = {
     "Rename the table 't'": lambda: table(names="tt"),
     "Did you mean 'placement'": lambda: table(placment="host"),
     "Did you mean 'host'": lambda: table(placement="hots"),
-    "Did you mean 'rowwise_adagrad'": lambda: TableOptimizer("adagrad"),
+    "Did you mean 'rowwise_adagrad'": lambda: TableOptimizer("row_wise_adagrad"),
     "must be a TableOptimizer": lambda: table(optimizer=torch.optim.SGD),
     "must be a policy": lambda: table(eviction="lru"),
     "has an init_fn": lambda: table(config={"init_fn": torch.nn.init.normal_}),

@@ -78,7 +78,7 @@ def three(folder, two):
     return launch("on_three_ranks", 3, folder)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad"])
+@pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad", "adagrad"])
 def test_one_rank_trains_as_static_tables_do_under_the_pipeline(device, optimizer):
     join_one_rank(device)
     static = train(shard(jobs.static_twin(optimizer), device), range(5), spread=torch.clone)

@@ -6,13 +6,15 @@ from functools import cache
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
 from helpers import fit, make_trainer, spool_of, spooled_rows, spooling_callback
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from recbench.embeddings import Frequency, Table, TableOptimizer, TimeToLive
 from recbench.errors import UsageError
-from recbench.training import ShardedStrategy
+from recbench.kernels.tables.hashing import initial_rows, table_salt
+from recbench.training import DenseOptimizer, ShardedStrategy
 
 PIPELINES = ["base", "sparse_dist", "prefetch"]
 TRAINING = {"max_epochs": 2, "val_check_interval": 4}
@@ -58,7 +60,7 @@ def test_placements_and_pipelines_give_the_same_losses(kind, dynamic, device):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
-@pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad", "adam"])
+@pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad", "adagrad", "adam"])
 @pytest.mark.parametrize("kind", ["ranking", "dlrm"])
 def test_a_store_trains_like_fbgemm(kind, optimizer, dtype, device):
     if optimizer == "adam" and (device, dtype) != ("cuda", "fp32"):
@@ -190,3 +192,42 @@ def test_prefetch_reads_no_stale_row_when_the_gpu_lags(placement):
         return store.placement.home.weights[store.directory.id_map.rows_in_use(0)].to("cpu", copy=True)
 
     torch.testing.assert_close(trained_rows("prefetch"), trained_rows("base"))
+
+
+@pytest.mark.parametrize("table", [{}, {"sharding": "data_parallel"}, {"placement": "host"}], ids=str)
+def test_element_wise_adagrad_is_torchs_and_resumes(table, device):
+    def train(**settings):
+        module = tiny.module("dlrm", optimizer=DenseOptimizer("sgd", 0.1), table_optimizer=TableOptimizer("adagrad"))
+        module.tables = dict.fromkeys(module.tables, Table(16, **table))
+        return module, *fit(module, data, device, limit_val_batches=0, **settings)
+
+    data = tiny.data("dlrm")
+    untrained = train(max_steps=0)[0].recommender
+    rows = {
+        name: initial_rows(table_salt(0, name), torch.arange(1000), range(16), 0.05).to(device).requires_grad_()
+        for name in untrained.tables.specs
+    }
+    rules = torch.optim.Adagrad(rows.values(), 0.01, eps=1e-8), torch.optim.SGD(untrained.model.parameters(), 0.1)
+    expected = []
+    for index in range(6):
+        batch = data.batch("train", 0, index).to(torch.device(device))
+        pooled = {
+            name: F.embedding_bag(
+                bags.values(),
+                rows[name],
+                bags.offsets()[:-1].long(),
+                mode="sum",
+                per_sample_weights=bags.weights_or_none(),
+            )
+            for name, bags in (batch.ids.to_dict() | batch.weighted_ids.to_dict()).items()
+        }
+        loss = untrained.model(batch, pooled).loss_sum / 8
+        loss.backward()
+        expected.append(loss.item())
+        for rule in rules:
+            rule.step()
+            rule.zero_grad()
+
+    _, trainer, losses = train(max_steps=3)
+    trainer.save_checkpoint("saved")
+    assert losses + train(ckpt_path="saved")[2] == pytest.approx(expected, rel=1e-5 if device == "cpu" else 1e-4)

@@ -66,6 +66,9 @@ class Dictionary:
             if self.optimizer == "rowwise_adagrad":
                 row["square"] += (change**2).mean()
                 change /= row["square"] ** 0.5 + 1e-8
+            if self.optimizer == "adagrad":
+                row["square"] += change**2
+                change /= row["square"] ** 0.5 + 1e-8
             if self.optimizer == "adam":
                 row["mean"], row["square"] = 0.9 * row["mean"] + 0.1 * change, 0.999 * row["square"] + 0.001 * change**2
                 change = row["mean"] / (1 - 0.9**self.step) / ((row["square"] / (1 - 0.999**self.step)) ** 0.5 + 1e-8)
@@ -127,7 +130,7 @@ STREAMS = {
     "placement": st.sampled_from(PLACEMENTS),
     "prefetching": st.booleans(),
     "rows": st.integers(16, 24),
-    "optimizer": st.sampled_from(["sgd", "rowwise_adagrad", "adam"]),
+    "optimizer": st.sampled_from(["sgd", "rowwise_adagrad", "adagrad", "adam"]),
     "eviction": st.sampled_from(POLICIES),
     "admit_after": st.sampled_from([1, 1, 3]),
     "dtype": st.sampled_from(["fp32", "fp16"]),

@@ -50,7 +50,7 @@ CASES = {
     "expiry": ({"rows": 200, "eviction": TimeToLive(2), "admit_after": 2, "dtype": "fp16", "dim": 4}, "sequence"),
     "frequency and expiry": ({"rows": 200, "eviction": Frequency(ttl=2)}, "sequence"),
     "host": ({"rows": 200, "placement": "host", "optimizer": "adam", "dtype": "fp16"}, "weighted"),
-    "cached": ({"rows": 200, "placement": "cached", "cache_rows": 130, "dim": 20}, "plain"),
+    "cached": ({"rows": 200, "placement": "cached", "cache_rows": 130, "dim": 20, "optimizer": "adagrad"}, "plain"),
     "static": ({"rows": 1000, "dynamic": False, "placement": "cached", "cache_rows": 130}, "sequence"),
 }
 

@@ -21,6 +21,12 @@ Sharding = Literal["table_wise", "row_wise", "column_wise", "data_parallel"]
 _LARGEST_COUNT = 10**7
 _MAX_ROWS = 2**40
 _WIDEST_SLICE = 512
+_FUSED_RULES = {
+    "sgd": torch.optim.SGD,
+    "rowwise_adagrad": RowWiseAdagrad,
+    "adagrad": torch.optim.Adagrad,
+    "adam": torch.optim.Adam,
+}
 
 
 def _require_one_of(setting: str, value: str, choices: Any) -> None:
@@ -126,7 +132,7 @@ class TableOptimizer:
     """The fused optimizer, which updates the rows inside the backward pass.
 
     Args:
-        name: The update rule.
+        name: The update rule. `adagrad` keeps a sum of squares for each value, and `rowwise_adagrad` one for each row.
         lr: The learning rate.
         eps: Added to the denominator of the adaptive rules.
     """
@@ -144,9 +150,8 @@ class TableOptimizer:
 
     def apply_to(self, tables: nn.Module) -> None:
         """Mark TorchRec's unsharded tables, so that the planner counts the optimizer's state and FBGEMM fuses it."""
-        rule = {"sgd": torch.optim.SGD, "rowwise_adagrad": RowWiseAdagrad, "adam": torch.optim.Adam}[self.name]
         settings = {"lr": self.lr} if self.name == "sgd" else {"lr": self.lr, "eps": self.eps}
-        _apply_optimizer_in_backward(rule, tables.parameters(), settings, register_hook=False)
+        _apply_optimizer_in_backward(_FUSED_RULES[self.name], tables.parameters(), settings, register_hook=False)
 
 
 @dataclass(frozen=True)

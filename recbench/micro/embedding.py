@@ -28,6 +28,12 @@ from recbench.micro.timer import Timer
 
 LookUp = Callable[[KeyedJaggedTensor], Tensor]
 
+_FBGEMM_RULES = {
+    "sgd": "exact_sgd",
+    "rowwise_adagrad": "exact_row_wise_adagrad",
+    "adagrad": "exact_adagrad",
+    "adam": "adam",
+}
 _FBGEMM_CACHE_WAYS = 32
 
 
@@ -141,12 +147,11 @@ class EmbeddingBenchmark(Benchmark):
         places, on_gpu, count = fbgemm.EmbeddingLocation, self.device.type == "cuda", len(self.data.schema.features)
         location = {"device": places.DEVICE, "host": places.MANAGED, "cached": places.MANAGED_CACHING}[self.placement]
         where = (location, fbgemm.ComputeDevice.CUDA) if on_gpu else (places.HOST, fbgemm.ComputeDevice.CPU)
-        rules = {"sgd": "exact_sgd", "rowwise_adagrad": "exact_row_wise_adagrad", "adam": "adam"}
         kernel = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
             [(table.rows, table.dim, *where)] * count,
             cache_sets=math.ceil(count * (table.cache_rows or 0) / _FBGEMM_CACHE_WAYS),
             weights_precision=SparseType(table.dtype),
-            optimizer=EmbOptimType(rules[self.optimizer.name]),
+            optimizer=EmbOptimType(_FBGEMM_RULES[self.optimizer.name]),
             learning_rate=self.optimizer.lr,
             eps=self.optimizer.eps,
             stochastic_rounding=False,

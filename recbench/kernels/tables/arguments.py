@@ -18,7 +18,7 @@ MAP_BYTES_PER_ROW = 36
 """The memory of a `MapState`."""
 ADAM_BETAS = 0.9, 0.999
 
-OptimizerName = Literal["sgd", "rowwise_adagrad", "adam"]
+OptimizerName = Literal["sgd", "rowwise_adagrad", "adagrad", "adam"]
 
 
 class TableOffsets(NamedTuple):
@@ -139,7 +139,7 @@ class Layout(NamedTuple):
 
     @property
     def state_words(self) -> int:
-        return {"sgd": 0, "rowwise_adagrad": 1, "adam": 2 * self.dim}[self.optimizer]
+        return {"sgd": 0, "rowwise_adagrad": 1, "adagrad": self.dim, "adam": 2 * self.dim}[self.optimizer]
 
     @property
     def words(self) -> int:

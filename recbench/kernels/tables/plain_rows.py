@@ -78,8 +78,9 @@ def stepped(weights: Tensor, state: Tensor, gradient: Tensor, rule: UpdateRule) 
     """The weights and the state after one step."""
     if rule.name == "sgd":
         return weights - rule.lr * gradient, state
-    if rule.name == "rowwise_adagrad":
-        state = state + gradient.square().mean(dim=1, keepdim=True)
+    if rule.name in ("adagrad", "rowwise_adagrad"):
+        squares = gradient.square()
+        state = state + (squares if rule.name == "adagrad" else squares.mean(dim=1, keepdim=True))
         return weights - rule.lr / (state.sqrt() + rule.eps) * gradient, state
     (mean, square), (mean_bias, square_bias) = state.tensor_split(2, dim=1), rule.bias_corrections
     mean = ADAM_BETAS[0] * mean + (1 - ADAM_BETAS[0]) * gradient

@@ -245,6 +245,8 @@ def _update(
             values = tl.load(weights + row * STRIDE + column, inside, other=0)
         if RULE == "rowwise_adagrad":
             square = tl.load(state, row >= 0, other=0)
+        if RULE == "adagrad":
+            square = tl.load(state + column, inside, other=0)
         if RULE == "adam":
             mean, square = tl.load(state + column, inside, other=0), tl.load(state + DIM + column, inside, other=0)
 
@@ -263,6 +265,10 @@ def _update(
             square += tl.sum(total * total, axis=1, keep_dims=True) / DIM
             total /= tl.sqrt(square) + eps
             tl.store(state, square, row >= 0)
+        if RULE == "adagrad":
+            square += total * total
+            total /= tl.sqrt(square) + eps
+            tl.store(state + column, square, inside)
         if RULE == "adam":
             mean = _MEAN_DECAY * mean + (1 - _MEAN_DECAY) * total
             square = _SQUARE_DECAY * square + (1 - _SQUARE_DECAY) * total * total
