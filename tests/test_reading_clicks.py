@@ -8,7 +8,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from recbench.data.files import ClickColumns, Clicks, ColumnsError, Histories, convert, read_any, read_clicks, source
+from recbench.data.files import (
+    ClickColumns,
+    Clicks,
+    ColumnsError,
+    Histories,
+    convert,
+    numbering,
+    read_any,
+    read_clicks,
+    source,
+)
 from recbench.errors import UsageError
 
 ROWS = [
@@ -86,7 +96,7 @@ def test_a_labelled_log_of_users_items_and_times_can_be_either_kind():
 
 def test_codes_do_not_depend_on_the_blocks(monkeypatch):
     monkeypatch.setattr(source, "BLOCK_CHARACTERS", 100)
-    monkeypatch.setattr(convert, "_FEWEST_IDS_NUMBERED_AT_ONCE", 5)
+    monkeypatch.setattr(numbering, "_FEWEST_IDS_NUMBERED_AT_ONCE", 5)
     monkeypatch.setattr(convert, "_ROWS_JOINED_AT_ONCE", 64)
     table = pd.DataFrame(
         np.random.default_rng(0).integers([2, 9, 3, 200], size=(500, 4)), columns=["y", "I1", "C1", "C2"]

@@ -23,6 +23,7 @@ from recbench.data.files import (
     Histories,
     InteractionColumns,
     convert,
+    numbering,
     read_any,
     read_interactions,
     source,
@@ -206,7 +207,6 @@ BROKEN = [
     ("Dear reader, this is no log.\nIt is a letter!\n", "line 1: there is no header"),
     ("user,item,time\n", "no rows"),
     ("user items\n\n", "no rows"),
-    ("user,item,rating\n1,2,3\n", "line 1: none of the columns 'user', 'item', 'rating' is named as the time"),
     ("a,b,c,d\n" + rows(","), "line 1: none of the columns 'a', .* is named as the user"),
     ("user,uid,item,time\n1,1,1,1\n", "line 1: several columns could be the user"),
     ("cy,1,5\n" + CLEAN, "line 1 looks like a row, but is above the header"),
@@ -289,7 +289,7 @@ IDS = st.text('ab7é ,"\n', min_size=1, max_size=3).filter(lambda name: name == 
 @given(st.lists(st.tuples(IDS, IDS, st.integers(-3, 9), st.booleans()), min_size=1, max_size=40), st.integers(1, 60))
 def test_blocks_of_any_size_give_the_plainly_sorted_rows(monkeypatch, events, size):
     monkeypatch.setattr(source, "BLOCK_CHARACTERS", size)
-    monkeypatch.setattr(convert, "_FEWEST_IDS_NUMBERED_AT_ONCE", size % 7)
+    monkeypatch.setattr(numbering, "_FEWEST_IDS_NUMBERED_AT_ONCE", size % 7)
     monkeypatch.setattr(convert, "_ROWS_SORTED_AT_ONCE", size % 5 + 1)
     content, items, expected = "user,item,time\n", {}, {}
     for user, item, time, has_gap in events:

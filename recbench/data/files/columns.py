@@ -1,5 +1,6 @@
-"""Which columns of a table play which part."""
+"""What a user can say about a table's columns, and how a column is found by its name."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,31 +29,82 @@ _NAMES_LISTED = 12
 
 @dataclass(frozen=True)
 class InteractionColumns:
-    """Each column by its name, or by its position from 1. One that is not given is found by its common names.
+    """Each column by its name, or by its position from 1. Only the user, item and time are found by common names.
 
     Args:
         user: The column of users' ids.
         item: The column of items' ids.
-        time: The column that orders a user's items.
+        time: The column that orders a user's items, or `false` to keep the file's order.
         time_format: `s`, `ms`, `us` or `ns` since 1970, or a pattern such as `%d/%m/%Y %H:%M`.
+        label: The column of outcomes to predict, or several, with a task for each.
+        threshold: A label at or above this is positive. Without it or `positive`, labels must be 0 or 1.
+        positive: The label column holds actions, and each of these values is a task.
+        action: The column that says what the user did with the item. It may be the label's.
+        user_features: Categorical columns about the user. Those of the user's first event count.
+        event_features: Categorical columns about each event, which are known before its outcome.
     """
 
     user: int | str | None = None
     item: int | str | None = None
-    time: int | str | None = None
+    time: bool | int | str | None = None
     time_format: str | None = None
+    label: int | str | tuple[int | str, ...] | None = None
+    threshold: float | None = None
+    positive: tuple[int | float | str, ...] | None = None
+    action: int | str | None = None
+    user_features: tuple[int | str, ...] = ()
+    event_features: tuple[int | str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.time is True:
+            raise ColumnsError("data.columns.time is a column's name or position, or false for none. It is not true.")
+        if self.threshold is not None and self.positive is not None:
+            raise ColumnsError("data.columns has both threshold and positive. Give the one that fits the label.")
+        if (self.threshold is not None or self.positive is not None) and not several(self.label):
+            raise ColumnsError("A threshold or positive values need a label. Name its column in data.columns.label.")
+        if self.threshold is not None and not math.isfinite(self.threshold):
+            raise ColumnsError(f"data.columns.threshold must be a finite number, not {self.threshold}.")
+        if self.positive is not None and (len(several(self.label)) > 1 or not self.positive):
+            raise ColumnsError("data.columns.positive lists one or more values of a single label column.")
 
 
 @dataclass(frozen=True)
 class ClickColumns:
-    """Names from the file's header. Columns that are not named are found by their common names, or by type."""
+    """Names from the file's header. Unless both `dense` and `categorical` are given, the other features are guessed.
 
-    label: str | None = None
+    Args:
+        label: The column of 0 and 1 to predict, or several, with a task for each.
+        dense: The columns of numbers.
+        categorical: The columns of ids.
+        bags: The columns with any number of ids in a cell, as a list or as joined text such as `a^b`.
+        bag_separator: What joins those ids, if it is not to be found from the text.
+        id_weights: For a bag, the column that has a weight for each of its ids.
+        weight: The column of the samples' weights.
+        ignore: Columns to leave out.
+        keys: Columns such as a request's id, which are not features, and which predictions carry.
+    """
+
+    label: str | tuple[str, ...] | None = None
     dense: tuple[str, ...] | None = None
     categorical: tuple[str, ...] | None = None
+    bags: tuple[str, ...] | None = None
+    bag_separator: str | None = None
+    id_weights: dict[str, str] | None = None
+    weight: str | None = None
+    ignore: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.bag_separator == "":
+            raise ColumnsError("data.columns.bag_separator is empty. Give the text between two ids, such as ^.")
 
 
 Columns = InteractionColumns | ClickColumns
+
+
+def several(given: float | str | Sequence[float | str] | None) -> list:
+    """A setting that takes one value or many, as a list."""
+    return [] if given is None else [given] if isinstance(given, int | float | str) else list(given)
 
 
 def plain_name(name: str) -> str:

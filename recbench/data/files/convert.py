@@ -1,8 +1,10 @@
-"""Converts a table to arrays: interactions to users' histories, and impressions to labels, values and codes."""
+"""Converts a table to arrays: interactions to users' histories, and impressions to labels, values and codes.
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+The array NAME has the codes of a column of ids, and NAME.valid, NAME.ends and NAME.text hold the id of each code.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 
@@ -12,79 +14,122 @@ import pyarrow.compute as pc
 
 from recbench.data.files import values
 from recbench.data.files.cache import ArrayWriter, Fields
-from recbench.data.files.columns import (
-    INTERACTION_PARTS,
-    ClickColumns,
-    InteractionColumns,
-    candidates,
-    find_column,
-    listed,
-    plain_name,
-    require_distinct,
-)
-from recbench.data.files.tables import ColumnsError, SourceTable
+from recbench.data.files.columns import ClickColumns, InteractionColumns, listed, several
+from recbench.data.files.numbering import Numbering
+from recbench.data.files.roles import Roles, click_roles, interaction_roles
+from recbench.data.files.tables import Cells, ColumnsError, SourceTable
+from recbench.data.files.times import TimeParser
 from recbench.errors import UsageError
 
-_BUCKETS = 64  # Then the hash table of each stays in the processor's cache, which is several times as fast.
-_FEWEST_IDS_NUMBERED_AT_ONCE = 2**18
-_UNNUMBERED = -1
 # These stay in the processor's cache, so the time grows linearly with the rows. Their users fit in 16 bits.
 _ROWS_SORTED_AT_ONCE = 2**14
 _ROWS_JOINED_AT_ONCE = 2**16
 
-_KINDS = ("dense", "categorical")
-_NAMED_AS = {
-    "dense": re.compile(r"^(i|int|dense|num|numeric|cont)_?(feature_?)?\d+$|^dense_|:float$", re.IGNORECASE),
-    "categorical": re.compile(
-        r"(?i:^(c|cat|categorical|sparse)_?(feature_?)?\d+$|^(cat|sparse)_|[\W_]id$|^(user|item)(id)?$|:token$)|[a-z]I[dD]$"
-    ),
-}
-_DRESSED_NUMBER = (
-    r"^[-−(]?\p{Sc}?-?\d+([.,\pZ]\d+)?([.,\pZ]\d{3})*([.,]\d+)?[-)]?(\pZ?[%\p{Sc}]|\pZ\pL{1,3})?$"  # $1,234.5 or 7 kg
-)
-_ROW_NUMBERS = ("", "id", "index", "unnamed0", "indexlevel0")
 
+def convert_histories(table: SourceTable, columns: InteractionColumns, arrays: ArrayWriter, labelled: bool) -> Fields:
+    """Writes the arrays of Histories, and returns what else it is made of."""
+    roles = interaction_roles(table, columns, labelled)
+    id_columns = {"users": roles["user"][0], "items": roles["item"][0]}
+    for role in ("action", "user_features", "event_features"):
+        id_columns |= {f"{role}-{number}": column for number, column in enumerate(roles[role])}
+    whats = {name: f"the {table.names[column]!r} value" for name, column in id_columns.items()}
+    required = {"users": "the user", "items": "the item"}
 
-def convert_histories(table: SourceTable, columns: InteractionColumns, arrays: ArrayWriter) -> Fields:
-    """Writes the arrays of Histories, and returns its other fields."""
-    parts = INTERACTION_PARTS if table.has_times else INTERACTION_PARTS[:2]
-    positions = [find_column(table, part, getattr(columns, part)) for part in parts]
-    require_distinct(table, positions)
+    blocks: dict[str, list[np.ndarray]] = {name: [] for name in (*id_columns, "ticks", "ratings")}
+    numberings = {name: Numbering(blocks[name].append) for name in id_columns}
+    times, ratings = TimeParser(columns.time_format, table.notes), _Ratings(roles, columns)
+    labels = roles["label"] if labelled else []
+    for cells in _read(table, [*id_columns.values(), *roles["time"], *labels]):
+        for name, column in id_columns.items():
+            numberings[name].add(values.ids(cells[column], required.get(name, whats[name]), name in required))
+        blocks["ticks"] += [times.ticks(cells[column]) for column in roles["time"]]
+        if labels:
+            blocks["ratings"].append(ratings.of([cells[column] for column in labels]))
+    for name in id_columns:
+        _write_vocabulary(arrays, name, numberings.pop(name))
+    if labels:
+        ratings.check()
 
-    user_blocks: list[np.ndarray] = []
-    item_blocks: list[np.ndarray] = []
-    tick_blocks: list[np.ndarray] = []
-    users, items = Numbering(user_blocks.append), Numbering(item_blocks.append)
-    times = values.TimeParser(columns.time_format, table.notes)
-    is_empty = True
-    for user_cells, item_cells, *time_cells in table.read_ahead(positions):
-        users.add(values.ids(user_cells, "the user"))
-        items.add(values.ids(item_cells, "the item"))
-        tick_blocks += map(times.ticks, time_cells)
-        is_empty = False
-    if is_empty:
-        raise table.no_rows()
-    users.flush()
-    item_count = items.flush()
-    del users, items
-
-    order, offsets = _group(_join(user_blocks))
+    order, offsets = _group(_join(blocks.pop("users")))
     arrays.append("offsets", offsets)
-    all_items = _join(item_blocks)
-    if not table.has_times:
-        arrays.append("items", all_items[order])
-        return {"item_count": item_count, "seconds": None}
+    events = {name: _join(each) for name, each in blocks.items() if each}
+    ticks, varying = events.pop("ticks", None), set()
+    for rows, lengths in _by_time(order, offsets, ticks):
+        if ticks is not None:
+            arrays.append("seconds", (ticks[rows] // times.ticks_a_second).astype(np.int64))
+        for name, each in events.items():
+            ordered = each[rows]
+            if name.startswith("user_features"):
+                firsts = ordered[lengths.cumsum() - lengths]
+                if (np.repeat(firsts, lengths) != ordered).any():
+                    varying.add(id_columns[name])
+                ordered = firsts
+            arrays.append(name, ordered)
+    if varying:
+        names = listed([table.names[column] for column in sorted(varying)])
+        table.notes.append(f"{names}: not the same in all events of a user. The value of the user's first is taken.")
+    return {
+        "columns": roles.by_name(),
+        "time_range": None
+        if ticks is None
+        else [int(end // times.ticks_a_second) for end in (ticks.min(), ticks.max())],
+        "threshold": ratings.threshold,
+        "task_names": ratings.task_names,
+    }
 
-    all_ticks = _join(tick_blocks)
+
+class _Ratings:
+    """Reads the label columns as a number for each task, of which `threshold` or more is positive."""
+
+    def __init__(self, roles: Roles, columns: InteractionColumns) -> None:
+        self._table, self._names = roles.table, roles.names("label") or list(map(str, several(columns.label)))
+        self._has_threshold = columns.threshold is not None
+        self.threshold = 1.0 if columns.threshold is None else float(np.float32(columns.threshold))
+        given = pa.array([str(value).strip() for value in several(columns.positive)], pa.string())
+        spelled = values.ids(Cells(given, np.arange(len(given)) + 1, "data.columns.positive, value"), "the value")
+        self._positive = list(dict.fromkeys(spelled.to_pylist()))
+        self.task_names = self._positive or self._names
+        self._actions: dict[str, None] = {}
+        self._events, self._positives = 0, np.zeros(len(self.task_names), np.int64)
+
+    def of(self, columns: list[Cells]) -> np.ndarray:
+        whats = _label_words(self._names)
+        if self._positive:
+            actions = values.as_text(values.ids(columns[0], whats[0]))
+            self._actions = self._actions or dict.fromkeys(pc.unique(actions).to_pylist())
+            tasks = [np.asarray(pc.equal(actions, value)) for value in self._positive]
+        elif self._has_threshold:
+            tasks = list(map(values.numbers, columns, whats))
+        else:
+            fix = "Set data.columns.threshold if the column holds ratings, or data.columns.positive if it holds actions"
+            tasks = [values.labels(*each, fix, ColumnsError) for each in zip(columns, whats, strict=True)]
+        ratings = np.stack(tasks, axis=1).astype(np.float32)
+        self._events += len(ratings)
+        self._positives += (ratings >= self.threshold).sum(axis=0)
+        return ratings
+
+    def check(self) -> None:
+        for task, count in zip(self.task_names, self._positives, strict=True):
+            if self._positive and not count:
+                raise ColumnsError(
+                    f"{self._table.source}: {task!r} of data.columns.positive never occurs in {self._names[0]!r}, "
+                    f"which has values such as {listed(list(self._actions))}."
+                )
+            if count in (0, self._events):
+                self._table.notes.append(f"{'Every' if count else 'No'} event is positive for the task {task!r}.")
+
+
+def _by_time(
+    order: np.ndarray, offsets: np.ndarray, ticks: np.ndarray | None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For a few users at a time: their rows, by user and then by time, and how many each user has."""
     cuts = np.unique([*np.searchsorted(offsets, range(0, len(order), _ROWS_SORTED_AT_ONCE)), len(offsets) - 1])
     for first, end in pairwise(cuts):
-        rows = order[offsets[first] : offsets[end]]
-        owners = np.repeat(np.arange(end - first, dtype=np.uint16), np.diff(offsets[first : end + 1]))
-        ticks = all_ticks[rows]
-        by_time = np.lexsort((ticks, owners))  # Stable: rows of one time keep the file's order.
-        arrays.append("items", all_items[rows[by_time]])
-        arrays.append("seconds", (ticks[by_time] // times.ticks_a_second).astype(np.int64))
-    return {"item_count": item_count}
+        rows, lengths = order[offsets[first] : offsets[end]], np.diff(offsets[first : end + 1])
+        if ticks is not None:
+            owners = np.repeat(np.arange(end - first, dtype=np.uint16), lengths)
+            rows = rows[np.lexsort((ticks[rows], owners))]  # Stable: rows of one time keep the file's order.
+        yield rows, lengths
 
 
 def _join(blocks: list[np.ndarray]) -> np.ndarray:
@@ -108,161 +153,124 @@ def _group(users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return keys, offsets
 
 
-def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWriter) -> Fields:
-    """Writes the arrays of Clicks, and returns its other fields."""
-    label = find_column(table, "label", columns.label)
-    dense, categorical = _features(table, columns, label)
-    dense_names, categorical_names = ([table.names[column] for column in each] for each in (dense, categorical))
-    numberings = [Numbering(partial(arrays.append, f"column-{column}")) for column in categorical]
-    rows = 0
-    for label_cells, *cells in table.read_ahead([label, *dense, *categorical]):
-        arrays.append("labels", values.labels(label_cells))
-        block = np.empty((len(label_cells.values), len(dense)), np.float32)
-        for column, name in enumerate(dense_names):
-            block[:, column] = values.dense_values(cells[column], name)
+def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWriter, labelled: bool) -> Fields:
+    """Writes the arrays of Clicks, and returns what else it is made of."""
+    roles = click_roles(table, columns, labelled)
+    labels, weight = (roles[role] if labelled else [] for role in ("label", "weight"))
+    id_columns = {f"{role}-{n}": column for role in ("categorical", "keys") for n, column in enumerate(roles[role])}
+    numberings = {name: Numbering(partial(arrays.append, name)) for name in id_columns}
+    bags = [_BagWriter(roles, number, columns.bag_separator, arrays) for number in range(len(roles["bags"]))]
+    span, rows = _TimeRange(), 0
+    read = [*labels, *roles["dense"], *id_columns.values(), *weight, *roles.of("bags", "id_weights", "time")]
+    for cells in _read(table, read, lists=roles.of("bags", "id_weights")):
+        if labels:
+            tasks = list(map(values.labels, (cells[column] for column in labels), _label_words(roles.names("label"))))
+            arrays.append("labels", tasks[0] if len(tasks) == 1 else np.stack(tasks, axis=1))
+        block = np.empty((len(cells[read[0]].values), len(roles["dense"])), np.float32)
+        for position, column in enumerate(roles["dense"]):
+            block[:, position] = values.dense_values(cells[column], table.names[column])
         arrays.append("dense", block)
-        for numbering, each in zip(numberings, cells[len(dense) :], strict=True):
-            numbering.add(each.values)
+        for name, column in id_columns.items():
+            numberings[name].add(values.ids(cells[column], f"the {table.names[column]!r} value"))
+        for bag in bags:
+            bag.add(cells)
+        for column in weight:
+            weights = values.numbers(cells[column], "the weight")
+            cells[column].refuse_first(weights < 0, "the weight", "is negative. Mend or remove the row")
+            arrays.append("weights", weights)
+        for column in roles["time"]:
+            span.add(cells[column])
         rows += len(block)
-    if not rows:
-        raise table.no_rows()
-    id_counts = [numbering.flush() for numbering in numberings]
+    for name in id_columns:
+        _write_vocabulary(arrays, name, numberings.pop(name))
+    for bag in bags:
+        bag.finish()
 
     # Each column was numbered at its own pace, and a batch wants its rows whole.
+    parts = [name for name in id_columns if name.startswith("categorical")]
     for start in range(0, rows, _ROWS_JOINED_AT_ONCE):
-        codes = np.empty((min(_ROWS_JOINED_AT_ONCE, rows - start), len(categorical)), np.int32)
-        for position, column in enumerate(categorical):
-            codes[:, position] = arrays.read(f"column-{column}", start, len(codes))
+        codes = np.empty((min(_ROWS_JOINED_AT_ONCE, rows - start), len(parts)), np.int32)
+        for position, name in enumerate(parts):
+            codes[:, position] = arrays.read(name, start, len(codes))
         arrays.append("categorical", codes)
-    for column in categorical:
-        arrays.remove(f"column-{column}")
-    return {"dense_names": dense_names, "categorical_names": categorical_names, "id_counts": id_counts}
+    for name in parts:
+        arrays.remove(name)
+    label_names = roles.names("label") if labelled or not columns.label else several(columns.label)
+    return {"columns": roles.by_name(), "time_range": span.ends, "label_names": label_names}
 
 
-def _features(table: SourceTable, columns: ClickColumns, label: int) -> tuple[list[int], list[int]]:
-    """The dense and the categorical columns: as the user lists them, else by their names, else by their values."""
-    chosen = {
-        kind: [find_column(table, kind, name) for name in names]
-        for kind in _KINDS
-        if (names := getattr(columns, kind)) is not None
-    }
-    taken = [label, *(column for each in chosen.values() for column in each)]
-    require_distinct(table, taken)
-    others = [column for column in range(len(table.names)) if column not in taken]
-    kinds = _guess_kinds(table, others) if len(chosen) < len(_KINDS) and others else {}
-    if left_out := [table.names[column] for column, kind in kinds.items() if kind is None and table.names[column]]:
-        table.notes.append(f"{listed(left_out)}: left out, as times, row numbers or labels. See data.columns.")
-    if unlisted := [table.names[column] for column, kind in kinds.items() if kind in chosen]:
-        table.notes.append(f"{listed(unlisted)}: left out, as data.columns does not list them.")
-    dense, categorical = (chosen.get(kind, [each for each in kinds if kinds[each] == kind]) for kind in _KINDS)
-    names = [table.names[column] for column in dense + categorical]
-    if not names:
-        raise ColumnsError(f"{table.header_place}: there is no dense or categorical column. List some in data.columns.")
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UsageError(f"{table.header_place}: several columns are named {twice[0]!r}. Rename all but one.")
-    if unsure := [
-        table.names[each] for each in dense if "dense" not in chosen and not _kind_by_name(table.names[each])
-    ]:
-        table.notes.append(f"{listed(unsure)}: read as dense. If any holds ids, list it in data.columns.categorical.")
-    return dense, categorical
+class _BagWriter:
+    def __init__(self, roles: Roles, number: int, separator: str | None, arrays: ArrayWriter) -> None:
+        self._table, self._arrays, self._name = roles.table, arrays, f"bags-{number}"
+        self._column = roles["bags"][number]
+        self._weights = roles.id_weights.get(self._column)
+        self._is_guess = separator is None
+        self._id_lists, self._weight_lists = values.ListParser(separator), values.ListParser(separator)
+        self._numbering, self._total = Numbering(partial(arrays.append, self._name)), 0
+        arrays.append(f"{self._name}.offsets", np.zeros(1, np.int64))
+
+    def add(self, cells: dict[int, Cells]) -> None:
+        name = self._table.names[self._column]
+        ids, lengths = self._id_lists.split(cells[self._column])
+        if len(ids.values):
+            self._numbering.add(values.ids(ids, f"the {name!r} value"))
+        self._arrays.append(f"{self._name}.offsets", self._total + lengths.cumsum())
+        self._total += len(ids.values)
+        if self._weights is not None:
+            weights, counts = self._weight_lists.split(cells[self._weights])
+            problem = f"do not match the {lengths[(counts != lengths).argmax()]} ids of {name!r}. Give one for each id"
+            cells[self._weights].refuse_first(counts != lengths, "the weights", problem)
+            self._arrays.append(f"{self._name}.weights", values.numbers(weights, f"the {name!r} weight"))
+
+    def finish(self) -> None:
+        ids = _write_vocabulary(self._arrays, self._name, self._numbering)
+        name = self._table.names[self._column]
+        is_prose = self._id_lists.separator == " " and pc.utf8_is_alpha(ids).true_count > 0
+        if self._is_guess and is_prose and not name.endswith(":token_seq"):
+            self._table.notes.append(f"{name!r} is split at spaces. If ids hold any, set data.columns.bag_separator.")
 
 
-def _guess_kinds(table: SourceTable, columns: list[int]) -> dict[int, str | None]:
-    """None for a column that is no feature."""
-    first_rows = next(table.read(columns), None)
-    if first_rows is None:
+class _TimeRange:
+    """Of a click log. Nothing depends on its times, so one that cannot be read is no reason to refuse it."""
+
+    def __init__(self) -> None:
+        self.ends: list[int] | None = []
+        self._times = TimeParser(None, [])
+
+    def add(self, cells: Cells) -> None:
+        ends, self.ends = self.ends, None
+        if ends is not None:
+            with suppress(UsageError):
+                seconds = self._times.seconds(cells)
+                ends += [int(seconds.min()), int(seconds.max())]
+                self.ends = [min(ends), max(ends)]
+
+
+def _read(table: SourceTable, columns: Iterable[int], lists: Iterable[int] = ()) -> Iterator[dict[int, Cells]]:
+    """The blocks of these columns, of which some may have several roles. Only `lists` may hold lists."""
+    columns, cells = list(dict.fromkeys(columns)), None
+    for block in table.read_ahead(columns):
+        cells = dict(zip(columns, block, strict=True))
+        for column in set(columns) - set(lists):
+            if values.is_list(cells[column].values):
+                raise ColumnsError(
+                    f"{table.source}: the column {table.names[column]!r} holds {cells[column].values.type}, and its "
+                    "role needs one value in each cell. Flatten it, or give it another role in data.columns."
+                )
+        yield cells
+    if cells is None:
         raise table.no_rows()
-    kinds: dict[int, str | None] = {}
-    for column, cells in zip(columns, first_rows, strict=True):
-        name = table.names[column]
-        is_other = candidates([name], "time") or candidates([name], "label") or plain_name(name) in _ROW_NUMBERS
-        kinds[column] = None if is_other else _kind_by_name(name) or _kind_by_values(cells.values)
-    return kinds
 
 
-def _kind_by_name(name: str) -> str | None:
-    return next((kind for kind, pattern in _NAMED_AS.items() if pattern.search(name)), None)
+def _label_words(names: list[str]) -> list[str]:
+    return ["the label"] if len(names) == 1 else [f"the {name!r} label" for name in names]
 
 
-def _kind_by_values(cells: pa.Array) -> str | None:
-    if pa.types.is_temporal(cells.type):
-        return None
-    if not values.is_text(cells):
-        return "dense" if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) else "categorical"
-    # Numbers that are broken or dressed up are to be refused, and must not turn a column into categories.
-    present = cells.filter(pc.invert(values.is_missing(cells)))
-    numbers = pc.match_substring_regex(present, f"{values.NUMBER}|{_DRESSED_NUMBER}")
-    is_padded = pc.match_substring_regex(present, r"^0\d+$").true_count > 0
-    return "dense" if 2 * numbers.true_count > len(present) and not is_padded else "categorical"
-
-
-class Numbering:
-    """Numbers a stream of ids from 0, as they first appear, and holds little more than the distinct ones."""
-
-    def __init__(self, write: Callable[[np.ndarray], object]) -> None:
-        """`write` gets the numbers in order, in blocks of any size."""
-        self._write = write
-        self._buckets = [_Bucket() for _ in range(_BUCKETS)]
-        self._distinct = self._waiting = 0
-
-    def add(self, ids: pa.Array) -> None:
-        buckets = _spread(ids) if values.is_text(ids) else np.zeros(len(ids), np.uint8)
-        order = np.argsort(buckets, kind="stable")
-        grouped, rows = ids.take(order), order + self._waiting
-        counts = np.bincount(buckets)
-        for bucket, count, end in zip(self._buckets, counts.tolist(), counts.cumsum().tolist(), strict=False):
-            if count:
-                bucket.ids.append(grouped.slice(end - count, count))
-                bucket.rows.append(rows[end - count : end])
-        self._waiting += len(ids)
-        # Each round hashes the known ids again. Waiting for twice as many new ones keeps the whole linear.
-        if self._waiting >= max(_FEWEST_IDS_NUMBERED_AT_ONCE, 2 * self._distinct):
-            self.flush()
-
-    def flush(self) -> int:
-        """Writes the numbers of the ids that wait, and returns how many distinct ids there have been."""
-        slots, starts = np.empty(self._waiting, np.int32), [0]
-        for bucket in self._buckets:
-            if bucket.rows:
-                rows, indices = bucket.encode()
-                slots[rows] = starts[-1] + indices
-            starts.append(starts[-1] + len(bucket.numbers))
-        numbers = np.concatenate([bucket.numbers for bucket in self._buckets])
-        new = np.asarray(pc.unique(slots[numbers[slots] == _UNNUMBERED]))  # In order of appearance.
-        numbers[new] = self._distinct + np.arange(len(new))
-        for bucket, own in zip(self._buckets, np.split(numbers, starts[1:-1]), strict=True):
-            bucket.numbers = own
-        self._write(numbers[slots])
-        self._distinct, self._waiting = len(numbers), 0
-        return self._distinct
-
-
-@dataclass
-class _Bucket:
-    ids: list[pa.Array] = field(default_factory=list)
-    """The distinct ones so far, and then those that wait."""
-    numbers: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
-    """Of the distinct ids."""
-    rows: list[np.ndarray] = field(default_factory=list)
-    """Of those that wait."""
-
-    def encode(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that waited, and each one's index into `numbers`."""
-        encoded = pa.chunked_array(self.ids).dictionary_encode(null_encoding="encode")
-        distinct, known = encoded.chunks[-1].dictionary, len(self.numbers)
-        rows, indices = np.concatenate(self.rows), np.concatenate([chunk.indices for chunk in encoded.chunks])
-        self.numbers = np.pad(self.numbers, (0, len(distinct) - known), constant_values=_UNNUMBERED)
-        self.ids, self.rows = [distinct], []
-        return rows, indices[known:]
-
-
-def _spread(ids: pa.Array) -> np.ndarray:
-    """A bucket for each id, from a few of its bytes. An uneven spread costs only time."""
-    offsets = np.frombuffer(ids.buffers()[1], np.int32)[ids.offset : ids.offset + len(ids) + 1]
-    starts, ends = offsets[:-1], offsets[1:]
-    mixed = np.zeros(len(ids), np.uint8)
-    if ends[-1] > starts[0]:
-        data = np.frombuffer(ids.buffers()[2], np.uint8)
-        for positions in (starts, starts + (ends - starts) // 2, np.maximum(starts, ends - 2), ends - 1):
-            mixed = mixed * np.uint8(11) + data.take(positions, mode="clip")
-    return np.where(ends > starts, mixed % _BUCKETS, 0)
+def _write_vocabulary(arrays: ArrayWriter, name: str, numbering: Numbering) -> pa.Array:
+    """As the buffers of a pyarrow array."""
+    ids = numbering.vocabulary()
+    lengths = np.asarray(pc.binary_length(ids))
+    arrays.append(f"{name}.valid", np.packbits(lengths > 0, bitorder="little"))
+    arrays.append(f"{name}.ends", np.concatenate([[0], lengths.cumsum()]))
+    arrays.append(f"{name}.text", np.frombuffer(ids.buffers()[2] or b"", np.uint8)[: lengths.sum()])
+    return ids

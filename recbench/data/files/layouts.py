@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from recbench.data.files.columns import INTERACTION_PARTS, Columns, candidates, plain_name
+from recbench.data.files.columns import INTERACTION_PARTS, Columns, candidates, plain_name, several
 from recbench.data.files.source import Line, Source, first_lines, starts_with
 from recbench.data.files.tables import (
     ITEM_SEPARATORS,
@@ -285,5 +285,5 @@ def _filled(row: list[str]) -> list[str]:
     return [cell for cell in row if cell]
 
 
-def _if_text(choice: int | str | None) -> str | None:
-    return choice if isinstance(choice, str) else None
+def _if_text(choice: int | str | Sequence[int | str] | None) -> str | None:
+    return next((each for each in several(choice) if isinstance(each, str)), None)
