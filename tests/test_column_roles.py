@@ -20,7 +20,7 @@ from recbench.data.files import (
     read_any,
     read_clicks,
     read_interactions,
-    source,
+    text,
 )
 from recbench.errors import UsageError
 
@@ -244,10 +244,10 @@ def test_blocks_of_integers_and_of_text_share_their_numbers(blocks):
     assert vocabulary == list(expected)
 
 
-@pytest.mark.parametrize("block", [20, 2**20])
+@pytest.mark.parametrize("block", [70, 2**20])
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_bags_weights_keys_and_several_labels(block, monkeypatch):
-    monkeypatch.setattr(source, "BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(text, "BLOCK_BYTES", block)
     columns = ClickColumns(
         ("label", "sold"), ("price",), id_weights={"seen": "dwell"}, weight="share", keys=("request",)
     )

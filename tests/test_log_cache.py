@@ -85,6 +85,19 @@ def test_a_change_is_noticed_though_size_and_mtime_stay(log):
     assert len(entries()) == 1
 
 
+def test_a_folder_is_converted_again_when_any_part_changes(conversions):
+    Path("days").mkdir()
+    parts = [Path(f"days/{day}.csv") for day in range(3)]
+    for count, part in enumerate(parts, 1):
+        part.write_text(LOG)
+        assert len(items("days")) == len(items("days")) == 2 * count
+    parts[1].write_text(LOG.replace("y", "z"))
+    assert max(items("days")) == 2
+    parts[1].unlink()
+    assert len(items("days")) == 4
+    assert (len(conversions), len(entries())) == (5, 1)
+
+
 def test_another_format_version_is_converted_again(log, conversions, monkeypatch):
     items(log)
     monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)

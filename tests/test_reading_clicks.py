@@ -17,7 +17,7 @@ from recbench.data.files import (
     numbering,
     read_any,
     read_clicks,
-    source,
+    text,
 )
 from recbench.errors import UsageError
 
@@ -95,7 +95,7 @@ def test_a_labelled_log_of_users_items_and_times_can_be_either_kind():
 
 
 def test_codes_do_not_depend_on_the_blocks(monkeypatch):
-    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 100)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 100)
     monkeypatch.setattr(numbering, "_FEWEST_IDS_NUMBERED_AT_ONCE", 5)
     monkeypatch.setattr(convert, "_ROWS_JOINED_AT_ONCE", 64)
     table = pd.DataFrame(

@@ -26,7 +26,7 @@ from recbench.data.files import (
     numbering,
     read_any,
     read_interactions,
-    source,
+    text,
 )
 from recbench.errors import UsageError
 
@@ -87,6 +87,9 @@ LAYOUTS = {
     "bzip2": bz2.compress(rows("::").encode()),
     "xz": lzma.compress(rows("::").encode()),
     "gzip": gzip.compress(rows("::").encode(), mtime=0),
+    "zstd": pa.compress(rows("::").encode(), "zstd", asbytes=True),
+    "parquet in gzip": gzip.compress(parquet(), mtime=0),
+    "json lines": "".join(f'{{"user": {row[0]}, "item": "{row[1]}", "time": {row[3]}}}\n' for row in RATINGS),
     "zip of 100k": zipped({"ml-100k/u.data": rows("\t"), "ml-100k/u1.base": "1", "ml-100k/README": "Terms"}),
     "zip of 1m": zipped({"ml-1m/movies.dat": "1", "ml-1m/ratings.dat": rows("::"), "__MACOSX/._ratings.dat": "1"}),
     "zip of one file": zipped({"mine.csv": HEADER + rows(","), "README.txt": "Mine"}),
@@ -149,6 +152,9 @@ def test_a_log_reads_the_same_however_it_was_saved(content, encoding):
         "user\titems\n1\t30,20,10\n2\t10\n3\t20,40\n",
         'user_id,item_ids\n1,"[30, 20, 10]"\n2,[10]\n3,"[20, 40]"\n',
         "My export\nu1: 30 20 10\nu2: 10\nu3: 20 40\n",
+        "1:30 20 10\n2:10\n3:20 40\n",
+        "u:1 i:30 i:20 i:10\nu:2 i:10\nu:3 i:20 i:40\n",
+        "user_id,item_id\n1,30\n1,20\n2,10\n1,10\n3,20\n3,40\n",
         "ann c b a\nbob a\ncy b d\n",
         "1 30\n1 20\n2 10\n1 10\n3 20\n3 40\n",
     ],
@@ -167,6 +173,7 @@ def test_a_line_of_items_for_each_user_keeps_their_order(content):
         ("who,what,stars,when\n" + rows(","), InteractionColumns(1, 2, 4)),
         ("Title\nuser,item,date,time\n" + rows(","), InteractionColumns(time="time")),
         ("".join(f"{time};{item};{user}\n" for user, item, _, time in RATINGS), InteractionColumns(3, 2, 1)),
+        ("".join(f"B{item},C{user},3.0,{time}\n" for user, item, _, time in RATINGS), InteractionColumns(2, 1)),
         (dated("%d.%m.%Y %H.%M.%S"), InteractionColumns(time_format="%d.%m.%Y %H.%M.%S")),
         (HEADER + rows(",", "{}000".format), InteractionColumns(time_format="ms")),
     ],
@@ -195,6 +202,17 @@ def test_what_is_assumed_is_said_each_time(content, warning):
             assert by_user(read_interactions(path)) == HISTORIES
 
 
+def test_the_positions_of_the_user_and_the_item_are_enough():
+    log = read_interactions(write("1 20 1\n1 25 1\n2 20 5\n2 7 4\n"), InteractionColumns(1, 2))
+    assert by_user(log) == [[0, 1], [0, 2]]
+
+
+def test_a_review_with_line_breaks_and_commas_is_one_field():
+    with pytest.warns(UserWarning, match="Quotes join"):
+        log = read_interactions(write('user,item,time,text\n1,2,3,"Good\nI saw it 1, 2, 3, 4 times"\n'))
+    assert by_user(log) == [[(0, 3)]]
+
+
 def test_events_within_a_second_keep_their_order():
     log = read_interactions(write("user,item,time\na,x,5.2\na,y,5.1\n"))
     assert by_user(log) == [[(1, 5), (0, 5)]]
@@ -217,7 +235,7 @@ BROKEN = [
     (CLEAN + "1.23E+15,1,5\n", "line 5: the user .* rounded by a spreadsheet"),
     (CLEAN + "cy,1,soon\n", "line 5: the time 'soon'"),
     (CLEAN + "cy,1,inf\n", "line 5: the time 'inf'"),
-    (CLEAN + CLEAN, "line 5: the time 'timestamp'"),
+    (CLEAN + CLEAN, "line 5 repeats the header"),
     (CLEAN + '"cy,1,5\ndi,2,6\n"ed,3,7\n', "line 5: a quote opens a field"),
     (CLEAN + 'cy,"two\nlines",5\ndi,2\n', "line 7 has 2 fields"),
     ("user,item,time\na,b,01/02/2024\n", "line 2: the time '01/02/2024' could be %d/%m/%Y or %m/%d/%Y"),
@@ -240,7 +258,24 @@ BROKEN = [
     (zipped({"xl/workbook.xml": ""}), "no data file"),
     (parquet()[:-9], "as Parquet"),
     (parquet(item=lambda _: pa.array([1, 2, 3, None])), "row 4: the item '' is missing"),
-    (parquet(item=lambda _: pa.array([[1]] * 4)), "'item' holds list"),
+    (parquet(item=lambda _: pa.array([[[1]]] * 4)), "'item' holds list"),
+    (parquet(item=lambda _: pa.array([[1]] * 4), time=lambda _: pa.array([[1, 2]] * 4)), "row 1: .* 2 values for 1"),
+    ('user,items,timestamps\na,"1,2","5,6"\nb,"1,2,3","5,6"\n', "line 3: in 'timestamps', .* 2 values for 3 items"),
+    ("B0JESH7460,ANVU781C6R12MZ,3.0,1442854400\n", "either 'B0JESH7460' or 'ANVU781C6R12MZ' could be the user"),
+    ("1 20 1\n1 25 1\n2 20 5\n2 7 4\n", "line 1: there is no header"),
+    ('user\titem\ttime\ttitle\n1\t2\t3\t"Weird Al\n4\t5\t6\tVinyl 12"\n', "line 2: a quote opens .*tsv_unquoted"),
+    ('user,item,time,title\n1,2,3,"Weird Al\n\n4,5,6,Vinyl 12"\n', "line 2: a quote opens a"),
+    ('user,item,title\na,b,"Weird Al\nc,d,e\nf,g,h\n', "line 2: a quote opens"),
+    ("user,item\n1,2\nuser,item\n3,4\n", "line 3 repeats the header"),
+    ("user,item,time\n1,2,3,4,5\n", "line 2 has 5 fields"),
+    (CLEAN + "ann,7,60\n" * 300 + "\0\0cy,1,5\n", "line 305: this is not UTF-8"),
+    ((CLEAN + "ann,7,60\n" * 300 + "café\n").encode("latin-1"), "line 305: this is not UTF-8"),
+    (LAYOUTS["zstd"][:-9], "damaged or cut"),
+    (LAYOUTS["json lines"] + '\n{"user": 1, "item"', "line 6 is not a JSON object"),
+    (LAYOUTS["json lines"] + '{"user": 1, "time": 5}', "line 5: the item '' is missing"),
+    (LAYOUTS["json lines"] + '{"user": 1, "item": {"id": 2}, "time": 5}', "line 5: 'item' holds an object"),
+    ('[{"user": 1, "item": 2}]', "line 1 is not a JSON object"),
+    ('{\n  "user": 1\n}', "line 1 is not a JSON"),
 ]
 
 
@@ -270,13 +305,13 @@ def test_wrong_columns_are_refused(columns, message):
 @pytest.mark.parametrize("rows_before", [0, 30_000])
 def test_a_line_beyond_the_limit_is_refused_before_its_end(pack, rows_before):
     """The end of the file is broken, and would be refused in other words."""
-    content = (CLEAN + "ann,7,60\n" * rows_before).encode() + b"x" * 4 * source.MAX_LINE_BYTES + b"\xff"
+    content = (CLEAN + "ann,7,60\n" * rows_before).encode() + b"x" * 4 * text.MAX_LINE_BYTES + b"\xff"
     with pytest.raises(UsageError, match=f"line {5 + rows_before} is longer than the limit of 4 MiB"):
         read_interactions(write(pack(content)[:-8] if pack is not bytes else content))
 
 
 def test_a_line_at_the_limit_is_read():
-    line = "cy," + "x" * (source.MAX_LINE_BYTES - 5) + ",5\n"
+    line = "cy," + "x" * (text.MAX_LINE_BYTES - 5) + ",5\n"
     assert len(read_interactions(write(CLEAN + line)).items) == 4
     with pytest.raises(UsageError, match="line 5 is longer"):
         read_interactions(write(CLEAN + "x" + line))
@@ -288,7 +323,7 @@ IDS = st.text('ab7é ,"\n', min_size=1, max_size=3).filter(lambda name: name == 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(IDS, IDS, st.integers(-3, 9), st.booleans()), min_size=1, max_size=40), st.integers(1, 60))
 def test_blocks_of_any_size_give_the_plainly_sorted_rows(monkeypatch, events, size):
-    monkeypatch.setattr(source, "BLOCK_CHARACTERS", size)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 30 + size)
     monkeypatch.setattr(numbering, "_FEWEST_IDS_NUMBERED_AT_ONCE", size % 7)
     monkeypatch.setattr(convert, "_ROWS_SORTED_AT_ONCE", size % 5 + 1)
     content, items, expected = "user,item,time\n", {}, {}

@@ -1,6 +1,7 @@
 """Keeps converted logs in the user's cache, as raw arrays that are mapped into memory.
 
-An entry is a folder for one file and one set of options. Its manifest is written last, so one without is unfinished.
+An entry is a folder for one data set and one set of options. Its manifest is written last, so one without is
+unfinished.
 """
 
 import errno
@@ -22,11 +23,11 @@ import numpy as np
 from filelock import FileLock
 
 from recbench.checksums import Part, crc_error
-from recbench.data.files.source import Source, fingerprint
+from recbench.data.files.source import Source, fingerprints, reading
 from recbench.errors import UsageError
 from recbench.user_cache import cache_dir
 
-FORMAT_VERSION = 1  # Raise it whenever the same file would be converted differently.
+FORMAT_VERSION = 2  # Raise it whenever the same file would be converted differently.
 _MANIFEST = "manifest.json"
 
 Fields = dict[str, Any]
@@ -88,9 +89,17 @@ def cached(
 
     The arrays named in `later` are left for `check_together`, which takes the field `unchecked`.
     """
-    path = str(source.path.resolve())
-    key = {"version": FORMAT_VERSION, "path": path, "fingerprint": fingerprint(source.path), "options": options}
-    entry = cache_dir() / "logs" / _digest([path, options])
+    with reading(source):
+        key = {
+            "version": FORMAT_VERSION,
+            "path": ", ".join(str(each.resolve()) for each in source.given),
+            "files": [str(file.resolve()) for file in source.files],
+            "partitions": [part.partition for part in source.parts],
+            "fingerprint": fingerprints(source.files),
+            "notes": list(source.notes),
+            "options": options,
+        }
+    entry = cache_dir() / "logs" / _digest([key["path"], options])
     if fields := _load(entry, key, later):
         return fields
     try:
@@ -160,7 +169,7 @@ def _map(entry: Path, manifest: Fields, later: Container[str]) -> Fields:
 
 
 def _remove_stale(folder: Path) -> None:
-    """Entries whose file has changed or gone, those of older formats, and those that a killed process left."""
+    """Entries of which a file has changed or gone, those of older formats, and those that a killed process left."""
     for entry in filter(Path.is_dir, folder.iterdir()):
         with suppress(TimeoutError), _lock(entry).acquire(blocking=False):
             manifest = _manifest(entry)
@@ -170,7 +179,7 @@ def _remove_stale(folder: Path) -> None:
 
 def _is_current(key: Fields) -> bool:
     try:
-        return bool(fingerprint(Path(key["path"])) == key["fingerprint"])
+        return bool(fingerprints([Path(file) for file in key["files"]]) == key["fingerprint"])
     except OSError:
         return False
 

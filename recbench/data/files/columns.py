@@ -24,6 +24,7 @@ _COMMON_NAMES = {
     ),
     "label": ("label", "click clicked isclick clk", "target y"),
 }
+_LIST = "sequence|seq|history|hist|list"
 _NAMES_LISTED = 12
 
 
@@ -122,7 +123,22 @@ def candidates(names: Sequence[str], part: str, chosen: int | str | None = None)
     for wanted in map(str.split, _COMMON_NAMES[part]) if chosen is None else [[plain_name(chosen)]]:
         if found := [column for column, name in enumerate(plain) if name and name in wanted]:
             return found
+    if chosen is None and part in ("item", "time") and len(names) > 1:
+        singular = [_singular(name) if is_named_as_list(name) else "" for name in names]
+        # Beside single items, `times` is more likely a count.
+        if any(singular) and (candidates(singular, "item") or "times" not in plain):
+            return candidates(singular, part)
     return []
+
+
+def is_named_as_list(name: str) -> bool:
+    return name.endswith("_seq") or _singular(name) != plain_name(name)
+
+
+def _singular(name: str) -> str:
+    """`sequence_item_ids` and `item_id_list` become `itemid`."""
+    plain = plain_name(name)
+    return "item" if re.fullmatch(_LIST, plain) else re.sub(rf"^({_LIST})|s?({_LIST})$|(?<=..)s$", "", plain)
 
 
 def find_column(table: SourceTable, part: str, chosen: int | str | None) -> int:

@@ -1,253 +1,304 @@
-"""Tells a file's layout from its first lines, never from its name.
+"""Tells a data set's format and layout from its first lines, never from its name.
 
-`recognise` tries the layouts in turn. The function of each returns None if the lines are not of that layout.
+`_guess` tries the layouts of text in turn. The function of each returns None if the lines are not of that layout.
 """
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
+from dataclasses import replace
+from typing import Literal, get_args
 
-from recbench.data.files.columns import INTERACTION_PARTS, Columns, candidates, plain_name, several
-from recbench.data.files.source import Line, Source, first_lines, starts_with
-from recbench.data.files.tables import (
-    ITEM_SEPARATORS,
-    PARQUET_MAGIC,
-    ColumnsError,
-    Delimited,
-    ItemLines,
-    Parquet,
-    SourceTable,
-    quoted,
+from recbench.data.files.columns import (
+    INTERACTION_PARTS,
+    ClickColumns,
+    Columns,
+    InteractionColumns,
+    plain_name,
 )
-from recbench.data.files.values import NUMBER
-from recbench.errors import UsageError
+from recbench.data.files.lists import as_events
+from recbench.data.files.parts import Parts
+from recbench.data.files.preview import (
+    CRITEO_DENSE,
+    CRITEO_FEATURES,
+    DELIMITERS,
+    LABEL,
+    Preview,
+    below_header,
+    filled_cells,
+    header_in,
+    is_time,
+    likeliest,
+    title_notes,
+    with_any_header,
+    with_header_like,
+    with_known_header,
+    without_header,
+)
+from recbench.data.files.source import DataFile, Source
+from recbench.data.files.structured import PARQUET_MAGIC, JsonLines, Parquet
+from recbench.data.files.tables import ColumnsError, SourceTable, quoted
+from recbench.data.files.text import ITEM_SEPARATORS, PREVIEW_LINES, Delimited, ItemLines, first_lines
+from recbench.errors import UsageError, suggest
 
 Format = Literal[
     "csv", "tsv", "tsv_unquoted", "parquet", "jsonl", "lists", "criteo", "movielens", "item_lines", "pairs"
 ]
 
-_DELIMITERS = {"::": "'::'", "\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}
-_TIME = re.compile(r"\d{9,19}(\.\d+)?$|\d\.\d+[eE]\+?\d+$|\d+[-/.]\w+[-/.]\d|.*\d:\d\d")
-_LABEL = re.compile(r"[01](\.0*)?([eE]\+?0+)?")
-_CRITEO_DENSE, _CRITEO_CATEGORICAL = 13, 26
-_CRITEO_FEATURES = [f"I{n + 1}" for n in range(_CRITEO_DENSE)] + [f"C{n + 1}" for n in range(_CRITEO_CATEGORICAL)]
-_LINES_SEARCHED_FOR_HEADER = 50
-_MOST_COLUMNS_SEARCHED = 5000
-
-
-@dataclass(frozen=True)
-class Preview:
-    """A file's first lines, split at one delimiter."""
-
-    source: Source
-    lines: list[Line]
-    delimiter: str
-
-    @cached_property
-    def rows(self) -> list[list[str]]:
-        return [[cell.strip() for cell in self._split(line.text)] for line in self.lines]
-
-    @property
-    def layout(self) -> str:
-        return f"a table separated by {_DELIMITERS[self.delimiter]}"
-
-    @property
-    def is_regular(self) -> bool:
-        """Whether the rows have one width, but for titles and a few broken ones."""
-        width = self.usual_width()
-        return sum(len(row) == width for row in self.rows) >= 0.8 * len(self.rows)
-
-    def usual_width(self, start: int = 0) -> int:
-        """Ties go to the later rows, as titles come first."""
-        widths = Counter(len(row) for row in reversed(self.rows[start:]))
-        return widths.most_common(1)[0][0] if widths else 0
-
-    def table(self, layout: str, names: Sequence[str], first_line: int) -> Delimited:
-        """If a delimiter ends each row, that makes one more column, without a name."""
-        start = sum(line.number < first_line for line in self.lines)
-        if self.usual_width(start) == len(names) + 1 and not any(any(row[len(names) :]) for row in self.rows[start:]):
-            names = [*names, ""]
-        return Delimited(
-            source=self.source, layout=layout, names=names, delimiter=self.delimiter, first_line=first_line
-        )
-
-    def _split(self, text: str) -> list[str]:
-        if len(self.delimiter) > 1 or '"' not in text:
-            return text.split(self.delimiter)
-        return next(csv.reader([text[: csv.field_size_limit()]], delimiter=self.delimiter))
+_DELIMITERS_OF = {"csv": ",;", "tsv": "\t", "tsv_unquoted": "\t"}
+_JSON = re.compile(r'\s*(\[\s*)?(\{\s*("[^"]*"\s*:|\}\s*$)|[{[]\s*$)')
+_USER = re.compile(r"(?i:u|user)[\W_]?\d+|A[0-9A-Z]{10,20}")  # Or one of Amazon's reviewers.
+_HASH = re.compile(r"(?=.*[a-f])[0-9a-f]{8}")
 
 
 def recognise(source: Source, columns: Columns | None, format: Format | None = None) -> SourceTable:
-    if format is not None:
-        raise UsageError(f"{source} cannot be read as {format}: only its content can tell its layout.")
-    with source.open() as file:
-        is_parquet = starts_with(file, PARQUET_MAGIC)
-    if is_parquet:
-        return Parquet.of(source)
-    lines = first_lines(source)
-    if not lines:
-        raise UsageError(f"{source} is empty: it has no header and no rows.")
-    previews = [Preview(source, lines, delimiter) for delimiter in _DELIMITERS]
-    # The first delimiter that most lines have twice, else once. Spaces come last, as they also occur within fields.
-    preview = max(previews, key=lambda each: min(each.usual_width(), 2 if each.delimiter == " " else 3))
+    """All the files as one table. For `InteractionColumns`, it has a row for each event."""
+    if format is not None and format not in get_args(Format):
+        raise UsageError(f"There is no format {format!r} for data.format. {suggest(format, get_args(Format))}")
+    tables = _open(source, columns, format)
+    is_alone = len(source.parts) == 1 and not source.parts[0].partition
+    table = tables[0] if is_alone else Parts.of(source, tables)
+    table.notes[:0] = source.notes
+    return as_events(table, columns, format == "lists") if isinstance(columns, InteractionColumns) else table
 
-    if all(isinstance(getattr(columns, part, None), int) for part in INTERACTION_PARTS):
-        names = [f"column {n + 1}" for n in range(preview.usual_width())]
-        return _with_any_header(preview) or _without_header(preview, preview.layout, names)
+
+def _open(source: Source, columns: Columns | None, format: Format | None) -> list[SourceTable]:
+    """A table for each file that has rows, or for the first if none has."""
+    kinds: dict[str, DataFile] = {}
+    tables: list[SourceTable] = []
+    texts: list[DataFile] = []
+    for file in source.parts:
+        if file.starts_with(PARQUET_MAGIC):
+            kinds.setdefault("Parquet", file)
+            tables.append(Parquet.of(file))
+        elif lines := first_lines(file, 1):
+            is_json = format == "jsonl" or (format in (None, "lists") and _JSON.match(lines[0].text))
+            kinds.setdefault("JSON" if is_json else "a table of text", file)
+            if is_json:
+                tables.append(JsonLines.of(file, needs_all_keys=isinstance(columns, ClickColumns)))
+            else:
+                texts.append(file)
+    if not kinds:
+        raise UsageError(f"{source} is empty: it has no header and no rows.")
+    found = [f"{file} is {kind}" for kind, file in kinds.items()]
+    if len(kinds) > 1:
+        raise UsageError(f"{found[0]}, and {found[1]}. Give files of one format, with a glob such as '*.parquet'.")
+    if format not in (None, "lists") and (format == "parquet") != ("Parquet" in kinds):
+        raise UsageError(f"{found[0]}, but data.format is {format}. Change it, or leave it out.")
+    tables = tables or _open_texts(texts, columns, format)
+    return [table for table in tables if not table.is_empty] or tables[:1]
+
+
+def _open_texts(files: list[DataFile], columns: Columns | None, format: Format | None) -> list[SourceTable]:
+    """One part settles the layout for all, as a few lines may look like another."""
+    lengths = {}
+    for index, file in enumerate(files):
+        lengths[index] = len(first_lines(file))
+        if lengths[index] == PREVIEW_LINES:
+            break
+    fullest = files[max(lengths, key=lengths.__getitem__)]
+    previews = _previews(fullest, format)
+    model = _guess(previews, columns) if format in (None, "lists") else _declared(previews, columns, format)
+    return [model if file is fullest else _like(model, _previews(file, format)) for file in files]
+
+
+def _previews(file: DataFile, format: Format | None) -> list[Preview]:
+    lines = first_lines(file)
+    return [
+        Preview(file, lines, each, format != "tsv_unquoted") for each in _DELIMITERS_OF.get(format or "", DELIMITERS)
+    ]
+
+
+def _guess(previews: list[Preview], columns: Columns | None) -> Delimited | ItemLines:
+    preview = likeliest(previews)
+    if _has_positions(columns, *INTERACTION_PARTS):
+        return with_any_header(preview) or _by_position(preview)
+    is_placed = _has_positions(columns, "user", "item")
     table = (
-        _announced_item_lines(preview)
-        or _with_known_header(previews, columns)
-        or _with_any_header(preview)
+        _announced_item_lines(previews)
+        or with_known_header(previews, columns)
+        or with_any_header(preview, needs_numbers=not isinstance(columns, ClickColumns))
         or _criteo(preview)
-        or _ratings(preview)
+        or _ratings(preview, columns)
         or _pairs(preview)
         or _item_lines(preview)
+        or (_by_position(preview) if is_placed else None)
     )
     if table is None:
+        first = preview.lines[0]
         raise ColumnsError(
-            f"{source}, line {lines[0].number}: there is no header that names the columns, and "
-            f"{quoted(lines[0].text)} does not tell what they are. Start the file with a line such as "
+            f"{preview.source}, line {first.number}: there is no header that names the columns, and "
+            f"{quoted(first.text)} does not tell what they are. Start the file with a line such as "
             "`user,item,time` or `label,I1,C1`, or give positions, as in data.columns: {user: 1, item: 2, time: 3}."
         )
     return table
 
 
-def _announced_item_lines(preview: Preview) -> SourceTable | None:
-    """Under a line such as `user,items`, which names no third column."""
-    first = preview.lines[0]
-    if not re.fullmatch(r"(userid|user|uid)(items|itemids|itemidlist|sequence|history)", plain_name(first.text)):
-        return None
-    return ItemLines(source=preview.source, first_line=first.number + 1, numbered=False)
-
-
-def _with_known_header(previews: list[Preview], columns: Columns | None) -> SourceTable | None:
-    """The first line that names the most parts. A title can hold such words too, but seldom has the rows' width."""
-    choices = {part: getattr(columns, part, None) for part in (*INTERACTION_PARTS, "label")}
-    headers = []
-    for preview in previews:
-        for index, names in enumerate(preview.rows[:_LINES_SEARCHED_FOR_HEADER]):
-            if not 2 <= len(names) <= _MOST_COLUMNS_SEARCHED or all(map(str.isdigit, names)):
-                continue
-            found = {part for part, name in choices.items() if candidates(names, part, _if_text(name))}
-            is_complete = found >= set(INTERACTION_PARTS) or ("label" in found and not _is_like_row(names))
-            fits = preview.usual_width(index + 1) in (len(names), len(names) + 1)
-            if (is_complete and preview.delimiter != " ") or (fits and (is_complete or len(found) > 1)):
-                is_named = is_complete and len(found) > 2
-                headers.append(((is_named and preview.delimiter != " ", fits, is_complete, -index), preview, index))
-    return _below_header(*max(headers, key=lambda header: header[0])[1:]) if headers else None
-
-
-def _with_any_header(preview: Preview) -> SourceTable | None:
-    """A row of words above rows with numbers. If its names are of no use, the message that says so lists them."""
-    width = preview.usual_width()
-    index, names = next((index, row) for index, row in enumerate(preview.rows) if len(row) == width)
-    is_words = all(names[1:-1]) and not any(re.search(r"^\W?\d", name) for name in names)
-    has_numbers = any(_is_number_or_time(cell) for row in preview.rows[index + 1 :] for cell in row)
-    is_table = width > 1 and preview.is_regular
-    return _below_header(preview, index) if is_table and is_words and has_numbers else None
-
-
-def _below_header(preview: Preview, index: int) -> SourceTable:
-    names, line = preview.rows[index], preview.lines[index].number
-    for above, row in zip(preview.lines[:index], preview.rows, strict=False):
-        if len(row) == len(names) > 2 and _is_like_row(row):
-            raise UsageError(
-                f"{preview.source}, line {above.number} looks like a row, but is above the header on line {line}. "
-                "Move or remove it."
-            )
-    is_recbole = all(re.search(r":(token|float)(_seq)?$", name) for name in names)
-    table = preview.table("RecBole's atomic file" if is_recbole else preview.layout, names, line + 1)
-    table.header_line = line
-    table.ragged = [name.upper() for name in names[1:]] == _CRITEO_FEATURES
+def _declared(previews: list[Preview], columns: Columns | None, format: Format) -> Delimited | ItemLines:
+    """The layout that the user names. Only its delimiter, and where its rows start, are left to find."""
+    preview = likeliest(previews)
+    if format == "item_lines":
+        return _announced_item_lines([preview], is_declared=True) or _as_item_lines(preview, _comments(preview))
+    if format in _DELIMITERS_OF:
+        if preview.usual_width() < 2 <= likeliest(_previews(preview.source, None)).usual_width():
+            raise UsageError(f"{preview.source} is not {preview.layout}, but data.format is {format}. Change it.")
+        if _has_positions(columns, "user", "item"):
+            return with_known_header(previews, None) or with_any_header(preview) or _by_position(preview)
+        first = next(index for index, row in enumerate(preview.rows) if len(row) == preview.usual_width())
+        return with_known_header(previews, columns) or below_header(preview, first)
+    table = {"criteo": _as_criteo, "movielens": _as_ratings, "pairs": _as_pairs}[format](preview)
+    if header := header_in(previews):
+        table.first_line = header.first_line
+        table.notes.append(f"Line {header.header_line} is taken for a header and skipped, as data.format is {format}.")
     return table
 
 
-def _criteo(preview: Preview) -> SourceTable | None:
-    rows = [row for row in preview.rows if _LABEL.fullmatch(row[0]) and len(row) > 1 + _CRITEO_DENSE]
-    if preview.delimiter == " " or not _are_most(rows, preview):
+def _like(model: Delimited | ItemLines, previews: list[Preview]) -> SourceTable:
+    """Another part of the data set that `model` is one of. Its columns may come in another order."""
+    if isinstance(model, ItemLines):
+        preview = previews[0]
+        table = _announced_item_lines([preview], is_declared=True) or _as_item_lines(preview, _comments(preview))
+        return replace(table, numbered=model.numbered, has_colon=model.has_colon)
+    preview = next(each for each in previews if each.delimiter == model.delimiter)
+    if not model.header_line:
+        if header := header_in([preview]):
+            if model.first_line == 1:
+                raise UsageError(f"{header.header_place} is a header, and {model.source} has none. Give all files one.")
+            return replace(
+                model, source=header.source, first_line=header.first_line, is_empty=header.is_empty, notes=[]
+            )
+        return replace(without_header(preview, model.layout, list(filter(None, model.names))), ragged=model.ragged)
+    return with_header_like(model, [preview, *previews])
+
+
+def _has_positions(columns: Columns | None, *parts: str) -> bool:
+    return all(type(getattr(columns, part, None)) is int for part in parts)
+
+
+def _by_position(preview: Preview) -> Delimited:
+    return without_header(preview, preview.layout, [f"column {n + 1}" for n in range(preview.usual_width())])
+
+
+def _announced_item_lines(previews: list[Preview], is_declared: bool = False) -> ItemLines | None:
+    """Under a line such as `user,items`, which names no third column. If all items are in one cell, it is a table."""
+    first, *rows = previews[0].lines
+    if not re.fullmatch(r"(userid|user|uid)(items|itemids|itemidlist|sequence|history)", plain_name(first.text)):
         return None
-    table = _without_header(preview, "Criteo's click log", ["label", *_CRITEO_FEATURES])
-    table.ragged = True
-    if (widest := max(map(len, rows))) <= len(_CRITEO_FEATURES):
+    for each in () if is_declared else previews:
+        if {len(row) for row in each.rows} == {2} and any(re.search(r"['^]", cell) for _, cell in each.rows):
+            return None
+    return ItemLines(source=previews[0].source, first_line=first.number + 1, numbered=False, is_empty=not rows)
+
+
+def _criteo(preview: Preview) -> Delimited | None:
+    rows = [row for row in preview.rows if LABEL.fullmatch(row[0]) and len(row) > 1 + CRITEO_DENSE]
+    if preview.delimiter == " " or not (_lacks_labels(preview) or _are_most(rows, preview)):
+        return None
+    table = _as_criteo(preview)
+    if not _lacks_labels(preview) and (widest := max(map(len, rows))) <= len(CRITEO_FEATURES):
         table.notes.append(
-            f"It is read as Criteo's, with {_CRITEO_DENSE} dense columns, though its first rows have at most "
-            f"{widest} of the {1 + len(_CRITEO_FEATURES)} fields. Add a header if it is not."
+            f"It is read as Criteo's, with {CRITEO_DENSE} dense columns, though its first rows have at most "
+            f"{widest} of the {1 + len(CRITEO_FEATURES)} fields. Add a header if it is not."
         )
     return table
 
 
-def _ratings(preview: Preview) -> SourceTable | None:
+def _as_criteo(preview: Preview) -> Delimited:
+    names = CRITEO_FEATURES if _lacks_labels(preview) else ["label", *CRITEO_FEATURES]
+    return replace(without_header(preview, "Criteo's click log", names), ragged=True)
+
+
+def _lacks_labels(preview: Preview) -> bool:
+    """As in Criteo's test.txt, where the hashes start a column earlier."""
+    rows = [row for row in preview.rows if CRITEO_DENSE < len(row) <= len(CRITEO_FEATURES)]
+    rows = [row for row in rows if _HASH.fullmatch(row[CRITEO_DENSE]) and not _HASH.fullmatch(row[CRITEO_DENSE - 1])]
+    return _are_most(rows, preview)
+
+
+def _ratings(preview: Preview, columns: Columns | None) -> Delimited | None:
     """MovieLens's user, item, rating and time. Between spaces, four small numbers are a user and three items."""
-    rows = [row for row in preview.rows if len(_filled(row)) == 4 and re.fullmatch(r"[0-5]([.,]\d+)?", row[2])]
+    rows = [row for row in preview.rows if len(filled_cells(row)) == 4 and re.fullmatch(r"[0-5]([.,]\d+)?", row[2])]
     if preview.delimiter == " ":
-        rows = [row for row in rows if _is_time(row[3])]
+        rows = [row for row in rows if is_time(row[3])]
     if not _are_most(rows, preview):
         return None
-    layout = "MovieLens's ratings.dat" if preview.delimiter == "::" else "MovieLens's u.data"
-    table = _without_header(preview, layout, ["user", "item", "rating", "time"])
-    if not all(row[0].isdigit() and row[1].isdigit() and _is_time(row[3]) for row in rows):
+    if _has_positions(columns, "user", "item"):
+        return without_header(preview, preview.layout, ["column 1", "column 2", "rating", "time"])
+    numbered = [row for row in rows if row[0].isdigit() and row[1].isdigit()]
+    told = [row for row in rows if _USER.fullmatch(row[0]) and not _USER.fullmatch(row[1])]
+    if preview.delimiter != "::" and 2 * (len(numbered) + len(told)) < len(rows):
+        raise ColumnsError(
+            f"{preview.source} has no header, and either {quoted(rows[0][0])} or {quoted(rows[0][1])} could be the "
+            "user. Give the positions, as in data.columns: {user: 1, item: 2, time: 4} or {user: 2, item: 1, time: 4}."
+        )
+    table = _as_ratings(preview)
+    if len(numbered) < len(rows) or preview.delimiter in ",;|" or not all(is_time(row[3]) for row in rows):
         table.notes.append("It has no header, and is read as user, item, rating and time. Add one if it is not.")
     return table
 
 
-def _pairs(preview: Preview) -> SourceTable | None:
+def _as_ratings(preview: Preview) -> Delimited:
+    layout = "MovieLens's ratings.dat" if preview.delimiter == "::" else "MovieLens's u.data"
+    return without_header(preview, layout, ["user", "item", "rating", "time"])
+
+
+def _pairs(preview: Preview) -> Delimited | None:
     """SASRec's layout, in which a user has a line for each item."""
     rows = [row for row in preview.rows if len(row) == 2]
     if preview.usual_width() != 2 or not preview.is_regular or len({user for user, _ in rows}) == len(rows):
         return None
-    if not all(re.fullmatch(r"\S+", item) and not _is_time(item) for _, item in rows[len(rows) // 2 :]):
+    if not all(re.fullmatch(r"\S+", item) and not is_time(item) for _, item in rows[len(rows) // 2 :]):
         return None
-    table = _without_header(preview, "a user and an item on each line", ["user", "item"])
-    table.has_times = False
+    table = _as_pairs(preview)
     table.notes.append("It has no header, and each line is read as a user and an item, oldest first.")
     return table
 
 
-def _item_lines(preview: Preview) -> SourceTable | None:
-    rows = [re.findall(rf"[^\s{re.escape(ITEM_SEPARATORS)}]+", line.text) for line in preview.lines]
+def _as_pairs(preview: Preview) -> Delimited:
+    return without_header(preview, "a user and an item on each line", ["user", "item"])
+
+
+def _item_lines(preview: Preview) -> ItemLines | None:
+    rows = [_words(line.text) for line in preview.lines]
     start = next((index for index, row in enumerate(rows) if _is_like_ids(row)), len(rows))
     if 2 * sum(map(_is_like_ids, rows[start:])) <= len(rows) - start or start > 4 * (len(rows) - start):
-        start = next((index for index, line in enumerate(preview.lines) if not line.text.startswith("#")), 0)
+        start = _comments(preview)
         if not all(re.fullmatch(r"[\w:/@.=+-]*[\w=:]", word) for row in rows[start:] for word in row):
             return None  # Prose, rather than ids that are words.
-    users, items = (
-        [word for row in rows[start:] for word in row[:1]],
-        [word for row in rows[start:] for word in row[1:]],
-    )
-    is_numbered = all(sum(map(str.isdigit, ids)) > len(ids) / 2 for ids in (users, items))
     if _is_table(preview, rows[start:]):
         return None
-    table = ItemLines(source=preview.source, first_line=preview.lines[start].number, numbered=is_numbered)
-    table.notes += _skipped(preview.lines[:start])
-    if not is_numbered:
+    table = _as_item_lines(preview, start)
+    if not table.numbered:
         table.notes.append("It has no header, and each line is read as a user and that user's items.")
     return table
 
 
-def _without_header(preview: Preview, layout: str, names: Sequence[str]) -> Delimited:
-    """A broken first row must not pass for a title, so a title has to be unlike a row, and is reported."""
-    most_cells = 2 if preview.rows[-1][0].isdigit() and len(names) > 2 else 1
+def _as_item_lines(preview: Preview, start: int) -> ItemLines:
+    texts = [line.text for line in preview.lines[start:]]
+    # In `u:1 20 30` and `1 3:5 7:4`, the colons are part of the ids.
+    users = [text.partition(":")[0] for text in texts if re.fullmatch(r'"?\s*[^\s:,;|]+\s*:[^:]*', text)]
+    has_colon = 2 * len(set(users)) > len(texts)
+    rows = [_words(text.replace(":", " ", has_colon)) for text in texts]
+    ids = [word for row in rows for word in row[:1]], [word for row in rows for word in row[1:]]
+    return ItemLines(
+        source=preview.source,
+        first_line=preview.lines[start].number,
+        numbered=all(sum(map(str.isdigit, each)) > len(each) / 2 for each in ids),
+        has_colon=has_colon,
+        notes=title_notes(preview.lines[:start]),
+    )
 
-    def is_title(row: list[str]) -> bool:
-        is_short = len(_filled(row)) <= most_cells and not any(map(str.isdigit, row[1:]))
-        return row[0].startswith("# ") or (is_short and bool(re.match(r"\D", row[0])))
 
-    start = next((index for index, row in enumerate(preview.rows) if not is_title(row)), 0)
-    table = preview.table(layout, names, preview.lines[start].number)
-    table.notes += _skipped(preview.lines[:start])
-    return table
+def _words(text: str) -> list[str]:
+    return re.findall(rf"[^\s{re.escape(ITEM_SEPARATORS)}]+", text)
 
 
-def _skipped(titles: list[Line]) -> list[str]:
-    return [f"Line {line.number}, {quoted(line.text)}, is taken for a title and skipped." for line in titles]
+def _comments(preview: Preview) -> int:
+    """How many lines of them come first."""
+    return next((index for index, line in enumerate(preview.lines) if not line.text.startswith("#")), 0)
 
 
 def _are_most(rows: list[list[str]], preview: Preview) -> bool:
-    return bool(rows) and 2 * len(rows) >= sum(len(_filled(row)) > 2 for row in preview.rows)
+    return bool(rows) and 2 * len(rows) >= sum(len(filled_cells(row)) > 2 for row in preview.rows)
 
 
 def _is_table(preview: Preview, rows: list[list[str]]) -> bool:
@@ -255,35 +306,14 @@ def _is_table(preview: Preview, rows: list[list[str]]) -> bool:
     width, count = Counter(map(len, rows)).most_common(1)[0]
     if preview.delimiter == "::" or width < 2:
         return True
-    has_a_cell_for_each = preview.delimiter != " " and len(_filled(preview.rows[-1])) == len(rows[-1])
-    has_time = width < 8 and any(map(_is_time, rows[-1][1:])) and not all(map(_is_time, rows[-1][1:]))
+    if count >= 0.8 * len(rows) and 2 * len({row[0] for row in rows if row}) <= len(rows):
+        return True  # Its users have several lines each.
+    has_a_cell_for_each = preview.delimiter != " " and len(filled_cells(preview.rows[-1])) == len(rows[-1])
+    has_time = width < 8 and any(map(is_time, rows[-1][1:])) and not all(map(is_time, rows[-1][1:]))
     return 2 * count > len(rows) and (has_time or (has_a_cell_for_each and count >= 0.8 * len(rows)))
-
-
-def _is_like_row(cells: list[str]) -> bool:
-    """Numbered names, as in `label,0,1,2`, are not."""
-    values = [cell for cell in cells if _is_number_or_time(cell)]
-    is_numbered = len(values) > 1 and values in ([str(first + n) for n in range(len(values))] for first in (0, 1))
-    return all(cells) and bool(values) and not is_numbered
 
 
 def _is_like_ids(words: list[str]) -> bool:
     return bool(words) and (
         words[0][0].isdigit() or 2 * sum(bool(re.search(r"\d", word)) for word in words) > len(words)
     )
-
-
-def _is_time(cell: str) -> bool:
-    return bool(_TIME.match(cell))
-
-
-def _is_number_or_time(cell: str) -> bool:
-    return bool(re.match(NUMBER, cell)) or _is_time(cell)
-
-
-def _filled(row: list[str]) -> list[str]:
-    return [cell for cell in row if cell]
-
-
-def _if_text(choice: int | str | Sequence[int | str] | None) -> str | None:
-    return next((each for each in several(choice) if isinstance(each, str)), None)

@@ -18,6 +18,7 @@ from recbench.data.files.columns import (
     Columns,
     InteractionColumns,
     candidates,
+    is_named_as_list,
     several,
 )
 from recbench.data.files.convert import convert_clicks, convert_histories
@@ -218,8 +219,9 @@ def read_clicks(
 def read_any(path: Paths, columns: Columns | None = None, format: Format | None = None) -> Histories | Clicks:
     """The kind that `columns` is for. Without them, clicks if the file has labels and lacks a user, item or time."""
     if columns is None:
-        names = recognise(find_source(path), None).names
-        has_histories = all(candidates(names, part) for part in INTERACTION_PARTS)
+        names = recognise(find_source(path), None, format).names
+        single = [name for name in names if not is_named_as_list(name)]  # Beside a label, a list is a bag.
+        has_histories = all(candidates(single, part) for part in INTERACTION_PARTS)
         columns = ClickColumns() if candidates(names, "label") and not has_histories else InteractionColumns()
     if isinstance(columns, ClickColumns):
         return read_clicks(path, columns, format=format)
@@ -237,7 +239,7 @@ def _read(
     source = find_source(path)
 
     def recognise_and_convert(arrays: ArrayWriter) -> Fields:
-        table = recognise(source, columns)
+        table = recognise(source, columns, format)
         return convert(table, columns, arrays, labelled) | {"layout": table.layout, "notes": table.notes}
 
     stored = cached(source, repr((columns, format, labelled)), recognise_and_convert, () if check else _ROW_ARRAYS)

@@ -9,7 +9,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from recbench.credentials import without_credentials
-from recbench.data.files.source import blocks, find_source
+from recbench.data.files.source import find_source
+from recbench.data.files.text import line_blocks
 from recbench.errors import UsageError, suggest
 from recbench.user_cache import cache_dir, offline
 
@@ -90,9 +91,9 @@ def _check(path: Path, ratings: int) -> None:
     if not zipfile.is_zipfile(path):
         raise _DownloadError("what came is not a whole zip")
     try:
-        source = find_source(path)
-        has_header = str(source.member).endswith(".csv")
-        rows = sum(len(block.numbers) for block in blocks(source, first_line=2 if has_header else 1))
+        (file,) = find_source(path).parts
+        has_header = str(file.member).endswith(".csv")
+        rows = sum(len(block.numbers) for block in line_blocks(file, first_line=2 if has_header else 1))
     except UsageError:
         raise _DownloadError("the zip that came is damaged, or has no ratings") from None
     if rows != ratings:

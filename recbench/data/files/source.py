@@ -1,59 +1,66 @@
-"""Finds the data in a file, folder or zip, and reads it as bytes or as blocks of whole lines."""
+"""Finds the files of a data set, in a path, a folder, a glob, a list of those, or a zip, and opens them."""
 
-import bz2
-import codecs
 import glob
-import gzip
 import hashlib
-import io
 import lzma
+import os
+import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import IO
+from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.dataset
 
 from recbench.errors import UsageError
 
 Paths = str | Path | Sequence[str | Path]
 
-MAX_LINE_BYTES = 4 * 2**20
-BLOCK_CHARACTERS = 4 * 2**20
+# pyarrow tells a compression only by the file's name, which may be any.
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_XZ, _ZIP = b"\xfd7zXZ", b"PK\x03\x04"
+_BYTES_SAMPLED, _FEWEST_BYTES_SAMPLED = 2**20, 2**12
+_FILES_NAMED = 5
 
-_MOVIELENS_FILES = ("u.data", "ratings.dat", "ratings.csv")
-_DATA_SUFFIXES = {".csv", ".tsv", ".txt", ".dat", ".data", ".inter", ".parquet"}
-_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_BYTES_FINGERPRINTED = 2**20
-_PREVIEW_CHARACTERS = 2**17
-_PREVIEW_LINES = 200
+# These match a path from the folder or zip down, in lower case.
+_PACKED = r"(\.\d+)?(\.(gz|bz2|xz|zst|zstd))?$"
+_MARKER = re.compile(
+    r"(^|/)(_success|_(common_)?metadata|_(started|committed)_\w+|\.ds_store|\.git(keep|ignore|attributes)|\._[^/]*"
+    r"|[^/]*\.crc|(readme|license)[^/]*)$|(^|/)(__macosx|\.git)/"
+)
+_HIDDEN = re.compile(r"(^|/)(\.|_[^/=]*(/|$))")
+_MOVIELENS = re.compile(rf"(^|/)(u\.data|ratings\.(dat|csv)){_PACKED}")
+_MOVIELENS_PART = re.compile(rf"{_MOVIELENS.pattern}|(^|/)ratings[-_.\d]+\.(dat|csv){_PACKED}")
+_MOVIELENS_OTHER = re.compile(
+    r"(^|/)((movies|users|tags|links|genome-\w+)\.(dat|csv)|u\.(genre|info|item|occupation|user)|u\w\.(base|test)"
+    rf"|allbut\.pl|mku\.sh|split_ratings\.sh|checksums\.txt){_PACKED}"
+)
+_RECBOLE = re.compile(rf"\.inter{_PACKED}")
+_RECBOLE_OTHER = re.compile(rf"\.(user|item|kg|link|net){_PACKED}")
+_DATA = re.compile(rf"\.(csv|tsv|txt|dat|data|parquet|pq|jsonl|ndjson){_PACKED}")
+_PERHAPS_DATA = re.compile(rf"(\.(json|log|zip)|(^|/)[^./]+){_PACKED}")
 
 
 @dataclass(frozen=True)
-class Source:
+class DataFile:
     path: Path
     member: str | None = None
     """The file within `path`, if that is a zip."""
+    partition: dict[str, str | None] = field(default_factory=dict)
+    """The keys and values of the folders that it is in, such as day=3."""
 
     def __str__(self) -> str:
         return f"{self.path} ({self.member})" if self.member else str(self.path)
 
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return (self.path,)
-
-    def digest(self) -> str:
-        """Of the files' names, sizes and sampled content, so a copy has the same."""
-        contents = [(file.name, *fingerprint(file)[::3]) for file in self.files]
-        return hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
-
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        with _reading(self), ExitStack() as stack:
+        """The unpacked bytes."""
+        with reading(self), ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(self.path.open("rb"))
             if self.member:
                 archive = stack.enter_context(zipfile.ZipFile(file))
@@ -61,134 +68,211 @@ class Source:
                     file = stack.enter_context(archive.open(self.member))
                 except RuntimeError as error:  # A password, or a compression that Python lacks.
                     raise UsageError(f"Cannot unpack {self}: {error}. Unpack it yourself.") from None
-            unpack = next((unpack for magic, unpack in _UNPACKERS.items() if starts_with(file, magic)), None)
-            yield stack.enter_context(unpack(file)) if unpack else file
+            start = file.read(len(_XZ))
+            file.seek(0)
+            if compression := next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None):
+                file = stack.enter_context(pa.input_stream(file, compression))
+            yield stack.enter_context(lzma.open(file)) if start == _XZ else file  # pyarrow has no xz.
+
+    def starts_with(self, *magic: bytes) -> bool:
+        with self.open() as file:
+            return file.read(max(map(len, magic))).startswith(magic)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set."""
+
+    given: tuple[Path, ...]
+    """The paths and globs that name it."""
+    parts: tuple[DataFile, ...]
+    """In the order in which they are read."""
+    notes: tuple[str, ...] = ()
+    """Of the files that are left out."""
+
+    def __str__(self) -> str:
+        return str(self.parts[0]) if len(self.parts) == 1 else _named(self.given)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(part.path for part in self.parts)
+
+    def digest(self) -> str:
+        """Of the files' names, sizes and sampled content, so a copy has the same."""
+        with reading(self):
+            marks = fingerprints(self.files)
+        contents = [(part.path.name, part.partition, mark[:2]) for part, mark in zip(self.parts, marks, strict=True)]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
 
 
 def find_source(path: Paths) -> Source:
-    given = [Path(each).expanduser() for each in ([path] if isinstance(path, str | Path) else path)]
-    found = [name for each in given for name in ([] if each.exists() else glob.glob(str(each))) or [each]]  # noqa: PTH207
-    if len(found) != 1:
-        raise UsageError(f"{path} names {len(found)} data files. Give one.")
-    path = Path(found[0])
-    with _reading(path):
-        if path.is_dir():
-            names = [file.relative_to(path).as_posix() for depth in ("*", "*/*") for file in path.glob(depth)]
-            return Source(path / _choose(path, [name for name in names if (path / name).is_file()]))
-        if path.exists() and not path.is_file():
-            raise UsageError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
+    # Path.expanduser raises for a name such as ~$log.csv.
+    given = tuple(Path(os.path.expanduser(each)) for each in ([path] if isinstance(path, str | Path) else path))  # noqa: PTH111
+    if not given:
+        raise UsageError("The list of data files is empty. Give a file, a folder or a glob.")
+    files: list[Path] = []
+    left_out: list[Path | str] = []
+    for each in given:
+        with reading(each):
+            matches = [each] if _is_literal(each) else _matches(each)
+            for match in matches:
+                if match.is_dir():
+                    chosen, others = _choose(_names_in(match))
+                    files += [match / name for name in chosen]
+                    left_out += [match / name for name in others]
+                elif match != each and _HIDDEN.search(match.name) and not _is_marker(match.name):
+                    left_out.append(match)
+                elif given == (match,) or not _is_marker(match.name):
+                    files.append(match)
+    if not files:
+        raise _no_data(_named(given), left_out)
+
+    root = Path(os.path.commonpath([_root(each).absolute() for each in given]))
+    parts: dict[Path, DataFile] = {}
+    repeats = []
+    for file in files:
+        with reading(file):
+            member, others = _member(file)
+            left_out += [f"{file} ({name})" for name in others]
+            part = DataFile(file, member, _partition(file.absolute().relative_to(root)))
+            if parts.setdefault(file.resolve(), part) is not part:
+                repeats.append(file)
+    notes = [f"{_named(left_out)}: left out, as hidden or not named like the data files."] if left_out else []
+    notes += [f"{_named(repeats)}: read once, though given or linked to twice."] if repeats else []
+    return Source(given, tuple(parts.values()), tuple(notes))
+
+
+def fingerprints(files: Sequence[Path]) -> list[list[int]]:
+    """For each file, its size, a checksum of both its ends, and its times.
+
+    Copying can keep mtime but not ctime, and the bytes are for coarse clocks.
+    """
+    marks, sampled = [], max(_FEWEST_BYTES_SAMPLED, _BYTES_SAMPLED // len(files))
+    for path in files:
         with path.open("rb") as file:
-            if not starts_with(file, b"PK\x03\x04"):
-                return Source(path)
-            with zipfile.ZipFile(file) as archive:
-                return Source(path, _choose(path, archive.namelist()))
-
-
-def fingerprint(path: Path) -> list[int]:
-    """Changes whenever the file does. Copying can keep mtime but not ctime; the bytes are for coarse clocks."""
-    with path.open("rb") as file:
-        status = path.stat()
-        start = file.read(_BYTES_FINGERPRINTED)
-        file.seek(max(0, status.st_size - _BYTES_FINGERPRINTED))
-        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, zlib.crc32(start + file.read(len(start)))]
-
-
-def starts_with(file: IO[bytes], magic: bytes) -> bool:
-    start = file.read(len(magic))
-    file.seek(0)
-    return start == magic
-
-
-def _choose(container: Path, names: list[str]) -> str:
-    """MovieLens's ratings, RecBole's interactions, or the only data file."""
-    files = {name: PurePosixPath(name.lower().removesuffix(".gz")) for name in sorted(names)}
-    files = {name: file for name, file in files.items() if not file.name.startswith((".", "readme", "license"))}
-    found = (
-        [name for name, file in files.items() if file.name in _MOVIELENS_FILES]
-        or [name for name, file in files.items() if file.suffix == ".inter"]
-        or [name for name, file in files.items() if file.suffix in _DATA_SUFFIXES]
-    )
-    if not found:
-        raise UsageError(f"{container} holds no data file. Give a CSV, TSV or Parquet file, or one of MovieLens's.")
-    if len(found) > 1:
-        raise UsageError(f"{container} holds {len(found)} data files, such as {found[0]} and {found[1]}. Give one.")
-    return found[0]
+            status = path.stat()
+            start = file.read(sampled)
+            file.seek(max(0, status.st_size - sampled))
+            checksum = zlib.crc32(start + file.read(len(start)))
+        marks.append([status.st_size, checksum, status.st_mtime_ns, status.st_ctime_ns])
+    return marks
 
 
 @contextmanager
-def _reading(what: object) -> Iterator[None]:
+def reading(what: object) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         if cause := getattr(error, "strerror", None):
+            what = getattr(error, "filename", None) or what
             raise UsageError(f"Cannot read the data file {what}: {cause}. Check its path.") from None
         raise UsageError(f"{what} is damaged or cut short: {str(error).strip()}. Get a new copy.") from None
 
 
-class Line(NamedTuple):
-    number: int
-    text: str
+def _is_literal(path: Path) -> bool:
+    return not re.search(r"[*?[]", str(path)) or path.exists()
 
 
-@dataclass(frozen=True)
-class Block:
-    """UTF-8 text. Its line i is data[offsets[i] : offsets[i + 1]], ends in a line feed, and is numbered numbers[i]."""
-
-    data: bytes
-    offsets: np.ndarray
-    numbers: np.ndarray
-
-    @classmethod
-    def of(cls, data: bytes, first_number: int) -> Self:
-        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-        return cls(data, np.concatenate([[0], ends], dtype=np.int32), np.arange(len(ends)) + first_number)
-
-    @property
-    def lines(self) -> pa.Array:
-        return pa.StringArray.from_buffers(len(self.numbers), pa.py_buffer(self.offsets), pa.py_buffer(self.data))
+def _root(path: Path) -> Path:
+    """The deepest folder that holds all that the path names."""
+    if _is_literal(path):
+        return path if path.is_dir() else path.parent
+    return next(filter(_is_literal, path.parents))
 
 
-def blocks(source: Source, first_line: int = 1, characters: int | None = None) -> Iterator[Block]:
-    """The text in blocks of whole lines, so that a file of any size takes little memory."""
-    number = 1
-    with source.open() as file:
-        is_wide = starts_with(file, codecs.BOM_UTF16_LE) or starts_with(file, codecs.BOM_UTF16_BE)
-        stream = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", errors="surrogateescape")
-        while data := _read_lines(source, stream, characters or BLOCK_CHARACTERS, number):
-            block = Block.of(data, number)
-            if (is_long := np.diff(block.offsets) > MAX_LINE_BYTES + 1).any():
-                raise UsageError(
-                    f"{source}, line {block.numbers[is_long.argmax()]} is longer than the limit of "
-                    f"{MAX_LINE_BYTES // 2**20} MiB. Write one interaction a line, and check the file's line ends."
-                )
-            skipped = max(0, first_line - number)
-            number += len(block.numbers)
-            if number > first_line:
-                yield Block(data, block.offsets[skipped:], block.numbers[skipped:])
+def _matches(pattern: Path) -> list[Path]:
+    root = _root(pattern)
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    if not names:
+        raise UsageError(f"No data file matches {pattern}. Check its path.")
+    found = {root / name for name in names}  # With **, a folder's files are among them too.
+    return sorted((path for path in found if found.isdisjoint(path.parents)), key=_natural)
 
 
-def first_lines(source: Source) -> list[Line]:
-    """Enough lines to tell the layout by, without the blank ones."""
-    lines: list[Line] = []
-    for block in blocks(source, characters=_PREVIEW_CHARACTERS):
-        if block.data.strip():
-            texts = enumerate(block.data.decode().split("\n"), int(block.numbers[0]))
-            lines += [Line(number, text) for number, text in texts if text.strip(" \t,;|")]
-        if len(lines) >= _PREVIEW_LINES or sum(len(line.text) for line in lines) > MAX_LINE_BYTES:
-            break
-    return lines[:_PREVIEW_LINES]
+def _names_in(folder: Path) -> list[str]:
+    """pyarrow's own listing would pass over broken links without a word."""
+
+    def stop(error: OSError) -> None:
+        raise error
+
+    walked = os.walk(folder, onerror=stop, followlinks=True)
+    names = [Path(parent, name).relative_to(folder).as_posix() for parent, _, files in walked for name in files]
+    if any(re.search(r"(^|/)(_delta_log|\.hoodie)/|(^|/)metadata/.*\.metadata\.json$", name) for name in names):
+        raise UsageError(
+            f"{folder} holds a Delta, Hudi or Iceberg table, whose files may keep rows that were deleted. "
+            "Export it as Parquet, or give a glob of the files to read."
+        )
+    return names
 
 
-def _read_lines(source: Source, stream: io.TextIOWrapper, characters: int, first_number: int) -> bytes:
+def _choose(names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The data files of a folder or zip, and the others that the user is to be told of."""
+    names = [name for name in sorted(names, key=_natural) if not _is_marker(name)]
+
+    def like(pattern: re.Pattern[str]) -> list[str]:
+        return [name for name in names if pattern.search(name.lower()) and not _HIDDEN.search(name)]
+
+    if like(_MOVIELENS):
+        chosen, expected = like(_MOVIELENS_PART), like(_MOVIELENS_OTHER)
+    elif like(_RECBOLE):
+        chosen, expected = like(_RECBOLE), like(_RECBOLE_OTHER)
+    else:
+        chosen, expected = like(_DATA) or like(_PERHAPS_DATA), []
+    known = {*chosen, *expected}
+    return chosen, [name for name in names if name not in known]
+
+
+def _member(path: Path) -> tuple[str | None, list[str]]:
+    """If the file is a zip, the data file in it, and the others that the user is to be told of."""
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
+    with path.open("rb") as file:
+        if file.read(len(_ZIP)) != _ZIP:
+            return None, []
+        with zipfile.ZipFile(file) as archive:
+            chosen, others = _choose(
+                [each.filename.removeprefix("./") for each in archive.infolist() if not each.is_dir()]
+            )
+            stored = {name.removeprefix("./"): name for name in archive.namelist()}
+    if not chosen:
+        raise _no_data(path, others)
+    if len(chosen) > 1:
+        raise UsageError(
+            f"{path} holds {len(chosen)} data files, such as {chosen[0]} and {chosen[1]}. "
+            "Unpack it, and give the folder or one of the files."
+        )
+    return stored[chosen[0]], others
+
+
+def _partition(path: PurePath) -> dict[str, str | None]:
+    keys = dict.fromkeys(unquote(name.partition("=")[0]) for name in path.parent.parts if "=" in name[1:])
+    hive = pyarrow.dataset.HivePartitioning(pa.schema([(key, pa.string()) for key in keys]))
     try:
-        text = stream.read(characters)
-        if text and not text.endswith("\n"):
-            text += stream.readline(MAX_LINE_BYTES + 1).removesuffix("\n") + "\n"
-        if (position := text.find("\0")) < 0:
-            return text.replace("\ufeff", "").encode()  # Joined files have byte-order marks in the middle.
-    except UnicodeEncodeError as error:  # The bytes that were not UTF-8 were escaped, to find their line now.
-        position = error.start
-    except UnicodeDecodeError:
-        raise UsageError(f"{source} starts as UTF-16 text, but does not stay so. Save it as UTF-8.") from None
-    line = first_number + text.count("\n", 0, position)
-    raise UsageError(f"{source}, line {line}: this is not UTF-8 text. Unpack it, or save it as UTF-8.")
+        values = pyarrow.dataset.get_partition_keys(hive.parse(f"/{path.as_posix()}")) if keys else {}
+    except (pa.ArrowInvalid, UnicodeError) as error:
+        raise UsageError(f"Cannot read the partition {path.parent}: {error}. Rename its folder.") from None
+    return {key: values.get(key) for key in keys}
+
+
+def _is_marker(name: str) -> bool:
+    return bool(_MARKER.search(name.lower()))
+
+
+def _natural(path: Path | str) -> list[tuple[list[int | str], str]]:
+    """Sorts part-2 before part-10."""
+    return [
+        ([int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))], name)
+        for name in PurePath(path).parts
+    ]
+
+
+def _no_data(container: object, others: Sequence[Path | str]) -> UsageError:
+    only = f", only {_named(others)}" if others else ""
+    return UsageError(
+        f"{container} holds no data file{only}. Give a CSV, TSV, Parquet or JSON Lines file, or one of MovieLens's."
+    )
+
+
+def _named(paths: Sequence[Path | str]) -> str:
+    more = f" and {len(paths) - _FILES_NAMED:,} more" if len(paths) > _FILES_NAMED else ""
+    return ", ".join(map(str, paths[:_FILES_NAMED])) + more
