@@ -200,6 +200,9 @@ def test_a_fitted_shape_takes_the_place_of_an_experiments_own(describe):
         (["--write-config=log.csv"], "not a config to overwrite"),
         (["--write-config=no/a.yaml"], "Cannot write"),
         (["--user=user", "--kind=clicks"], "of one kind"),
+        (["--threshold=4", "--bags=item"], "--threshold is for interactions, and --bags for clicks"),
+        (["--id-weights=item"], "as in seen=dwell"),
+        (["--format=cvs"], "Did you mean .csv"),
     ],
 )
 def test_bad_options_are_refused(flags, message, describe):
@@ -232,3 +235,59 @@ def test_columns_can_be_given_by_position_with_a_time_format(describe):
     assert found["rows"] == 7
     assert found["users"] == 2
     assert found["items"] == 3
+
+
+def test_bags_are_fitted_and_the_twin_has_their_lengths_and_weights(describe):
+    rng = np.random.default_rng(0)
+    lengths = np.where(rng.random(4000) < 0.6, 0, np.ceil(rng.lognormal(2, 0.7, 4000)).astype(int))
+    ids = [rng.zipf(1.5, length) % 900 for length in lengths]
+    seen, dwell = (["^".join(map(str, row)) for row in rows] for rows in (ids, [row / 7 for row in ids]))
+    clicks, sales = rng.integers(2, size=(2, 4000))
+    log = pd.DataFrame({"click": clicks, "sold": sales, "ad": "a", "seen": seen, "dwell": dwell, "none": "", "q": 1})
+    log.to_csv("log.csv", index=False)
+    flags = ["log.csv", "--label=click,sold", "--bags=seen,none", "--id-weights=seen=dwell", "--ignore=q"]
+    report = json.loads(describe(*flags, "--json", "--write-config=fitted.yaml").out)
+    assert report["columns"] == {
+        "label": ["click", "sold"],
+        "dense": [],
+        "categorical": ["ad"],
+        "bags": ["seen", "none"],
+        "id_weights": ["dwell"],
+        "left_out": ["q"],
+    }
+    assert report["labels"]["sold"] == {"positives": sales.sum(), "rate": sales.mean()}
+    assert report["bags"]["seen"]["distinct"] == len(np.unique(np.concatenate(ids)))
+    assert report["bags"]["seen"]["lengths"]["mean"] == lengths.mean()
+    printed = describe(*flags).out
+    assert "\n  bags: seen, none\n" in printed
+    assert "Ids in each bag of seen. Fit" in printed
+    assert f"sold {sales.sum():,} (" in printed
+
+    data = built("criteo", "dlrm", "--data=fitted.yaml", "--set=data.batch_size=20000")
+    batch = data.batch("train", 0, 0)
+    drawn = batch.weighted_ids["categorical_1"].lengths().numpy()
+    assert [(drawn == 0).mean(), drawn.mean()] == pytest.approx([(lengths == 0).mean(), lengths.mean()], rel=0.05)
+    assert not batch.ids["categorical_2"].lengths().any()
+
+
+def test_the_roles_and_times_of_a_ratings_log_are_shown_and_its_twin_has_them(describe):
+    rows = (f"{n % 10},{n % 7},{n % 5 + 1},{1_700_000_000 + n},{n % 2},x\n" for n in range(100))
+    Path("log.csv").write_text("user,item,stars,time,[b]age,text\n" + "".join(rows))
+    flags = ["log.csv", "--label=3", "--threshold=4", "--action=stars", "--user-features=[b]age"]
+    assert describe(*flags, "--write-config=fitted.yaml").out.splitlines()[:10] == [
+        "100 rows, 10 users, 7 items. Read as: a table separated by commas.",
+        "  user: user",
+        "  item: item",
+        "  time: time",
+        "  label: stars, positive from 4",
+        "  action: stars",
+        "  user features: [b]age",
+        "  left out: text",
+        "The times run from 2023-11-14 22:13:20 to 2023-11-14 22:14:59 UTC.",
+        "Positive labels: stars 40 (40.0%).",
+    ]
+    schema = built("hstu", "base", "--data=fitted.yaml").schema
+    assert {each.name: each.id_count for each in schema.features}["action"] == pytest.approx(5, abs=1)
+    assert schema.tasks == 1
+    report = json.loads(describe("log.csv", "--no-time", "--json").out)
+    assert (report["time_range"], list(report["columns"])) == (None, ["user", "item", "left_out"])

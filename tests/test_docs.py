@@ -238,6 +238,12 @@ def test_the_page_on_comparing():
 
 
 @pytest.mark.slow
+def test_the_page_on_columns():
+    Path("impressions.csv").write_text(example("columns.md", "csv"))
+    assert_shown("columns.md", *map(run, commands("columns.md")))
+
+
+@pytest.mark.slow
 def test_the_page_on_workloads(ratings):
     Path("train.txt").write_text("".join(f"{line % 2}" + f"\t{line}" * 13 + "\tab" * 26 + "\n" for line in range(9)))
     model = {"class_path": "HSTURetrieval", "init_args": {"tables": {"item": {"dim": 8}}}}

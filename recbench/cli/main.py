@@ -146,18 +146,36 @@ def _add_plan(commands: "argparse._SubParsersAction") -> None:
 
 def _add_describe(commands: "argparse._SubParsersAction") -> None:
     describe = commands.add_parser("describe", help="measure a log's shape, and fit a workload", allow_abbrev=False)
-    describe.add_argument("path", metavar="PATH", type=Path, help="a log of interactions or of clicks")
+    meaning = "a log of interactions or of clicks: a file, a folder or a glob"
+    describe.add_argument("path", metavar="PATH", type=Path, help=meaning)
+    describe.add_argument("more", metavar="MORE", nargs="*", default=[], type=Path, help="further parts of that log")
     describe.add_argument("--json", action="store_true", help="print JSON")
     meaning = "write a synthetic data config with this shape and none of the data"
     describe.add_argument("--write-config", metavar="FILE", type=Path, help=meaning)
     describe.add_argument("--scale", metavar="N", type=float, help="give that config N times the samples and ids")
     describe.add_argument("--kind", choices=("interactions", "clicks"), help="default: what the file looks like")
-    for role in ("user", "item", "time"):
-        describe.add_argument(f"--{role}", metavar="COLUMN", help=f"the {role} column's name, or its position from 1")
-    describe.add_argument("--time-format", metavar="F", help="s, ms, us, ns, or a pattern such as %%d/%%m/%%Y")
-    describe.add_argument("--label", metavar="NAME", help="a click log's label column")
+    describe.add_argument("--format", metavar="F", help="the layout, such as csv or jsonl. Default: by the content")
+    describe.add_argument("--label", metavar="A,B", help="the label column, or several")
+
+    group = describe.add_argument_group("columns of interactions, by name or by position from 1")
+    for role in ("user", "item", "time", "action"):
+        group.add_argument(f"--{role}", metavar="COLUMN", help=f"the {role} column")
+    group.add_argument("--no-time", dest="time", action="store_const", const=False, help="keep the file's order")
+    group.add_argument("--time-format", metavar="F", help="s, ms, us, ns, or a pattern such as %%d/%%m/%%Y")
+    group.add_argument("--threshold", metavar="X", type=float, help="a label at or above this is positive")
+    group.add_argument("--positive", metavar="A,B", help="the label column holds actions, and each of these is a task")
+    for owner in ("user", "event"):
+        group.add_argument(f"--{owner}-features", metavar="A,B", help=f"categorical columns about each {owner}")
+
+    group = describe.add_argument_group("columns of clicks, by name")
     for role in ("dense", "categorical"):
-        describe.add_argument(f"--{role}", metavar="A,B", help=f"a click log's {role} columns")
+        group.add_argument(f"--{role}", metavar="A,B", help=f"the {role} columns")
+    group.add_argument("--bags", metavar="A,B", help="the columns with a list of ids in each cell")
+    group.add_argument("--bag-separator", metavar="TEXT", help="what joins those ids. Default: by the content")
+    group.add_argument("--id-weights", metavar="BAG=A", help="the column of a bag's weights; commas join several")
+    group.add_argument("--weight", metavar="COLUMN", help="the samples' weights")
+    group.add_argument("--keys", metavar="A,B", help="columns that identify a sample, and are not features")
+    group.add_argument("--ignore", metavar="A,B", help="columns to leave out")
 
 
 def main() -> int:

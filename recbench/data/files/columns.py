@@ -51,10 +51,10 @@ class InteractionColumns:
     time_format: str | None = None
     label: int | str | tuple[int | str, ...] | None = None
     threshold: float | None = None
-    positive: tuple[int | float | str, ...] | None = None
+    positive: str | tuple[int | float | str, ...] | None = None
     action: int | str | None = None
-    user_features: tuple[int | str, ...] = ()
-    event_features: tuple[int | str, ...] = ()
+    user_features: str | tuple[int | str, ...] = ()
+    event_features: str | tuple[int | str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.time is True:
@@ -88,12 +88,12 @@ class ClickColumns:
     label: str | tuple[str, ...] | None = None
     dense: tuple[str, ...] | None = None
     categorical: tuple[str, ...] | None = None
-    bags: tuple[str, ...] | None = None
+    bags: str | tuple[str, ...] | None = None
     bag_separator: str | None = None
     id_weights: dict[str, str] | None = None
     weight: str | None = None
-    ignore: tuple[str, ...] = ()
-    keys: tuple[str, ...] = ()
+    ignore: str | tuple[str, ...] = ()
+    keys: str | tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.bag_separator == "":
