@@ -139,6 +139,7 @@ MOMENTS = NOON + np.array([7200, 0, 3600])
     [
         ({"date": 20230301, "hourmin": [1400, 1200, 1300], "time_ms": 1000 * MOMENTS}, "time_ms"),
         ({"date": "2023-03-01", "timestamp": MOMENTS}, "timestamp"),
+        ({"date": "2024-06-01", "timestamp": MOMENTS}, "timestamp"),
         ({"date": "2023-03-01", "click_time": MOMENTS}, "click_time"),
         ({"event_time": MOMENTS, "time": [3, 290, 133]}, "event_time"),
         ({"timestamp": MOMENTS, "created_at": MOMENTS[::-1] - 10**6, "watch_time": 5}, "timestamp"),
@@ -212,6 +213,7 @@ KEY = uuid.UUID(int=2**127 + 5)
         ([7.0, float("nan"), None, 1e10], ["7", None, "10000000000"]),
         ([7.0, 2.5, 1e10], ["7", "2.5", "10000000000"]),
         (["7", "7.0", "7.00", "7E+0", "007", "-3.0", "1e5"], ["7", "007", "-3", "1e5"]),
+        (["4.5", "4.5E+00", "1.10", "1.1"], ["4.5", "1.10", "1.1"]),
         (["", "NULL", "NaN", None, r"\N", "Oslo"], [None, "Oslo"]),
         ([Decimal("7.00"), Decimal(f"{2**60 + 1}.00")], ["7", str(2**60 + 1)]),
         (pa.array([2**64 - 1, 7], pa.uint64()), [str(2**64 - 1), "7"]),
@@ -298,6 +300,25 @@ def test_joined_words_are_a_bag_once_they_are_named():
     assert not read_clicks(path, ClickColumns(categorical=("genres",), bags=())).bags
     log = read_clicks(path, ClickColumns(bags=("genres",), bag_separator=" "))
     assert lists(log.bags["genres"]) == [["Film", "Noir|Drama"], ["Drama"]]
+
+
+@pytest.mark.parametrize(
+    "cells", [["[18-25]", "[26-35]"], ["[0, 5]", "[6, 9]"], ["{ab-12}", "{cd-34}"], ["[new] a b", "c"], ["1^2", "3^4"]]
+)
+def test_ranges_titles_and_crosses_are_single_ids(cells):
+    assert read_clicks(write({"label": [1, 0], "kind": cells})).vocabularies[0].to_pylist() == cells
+
+
+def test_list_columns_are_bags_and_lists_of_fractions_are_their_weights_or_left_out():
+    lists_of = {"seen": [[7, None], None, [7]], "dwell": [[0.5, 1], [], [2]], "tags": [["a"], ["b", "a"], []]}
+    path = write({"label": [1, 0, 1], **lists_of, "place": [{"x": 1}] * 3})
+    log = read_any(path)
+    assert lists(log.bags["seen"]) == [["7", None], [], ["7"]]
+    assert lists(log.bags["tags"]) == lists_of["tags"]
+    assert log.columns["left_out"] == ["dwell", "place"]
+    assert read_any(path, ClickColumns(id_weights={"seen": "dwell"})).bags["seen"].weights.tolist() == [0.5, 1, 2]
+    with pytest.raises(ColumnsError, match="'dwell' holds list"):
+        read_any(path, ClickColumns(dense=("dwell",)))
 
 
 def test_a_quoted_id_keeps_its_commas_and_a_bag_may_always_be_empty():

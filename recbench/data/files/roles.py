@@ -36,7 +36,7 @@ _DRESSED_NUMBER = (
     r"^[-−(]?\p{Sc}?-?\d+([.,\pZ]\d+)?([.,\pZ]\d{3})*([.,]\d+)?[-)]?(\pZ?[%\p{Sc}]|\pZ\pL{1,3})?$"  # $1,234.5 or 7 kg
 )
 _GROUPED_NUMBER = r"^-?\d+((,\d\d)*[.,\pZ]\d{3})*([.,]\d+)?$"  # 1,234.5 or 1 234,5 or 1,23,456
-_BRACKETED = r"^\[.*\]$|^\{[^:]*\}$"
+_BRACKETED = r"^\[[^\[\]]*\]$|^\{[^:{}]*\}$"
 _ROW_NUMBERS = ("", "id", "index", "unnamed0", "indexlevel0")
 _OUTCOME = re.compile(
     r"(is|was|did|has|post)?(label.*|.*label|target|y|(click|clk|conversion|convert|conv|cvr|purchase|buy|bought|order|"
@@ -138,6 +138,8 @@ def _guess_time(roles: Roles, time_format: str | None) -> list[int]:
 
     def agrees(moment: int, column: int) -> bool:
         """Whether the column says nothing of the order that the moments do not. Time zones may differ."""
+        if grains[column] == "day" and plain_name(table.names[moment]) in ("timestamp", "ts"):
+            return True  # A partition's date may be that of the export.
         if grains[column] == "day":
             return bool((np.abs(seconds[moment] - seconds[column] - _DAY / 2) < 1.1 * _DAY).all())
         return grains[column] == "count" and plain_name(table.names[column]) == "time" and moment in named + common
@@ -302,33 +304,38 @@ def _looks_like_label(name: str, column: pa.Array, labels: list[np.ndarray]) -> 
 
 def _joined(cells: Cells, name: str, separator: str | None) -> str | None:
     """What the cells are unmistakably lists of: `ids`, `fractions`, or `words`, which may also be one id's parts."""
-    column, is_declared = cells.values, values.is_list(cells.values) or (name.endswith("_seq") and ":" in name)
-    if not is_declared:
-        if not values.is_text(column):
-            return None
-        present = column.filter(pc.invert(values.is_missing(column)))
-        is_declared = len(present) > 0 and not pc.match_substring_regex(present, _BRACKETED).false_count
-        if not is_declared and not (values.separator_in(present) or separator):
-            return None
-    parser = values.ListParser(separator)
+    column, parser = cells.values, values.ListParser(separator)
+    if values.is_list(column) or name.endswith((":token_seq", ":float_seq")):
+        flat = parser.split(cells)[0].values
+        return "fractions" if name.endswith(":float_seq") or _has_fractions(flat) else "ids"
+    if not values.is_text(column):
+        return None
+    present = column.filter(pc.invert(values.is_missing(column)))
+    is_bracketed = len(present) > 0 and not pc.match_substring_regex(present, _BRACKETED).false_count
+    if not (is_bracketed or separator or values.separator_in(present)):
+        return None
     try:
-        flat, lengths = parser.split(cells)
-    except UsageError:
-        return "ids" if is_declared else None
-    floats = values.as_floats(flat.values)
-    is_numbers = np.isfinite(floats).mean() > 0.9 if len(floats) else False
-    has_fractions = name.endswith(":float_seq") or (is_numbers and (floats[np.isfinite(floats)] % 1).any())
-    if is_declared:
-        # pandas stores integers as floats only if one is missing, so floats are seldom ids.
-        return "fractions" if has_fractions or pa.types.is_floating(flat.values.type) else "ids"
-    if len(np.unique(lengths[lengths > 0])) < 2:
+        pieces, lengths = parser.split(cells)
+    except UsageError:  # Lists that are cut short are to be refused, but a title may start with a bracket.
+        return "ids" if is_bracketed else None
+    kind = "fractions" if _has_fractions(pieces.values) else "ids"
+    counts = set(lengths[~np.asarray(values.is_missing(column))].tolist())
+    if is_bracketed:
+        return None if counts in ({1}, {2}) else kind  # A range, such as `[18-25]` or `[0, 5]`, is one id.
+    if len(counts) < 2:
         return None  # Such as `US|en`, which crosses two features.
     is_rare = parser.separator in (separator, *values.SEPARATORS[:3])
     # Commas and spaces also occur in a number, and a few broken numbers must not pass for lists.
     is_list = (lengths > 1) & ~np.asarray(pc.match_substring_regex(column, _GROUPED_NUMBER))
-    if is_numbers and (is_rare or 10 * is_list.sum() >= len(present)):
-        return "fractions" if has_fractions else "ids"
+    if np.isfinite(values.as_floats(pieces.values)).mean() > 0.9 and (is_rare or 10 * is_list.sum() >= len(present)):
+        return kind
     return "words" if is_rare else None
+
+
+def _has_fractions(pieces: pa.Array) -> bool:
+    floats = values.as_floats(pieces)
+    floats = floats[np.isfinite(floats)]
+    return bool(2 * len(floats) > len(pieces) and (floats % 1).any())
 
 
 def _holds_numbers(column: pa.Array) -> bool:
@@ -346,12 +353,12 @@ def _first_rows(table: SourceTable, columns: Sequence[int]) -> dict[int, Cells]:
     if not columns:
         return {}
     try:
-        block = next(table.read(columns), None)
+        block = table.first_block(columns)
     except ColumnsError:
         if len(columns) == 1:
             return {}
         return _first_rows(table, columns[: len(columns) // 2]) | _first_rows(table, columns[len(columns) // 2 :])
-    if block is None:
+    if not block:
         raise table.no_rows()
     return dict(zip(columns, block, strict=True))
 

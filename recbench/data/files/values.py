@@ -124,8 +124,8 @@ def _without_float_spellings(cells: Cells, what: str) -> pa.Array:
         # A float is written with one zero. More are a decimal's, which has kept its digits.
         cells.refuse_first(is_large & np.asarray(pc.ends_with(values, ".0")), what, _LOST_DIGITS)
         values = pc.if_else(is_large, pc.replace_substring_regex(values, r"\.0+$", ""), values)
-    is_whole = np.asarray(is_float) & (np.floor(floats) == floats) & ~is_large
-    return pc.if_else(is_whole, pa.array(np.where(is_whole, floats, 0).astype(np.int64)).cast(pa.string()), values)
+    is_plain = np.asarray(is_float) & ~is_large
+    return pc.if_else(is_plain, as_text(_float_ids(pa.array(floats, mask=~is_plain))), values)
 
 
 def as_floats(values: pa.Array) -> np.ndarray:
