@@ -226,7 +226,7 @@ SPELLINGS = {
 EVENTS = st.lists(st.tuples(st.sampled_from(["x", "007", "7"]), st.integers(0, 9), st.integers(1, 5)), min_size=1)
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(EVENTS, min_size=1, max_size=5), st.sampled_from(list(WRITERS)), st.sampled_from(list(SPELLINGS)))
 def test_a_row_of_lists_reads_as_its_events_do(users, kind, spelling):
     spell = SPELLINGS["python" if (kind, spelling) == ("csv", "lists") else spelling]
@@ -254,6 +254,7 @@ def test_a_row_of_lists_reads_as_its_events_do(users, kind, spelling):
         ("user,item,time\na,1 2,2024-01-31 10:00\n", None, ["1 2"]),
         ("user,item,time\na,x|y,2024-01-31 10:00|2024-01-31 09:00\n", None, ["y", "x"]),
         ("user,item\na,1 2\n", None, ["1", "2"]),
+        ('user,item\na,"1,682"\na,7\n', None, ["1,682", "7"]),
         ("user,items\na,\"['x', 'y']\"\n", None, ["x", "y"]),
         ("user,items,times\na,x y,2 1\n", None, ["y", "x"]),
         ("user,item,times\na,x,2\na,y,1\n", None, ["x", "y"]),

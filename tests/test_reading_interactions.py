@@ -77,6 +77,7 @@ LAYOUTS = {
     "u.data with spaces": rows(" "),
     "u.data with a last tab": rows("\t").replace("\n", "\t\n"),
     "ids as floats": HEADER + rows(",").replace("196", "1.96E+02", 1).replace("302", "302.0", 1),
+    "u.data with floats": rows("\t").replace("6\t", "6.0\t"),
     "ratings.dat": rows("::"),
     "ratings.csv": HEADER + rows(","),
     "recbole": "user_id:token\titem_id:token\trating:float\ttimestamp:float\n" + rows("\t", "{}.0".format),
@@ -274,6 +275,7 @@ BROKEN = [
     (LAYOUTS["json lines"] + '\n{"user": 1, "item"', "line 6 is not a JSON object"),
     (LAYOUTS["json lines"] + '{"user": 1, "time": 5}', "line 5: the item '' is missing"),
     (LAYOUTS["json lines"] + '{"user": 1, "item": {"id": 2}, "time": 5}', "line 5: 'item' holds an object"),
+    ("# Reviews\n" + LAYOUTS["json lines"], "line 1 is not a JSON object: expecting"),
     ('[{"user": 1, "item": 2}]', "line 1 is not a JSON object"),
     ('{\n  "user": 1\n}', "line 1 is not a JSON"),
 ]

@@ -37,7 +37,8 @@ from recbench.data.files.preview import (
 from recbench.data.files.source import DataFile, Source
 from recbench.data.files.structured import PARQUET_MAGIC, JsonLines, Parquet
 from recbench.data.files.tables import ColumnsError, SourceTable, quoted
-from recbench.data.files.text import ITEM_SEPARATORS, PREVIEW_LINES, Delimited, ItemLines, first_lines
+from recbench.data.files.text import ITEM_SEPARATORS, PREVIEW_LINES, Delimited, ItemLines, Line, first_lines
+from recbench.data.files.values import NUMBER
 from recbench.errors import UsageError, suggest
 
 Format = Literal[
@@ -70,8 +71,8 @@ def _open(source: Source, columns: Columns | None, format: Format | None) -> lis
         if file.starts_with(PARQUET_MAGIC):
             kinds.setdefault("Parquet", file)
             tables.append(Parquet.of(file))
-        elif lines := first_lines(file, 1):
-            is_json = format == "jsonl" or (format in (None, "lists") and _JSON.match(lines[0].text))
+        elif lines := first_lines(file, 3):
+            is_json = format == "jsonl" or (format in (None, "lists") and _is_json(lines))
             kinds.setdefault("JSON" if is_json else "a table of text", file)
             if is_json:
                 tables.append(JsonLines.of(file, needs_all_keys=isinstance(columns, ClickColumns)))
@@ -86,6 +87,11 @@ def _open(source: Source, columns: Columns | None, format: Format | None) -> lis
         raise UsageError(f"{found[0]}, but data.format is {format}. Change it, or leave it out.")
     tables = tables or _open_texts(texts, columns, format)
     return [table for table in tables if not table.is_empty] or tables[:1]
+
+
+def _is_json(lines: list[Line]) -> bool:
+    """Also if it is not JSON Lines, or has a title, so that the refusal says why."""
+    return bool(_JSON.match(lines[0].text) or re.fullmatch(r'\{\s*"[^"]+"\s*:.*\}\s*', lines[-1].text))
 
 
 def _open_texts(files: list[DataFile], columns: Columns | None, format: Format | None) -> list[SourceTable]:
@@ -223,7 +229,7 @@ def _ratings(preview: Preview, columns: Columns | None) -> Delimited | None:
         return None
     if _has_positions(columns, "user", "item"):
         return without_header(preview, preview.layout, ["column 1", "column 2", "rating", "time"])
-    numbered = [row for row in rows if row[0].isdigit() and row[1].isdigit()]
+    numbered = [row for row in rows if re.match(NUMBER, row[0]) and re.match(NUMBER, row[1])]
     told = [row for row in rows if _USER.fullmatch(row[0]) and not _USER.fullmatch(row[1])]
     if preview.delimiter != "::" and 2 * (len(numbered) + len(told)) < len(rows):
         raise ColumnsError(

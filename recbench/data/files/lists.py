@@ -20,12 +20,12 @@ _DATE_AND_CLOCK = r"^[^:]+ \d+:\d\d(:[\d.]+)?( ?[+-]\d\d:?\d\d| ?[A-Za-z]+)?$"
 def as_events(table: SourceTable, columns: InteractionColumns, is_declared: bool) -> SourceTable:
     """The table itself, unless its items are lists."""
     user, item, time = (candidates(table.names, part, getattr(columns, part)) for part in ("user", "item", "time"))
-    if len(item) != 1 or not (is_declared or _has_lists(table, item[0], time[:1])):
+    if len(item) != 1 or not (is_declared or _has_lists(table, user[:1], item[0], time[:1])):
         return table
     return EventLists.of(table, user, item[0])
 
 
-def _has_lists(table: SourceTable, item: int, time: list[int]) -> bool:
+def _has_lists(table: SourceTable, user: list[int], item: int, time: list[int]) -> bool:
     """An id may hold a comma or a space, so joined text alone is not enough."""
     if not (block := table.first_block([item])):
         return False
@@ -38,11 +38,14 @@ def _has_lists(table: SourceTable, item: int, time: list[int]) -> bool:
         return False
     if is_named_as_list(table.names[item]):
         return True
-    if not time:
-        is_joined = pc.match_substring_regex(items, _JOINED_NUMBERS).true_count
-        return bool(is_joined) and _are_most(items, rf"{_JOINED_NUMBERS}|^\d+$")
-    times = table.first_block(time)[0]
-    return values.is_list(times.values) or _parser_like(times, values.ListParser(None).split(block[0])[1]) is not None
+    counts = values.ListParser(None).split(block[0])[1]
+    if time:
+        times = table.first_block(time)[0]
+        return values.is_list(times.values) or _is_parallel(times, counts)
+    # Where users have many rows, 1,682 is one number.
+    users = table.first_block(user)[0].values if user else items
+    has_a_row_each = not values.is_list(users) and 2 * len(pc.unique(users)) > len(users)
+    return has_a_row_each and _are_most(items.filter(counts > 1), _JOINED_NUMBERS)
 
 
 @dataclass(kw_only=True)
@@ -80,7 +83,10 @@ class EventLists(SourceTable):
             for column, cells in zip(wanted[1:], others, strict=True):
                 # Rows of one item do not show which columns hold lists.
                 if column not in parsers and (counts > 1).any():
-                    parsers[column] = _parser_like(cells, counts)
+                    is_joined = _is_parallel(cells, counts) or _are_most(
+                        cells.values.filter(counts > 1), _JOINED_NUMBERS
+                    )
+                    parsers[column] = values.ListParser(None) if is_joined else None
                 events[column] = self._for_each_item(column, cells, counts, parsers.get(column))
             yield [events[column] for column in columns]
         if idle:
@@ -100,18 +106,17 @@ class EventLists(SourceTable):
         return flat
 
 
-def _parser_like(cells: Cells, counts: np.ndarray) -> values.ListParser | None:
-    """If the cells are joined numbers, or most split into as many values as their row has items."""
+def _is_parallel(cells: Cells, counts: np.ndarray) -> bool:
+    """Whether most cells are text that splits into as many values as their row has items."""
+    several = counts > 1
     if (
         not values.is_text(cells.values)
-        or not (counts > 1).any()
-        or _are_most(cells.values.filter(counts > 1), _DATE_AND_CLOCK)
+        or not several.any()
+        or _are_most(cells.values.filter(several), _DATE_AND_CLOCK)
     ):
-        return None
-    parser = values.ListParser(None)
-    fits = parser.split(cells)[1] == counts
-    is_parallel = min(fits.mean(), fits[counts > 1].mean()) > 0.5
-    return parser if is_parallel or _are_most(cells.values.filter(counts > 1), _JOINED_NUMBERS) else None
+        return False
+    fits = values.ListParser(None).split(cells)[1] == counts
+    return bool(min(fits.mean(), fits[several].mean()) > 0.5)
 
 
 def _are_most(cells: pa.Array, pattern: str) -> bool:

@@ -156,7 +156,7 @@ def below_header(preview: Preview, index: int) -> Delimited:
     is_recbole = all(re.search(r":(token|float)(_seq)?$", name) for name in names)
     table = preview.table("RecBole's atomic file" if is_recbole else preview.layout, names, line + 1)
     table.header_line = line
-    table.ragged = [name.upper() for name in names[-len(CRITEO_FEATURES) :]] == CRITEO_FEATURES
+    table.ragged = any([name.upper() for name in names[labels:]] == CRITEO_FEATURES for labels in (0, 1))
     return table
 
 
