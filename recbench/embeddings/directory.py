@@ -50,7 +50,7 @@ class StaticDirectory:
         table = torch.repeat_interleave(offsets.bounds.diff(), output_size=len(ids))
         return torch.where(sighted & known, table * self.capacity + self._ownership.static_rows(ids), -1).int()
 
-    def admit(self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int) -> Admitted:
+    def admit(self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int, accumulated: bool) -> Admitted:
         rows = self.find(distinct, offsets, step)
         status = torch.full_like(rows, Status.FOUND, dtype=torch.int8)
         return Admitted(rows, status, [Counts(("rows_touched",), (rows >= 0).sum()[None])])
@@ -110,16 +110,16 @@ class DynamicDirectory:
         return self.id_map.capacity
 
     def find(self, distinct: Distinct, offsets: TableOffsets, step: int) -> Tensor:
-        """For evaluation, before the batch `step`. Rows made for that one by a prefetch do not exist yet."""
+        """For evaluation, before the batch `step`. Rows that were already made for that one do not exist yet."""
         rows = self.id_map.find(distinct.ids, distinct.sightings, offsets, step)
         return torch.where(self.id_map.state.born[rows] >= step, -1, rows)
 
-    def admit(self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int) -> Admitted:
+    def admit(self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int, accumulated: bool) -> Admitted:
         ids, sightings = distinct.ids, distinct.sightings
         if self.admission:
             known = self.id_map.find(ids, sightings, offsets, step) >= 0
             sightings = sightings * (known | self.admission.admit(ids, sightings * ~known, offsets, step))
-        rows, status, _, counts = self.id_map.assign(ids, sightings, offsets, step, in_flight)
+        rows, status, _, counts = self.id_map.assign(ids, sightings, offsets, step, in_flight, accumulated)
         if self._expiry:
             counts = torch.cat([counts[:, :2].sum(dim=0), self._expiry.advance(rows, status, step)])[None]
         names = ("rows_touched", "inserts", "evictions", "rows_held") * len(counts)

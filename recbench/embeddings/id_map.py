@@ -40,7 +40,7 @@ class IdMap:
         """If a batch does not fit, a user has to raise `setting` or lower `batch_setting`."""
         self.tables, self.eviction, self._kernels = tables, eviction, kernels
         self._advice = f"Raise {setting}, or lower {batch_setting}."
-        self._in_flight = 1
+        self._in_flight, self._accumulated = 1, False
         self._allocate(capacity, device)
 
     @property
@@ -54,8 +54,13 @@ class IdMap:
             return rows
         return torch.where(self.state.last_used[rows] < self.expired_before(step), -1, rows)
 
-    def assign(self, keys: Tensor, sightings: Tensor, offsets: TableOffsets, step: int, in_flight: int) -> Assignment:
-        """Gives a row to each key that was sighted. The rows of the last `in_flight` batches stay where they are."""
+    def assign(
+        self, keys: Tensor, sightings: Tensor, offsets: TableOffsets, step: int, in_flight: int, accumulated: bool = False
+    ) -> Assignment:
+        """Gives a row to each key that was sighted. The rows of the last `in_flight` steps stay where they are.
+
+        An `accumulated` batch follows others of the same step.
+        """
 
         def rescore(previous: Tensor) -> Tensor:
             scores = self.eviction.score(previous, sightings, step)
@@ -64,7 +69,8 @@ class IdMap:
             return scores.double().contiguous()
 
         self._in_flight = in_flight
-        cutoffs = Cutoffs(step, max(step + 1 - in_flight, 1), self.expired_before(step))
+        self._accumulated |= accumulated
+        cutoffs = Cutoffs(step, max(step + 1 - in_flight, 1), self.expired_before(step), accumulated)
         return self._kernels.assign(self.state, keys, sightings, offsets, cutoffs, rescore)
 
     def release(self, step: int) -> None:
@@ -80,6 +86,8 @@ class IdMap:
         if self._overflow.any():
             table = self._overflow.argmax()
             beside = " beside those of the batch before, as prefetch needs" if self._in_flight > 1 else ""
+            if self._accumulated:
+                beside = " beside those of the other batches of its step" + " and the step before" * bool(beside)
             raise UsageError(
                 f"A batch needs {self._overflow[table]:,} distinct rows of table {self.tables[table]!r} on this rank. "
                 f"They do not fit in {self.capacity:,}{beside}. {self._advice}"

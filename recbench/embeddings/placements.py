@@ -35,6 +35,8 @@ class Lookup:
     step: int
     in_flight: int
     """1, or 2 if the batch before may still be computing."""
+    accumulated: bool
+    """Whether it follows other batches of the same step."""
     offsets: TableOffsets
     distinct: Distinct
     rows: Tensor
@@ -72,6 +74,10 @@ class OnDevice:
     def update_rows(self, rows: Tensor, offsets: TableOffsets, gradient: Gradient, rule: UpdateRule) -> None:
         """Wherever they are now, for a batch whose slots may be out of date."""
         self._kernels.update(self.home, rows, gradient, rule)
+
+    def trained_at(self, lookup: Lookup) -> tuple[Rows, Tensor]:
+        """Where the batch's rows are updated. They stay there until its step is over."""
+        return self.home, lookup.rows
 
     def flush(self) -> None:
         """Makes `home` current."""
@@ -139,7 +145,7 @@ class Cached(OnHost):
     def bring(self, lookup: Lookup) -> None:
         rows, live = lookup.rows, lookup.rows >= 0
         slots, status, evicted, _ = self.index.assign(
-            rows.long(), live.int(), lookup.offsets, lookup.step, lookup.in_flight
+            rows.long(), live.int(), lookup.offsets, lookup.step, lookup.in_flight, lookup.accumulated
         )
         kept = live & (lookup.status < Status.RENEWED)
         loading = kept & (status >= Status.RENEWED)
@@ -166,6 +172,9 @@ class Cached(OnHost):
         cached = self._slots_of(rows, offsets)
         self._kernels.update(self.cache, cached, gradient, rule)
         self._kernels.update(self.home, torch.where(cached < 0, rows, -1), gradient, rule)
+
+    def trained_at(self, lookup: Lookup) -> tuple[Rows, Tensor]:
+        return self.cache, lookup.slots
 
     def flush(self) -> None:
         for slots, rows in self._contents():

@@ -45,10 +45,8 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of what lies b
 def describe(store: RowStore) -> dict[str, Saved]:
     """For each table, what `load` needs to know beside its files. It is the same on every rank."""
     owners = [store.ownership.owners.start, store.ownership.owners.stop]
-    return {
-        _key(spec): {"step": store.step, "owners": owners, "rows": spec.rows, "form": _form(store)}
-        for spec in store.specs
-    }
+    progress = {"step": store.step, "batches_counted": store.batches_counted}
+    return {_key(spec): {**progress, "owners": owners, "rows": spec.rows, "form": _form(store)} for spec in store.specs}
 
 
 def save(store: RowStore, folder: Path, save_id: str) -> None:
@@ -106,7 +104,7 @@ def load(
     if isinstance(store.placement, Cached):
         _load_cache(store.placement, sources, directory.capacity)
 
-    store.step, store.ahead, store.restored_counts = sources[0].step, None, None
+    store.resume_at(sources[0].step, described[_key(store.spec)].get("batches_counted", 0))
     if pending := sources[0].own_file.get("counts"):
         store.restored_counts = [
             Counts(tuple(names), torch.tensor(values, device=store.device)) for names, values in pending

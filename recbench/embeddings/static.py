@@ -95,14 +95,14 @@ class ReplicatedCollection(nn.Module):
 
     def __init__(self, specs: list[TableSpec], pooled: bool, optimizer: TableOptimizer) -> None:
         super().__init__()
-        self.specs, self._pooled, self._optimizer = specs, pooled, optimizer
+        self.specs, self._pooled, self.optimizer = specs, pooled, optimizer
         self.weights = nn.ParameterList(torch.empty(spec.rows, spec.dim, device="meta") for spec in specs)
 
     def initialize(self, seed: int) -> None:
         self._states = []
         for spec, weights in zip(self.specs, self.weights, strict=True):
             Shard(spec, seed, 0, 0, weights).fill()
-            words = Layout(spec.dim, torch.float32, self._optimizer.name).state_words
+            words = Layout(spec.dim, torch.float32, self.optimizer.name).state_words
             self._states.append(weights.new_zeros(spec.rows, words))
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
@@ -129,7 +129,7 @@ class ReplicatedCollection(nn.Module):
         for weights, state in zip(self.weights, self._states, strict=True):
             if weights.grad is not None:
                 touched = weights.grad.any(dim=1, keepdim=True)
-                results = stepped(weights, state, weights.grad, self._optimizer.rule(number))
+                results = stepped(weights, state, weights.grad, self.optimizer.rule(number))
                 for old, new in zip((weights, state), results, strict=True):
                     old.copy_(torch.where(touched, new, old))
                 weights.grad = None

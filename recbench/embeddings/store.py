@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
+from recbench.embeddings.accumulation import HeldGradients
 from recbench.embeddings.config import TableOptimizer, TableSpec
 from recbench.embeddings.directory import Capacity, Counts, DynamicDirectory, StaticDirectory
 from recbench.embeddings.eviction import Recency
@@ -62,11 +63,16 @@ class RowStore:
         self.spec = spec = specs[0]
         self.layout = Layout(spec.dim, spec.table.torch_dtype, optimizer.name)
         self.step = 0
-        """The training batches looked up so far."""
+        """The steps whose batches have all been looked up. Without accumulation, each training batch is a step."""
+        self.batches_counted = 0
+        """How many batches of the next step have been given rows. A run that resumes within it sends them again."""
         self.ahead: Lookup | None = None
         """The batch that was prefetched."""
         self.restored_counts: list[Counts] | None = None
         """What prefetching the next batch counted, before the checkpoint. Doing it again will only find its rows."""
+        self._batches_prepared = 0
+        self._held: HeldGradients | None = None
+        self._ends_step = True
         self._side = SideStream(device)
         self._undisturbed: int | None = None
         """The step of the last lookup, until a backward pass changes some rows."""
@@ -89,6 +95,17 @@ class RowStore:
         """Gives the next batch its rows, and brings them in, while the batch that was last looked up computes."""
         self.ahead = self._prepare(request, in_flight=2)
 
+    def accumulate(self, last: bool) -> None:
+        """Before each batch whose update is to wait for `apply_accumulated`. The `last` one ends its step."""
+        self._held, self._ends_step = self._held or HeldGradients(self.kernels), last
+
+    def apply_accumulated(self, scale: Tensor) -> None:
+        """One update, with the sum of the step's gradients times `scale`."""
+        assert self._held is not None
+        assert self._ends_step
+        held, self._held = self._held, None
+        held.apply(scale, self.optimizer.rule(self.step))
+
     def train(self, request: Request) -> Tensor:
         """[ids or bags, dim]. Its backward pass updates the rows."""
         lookup, self.ahead = self.ahead or self._prepare(request, in_flight=1), None
@@ -100,7 +117,9 @@ class RowStore:
         self._check()
         self._flagged = lookup.flagged
         self._side.mark()
-        self.step = self._undisturbed = lookup.step
+        if self._ends_step:
+            self.step = self._undisturbed = lookup.step
+            self.batches_counted = self._batches_prepared = 0
         self._report(lookup.counts, len(request.ids) if request.counts is None else request.counts.sum())
         return _Trained.apply(self._trainable, self, lookup, request.bags)
 
@@ -119,13 +138,19 @@ class RowStore:
         self._check()
 
     def end_epoch(self) -> None:
-        """If it was cut short, the batch that was prefetched will never be trained."""
+        """If it was cut short, the batches that were prefetched or accumulated will never be trained."""
         self.synchronize()
-        if self.ahead or self.restored_counts:
-            self.ahead = self.restored_counts = None
+        if self.batches_counted or self.restored_counts:
+            self.resume_at(self.step)
             self.directory.release(self.step + 1)
             self.placement.release(self.step + 1)
             self.synchronize()
+
+    def resume_at(self, step: int, batches_counted: int = 0) -> None:
+        """Forgets the batches that are in flight."""
+        self.step, self.batches_counted, self._batches_prepared = step, batches_counted, 0
+        self.ahead = self.restored_counts = self._held = None
+        self._ends_step = True
 
     def read(self, source: Rows, slots: Tensor, inverse: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
         if bags:
@@ -134,7 +159,9 @@ class RowStore:
 
     def update(self, lookup: Lookup, gradient: Gradient) -> None:
         rule = self.optimizer.rule(lookup.step)
-        if lookup.step == self._undisturbed:
+        if self._held:
+            self._held.add(*self.placement.trained_at(lookup), gradient)
+        elif lookup.step == self._undisturbed:
             self.placement.update(lookup, gradient, rule)
         else:  # The model has looked up twice before a backward pass, so rows may have changed, moved or been evicted.
             self._side.join([lookup.distinct.ids, lookup.distinct.sightings])
@@ -160,16 +187,19 @@ class RowStore:
     def _prepare(self, request: Request, in_flight: int) -> Lookup:
         ids, offsets, counts, step = request.ids, request.offsets, request.counts, self.step + 1
         inputs = [ids, offsets.bounds] if counts is None else [ids, offsets.bounds, counts]
+        self._batches_prepared += 1
+        accumulated = self._batches_prepared > max(self.batches_counted, 1)
+        self.batches_counted = max(self.batches_counted, self._batches_prepared)
         aside = in_flight > 1 or self.spec.table.placement != "device"
         with self._side.running(inputs) if aside else nullcontext():
             distinct = self.kernels.deduplicate(ids, offsets)
             if counts is not None:
                 distinct.sightings.zero_().index_add_(0, distinct.inverse, counts)
-            admitted = self.directory.admit(distinct, offsets, step, in_flight)
-            lookup = Lookup(step, in_flight, offsets, distinct, *admitted)
+            admitted = self.directory.admit(distinct, offsets, step, in_flight, accumulated)
+            lookup = Lookup(step, in_flight, accumulated, offsets, distinct, *admitted)
             self.placement.bring(lookup)
             lookup.flagged = self._side.queued()
-        if self.restored_counts is not None:
+        if self.restored_counts is not None and self._batches_prepared == self.batches_counted:
             lookup.counts, self.restored_counts = self.restored_counts, None
         return lookup
 

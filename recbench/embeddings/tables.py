@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ from recbench.embeddings.routing import Codecs
 from recbench.embeddings.sharded_collection import StoredCollection
 from recbench.embeddings.static import ReplicatedCollection, fused_kernels, local_shards
 from recbench.embeddings.store import RowStore
+from recbench.errors import UsageError
 from recbench.kernels.jagged import joined
 
 Holder = Literal["fbgemm", "store", "replica"]
@@ -70,14 +72,16 @@ class Tables(nn.Module):
         seed: int,
         device: torch.device,
         ranks: int,
+        batches_per_step: int = 1,
     ) -> None:
         super().__init__()
         self.specs = {spec.name: spec for spec in specs}
         self.pooled, self.optimizer, self.seed = pooled, optimizer, seed
-        self.holders = {spec.name: _holder(spec.table, optimizer, device) for spec in specs}
+        self.batches_per_step = batches_per_step
+        self.holders = {spec.name: _holder(spec.table, optimizer, device, batches_per_step > 1) for spec in specs}
         self.members = self._group(ranks)
         self.collections = nn.ModuleDict({name: self._build(alike) for name, alike in self.members.items()})
-        self._steps = 0
+        self._steps, self._lr = 0, optimizer.lr
 
     def forward(self, batch: Batch) -> Embeddings:
         # A lookup is pipelined only if it takes a field of the batch as it is.
@@ -103,7 +107,35 @@ class Tables(nn.Module):
     def stores(self) -> list[RowStore]:
         return [collection.store for collection in self.stored().values()]
 
+    def set_learning_rate(self, lr: float) -> None:
+        """For the lookups from now on. `optimizer` keeps the rate that was configured."""
+        if lr == self._lr:
+            return
+        self._lr, optimizer = lr, replace(self.optimizer, lr=lr)
+        for collection in self.fused():
+            for _, kernel in fused_kernels(collection):
+                kernel.set_learning_rate(lr)
+        for replicated in self._replicated():
+            replicated.optimizer = optimizer
+        for store in self.stores():
+            store.optimizer = optimizer
+
+    def check_accumulation(self) -> None:
+        """Refuses tables that would not train as they do on all of a step's batches at once."""
+        if self.fused():
+            raise UsageError(
+                "FBGEMM holds these tables, and cannot accumulate their gradients. "
+                "Build a new module for a Trainer with accumulate_grad_batches."
+            )
+        for spec in self.specs.values():
+            if spec.table.admit_after > 1:
+                raise UsageError(
+                    f"{spec.setting}.admit_after cannot be exact under accumulation, as a step's earlier batches would "
+                    "read zeros for an id that a later one admits. Remove it, or trainer.accumulate_grad_batches."
+                )
+
     def after_backward(self) -> None:
+        """Of a step's last batch."""
         self._steps += 1
         for replicated in self._replicated():
             replicated.step(self._steps)
@@ -178,9 +210,9 @@ class Tables(nn.Module):
         return dict(members)
 
 
-def _holder(table: Table, optimizer: TableOptimizer, device: torch.device) -> Holder:
+def _holder(table: Table, optimizer: TableOptimizer, device: torch.device, accumulates: bool) -> Holder:
     if table.sharding == "data_parallel":
         return "replica"
-    # FBGEMM has no Adam for the CPU, and its Adam fails on fp16 rows.
-    beyond_fbgemm = optimizer.name == "adam" and (device.type != "cuda" or table.dtype == "fp16")
+    # FBGEMM cannot hold an update back. It has no Adam for the CPU, and its Adam fails on fp16 rows.
+    beyond_fbgemm = accumulates or (optimizer.name == "adam" and (device.type != "cuda" or table.dtype == "fp16"))
     return "store" if table.dynamic or table.placement != "device" or beyond_fbgemm else "fbgemm"

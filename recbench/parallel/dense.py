@@ -4,12 +4,14 @@
 parallelism it leaves each layer some of its heads (`split_heads`), and under context parallelism it gives it a ring.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -221,6 +223,7 @@ class SplitWeights:
         self.splits, self._ranks = splits, mesh.ranks
         self._names = {weight: name for name, weight in model.named_parameters() if name in splits}
         self._pending: list[Pending] = []
+        self._mesh, self._averages = mesh, True
         if splits:
             self._copies, self._parts = mesh.along("data", "context"), mesh.along("tensor", on_host=True)
         for weight in self._names:
@@ -229,6 +232,23 @@ class SplitWeights:
     def after_backward(self) -> None:
         while self._pending:
             self._pending.pop(0)()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As DDP's: the gradients add up on each rank, and the next backward pass outside it averages them."""
+        self._averages = False
+        try:
+            yield
+        finally:
+            self._averages = True
+
+    def gradient_norm(self, weights: list[Tensor]) -> Tensor:
+        """Of the whole weights, some of which may be split. It is the same on every rank."""
+        whole = nn.utils.get_total_norm([weight.grad for weight in weights if weight not in self._names])
+        if not (parts := [weight.grad for weight in weights if weight in self._names]):
+            return whole
+        squares = self._mesh.along("tensor").all_reduce(nn.utils.get_total_norm(parts).square())
+        return torch.sqrt(squares + whole.square())
 
     def reshape_weights(self, state: Mapping[str, Any], reshape: Reshape) -> dict[str, Any]:
         """`reshape` is HeadSplit.shard or HeadSplit.unshard."""
@@ -251,6 +271,8 @@ class SplitWeights:
         return state | {"state": moments}
 
     def _start_averaging(self, weight: Tensor) -> None:
+        if not self._averages:
+            return
         # Over all ranks, as DDP does: each copy's gradient is already the sum for its tensor group.
         assert weight.grad is not None
         weight.grad.div_(self._ranks)

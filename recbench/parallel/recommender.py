@@ -1,6 +1,7 @@
 """A model with its tables, on one device and spread over the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +49,9 @@ class Trained(NamedTuple):
 class ShardedRecommender(DistributedModelParallel):
     """Shards the tables in place, and replicates the model. It returns what TorchRec's pipelines expect."""
 
+    loss_terms: int | Tensor
+    """How many the last batch had, over all ranks."""
+
     def __init__(
         self,
         recommender: Recommender,
@@ -84,8 +88,14 @@ class ShardedRecommender(DistributedModelParallel):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Trained]:
         with phase("forward_ms"):
-            loss = _share_of_global_mean(super().forward(batch), self._loss_group)
+            loss, vars(self)["loss_terms"] = _share_of_global_mean(super().forward(batch), self._loss_group)
         return loss, Trained(batch, loss.detach())
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Around the forward and backward pass of a batch whose gradients are to stay on their rank for now."""
+        with self.split_weights.no_sync(), getattr(self._dmp_wrapped_module, "no_sync", nullcontext)():
+            yield
 
 
 def _within_span(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,9 +119,9 @@ def _average_in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Futur
     return bf16_compress_hook(group, bucket)
 
 
-def _share_of_global_mean(output: Output, group: RankGroup | None) -> Tensor:
-    """Scaled so that its average over the ranks, which is what gradients get, is the mean of all terms."""
+def _share_of_global_mean(output: Output, group: RankGroup | None) -> tuple[Tensor, int | Tensor]:
+    """Scaled so that its average over the ranks, which is what gradients get, is the mean of all terms; their count."""
     if group is None:
-        return output.loss_sum / max(output.loss_terms, 1)
+        return output.loss_sum / max(output.loss_terms, 1), output.loss_terms
     terms = group.start_all_reduce(torch.full((), output.loss_terms, device=output.loss_sum.device))()
-    return output.loss_sum * group.size / terms.clamp(min=1)
+    return output.loss_sum * group.size / terms.clamp(min=1), terms

@@ -103,7 +103,7 @@ def plan_sharding(
         memory = Memory(hbm, usable_host_bytes())
     machine = _Machine(device, ranks, local_ranks, memory.gpu, memory.host // local_ranks)
     owners = _choose_owners(tables, ranks)
-    estimator = _Estimator(workload, tables.optimizer.name, tables.pooled, device, ranks)
+    estimator = _Estimator(workload, tables.optimizer.name, tables.pooled, device, ranks, tables.batches_per_step)
     ours = [
         estimator.stored(name, spec, owners[name]) if name in owners else estimator.replicated(name, spec)
         for name, specs in tables.members.items()
@@ -287,6 +287,7 @@ class _Estimator(NamedTuple):
     pooled: bool
     device: torch.device
     ranks: int
+    batches_per_step: int
 
     def stored(self, collection: str, spec: TableSpec, owners: range) -> PlannedTable:
         table, ownership = spec.table, RowOwnership(owners, owners.start)
@@ -299,6 +300,8 @@ class _Estimator(NamedTuple):
 
         near = near_rows * layout.row_bytes + mapped * MAP_BYTES_PER_ROW
         buffers = ids * _WORKING_BYTES_PER_ID + staged + 2 * results
+        if self.batches_per_step > 1:  # Each batch's gradient is held, and they are then joined in a copy.
+            buffers += self.batches_per_step * (ids * _WORKING_BYTES_PER_ID + 2 * results)
         far = 0 if table.placement == "device" else rows * layout.row_bytes
         crossing = 2 * ids * layout.row_bytes * (1 - near_rows / rows)
         cost = self._cost(near + buffers, far, ids * (8 * spec.dim + 2 * layout.row_bytes), crossing)

@@ -93,11 +93,13 @@ class Cutoffs(NamedTuple):
     """The steps against which a batch judges each row's last use."""
 
     step: int
-    """The batch's number, from 1."""
+    """The number of the batch's step, from 1."""
     protected_from: int
     """Rows last used at this step or later are in flight, and cannot be evicted."""
     expired_before: int = 0
     """Rows last used before this step have outlived their time to live."""
+    accumulated: bool = False
+    """Whether the batch follows others of the same step, whose keys it may well have too."""
 
 
 class Status(IntEnum):

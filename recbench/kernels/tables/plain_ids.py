@@ -162,7 +162,8 @@ def _touch(state: Arrays, lanes: Array, cutoffs: Cutoffs, out: Arrays, previous:
             out.status[lane], state.born[row] = Status.RENEWED, cutoffs.step
             renewed += 1
         else:
-            out.status[lane] = Status.REPEATED if state.last_used[row] == cutoffs.step else Status.FOUND
+            counted = state.last_used[row] == cutoffs.step and not cutoffs.accumulated
+            out.status[lane] = Status.REPEATED if counted else Status.FOUND
             previous[lane] = state.scores[row]
         state.last_used[row] = cutoffs.step
     return missing, renewed

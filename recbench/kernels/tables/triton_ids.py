@@ -144,7 +144,8 @@ def assign(
 
     batch, index = (offsets.bounds, rows, status), (state.keys, state.links)
     usage = state.last_used, state.born, state.cursors, tallies, capacity, step, cutoffs.protected_from
-    stamps = state.last_used, state.scores, previous, tallies, capacity, step, cutoffs.expired_before
+    counted_at = -1 if cutoffs.accumulated else step
+    stamps = state.last_used, state.scores, previous, tallies, capacity, step, counted_at, cutoffs.expired_before
     _touch[grid](*batch, keys, wanted, *index, *stamps, _MAP_BLOCK)
     _choose[grid](*batch, state.scores, *usage, cutoffs.expired_before, _MAP_BLOCK)
     _conclude[1, tables](*batch, evicted, counts, state.overflow, blocks, *usage, 2048)
@@ -186,18 +187,18 @@ def _find(
     tl.store(rows + at, _walk(tl.load(keys + at, asked, other=0), asked, held_keys, links, capacity), at < end)
 
 
-@triton.jit(do_not_specialize=["capacity", "step", "expired_before"])
+@triton.jit(do_not_specialize=["capacity", "step", "counted_at", "expired_before"])
 def _touch(
     bounds: tl.tensor, rows: tl.tensor, status: tl.tensor, keys: tl.tensor, wanted: tl.tensor, held_keys: tl.tensor,
     links: tl.tensor, last_used: tl.tensor, scores: tl.tensor, previous: tl.tensor, tallies: tl.tensor,
-    capacity: tl.tensor, step: tl.tensor, expired_before: tl.tensor, BLOCK: tl.constexpr,
+    capacity: tl.tensor, step: tl.tensor, counted_at: tl.tensor, expired_before: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Finds the keys, and stamps their rows, which protects them."""
     at, _, end = own_lanes(bounds, BLOCK)
     asked = tl.load(wanted + at, at < end, other=0) != 0
     row = _walk(tl.load(keys + at, asked, other=0), asked, held_keys, links, capacity)
     used = tl.load(last_used + row, row >= 0, other=0)
-    code = tl.where(used == step, REPEATED, tl.where(used < expired_before, RENEWED, FOUND))
+    code = tl.where(used == counted_at, REPEATED, tl.where(used < expired_before, RENEWED, FOUND))
     code = tl.where(row >= 0, code, tl.where(asked, MISSING, SKIPPED))
     tl.store(rows + at, row, at < end)
     tl.store(status + at, code.to(tl.int8), at < end)
