@@ -86,6 +86,8 @@ _OF_THE_MACHINE = {
 }
 _REPORTED = {
     "loss": Column("Loss", "", "mean", format=".4f"),
+    "lr": Column("Learning rate", "", "max", more_is_better=None, format=".3g"),
+    "table_lr": Column("Tables' learning rate", "", "max", more_is_better=None, format=".3g"),
     "samples": _size("Samples"),
     "tokens": _size("Tokens"),
     "flops": Column("Work", "FLOPs", "sum", more_is_better=None, format=".3g"),

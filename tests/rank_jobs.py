@@ -119,6 +119,8 @@ def held_values(tables):
                 for spec, weights in zip(collection.specs, collection.weights, strict=True)
             ]
     for store in tables.stores():
+        if store.ownership.rank not in store.ownership.owners:
+            continue
         store.placement.flush()
         for table, weights in enumerate(store.placement.home.weights.chunk(len(store.specs))):
             spec = store.specs[table]

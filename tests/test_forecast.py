@@ -110,7 +110,7 @@ def test_activations_follow_the_ops_and_recompute(command, variant):
         ([*SMALL_HSTU, "--gpus=3", "--variant=context-1x2"], "Choose their product from: 1, 3"),
         ([*SMALL_HSTU, "--gpus=2", "--set=model.network.head_dim=300"], "head_dim up to 256"),
         ([*SMALL_HSTU, "--gpus=2", "--set=model.network.width=9000"], "a width of up to 8192"),
-        ([*SMALL_HSTU, "--gpus=2", "--set=trainer.accumulate_grad_batches=2"], "cannot accumulate"),
+        ([*SMALL_HSTU, "--gpus=2", "--set=trainer.accumulate_grad_batches=0"], "at least 1"),
         (["comms", "--gpus=2"], "Only a RecModule"),
     ],
 )

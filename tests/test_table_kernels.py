@@ -55,7 +55,7 @@ CASES = {
 }
 
 
-def compare_streams(device, settings, kind, count, steps):
+def compare_streams(device, settings, kind, count, steps, batches_per_step=1):
     """Both kinds of kernel choose the same rows and count the same, so only the sums' rounding differs."""
     rng, span = np.random.default_rng(1), 12 * count
     plain, fast = stores = make_store(**settings), make_store(device, kernels=triton_kernels(), **settings)
@@ -71,12 +71,17 @@ def compare_streams(device, settings, kind, count, steps):
         for store in stores:
             asked = request(store, ids, lengths, weights)
             seen = store.evaluate(asked)
+            last = (step + 1) % batches_per_step == 0
+            if batches_per_step > 1:
+                store.accumulate(last)
             if step % 2:
                 store.prefetch(asked)
             with recording_to(reports := Reports()):
                 values = store.train(asked)
             # Positive, so that no sum cancels to a rounding error, which the adaptive rules would magnify.
             values.backward(torch.rand(values.shape, generator=torch.Generator().manual_seed(step)).to(store.device))
+            if batches_per_step > 1 and last:
+                store.apply_accumulated(torch.tensor(0.5, device=store.device))
             results.append((seen.cpu(), values.detach().cpu(), reports.row))
         tolerance = 2e-2 if settings.get("dtype") else 1e-3
         torch.testing.assert_close(results[1][:2], results[0][:2], rtol=tolerance, atol=tolerance / 10)
@@ -96,6 +101,13 @@ def test_a_stream_of_batches(case, triton_device):
     settings = {name: value * scale if name.endswith("rows") else value for name, value in settings.items()}
     last = compare_streams(triton_device, settings, kind, 80 * scale, steps=6)
     assert last.get("evictions") or last.get("cache_misses") or case == "roomy"
+
+
+@pytest.mark.parametrize("case", ["frequency", "host", "static"])
+def test_a_stream_of_accumulated_batches(case, triton_device):
+    (settings, kind), scale = CASES[case], 256 if triton_device == "cuda" else 1
+    settings = {name: value * scale if name.endswith("rows") else value for name, value in settings.items()}
+    compare_streams(triton_device, settings, kind, 40 * scale, steps=5, batches_per_step=2)
 
 
 @pytest.mark.gpu

@@ -50,7 +50,9 @@ class StaticDirectory:
         table = torch.repeat_interleave(offsets.bounds.diff(), output_size=len(ids))
         return torch.where(sighted & known, table * self.capacity + self._ownership.static_rows(ids), -1).int()
 
-    def admit(self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int, accumulated: bool) -> Admitted:
+    def admit(
+        self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int, accumulated: bool
+    ) -> Admitted:
         rows = self.find(distinct, offsets, step)
         status = torch.full_like(rows, Status.FOUND, dtype=torch.int8)
         return Admitted(rows, status, [Counts(("rows_touched",), (rows >= 0).sum()[None])])
@@ -114,7 +116,9 @@ class DynamicDirectory:
         rows = self.id_map.find(distinct.ids, distinct.sightings, offsets, step)
         return torch.where(self.id_map.state.born[rows] >= step, -1, rows)
 
-    def admit(self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int, accumulated: bool) -> Admitted:
+    def admit(
+        self, distinct: Distinct, offsets: TableOffsets, step: int, in_flight: int, accumulated: bool
+    ) -> Admitted:
         ids, sightings = distinct.ids, distinct.sightings
         if self.admission:
             known = self.id_map.find(ids, sightings, offsets, step) >= 0

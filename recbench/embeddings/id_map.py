@@ -55,7 +55,13 @@ class IdMap:
         return torch.where(self.state.last_used[rows] < self.expired_before(step), -1, rows)
 
     def assign(
-        self, keys: Tensor, sightings: Tensor, offsets: TableOffsets, step: int, in_flight: int, accumulated: bool = False
+        self,
+        keys: Tensor,
+        sightings: Tensor,
+        offsets: TableOffsets,
+        step: int,
+        in_flight: int,
+        accumulated: bool = False,
     ) -> Assignment:
         """Gives a row to each key that was sighted. The rows of the last `in_flight` steps stay where they are.
 

@@ -271,8 +271,9 @@ class StepHooks:
         steps = self._recording.steps
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor) and loss.numel() == 1 and "loss" not in steps.row:
-            accumulated = self._trainer.accumulate_grad_batches  # Lightning has divided the loss by this.
-            steps.add({"loss": loss if accumulated == 1 else loss * accumulated})
+            accumulated = self._trainer.accumulate_grad_batches
+            divided = accumulated > 1 and self._trainer.lightning_module.automatic_optimization  # By Lightning.
+            steps.add({"loss": loss * accumulated if divided else loss})
         if "samples" not in steps.row and (samples := self._samples(batch)) is not None:
             steps.add({"samples": samples})
         self._in_batch = False
@@ -320,5 +321,13 @@ def _place(trainer: "Trainer") -> Place:
 
 
 def _planned_steps(trainer: "Trainer") -> int | None:
-    batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
+    def batches_in(steps: float) -> float:
+        """An epoch's last step may have fewer batches than the others."""
+        per_step, per_epoch = trainer.accumulate_grad_batches, trainer.num_training_batches
+        if not (steps < math.inf and 0 < per_epoch < math.inf):
+            return steps * per_step
+        epochs, rest = divmod(steps, math.ceil(per_epoch / per_step))
+        return epochs * per_epoch + rest * per_step
+
+    batches = batches_in(trainer.estimated_stepping_batches) - batches_in(trainer.global_step)
     return int(batches) if 0 < batches < math.inf else None

@@ -244,8 +244,9 @@ class SplitWeights:
 
     def gradient_norm(self, weights: list[Tensor]) -> Tensor:
         """Of the whole weights, some of which may be split. It is the same on every rank."""
-        whole = nn.utils.get_total_norm([weight.grad for weight in weights if weight not in self._names])
-        if not (parts := [weight.grad for weight in weights if weight in self._names]):
+        gradients = {weight: weight.grad for weight in weights if weight.grad is not None}
+        whole = nn.utils.get_total_norm([each for weight, each in gradients.items() if weight not in self._names])
+        if not (parts := [each for weight, each in gradients.items() if weight in self._names]):
             return whole
         squares = self._mesh.along("tensor").all_reduce(nn.utils.get_total_norm(parts).square())
         return torch.sqrt(squares + whole.square())

@@ -88,7 +88,7 @@ class ShardedRecommender(DistributedModelParallel):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Trained]:
         with phase("forward_ms"):
-            loss, vars(self)["loss_terms"] = _share_of_global_mean(super().forward(batch), self._loss_group)
+            loss, self.loss_terms = _share_of_global_mean(super().forward(batch), self._loss_group)
         return loss, Trained(batch, loss.detach())
 
     @contextmanager

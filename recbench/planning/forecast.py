@@ -30,6 +30,7 @@ from recbench.planning.tracing import Activations, DenseModel
 from recbench.training import RecModule, ShardedStrategy
 from recbench.training.checks import check_balancing, check_optimization, limited
 from recbench.training.cli import DryRun
+from recbench.training.optimizers import state_per_weight
 
 USABLE_SHARE = 0.9
 """Of a GPU's memory. The rest is left for the CUDA context, NCCL's buffers and the allocator's gaps."""
@@ -37,7 +38,6 @@ USABLE_SHARE = 0.9
 _MIB = 2**20
 _ID_BYTES = 8
 _VALUE_BYTES = 4
-_MOMENTS = {"adam": 2, "adamw": 2, "adagrad": 1, "sgd": 0}
 _LARGEST_BATCH = 2**31
 _CUDA = torch.device("cuda")
 
@@ -58,7 +58,10 @@ class Forecast:
         self._parallelism = parallelism = strategy.parallelism
         self._transit = strategy.transit
         self._batch_size = data.batch_size
-        self._tables = tables = module.build_tables(0, _CUDA, ranks)
+        self._tables = tables = module.build_tables(0, _CUDA, ranks, trainer.accumulate_grad_batches)
+        if tables.batches_per_step > 1:
+            tables.check_accumulation()
+        self._moments = state_per_weight(module.chosen_optimizer or module.dense_optimizer.build)
         self._dense = dense = DenseModel(module, tables, parallelism, ranks, trainer.precision == "bf16-mixed")
         if module.balance:
             check_balancing(dense.model, data.schema, ranks)
@@ -116,7 +119,7 @@ class Forecast:
         activations = {peak: self._activations.peak_bytes(peak) for peak in set(peaks)}
         return {
             "tables": tables["hbm"] - tables["state"] - tables["buffers"],
-            "optimizer": tables["state"] + _MOMENTS[self._module.dense_optimizer.name] * weights,
+            "optimizer": tables["state"] + self._moments * weights,
             "dense": 2 * weights,  # With their gradients.
             "lookups": tables["buffers"] * batch_size / self._batch_size,
             "activations": np.array([activations[peak] for peak in peaks]),
@@ -144,6 +147,7 @@ class Forecast:
         sent = _table_traffic(self._plan.tables, self._tables, ranks, self._batch_size, loads, self._transit)
         packed = DTYPES[self._transit.dense_gradients].itemsize / _VALUE_BYTES
         sent["gradients"] += 2 * (ranks - 1) / ranks * self._dense.replicated_bytes * packed
+        sent["gradients"] /= self._tables.batches_per_step  # Only a step's last batch sends them.
         if self._parallelism.group_size > 1:
             sent["layers"] = self._activations.bytes_sent(loads.mean)
         if self._module.balance:
@@ -218,7 +222,7 @@ def _table_traffic(
 def _planned_steps(trainer: Trainer, batches: int) -> int:
     epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else 1000
     steps = epochs * max(1, limited(batches, trainer.limit_train_batches))
-    return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
+    return min(steps, trainer.max_steps * trainer.accumulate_grad_batches) if trainer.max_steps > 0 else steps
 
 
 def _rounded(value: float) -> float:

@@ -1,7 +1,9 @@
 """Lightning modules, the strategy that shards them, and the pipelines that step them."""
 
 from recbench.training.models import DLRM, HSTURanking, HSTURetrieval
-from recbench.training.module import DenseOptimizer, RecModule
+from recbench.training.module import RecModule
+from recbench.training.optimizers import DenseOptimizer
+from recbench.training.schedules import Schedule
 from recbench.training.strategy import ShardedStrategy
 
-__all__ = ["DLRM", "DenseOptimizer", "HSTURanking", "HSTURetrieval", "RecModule", "ShardedStrategy"]
+__all__ = ["DLRM", "DenseOptimizer", "HSTURanking", "HSTURetrieval", "RecModule", "Schedule", "ShardedStrategy"]

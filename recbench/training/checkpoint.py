@@ -26,7 +26,7 @@ from recbench.embeddings import Tables, snapshots
 from recbench.embeddings.state_dicts import Ranks
 from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
-from recbench.parallel.mesh import gather_objects, raising_on_all_ranks
+from recbench.parallel.mesh import raising_on_all_ranks
 from recbench.records import FORMAT_VERSION
 
 RandomState = dict[str, Tensor]
@@ -76,7 +76,8 @@ def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
     if stored.keys() != wanted.keys():
         raise UsageError(
             f"The dynamic and offloaded tables of {path} are {sorted(stored)}, not {sorted(wanted)}. "
-            "Match them in model.tables. Under Adam on a CPU, every table counts as one of those."
+            "Match them in model.tables. Every table counts as one of those under Adam on a CPU, "
+            "and with a trainer.accumulate_grad_batches above 1."
         )
     try:
         if state := tables.sharded_state():
@@ -134,12 +135,12 @@ def check_exists(path: Path) -> None:
         raise UsageError(f"{path} is not a checkpoint. Give the folder that holds trainer.pt.")
 
 
-def gather_random_states(device: torch.device) -> list[RandomState]:
-    """Every rank's generators, which draw dropout and negatives."""
+def random_state(device: torch.device) -> RandomState:
+    """This rank's generators, which draw dropout and negatives."""
     state = {"cpu": torch.get_rng_state()}
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
-    return gather_objects(state)
+    return state
 
 
 def restore_random_state(states: list[RandomState], device: torch.device) -> None:

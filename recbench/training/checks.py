@@ -1,15 +1,21 @@
 """Refuses Trainer settings that sharded training would break, silently ignore, or trip over only later."""
 
+import math
 import os
 import warnings
 from importlib import metadata
 from pathlib import Path
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 
 from recbench.data import RecData, Schema, SequenceSchema
-from recbench.errors import UsageError
+from recbench.errors import UsageError, require_at_least
 from recbench.models import Model
 from recbench.tracking.disk import is_writable
 
@@ -17,7 +23,6 @@ SHARDED = "sharded"
 """ShardedStrategy's `strategy_name`. The strategy imports the module, so the module knows it only by this."""
 
 _SEEDS = range(2**32)
-_FUSED = "The tables' optimizer steps inside the backward pass"
 
 
 def check_trainer(trainer: Trainer, data: RecData, stage: str) -> None:
@@ -49,14 +54,32 @@ def check_seed(seed: bool | int | None) -> None:
 
 
 def check_optimization(trainer: Trainer) -> None:
-    if trainer.accumulate_grad_batches != 1:
-        raise UsageError(f"{_FUSED}, so gradients cannot accumulate. Remove trainer.accumulate_grad_batches.")
-    if trainer.gradient_clip_val:
-        raise UsageError(f"{_FUSED}, before gradients could be clipped. Remove trainer.gradient_clip_val.")
+    require_at_least(1, **{"trainer.accumulate_grad_batches": trainer.accumulate_grad_batches})
+    require_at_least(0, **{"trainer.gradient_clip_val": trainer.gradient_clip_val})
+    check_callbacks(trainer)
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise UsageError("trainer.overfit_batches is not supported. Set data.pool to replay a few batches.")
     if trainer.strategy._layer_sync:  # type: ignore[attr-defined]
         raise UsageError("trainer.sync_batchnorm is not supported. Use torch.nn.SyncBatchNorm in the model itself.")
+
+
+def check_callbacks(trainer: Trainer) -> None:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        name = type(callback).__name__
+        if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
+            raise UsageError(f"{name} averages copies of the whole model, and sharded tables have none. Remove it.")
+        if isinstance(callback, GradientAccumulationScheduler):
+            raise UsageError(
+                f"{name} is not supported, as the tables' kernels are chosen before training. "
+                "Set trainer.accumulate_grad_batches instead."
+            )
+
+
+def check_monitor(watcher: str, monitored: str, data: RecData) -> None:
+    if monitored == "train/loss":
+        raise UsageError(f"{watcher} cannot monitor train/loss, which bypasses Lightning. Monitor a val/ metric.")
+    if monitored.startswith("val/") and not data.batch_count("val"):
+        raise UsageError(f"{watcher} monitors {monitored}, but there is no validation. Set data.eval_batches.")
 
 
 def check_balancing(model: Model, schema: Schema, ranks: int) -> None:
@@ -116,11 +139,8 @@ def _check_schedule(trainer: Trainer, data: RecData) -> None:
         raise UsageError(f"trainer.val_check_interval is {interval}, but an epoch has {batches} batches. Lower it.")
 
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        monitored, watcher = str(getattr(callback, "monitor", "")), type(callback).__name__
-        if monitored == "train/loss":
-            raise UsageError(f"{watcher} cannot monitor train/loss, which bypasses Lightning. Monitor a val/ metric.")
-        if monitored.startswith("val/") and not data.batch_count("val"):
-            raise UsageError(f"{watcher} monitors {monitored}, but there is no validation. Set data.eval_batches.")
+        check_monitor(type(callback).__name__, str(getattr(callback, "monitor", "")), data)
 
-    if trainer.max_epochs and 0 < (steps := trainer.max_epochs * batches) < trainer.max_steps:
+    steps = (trainer.max_epochs or 0) * math.ceil(batches / trainer.accumulate_grad_batches)
+    if 0 < steps < trainer.max_steps:
         warnings.warn(f"trainer.max_epochs ends the run after {steps} steps, before trainer.max_steps.", stacklevel=1)

@@ -7,15 +7,22 @@ import signal
 import warnings
 from collections.abc import Iterator
 from copy import copy
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import LightningModule
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim import LBFGS, SGD, Adagrad, Adam, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from recbench.credentials import hide
 from recbench.data import RecData
@@ -27,9 +34,10 @@ from recbench.supervisor.cluster import Cluster, Rendezvous, export_launcher_env
 from recbench.supervisor.link import node_timeout
 from recbench.supervisor.session import RunSession, own_session
 from recbench.training import checkpoint
-from recbench.training.checks import check_precision, check_seed
+from recbench.training.checks import check_monitor, check_precision, check_seed
 from recbench.training.devices import resolve_devices, warn_of_few_cores
 from recbench.training.module import RecModule
+from recbench.training.optimizers import DenseOptimizer, state_per_weight
 from recbench.training.strategy import RankStrategy, ShardedStrategy
 
 _TRAINER_DEFAULTS = {
@@ -56,6 +64,7 @@ _UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\w+)$")
 class RecCLI(LightningCLI):
     def __init__(self, args: list[str] | None = None, session: RunSession | None = None) -> None:
         """Parses `args`, or the process's own, and runs them. `session` says who owns the run."""
+        self._monitored: str | None = None
         self._session, self._cluster = session or own_session(), Cluster.detect()
         export_launcher_env(self._cluster)
         logging.getLogger("lightning").propagate = False  # TorchRec adds a root handler, which doubles each line.
@@ -69,7 +78,7 @@ class RecCLI(LightningCLI):
             trainer_defaults=_TRAINER_DEFAULTS | {"num_nodes": self._cluster.nodes if self._cluster else 1},
             seed_everything_default=0,
             save_config_callback=None,  # PerfCallback keeps the config with the run.
-            auto_configure_optimizers=False,
+            auto_configure_optimizers=False,  # It would build them at once, before the model has any weights.
             load_from_checkpoint_support=False,
             parser_kwargs={"prog": "recbench"},
             args=args,
@@ -85,6 +94,14 @@ class RecCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(PerfCallback, "perf")
         parser.add_argument("--record", type=bool, default=True, help="Attach PerfCallback, as set under `perf`.")
+        parser.add_optimizer_args((SGD, Adagrad, Adam, Optimizer))  # TorchRec has stubs under those three names.
+        parser.add_lr_scheduler_args()
+        parser.add_argument(
+            "--lr_scheduler_interval",
+            type=Literal["epoch", "step"],
+            default="epoch",
+            help="Whether lr_scheduler is stepped after each epoch, or after each optimizer step.",
+        )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
@@ -105,6 +122,43 @@ class RecCLI(LightningCLI):
             super().instantiate_classes()
         except (ValueError, MisconfigurationException) as error:
             raise UsageError(explain_config_error(error, self.parser)) from None
+        self._choose_optimizer()
+        self._choose_scheduler()
+
+    def _choose_optimizer(self) -> None:
+        if not (init := self._recipe("optimizer")):
+            return
+        module, name = self.model, type(self.model).__name__
+        module.chosen_optimizer = partial(_build, "optimizer", init)
+        if isinstance(module.chosen_optimizer([torch.zeros(1, 1)]), LBFGS):
+            raise UsageError("LBFGS runs each batch several times, and each run would train the tables. Take another.")
+        try:
+            state_per_weight(module.chosen_optimizer)  # It takes a step, which some refuse only then.
+        except RuntimeError as error:
+            raise UsageError(f"optimizer: {error}") from None
+        if is_overridden("configure_optimizers", module, RecModule):
+            module.configure_optimizers = partial(RecModule.configure_optimizers, module)
+            warnings.warn(f"`optimizer` is set, so {name}.configure_optimizers is not used.", stacklevel=1)
+        elif module.dense_optimizer != DenseOptimizer():
+            warnings.warn("`optimizer` is set, so model.optimizer is not used, nor its lr.", stacklevel=1)
+
+    def _choose_scheduler(self) -> None:
+        interval = self._get(self.config, "lr_scheduler_interval")
+        if not (init := self._recipe("lr_scheduler")):
+            if interval != "epoch":
+                raise UsageError("lr_scheduler_interval is that of lr_scheduler. Set that too, or neither.")
+            return
+        build = partial(_build_scheduler, init, interval, self.trainer.check_val_every_n_epoch or 1)
+        config = build((self.model.chosen_optimizer or self.model.dense_optimizer.build)([torch.zeros(1, 1)]))
+        self._monitored = config.monitor
+        self.model.learning_rates.build_scheduler = build
+
+    def _recipe(self, key: str) -> Any:
+        """The class and the arguments of the optimizer or the scheduler."""
+        init = self._get(self.config_init, key)
+        if init and not isinstance(self.model, RecModule):
+            raise UsageError(f"{type(self.model).__name__} takes no `{key}`. Remove it.")
+        return init
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         listed = self._get(self.config_init, "trainer").get("callbacks") or []
@@ -116,6 +170,9 @@ class RecCLI(LightningCLI):
                 config = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
                 callback.config_yaml = hide(config)
                 callback.with_session(copy(self._session))
+        has_logger = self._get(self.config_init, "trainer").get("logger")
+        if not has_logger and any(isinstance(each, LearningRateMonitor) for each in callbacks):
+            kwargs["logger"] = CSVLogger(self._get(self.config_init, "trainer").get("default_root_dir") or ".")
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def _run_subcommand(self, subcommand: str) -> None:
@@ -137,6 +194,8 @@ class RecCLI(LightningCLI):
             return  # A benchmark of one part. A RecModule has just refused any other strategy.
         if not isinstance(self.model, RecModule):
             raise UsageError(f"{type(self.model).__name__} has no tables to shard. Set trainer.strategy to auto.")
+        if self._monitored and self.subcommand == "fit":
+            check_monitor("lr_scheduler", self._monitored, self.datamodule)
         with torch.device("meta"):
             recommender = self.model.build_recommender(seed=0)
         self.trainer.strategy.plan(recommender, self.datamodule)
@@ -179,6 +238,23 @@ class DryRun(RecCLI):
         pass
 
 
+def _build(key: str, init: Any, argument: Any) -> Any:
+    try:
+        return instantiate_class(argument, init)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{key}: {error}") from None
+
+
+def _build_scheduler(init: Any, interval: str, epochs_per_validation: int, optimizer: Optimizer) -> LRSchedulerConfig:
+    config = LRSchedulerConfig(scheduler := _build("lr_scheduler", init, optimizer), interval=interval)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        if not hasattr(scheduler, "monitor"):
+            raise UsageError("lr_scheduler needs a monitor. Take lightning.pytorch.cli.ReduceLROnPlateau, and set it.")
+        config.reduce_on_plateau, config.monitor = True, scheduler.monitor
+        config.frequency = epochs_per_validation if interval == "epoch" else 1
+    return config
+
+
 def explain_config_error(error: BaseException, parser: ArgumentParser) -> str:
     causes = list(_causes(error))
     if ours := next((cause for cause in causes if isinstance(cause, UsageError)), None):
@@ -197,7 +273,8 @@ def explain_config_error(error: BaseException, parser: ArgumentParser) -> str:
         place = f" under {'.'.join(path)}" if path else ""
         return f"Unknown key {key!r}{place}. {suggest(key, valid)}"
     if unknown := _UNKNOWN_CLASS.search(cause):
-        names = [name for base in (RecModule, RecData, Attention, Eviction) for name in _concrete_subclasses(base)]
+        bases = RecModule, RecData, Attention, Eviction, Optimizer, LRScheduler
+        names = [name for base in bases for name in _concrete_subclasses(base)]
         cause = f"There is no class {unknown[1]!r}. {suggest(unknown[1], names)} Give your own by its import path."
     if "Union subtypes" in cause:
         cause = _telling_branch(cause)

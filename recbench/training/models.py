@@ -16,6 +16,7 @@ from recbench.models.dlrm import DLRMConfig, DLRMModel
 from recbench.models.hstu import HSTU, HSTUConfig, HSTULayer, HSTULayers, Recompute
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel, with_pool
 from recbench.training import quality
+from recbench.training.hooks import essential
 from recbench.training.module import RecModule
 
 _MAX_SCORES_IN_A_BATCH = 2**31
@@ -75,6 +76,7 @@ class HSTUModule(RecModule):
         ops.check(device, network.width, network.heads * network.head_dim, self._compute_dtype())
         return HSTU(network, schema, dims, attention, ops, self.recompute)
 
+    @essential
     def on_train_start(self) -> None:
         super().on_train_start()
         if self.device.type == "cuda":

@@ -1,14 +1,14 @@
-"""The LightningModule that every model is wrapped in, and the optimizer of its dense weights."""
+"""The LightningModule that every model is wrapped in."""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import count
 from typing import Any, ClassVar, Literal, cast
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -16,55 +16,30 @@ from torch.utils.data import DataLoader
 from recbench.data import Batch, RecData, Schema, SequenceSchema
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.config import resolve_tables
-from recbench.errors import UsageError, require_at_least
+from recbench.errors import UsageError
 from recbench.models import Model
 from recbench.parallel.balancer import Balancer
+from recbench.parallel.mesh import gather_objects
 from recbench.parallel.recommender import Recommender, ShardedRecommender
 from recbench.records import report
 from recbench.training import quality
-from recbench.training.checkpoint import RandomState, gather_random_states, reopen_cut_epoch, restore_random_state
+from recbench.training.checkpoint import RandomState, random_state, reopen_cut_epoch, restore_random_state
 from recbench.training.checks import check_balancing, check_trainer
+from recbench.training.hooks import KeepsHooks, essential
+from recbench.training.optimizers import Accumulation, BuildOptimizer, DenseOptimizer
 from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
+from recbench.training.schedules import LearningRates, Schedule
 
 
-@dataclass(frozen=True)
-class DenseOptimizer:
-    """The optimizer of everything but the tables.
-
-    Args:
-        name: The update rule.
-        lr: The learning rate.
-        weight_decay: As the torch optimizer of that name defines it.
-        betas: Adam's decay rates.
-    """
-
-    name: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
-    lr: float = 0.001
-    weight_decay: float = 0.0
-    betas: tuple[float, float] = (0.9, 0.999)
-
-    def __post_init__(self) -> None:
-        require_at_least(0, lr=self.lr, weight_decay=self.weight_decay)
-        if not all(0 <= beta < 1 for beta in self.betas):
-            raise UsageError(f"betas must each be at least 0 and under 1, not {self.betas}.")
-
-    def build(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
-        settings: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay}
-        if self.name == "adagrad":  # It has no fused kernel for CUDA.
-            return torch.optim.Adagrad(parameters, **settings)
-        if self.name == "sgd":
-            return torch.optim.SGD(parameters, fused=True, **settings)
-        rule = torch.optim.Adam if self.name == "adam" else torch.optim.AdamW
-        return rule(parameters, betas=self.betas, fused=True, **settings)
-
-
-class RecModule(LightningModule, ABC):
+class RecModule(KeepsHooks, ABC):
     schema_type: ClassVar[type[Schema]]
 
     sharded: ShardedRecommender | None = None
     """From `adopt_sharded` on."""
     train_loader: DataLoader
     """From `adopt_loader` to the end of training."""
+    chosen_optimizer: BuildOptimizer | None = None
+    """From the command line's --optimizer. It replaces `dense_optimizer`."""
 
     def __init__(
         self,
@@ -76,6 +51,8 @@ class RecModule(LightningModule, ABC):
         balance: bool = False,
         select_by: str | None = None,
         select_better: Literal["less", "more"] | None = None,
+        schedule: Schedule | None = None,
+        table_schedule: Schedule | None = None,
     ) -> None:
         """Trains a model with its tables. Subclasses set `schema_type` and give `build_model`.
 
@@ -90,6 +67,8 @@ class RecModule(LightningModule, ABC):
             select_by: A validation metric, such as val/ndcg_at_10. `fit` then also reports on the test split, for
                 the weights that were best by it.
             select_better: Which way `select_by` is better. It is needed unless the name tells, as AUC or RMSE do.
+            schedule: A warm-up and a decay of the learning rate.
+            table_schedule: The same for the tables. Leave it out for their rate to rise and fall with the dense one.
         """
         super().__init__()
         self.automatic_optimization = False
@@ -102,11 +81,15 @@ class RecModule(LightningModule, ABC):
         if select_better and not select_by:
             raise UsageError("model.select_better is the direction of model.select_by. Set that too, or neither.")
         self.selection = quality.Selection(select_by, select_better) if select_by else None
+        self.learning_rates = LearningRates(schedule, table_schedule)
+        self._accumulation: Accumulation | None = None
         self._balancer: Balancer | None = None
         self._pipeline: Pipeline | None = None
         self._batches: Iterator[Batch] | None = None
         self._ran_ahead: dict[str, Any] = {}
         self._resumed_random: list[RandomState] = []
+        self._resumed_batches = 0
+        self._clips = False
         self._predictions: list[dict[str, Tensor]] = []
 
     @abstractmethod
@@ -136,7 +119,7 @@ class RecModule(LightningModule, ABC):
             raise UsageError(f"{type(self).__name__} takes its sizes from the data. Set `data` to a RecData.")
         return data
 
-    def build_tables(self, seed: int, device: torch.device, ranks: int) -> Tables:
+    def build_tables(self, seed: int, device: torch.device, ranks: int, batches_per_step: int = 1) -> Tables:
         schema = self.data.schema
         if not isinstance(schema, self.schema_type):
             raise UsageError(
@@ -144,13 +127,15 @@ class RecModule(LightningModule, ABC):
                 f"{type(self.data).__name__} has a {type(schema).__name__}. Change the model or the data."
             )
         specs = resolve_tables(self.tables, schema, ranks)
-        tables = Tables(specs, schema.pooled, self.table_optimizer, seed, device, ranks)
+        tables = Tables(specs, schema.pooled, self.table_optimizer, seed, device, ranks, batches_per_step)
         PIPELINES[self.pipeline_name].check(tables)
         return tables
 
     def build_recommender(self, seed: int) -> Recommender:
         device, ranks = self.trainer.strategy.root_device, self.trainer.world_size
-        tables = self.build_tables(seed, device, ranks)
+        tables = self.build_tables(seed, device, ranks, self.trainer.accumulate_grad_batches)
+        if tables.batches_per_step > 1 and self.trainer.state.fn in (None, "fit"):
+            tables.check_accumulation()
         if self.inplace_copy and device.type != "cuda":
             warnings.warn("model.inplace_copy changes nothing on a CPU, where no batch is copied.", stacklevel=1)
         model = self.build_model(self.data.schema, {name: spec.dim for name, spec in tables.specs.items()}, device)
@@ -158,11 +143,15 @@ class RecModule(LightningModule, ABC):
             check_balancing(model, self.data.schema, ranks)
         return Recommender(tables, model)
 
+    @essential
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer, self.data, stage)
+        if stage == "fit":
+            self.learning_rates.check(endless=self.trainer.max_epochs == self.trainer.max_steps == -1)
         if self.selection and stage == "fit":
             self.selection.check(self.trainer, self.data)
 
+    @essential
     def configure_model(self) -> None:
         if not hasattr(self, "recommender"):
             self.recommender = self.build_recommender(self.trainer.strategy.broadcast(torch.initial_seed()))
@@ -177,7 +166,24 @@ class RecModule(LightningModule, ABC):
         return range(len(loader))
 
     def configure_optimizers(self) -> Optimizer:
-        return self.dense_optimizer.build(self.recommender.model.parameters())
+        return (self.chosen_optimizer or self.dense_optimizer.build)(self.recommender.model.parameters())
+
+    def clip_gradients(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Lightning's own would take the norm of a split weight from one rank's part, and refuses fused optimizers."""
+        assert self.sharded is not None
+        limit = gradient_clip_val or self.trainer.gradient_clip_val or 0
+        algorithm = (gradient_clip_algorithm or self.trainer.gradient_clip_algorithm or "norm").lower()
+        if algorithm not in ("norm", "value"):
+            raise UsageError(f"gradient_clip_algorithm is norm or value, not {algorithm!r}.")
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+        if limit <= 0 or not weights:
+            return
+        if algorithm == "value":
+            nn.utils.clip_grad_value_(weights, limit)
+        else:
+            nn.utils.clip_grads_with_norm_(weights, limit, self.sharded.split_weights.gradient_norm(weights))
 
     def run_artifacts(self) -> dict[str, Any]:
         return {"kernels": self.kernels()} | ({"protocol": self.protocol()} if self.data.batch_count("val") else {})
@@ -194,36 +200,49 @@ class RecModule(LightningModule, ABC):
             **({"stores": stores[0].kernels.name} if stores else {}),
         }
 
+    @essential
     def on_train_start(self) -> None:
         assert self.sharded is not None
         # Lightning's wrapper of the optimizer, through which it counts steps.
         optimizer: Any = self.optimizers()
+        self._clips = bool(self.trainer.gradient_clip_val) or is_overridden("configure_gradient_clipping", self)
+        self._accumulation = None
+        if self.trainer.accumulate_grad_batches > 1:
+            self.recommender.tables.check_accumulation()
+            optimizer = self._accumulation = Accumulation(self.sharded, optimizer)
         self._pipeline = PIPELINES[self.pipeline_name](self.sharded, optimizer, self._backward, self.inplace_copy)
+        self.learning_rates.start(self, self.recommender.tables)
         if self._balances:
             schema = cast(SequenceSchema, self.data.schema)
             self._balancer = Balancer(self.sharded.mesh, self.recommender.model, schema, self.device)
 
+    @essential
     def training_step(self, _: int, batch_idx: int) -> Tensor:
         """Lightning only counts here: see `adopt_loader`."""
-        assert self._pipeline is not None
         if self._batches is None:
-            restore_random_state(self._resumed_random, self.device)
-            self._resumed_random = []
-            self._pipeline.reset()
-            self._batches = self._training_batches(batch_idx, self._epoch_end(batch_idx))
-        batch, loss = self._pipeline.progress(self._batches)
-        if self._balancer:
-            self._balancer.report_trained()
-        self._ran_ahead = self._ran_ahead or self._pipeline.describe()
-        work = self.recommender.model.work(batch)
-        report(**{name: amount for name, amount in work._asdict().items() if amount is not None})
+            self._start_epoch_at(batch_idx)
+        ends_epoch = batch_idx + 1 == self.trainer.num_training_batches
+        ends_step = ends_epoch or (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0
+        self.learning_rates.before_batch()
+        loss = self._train_batch(ends_step)
+        if ends_step:
+            self.learning_rates.after_step(ends_epoch)
         return loss
 
+    @essential
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self._clips:
+            trainer = self.trainer
+            self.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+
+    @essential
     def on_train_epoch_end(self) -> None:
         self._batches = None
         for store in self.recommender.tables.stores():
             store.end_epoch()
+        self.learning_rates.after_epoch()
 
+    @essential
     def on_train_end(self) -> None:
         if self._pipeline:
             self._pipeline.pause()
@@ -231,23 +250,36 @@ class RecModule(LightningModule, ABC):
             self._balancer.close()
         if self.selection:
             self.selection.warn_if_none_chosen()
+        self.learning_rates.after_training()
         self._pipeline = self._batches = self._balancer = None
         del self.train_loader  # Stops its workers now. Left to the garbage collector, each takes five seconds.
 
+    @essential
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["random_states"] = gather_random_states(self.device)
+        # Within a step, no weight has changed yet. So a resumed run trains its batches again, for their gradients.
+        unfinished = self._accumulation if self._accumulation and self._accumulation.terms else None
+        checkpoint["accumulated_batches"] = len(unfinished.terms) if unfinished else 0
+        checkpoint["random_states"] = gather_objects(
+            unfinished.random_state if unfinished else random_state(self.device)
+        )
+        checkpoint["learning_rates"] = self.learning_rates.state_dict()
         checkpoint["selection"] = {self.selection.metric: self.selection.chosen} if self.selection else {}
         reopen_cut_epoch(checkpoint, self.trainer.num_training_batches)
 
+    @essential
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._resumed_random = checkpoint.get("random_states", [])
+        self._resumed_batches = checkpoint.get("accumulated_batches", 0)
+        self.learning_rates.load_state_dict(checkpoint.get("learning_rates", {}))
         if self.selection:
             self.selection.chosen = checkpoint.get("selection", {}).get(self.selection.metric, {})
 
+    @essential
     def on_validation_start(self) -> None:
         if self._pipeline:
             self._pipeline.pause()
 
+    @essential
     def on_validation_end(self) -> None:
         if self._pipeline:
             self._pipeline.resume()
@@ -258,12 +290,14 @@ class RecModule(LightningModule, ABC):
     def test_step(self, batch: Batch) -> None:
         self.validation_step(batch)
 
+    @essential
     def on_validation_epoch_end(self) -> None:
         results = self._quality_so_far("val")
         if self.selection and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             results |= self.selection.consider(results, self.global_step, self._test_now)
         self._log_quality(results)
 
+    @essential
     def on_test_epoch_end(self) -> None:
         self._log_quality(self._quality_so_far("test"))
 
@@ -276,6 +310,8 @@ class RecModule(LightningModule, ABC):
     def _quality_so_far(self, split: str) -> dict[str, float]:
         self.recommender.tables.after_evaluation()
         predictions, self._predictions = self._predictions, []
+        if not predictions:  # A subclass has its own validation_step.
+            return {}
         return {f"{split}/{name}": value for name, value in self.quality(**quality.gather(predictions)).items()}
 
     def _log_quality(self, results: dict[str, float]) -> None:
@@ -285,6 +321,30 @@ class RecModule(LightningModule, ABC):
     def _balances(self) -> bool:
         return self.balance and self.trainer.world_size > 1
 
+    def _start_epoch_at(self, batch_idx: int) -> None:
+        assert self._pipeline is not None
+        again = min(self._resumed_batches, batch_idx) if self._accumulation else 0
+        restore_random_state(self._resumed_random, self.device)
+        self._resumed_random, self._resumed_batches = [], 0
+        if self._accumulation:
+            self._accumulation.terms.clear()  # Of an epoch that was cut short.
+        self._pipeline.reset()
+        self._batches = self._training_batches(batch_idx - again, self._epoch_end(batch_idx))
+        for _ in range(again):
+            self._train_batch(ends_step=False)
+
+    def _train_batch(self, ends_step: bool) -> Tensor:
+        assert self._pipeline is not None
+        assert self._batches is not None
+        with self._accumulation.batch(ends_step) if self._accumulation else nullcontext():
+            batch, loss = self._pipeline.progress(self._batches)
+        if self._balancer:
+            self._balancer.report_trained()
+        self._ran_ahead = self._ran_ahead or self._pipeline.describe()
+        work = self.recommender.model.work(batch)
+        report(**{name: amount for name, amount in work._asdict().items() if amount is not None})
+        return loss
+
     def _training_batches(self, start: int, stop: int) -> Iterator[Batch]:
         batches = timed_batches(self.train_loader, self.current_epoch, start, stop)
         return map(self.for_training, self._balancer.balanced(batches) if self._balancer else batches, count(start))
@@ -292,13 +352,15 @@ class RecModule(LightningModule, ABC):
     def _epoch_end(self, batch_idx: int) -> int:
         """Where Lightning will stop, so that no batch is fetched and then left untrained."""
         end, max_steps = int(self.trainer.num_training_batches), self.trainer.max_steps
-        return end if max_steps < 0 else min(end, batch_idx + max_steps - self.global_step)
+        per_step = self.trainer.accumulate_grad_batches
+        return end if max_steps < 0 else min(end, (batch_idx // per_step + max_steps - self.global_step) * per_step)
 
     def _backward(self, loss: Tensor) -> None:
         # Lightning's autocast spans the whole step, but must not change the backward pass's dtypes.
         # A rank has one device, so autograd's thread for it would only cost two hand-overs.
         with torch.autocast(loss.device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
-            self.manual_backward(loss)
+            self.manual_backward(self._accumulation.weighted(loss) if self._accumulation else loss)
         assert self.sharded is not None
         self.sharded.split_weights.after_backward()
-        self.recommender.tables.after_backward()
+        if not self._accumulation:
+            self.recommender.tables.after_backward()

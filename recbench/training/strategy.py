@@ -29,7 +29,7 @@ from recbench.parallel.sharding import Plan, Workload, check_shared_gpu, place_s
 from recbench.supervisor.cluster import Cluster
 from recbench.supervisor.node_defaults import node_defaults
 from recbench.training import checkpoint as checkpoints
-from recbench.training.checks import SHARDED
+from recbench.training.checks import SHARDED, check_callbacks
 from recbench.training.module import RecModule
 
 # The backend's own timeout comes later, as NCCL's aborts the ranks that wait, and so hides the one that hangs.
@@ -173,12 +173,34 @@ class ShardedStrategy(RankStrategy):
         assert self.module.sharded is not None
         return self.module.sharded.split_weights
 
+    def connect(self, model: LightningModule) -> None:
+        super().connect(model)
+        if isinstance(model, RecModule):
+            # Until `setup_environment`. Or Lightning would refuse accumulation and clipping, which the module does.
+            model.automatic_optimization = True
+
     def plan(self, recommender: Recommender, data: RecData) -> Plan:
         self.parallelism.check(recommender.model, self.world_size)
         if self.ranks_per_gpu > 1 and self.process_group_backend == "gloo":
             check_shared_gpu(recommender.tables)
         workload = Workload(data.batch_size, data.ids_per_sample)
         return plan_sharding(recommender, self.root_device, self.world_size, self.num_processes, workload)
+
+    def setup_environment(self) -> None:
+        if isinstance(self.lightning_module, RecModule):
+            self.module.automatic_optimization = False
+            if self.module.trainer.state.fn == TrainerFn.FITTING:
+                check_callbacks(self.module.trainer)  # They are set up before the module is.
+        super().setup_environment()
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        returned = self.module.configure_optimizers()
+        self.optimizers, self.lr_scheduler_configs = self.module.learning_rates.configure(returned)
+
+    def teardown(self) -> None:
+        if isinstance(self.lightning_module, RecModule):
+            self.module.learning_rates.close()
+        super().teardown()
 
     def model_to_device(self) -> None:
         if self.module.sharded is None:  # A module that has been trained or evaluated before stays as it is.
