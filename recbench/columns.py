@@ -126,6 +126,7 @@ _QUALITY = {
     "loss": Column("Loss", format=".4f"),
     "auc": Column("AUC", more_is_better=True, format=".3f"),
     "ne": Column("NE", format=".3f"),
+    "item_mean_auc": Column("Item-mean AUC", more_is_better=True, format=".3f"),
     "hr_at_10": Column("HR@10", more_is_better=True, format=".3f"),
     "ndcg_at_10": Column("NDCG@10", more_is_better=True, format=".3f"),
 }

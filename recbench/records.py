@@ -12,6 +12,8 @@ from recbench.columns import EVENT_COLUMNS as EVENT_COLUMNS
 from recbench.columns import INDEX_COLUMNS, MEASURED_COLUMNS
 
 FORMAT_VERSION = 1
+INPUTS_ARTIFACT = "mlflow_inputs"
+"""Lists the data sets that become the run's inputs in MLflow."""
 
 StepRow = dict[str, float]
 """One rank's measurements of one step. What could not be measured is absent."""

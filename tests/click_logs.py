@@ -1,7 +1,11 @@
 """Click logs with a known rule."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 from scipy.special import expit
 
 IDS = {"site": 200, "segment": 20, "ad": 20, "noise": 500}
@@ -23,3 +27,40 @@ def write_ruled_clicks(path, rows):
     columns = {name: np.char.add(f"{name}-", values.astype(str)) for name, values in ids.items()}
     pd.DataFrame({"label": labels, "views": counts[:, 0], "age": counts[:, 1], **columns}).to_csv(path, index=False)
     return labels, parts
+
+
+def write_day(path, day, ads=50, first=0, rows=600, columns=("label", "dense_price", "dense_age", "ad_id", "site_id")):
+    """Even ads are clicked. Each day draws its own rows, so the ads first appear in another order."""
+    rng = np.random.default_rng(day)
+    ad = rng.integers(first, first + ads, rows)
+    frame = pd.DataFrame(
+        {
+            "label": 1 - ad % 2,
+            "dense_price": rng.random(rows),
+            "dense_age": 50 * rng.random(rows),
+            "ad_id": [f"ad{each}" for each in ad],
+            "site_id": rng.integers(100, 103, rows),
+        }
+    )
+    frame[list(columns)].to_csv(path, index=False)
+    return frame
+
+
+def write_bags(folder, day, rows, parts=4):
+    """A folder of Parquet files, with a plain and a weighted list column. Returns the labels and the logit's parts."""
+    rule, rng = np.random.default_rng(0), np.random.default_rng(day)
+    columns, logits = {"dense_price": rng.standard_normal(rows)}, {}
+    for name, ids in {"tags": 60, "words": 40}.items():
+        lengths = rng.integers(0, 6, rows)
+        offsets, drawn = np.r_[0, lengths.cumsum()], rng.integers(ids, size=lengths.sum())
+        weights = rng.uniform(0, 2, len(drawn)) if name == "words" else np.ones(len(drawn))
+        effects = 0.8 * rule.standard_normal(ids)[drawn] * weights
+        logits[name] = np.bincount(np.repeat(np.arange(rows), lengths), effects, rows)
+        columns[name] = pa.ListArray.from_arrays(offsets, drawn * 1001 + 7)
+    columns["word_weights"] = pa.ListArray.from_arrays(offsets, weights)
+    labels = (rng.random(rows) < expit(sum(logits.values()))).astype(int)
+    table, size = pa.table({"label": labels, **columns}), rows // parts
+    Path(folder).mkdir()
+    for part in range(parts):
+        pq.write_table(table.slice(part * size, size), f"{folder}/part-{part}.parquet")
+    return labels, logits

@@ -258,7 +258,7 @@ def reading_the_cache():
         data, before = InteractionLog("long.parquet", batch_size=4), bytes_read()
         data.trainer = SimpleNamespace(global_rank=torch.distributed.get_rank(), world_size=2)
         data.setup("fit")
-        return data._histories, bytes_read() - before
+        return data._main, bytes_read() - before
 
     sound = read_interactions(Path("long.parquet"))
     items, size, entry = np.array(sound.items), sound.items.nbytes + sound.seconds.nbytes, Path(sound.items.filename)

@@ -1,18 +1,20 @@
 import json
 import os
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
+import tiny
 import torch
 import yaml
-from click_logs import write_ruled_clicks
-from helpers import ROOT, artifact, fit, recbench, stored_rows, stored_runs
+from click_logs import write_bags, write_ruled_clicks
+from helpers import ROOT, artifact, fit, make_trainer, recbench, stored_rows, stored_runs
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu
+from sklearn.metrics import log_loss, roc_auc_score
 
 from recbench.data import ClickLog
 from recbench.data.clicks import shuffled
@@ -20,7 +22,7 @@ from recbench.data.files import ClickColumns
 from recbench.embeddings import Table, TableOptimizer
 from recbench.errors import UsageError
 from recbench.models.dlrm import DLRMConfig
-from recbench.training import DLRM, DenseOptimizer
+from recbench.training import DLRM, DenseOptimizer, ShardedStrategy
 
 SPLITS = ("train", "val", "test")
 
@@ -119,10 +121,69 @@ def test_every_row_of_the_criteo_sample_is_used_once():
     assert sorted(used.tolist()) == sorted([float(field or 0) for field in line[:14]] for line in lines)
 
 
-def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, request, monkeypatch):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def test_bags_and_their_weights_reach_the_batch():
+    Path("clicks.csv").write_text("label,x,ad,tags,words,counts\n1,1,a,p^q^p,u,2\n0,2,b,,v^u,3^0.5\n1,3,a,q,,\n")
+    columns = ClickColumns("label", ("x",), ("ad",), bags=("tags", "words"), id_weights={"words": "counts"})
+    batch = ClickLog("clicks.csv", columns, 0, 0, batch_size=3).batch("train", 0, 0)
+    assert [each.tolist() for each in batch.ids["tags"].to_dense()] == [[0, 1, 0], [], [1]]
+    assert [each.tolist() for each in batch.weighted_ids["words"].to_dense()] == [[0], [1, 0], []]
+    assert batch.weighted_ids.weights().tolist() == [2, 3, 0.5]
+
+
+def test_several_labels_and_the_samples_weights_give_the_loss_and_the_quality():
+    rng = np.random.default_rng(0)
+    labels, weights = rng.integers(2, size=(200, 2)), rng.integers(4, size=200)
+    frame = pd.DataFrame({"click": labels[:, 0], "buy": labels[:, 1], "w": weights, "dense_x": 1})
+    frame.assign(ad_id=rng.integers(9, size=200)).to_csv("clicks.csv", index=False)
+    data = ClickLog("clicks.csv", ClickColumns(("click", "buy"), weight="w"), 0.5, 0, batch_size=100)
+    metrics = fit(module := tiny.click_module(), data)[0].callback_metrics
+    output = module.recommender.eval()(data.batch("val", 0, 0))
+    scores, labels, weights = output.logits.sigmoid().detach().numpy(), labels[100:], weights[100:]
+    losses = [log_loss(labels[:, task], scores[:, task], sample_weight=weights) for task in range(2)]
+    assert metrics["val/loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert output.loss_sum.item() / output.loss_terms == pytest.approx(np.mean(losses) * weights.mean(), rel=1e-5)
+    for task, name in enumerate(("click", "buy")):
+        expected = roc_auc_score(labels[:, task], scores[:, task], sample_weight=weights)
+        assert metrics[f"val/auc/{name}"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("label", "lack"), [(0, "no click"), (1, "nothing but clicks")])
+def test_validation_rows_of_one_outcome_are_named_before_training(label, lack):
+    Path("clicks.csv").write_text("label,ad_id\n" + "0,a\n1,b\n" * 40 + f"{label},a\n" * 20)
+    with pytest.warns(UserWarning, match=f"The 10 validation rows of clicks.csv have {lack} in 'label'"):
+        ClickLog("clicks.csv", batch_size=8).check_first_batch("train")
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # On a busy machine, threads that wait for each other take ten times as long.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Or Lightning's launcher would choose anew.
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_dlrm_learns_a_rule_of_bags_from_a_folder_and_keeps_it_on_another_day(device, one_thread):
+    def module():
+        network, rates = DLRMConfig([8], [32], "concat"), (DenseOptimizer(lr=0.003), TableOptimizer(lr=0.1))
+        return DLRM(network, tables={"categorical": Table(8)}, optimizer=rates[0], table_optimizer=rates[1])
+
+    def check(reached, labels, parts):
+        best = auc(logits := sum(parts.values())[-10_000:], labels := labels[-10_000:])
+        assert all(auc(logits - part[-10_000:], labels) < best - 0.03 for part in parts.values())
+        print(f"AUC: {reached:.4f}, and {best:.4f} at best")
+        assert reached == pytest.approx(best, abs=0.01)
+
+    settings = {"columns": ClickColumns(id_weights={"words": "word_weights"}), "batch_size": 512}
+    first, second = write_bags("day1", 1, 50_000), write_bags("day2", 2, 20_000)
+    trainer, _ = fit(module(), ClickLog("day1", val_share=0.2, test_share=0, **settings), device, max_epochs=3)
+    check(trainer.callback_metrics["val/auc"].item(), *first)
+    trainer.save_checkpoint("saved")
+    tester = make_trainer(device, strategy=ShardedStrategy())
+    check(tester.test(module(), ClickLog("day2", test_share=0.5, **settings), "saved")[0]["test/auc"], *second)
+
+
+def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, one_thread):
     rows, held_out = 250_000, slice(225_000, None)
     labels, parts = write_ruled_clicks("clicks.csv", rows)
     logits = sum(parts.values())

@@ -7,10 +7,10 @@ import torch
 from lightning.pytorch import Callback
 
 from recbench.data import Distribution, FeatureGroup, InteractionLog, SyntheticClicks, SyntheticSequences
-from recbench.embeddings import Table
+from recbench.embeddings import Table, TableOptimizer
 from recbench.models.dlrm import DLRMConfig
 from recbench.models.hstu import HSTUConfig
-from recbench.training import DLRM, HSTURanking, HSTURetrieval
+from recbench.training import DLRM, DenseOptimizer, HSTURanking, HSTURetrieval
 
 IDS = Distribution(max=999, exponent=1.05, tail="truncate")
 KINDS = ["ranking", "retrieval", "dlrm"]
@@ -94,3 +94,9 @@ class Fault(Callback):
 class Greedy(Callback):
     def on_train_batch_start(self, *_):
         torch.empty(2**60, dtype=torch.uint8)
+
+
+def click_module(table=None, **settings):
+    """For a ClickLog."""
+    rates = {"optimizer": DenseOptimizer(lr=0.02), "table_optimizer": TableOptimizer(lr=0.2)}
+    return DLRM(tables={"categorical": Table(8, **table or {})}, network=DLRMConfig([16], [16]), **rates | settings)

@@ -1,4 +1,4 @@
-"""`recbench fit`, `validate` and `test`."""
+"""`recbench fit`, `validate`, `test`, `predict` and `export`."""
 
 import signal
 import sys

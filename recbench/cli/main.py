@@ -27,6 +27,8 @@ _LIGHTNING_COMMANDS = {
     "fit": "train one config, with Lightning's own command line",
     "validate": "evaluate a checkpoint on the validation data",
     "test": "evaluate a checkpoint on the test data",
+    "predict": "write a checkpoint's scores, or each user's top items, as Parquet",
+    "export": "write a checkpoint's tables under their raw ids, and its dense weights",
 }
 _LONG_COMMANDS = ("run", "bisect", *_LIGHTNING_COMMANDS)
 
@@ -75,7 +77,9 @@ def _add_experiment_arguments(command: argparse.ArgumentParser) -> None:
 def _add_config_arguments(command: argparse.ArgumentParser, default_size: str) -> None:
     command.add_argument("experiment", metavar="NAME|FILE", help="a name from `recbench list`, or an experiment file")
     command.add_argument("--size", choices=["small", "full"], help=f"default: {default_size}")
-    command.add_argument("--data", metavar="PATH", help="a data file, or a .yaml file from `recbench describe`")
+    command.add_argument(
+        "--data", metavar="PATH", help="a data file, folder or glob, or a .yaml file from `recbench describe`"
+    )
     command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a config key")
 
 

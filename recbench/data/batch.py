@@ -70,6 +70,8 @@ class Batch(TensorBundle):
     ids: KeyedJaggedTensor | None
     """The plain features."""
     weighted_ids: KeyedJaggedTensor | None = None
+    blanks: KeyedJaggedTensor | None = None
+    """For some features of sequences, a 1 for each id that only holds a place, and reads as zeros."""
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         with span("copy"):
@@ -81,7 +83,9 @@ class ClickBatch(Batch):
     dense: Tensor
     """[samples, dense features]"""
     labels: Tensor
-    """[samples], 0.0 or 1.0"""
+    """[samples], or [samples, tasks] if there are several: 0.0 or 1.0"""
+    weights: Tensor | None = None
+    """[samples]: how much each counts, in the loss and in the quality."""
 
 
 @dataclass
@@ -89,7 +93,7 @@ class Holdout(TensorBundle):
     """What retrieval is judged on. The model never sees it."""
 
     items: Tensor
-    """[sequences]: the item that came next."""
+    """[sequences]: the item that came next, or -1 for one that the model does not know."""
     seen: Tensor
     """[2, pairs]: sequence and item, for all that its user saw before, even beyond the length limit."""
 
@@ -108,10 +112,13 @@ class SequenceBatch(Batch):
     timestamps: Tensor | None = None
     """[items], in seconds."""
     holdout: Holdout | None = None
+    item_means: Tensor | None = None
+    """[candidates, tasks]: each one's mean rating in training, as a baseline for ranking. The model never sees it."""
 
     def __post_init__(self) -> None:
         if self.ids is not None and not self.ids.stride():  # TorchRec cannot look up no sequences, but an empty one.
-            self.ids = keyed_ids(dict.fromkeys(self.ids.keys(), (np.zeros(1, np.int32), np.zeros(0, np.int64))))
+            for name, ids in _keyed(self).items():
+                setattr(self, name, keyed_ids(dict.fromkeys(ids.keys(), (np.zeros(1, np.int32), np.zeros(0, int)))))
 
     @classmethod
     def of(
@@ -172,7 +179,8 @@ def take_apart(batch: SequenceBatch, schema: SequenceSchema) -> Ragged:
     items, candidates = batch.host_item_counts, batch.host_candidate_counts
     ones = np.ones_like(items)
     parts = [(ones, items), (ones, candidates)]
-    parts += [(ids.lengths().numpy()[: len(items)], ids.values().numpy()) for ids in batch.ids.to_dict().values()]
+    for keyed in _keyed(batch).values():
+        parts += [(ids.lengths().numpy()[: len(items)], ids.values().numpy()) for ids in keyed.to_dict().values()]
     if batch.labels is not None:
         parts.append((candidates if schema.candidates else items, batch.labels.numpy()))
     if batch.timestamps is not None:
@@ -182,13 +190,16 @@ def take_apart(batch: SequenceBatch, schema: SequenceSchema) -> Ragged:
 
 def put_together(table: Ragged, like: SequenceBatch) -> SequenceBatch:
     """Undoes `take_apart`, for any samples with the fields of `like`."""
-    assert like.ids is not None
     rows = iter(table.rows())
     items, candidates = next(rows)[1], next(rows)[1]
-    ids = keyed_ids({name: next(rows) for name in like.ids.keys()})  # noqa: SIM118
+    keyed = {field: keyed_ids({name: next(rows) for name in ids.to_dict()}) for field, ids in _keyed(like).items()}
     given = {name: field for name in ("labels", "timestamps") if (field := getattr(like, name)) is not None}
     rest = {name: _from_bits(next(rows)[1], field.dtype) for name, field in given.items()}
-    return type(like).of(ids, items, candidates, **rest)
+    return type(like).of(keyed.pop("ids"), items, candidates, **keyed, **rest)
+
+
+def _keyed(batch: SequenceBatch) -> dict[str, KeyedJaggedTensor]:
+    return {name: ids for name in ("ids", "blanks") if (ids := getattr(batch, name)) is not None}
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

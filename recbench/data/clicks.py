@@ -1,29 +1,33 @@
-"""Real clicks, from a log of labels with dense and categorical columns, for DLRM."""
+"""Real clicks, from a log of labels with dense values, categories and bags of ids, for DLRM."""
 
 import math
-import re
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
-from recbench.data.batch import ClickBatch, keyed_ids
-from recbench.data.files import ClickColumns, Clicks, read_clicks
-from recbench.data.module import RecData, Split
+from recbench.data.batch import ClickBatch, keyed_ids, ranges
+from recbench.data.files import ClickColumns, Clicks, ColumnsError, read_clicks
+from recbench.data.files.source import Paths
+from recbench.data.log import Log, feature_names, warn_of_one_outcome
+from recbench.data.module import Split
 from recbench.data.schema import CLICK_GROUP, ClickSchema, Feature
+from recbench.data.vocabulary import UNKNOWN
 from recbench.errors import UsageError, require_at_least
 
 _SHUFFLE_ROUNDS = 4
+_LABELS_READ_AT_ONCE = 2**12
 
 
-class ClickLog(RecData):
+class ClickLog(Log[Clicks]):
     thread_safe = True
 
     def __init__(
         self,
-        path: str | None = None,
+        path: str | list[str] | None = None,
         columns: ClickColumns | None = None,
         val_share: float = 0.1,
         test_share: float = 0.1,
@@ -32,13 +36,13 @@ class ClickLog(RecData):
         shuffle: bool = True,
         **kwargs: Any,
     ) -> None:
-        """One sample for each line. The file's first samples train, the next validate, and the last test.
+        """One sample for each row. The first samples train, the next validate, and the last test.
 
         Args:
-            path: Criteo's TSV, or a CSV or Parquet file of clicks.
-            columns: The names of the label, dense and categorical columns, where they cannot be found.
-            val_share: The share of the samples to validate on.
-            test_share: The share of the samples to test on.
+            path: A file of clicks, such as Criteo's TSV, or a folder, a glob or a list of such files.
+            columns: The names of the label, dense and categorical columns and of the bags, where they cannot be found.
+            val_share: The share of the samples to validate on, if there is no `val_path`.
+            test_share: The share of the samples to test on, if there is no `test_path`.
             max_ids: Hash the values of a categorical column that has more than this many into as many ids.
             log_dense: Give the model sign(x) log(1 + |x|) for a dense value x. A missing one is 0 either way.
             shuffle: Train on the samples in a new order each epoch, instead of the file's.
@@ -53,75 +57,162 @@ class ClickLog(RecData):
         self.max_ids, self.log_dense = max_ids, log_dense
         self.shuffle = shuffle
 
-    def setup(self, stage: str) -> None:
-        if not self.is_cache_sound(self._log.unchecked):
-            self._log = self._read(check=True)
-
     def describe(self) -> ClickSchema:
-        if not self._log.categorical_names:
-            raise UsageError(f"{self.path} has no categorical column. Name at least one in data.columns.categorical.")
-        counts = [min(count, self.max_ids or count) for count in self._log.id_counts]
-        names = _feature_names(self._log.categorical_names)
-        features = tuple(Feature(name, count, CLICK_GROUP) for name, count in zip(names, counts, strict=True))
-        return ClickSchema(features, len(self._log.dense_names))
+        if not (features := self._features()):
+            raise UsageError(
+                f"{self._main.source} has no categorical column. Name at least one in data.columns.categorical."
+            )
+        several = tuple(names) if len(names := self._ordered_columns()["label"]) > 1 else ()
+        return ClickSchema(features, len(self._main.dense_names), len(several) or 1, several)
 
     def batch_count(self, split: Split) -> int:
-        return self.batches_for(len(self._splits[split]), f"{split} rows of {self.path}")
+        file, rows = self._splits[split]
+        return self.batches_for(len(rows), f"{split} rows of {self._files[file].source}")
 
     def check_batch_size(self) -> None:
-        self.warn_of_a_short_batch(len(self._splits["train"]), f"train rows in {self.path}")
+        self.warn_of_a_short_batch(len(self._splits["train"][1]), f"train rows in {self._main.source}")
+
+    def check_first_batch(self, split: Split) -> None:
+        super().check_first_batch(split)
+        for name, words in {"val": "validation", "test": "test"}.items():
+            if name == split or (split, name) == ("train", "val"):
+                self._warn_of_one_outcome(*self._splits[name], words)  # type: ignore[index]
 
     def batch(self, split: Split, epoch: int, index: int) -> ClickBatch:
-        rows = self.rows(split, epoch, index)
-        dense = np.nan_to_num(self._log.dense[rows])
+        file, rows = self._splits[split][0], self.rows(split, epoch, index)
+        log = self._files[file]
+        dense = np.nan_to_num(log.dense[rows])
         if self.log_dense:
             dense = np.sign(dense) * np.log1p(np.abs(dense))
-        ids = self._log.categorical[rows].T
-        if self.max_ids and self.max_ids < max(self._log.id_counts):
-            ids = ids % self.max_ids  # Values are numbered as they appear, so the commonest seldom collide.
+
         ones = np.ones(len(rows), np.int32)
-        bags = {feature.name: (ones, column) for feature, column in zip(self.schema.features, ids, strict=True)}
-        labels = self._log.labels[rows].astype(np.float32)
-        return ClickBatch(ids=keyed_ids(bags), dense=torch.from_numpy(dense), labels=torch.from_numpy(labels))
+        found: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]]
+        found = [(ones, codes, None) for codes in log.categorical[rows].T]
+        for bag in log.bags.values():
+            lengths = bag.offsets[rows + 1] - bag.offsets[rows]
+            places = ranges(bag.offsets[rows], lengths)
+            found.append((lengths, bag.codes[places], None if bag.weights is None else bag.weights[places]))
+        bags = {each: self._bag(file, each, *parts) for each, parts in zip(self.schema.features, found, strict=True)}
+        plain = {each.name: (lengths, ids) for each, (lengths, ids, _) in bags.items() if not each.weighted}
+        weighted = {each.name: (lengths, ids) for each, (lengths, ids, _) in bags.items() if each.weighted}
+        id_weights = [weights for _, _, weights in bags.values() if weights is not None]
+
+        tasks = len(self._ordered_columns()["label"])
+        labels = np.zeros((len(rows), tasks) if tasks > 1 else len(rows)) if self._predicting else log.labels[rows]
+        return ClickBatch(
+            ids=keyed_ids(plain) if plain else None,
+            weighted_ids=keyed_ids(weighted, np.concatenate(id_weights)) if weighted else None,
+            dense=torch.from_numpy(dense),
+            labels=torch.from_numpy(labels.astype(np.float32)),
+            weights=None if log.weights is None else torch.from_numpy(log.weights[rows]),
+        )
 
     def rows(self, split: Split, epoch: int, index: int) -> np.ndarray:
         """Those of this rank's batch. Batches differ by one row at most, so none is dropped or repeated to fill one."""
-        span, parts, part = self._splits[split], self.batch_count(split) * self.ranks, index * self.ranks + self.rank
+        span, parts, part = self._splits[split][1], self.batch_count(split) * self.ranks, index * self.ranks + self.rank
         places = np.arange(len(span) * part // parts, len(span) * (part + 1) // parts)
         if split == "train" and self.shuffle:
             places = np.sort(shuffled(places, len(span), np.random.default_rng([self.seed, epoch])))
         return span.start + places
 
+    def prediction_keys(self, index: int) -> dict[str, pa.Array]:
+        log, rows = self._main, self.rows("predict", 0, index)
+        columns = {name: (key.ids, key.codes[rows]) for name, key in log.keys.items()}
+        columns |= zip(log.categorical_names, zip(log.vocabularies, log.categorical[rows].T, strict=True), strict=True)
+        row = feature_names(["row"], taken=columns)[0]
+        return {row: pa.array(rows)} | {name: self._for_output("train", name, *each) for name, each in columns.items()}
+
     def run_artifacts(self) -> dict[str, Any]:
         split = {
             "file": self.path,
-            "layout": self._log.layout,
+            **{f"{name}_file": path for name, path in self._own_paths().items()},
+            "layout": self._main.layout,
+            "columns": self._main.columns,
             "rule": "in the file's order: the first rows train, the next validate, and the last test",
-            "rows": {name: len(span) for name, span in self._splits.items()},
+            "rows": {name: len(rows) for name, (_, rows) in self._splits.items() if name != "predict"},
         }
+        if self._own_paths():
+            split["rule"] = f"a split with a file of its own is all of it. The others are {split['rule']}"
         return super().run_artifacts() | {"split": split}
 
-    @cached_property
-    def _log(self) -> Clicks:
-        return self._read(check=self.ranks == 1)
+    def _bag(
+        self, file: Split, feature: Feature, lengths: np.ndarray, codes: np.ndarray, weights: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Under the model's numbers. An id that it does not know is left out of the sum, and so reads as zeros."""
+        ids = self._numbers(file, feature.name, codes)
+        if ids is not codes and not (known := ids != UNKNOWN).all():
+            lengths = np.bincount(np.repeat(np.arange(len(lengths)), lengths)[known], minlength=len(lengths))
+            ids, weights = ids[known], None if weights is None else weights[known]
+        if feature.id_count == self.max_ids:
+            ids = ids % self.max_ids  # Values are numbered as they appear, so the commonest seldom collide.
+        return lengths, ids, weights
 
-    def _read(self, check: bool) -> Clicks:
-        if self.path is None:
+    def _read_files(self) -> dict[Split, Clicks]:
+        paths = self._own_paths()
+        main = paths.pop("predict", self.path)
+        if main is None:
             raise UsageError(
                 "This run trains on a click log, and none was given. Get one, such as train.txt of Criteo's Display "
                 "Advertising Challenge, or export your own as CSV or Parquet. "
                 "Then pass DATA=PATH to make, or --data PATH to recbench, or set data.path."
             )
-        return read_clicks(Path(self.path).expanduser(), self.columns, check)
+        first = self._read_alike(main, dict(self._trained_on.columns) if self._trained_on else None)
+        return {"train": first, **{split: self._read_alike(path, _columns_of(first)) for split, path in paths.items()}}
+
+    def _read_alike(self, path: Paths, wanted: dict[str, list[str]] | None) -> Clicks:
+        """With the wanted columns in their roles and their order, whatever would be guessed of this file alone."""
+        log = self._read(read_clicks, path, self.columns)
+        if wanted is None:
+            return log
+        by_name = {role: tuple(names) for role, names in wanted.items() if role != "label" or len(names) > 1}
+        if self._predicting:
+            by_name.pop("label", None)
+        if all(list(names) == _columns_of(log)[role] for role, names in by_name.items()):
+            return log
+        try:
+            return self._read(read_clicks, path, replace(self.columns or ClickColumns(), **by_name))  # type: ignore[arg-type]
+        except ColumnsError as error:
+            raise UsageError(f"{log.source} needs the columns that the model is trained on. {error}") from None
+
+    def _raw_ids(self, file: Clicks) -> dict[Feature, pa.Array]:
+        names = feature_names([*file.categorical_names, *file.bags])
+        found = [(ids, False) for ids in file.vocabularies]
+        found += [(bag.ids, bag.weights is not None) for bag in file.bags.values()]
+        return {
+            Feature(name, None, CLICK_GROUP, weighted): ids for name, (ids, weighted) in zip(names, found, strict=True)
+        }
+
+    def _ordered_columns(self) -> dict[str, list[str]]:
+        return dict(self._trained_on.columns) if self._trained_on else _columns_of(self._main)
+
+    def _warn_of_one_outcome(self, file: Split, rows: range, split: str) -> None:
+        log = self._files[file]
+        labels = log.labels.reshape(len(log.labels), -1)[rows.start : rows.stop]
+        blocks = (labels[start : start + _LABELS_READ_AT_ONCE] for start in range(0, len(rows), _LABELS_READ_AT_ONCE))
+        warn_of_one_outcome(blocks, log.label_names, f"The {len(rows):,} {split} rows of {log.source}", "click")
 
     @cached_property
-    def _splits(self) -> dict[Split, range]:
-        rows = len(self._log.labels)
-        val, test = (max(1, round(rows * share)) if share else 0 for share in (self.val_share, self.test_share))
+    def _splits(self) -> dict[Split, tuple[Split, range]]:
+        """Each one's file, and its rows there."""
+        rows, none = len(self._main.dense), ("train", range(0))
+        splits: dict[Any, Any] = dict.fromkeys(("train", "val", "test", "predict"), none)
+        if self._predicting:
+            return splits | {"predict": ("train", range(rows))}
+        shares = (0 if self.val_path else self.val_share), (0 if self.test_path else self.test_share)
+        val, test = (max(1, round(rows * share)) if share else 0 for share in shares)
         train = rows - val - test
         if train < 1:
-            raise UsageError(f"Of the {rows} rows of {self.path}, none is left to train on. Lower data.val_share.")
-        return {"train": range(train), "val": range(train, train + val), "test": range(train + val, rows)}
+            raise UsageError(
+                f"Of the {rows} rows of {self._main.source}, none is left to train on. Lower data.val_share."
+            )
+        parts = {"train": range(train), "val": range(train, train + val), "test": range(train + val, rows)}
+        splits |= {split: ("train", part) for split, part in parts.items()}
+        return splits | {split: (split, range(len(self._files[split].dense))) for split in self._own_paths()}
+
+
+def _columns_of(log: Clicks) -> dict[str, list[str]]:
+    found = {"label": log.label_names, "dense": log.dense_names, "categorical": log.categorical_names, "bags": log.bags}
+    return {role: list(names) for role, names in found.items()}
 
 
 def shuffled(places: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -139,14 +230,3 @@ def shuffled(places: np.ndarray, size: int, rng: np.random.Generator) -> np.ndar
         result[pending] = row * side + column
         pending = pending[result[pending] >= size]
     return result
-
-
-def _feature_names(columns: tuple[str, ...]) -> list[str]:
-    """Tables are modules named after their features, which rules out `ad id`, and `type` too."""
-    names: list[str] = []
-    for column in columns:
-        name = re.sub(r"\W", "_", column) or "_"
-        while name in names or hasattr(torch.nn.ModuleDict(), name):
-            name += "_"
-        names.append(name)
-    return names

@@ -1,6 +1,7 @@
 """The base of every data source: Lightning's loaders from a function of position, and the shape of what they gave."""
 
 import gc
+import hashlib
 import numbers
 import os
 import warnings
@@ -9,10 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
@@ -20,12 +22,15 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recbench.data.batch import Batch
+from recbench.data.checks import TableRows, check_batch, check_ids
 from recbench.data.files.cache import Unchecked, check_together
 from recbench.data.schema import Schema
+from recbench.data.vocabulary import Vocabulary
 from recbench.data.workloads.fitting import Skew
 from recbench.errors import UsageError, require_at_least
+from recbench.records import INPUTS_ARTIFACT
 
-Split = Literal["train", "val", "test"]
+Split = Literal["train", "val", "test", "predict"]
 
 # A run's workload is described from this many batches, or from fewer that have this many ids.
 _BATCHES_DESCRIBED = 8
@@ -35,6 +40,10 @@ _IDS_DESCRIBED = 10_000_000
 class RecData(LightningDataModule, ABC):
     thread_safe: ClassVar[bool] = False
     """Whether several threads may call `batch` at once, to make a pool sooner."""
+    predicted_split: ClassVar[Split] = "test"
+    """What `predict` goes through."""
+
+    _table_rows: TableRows | None = None
 
     def __init__(
         self,
@@ -82,6 +91,36 @@ class RecData(LightningDataModule, ABC):
     def check_batch_size(self) -> None:
         """Before training. Warn here, or raise UsageError, if the data cannot give batches of that size."""
 
+    def match_model(self, stage: str, tables: TableRows, trained_on: Vocabulary | None) -> None:
+        """Before each stage: the tables that will take the ids, and what their rows stand for if they are trained."""
+        self._table_rows = tables
+
+    def id_vocabulary(self) -> Vocabulary | None:
+        """For checkpoints to carry. None if the batches' ids mean the same in any data."""
+        return None
+
+    def prediction_keys(self, index: int) -> dict[str, pa.Array]:
+        """Columns that say what each prediction of this rank's batch is for."""
+        return {}
+
+    def how_it_was_read(self) -> list[str]:
+        """What each run prints, a text for each file."""
+        return []
+
+    def check_first_batch(self, split: Split) -> None:
+        batch = self.batch(split, 0, 0)
+        try:
+            check_batch(batch, self.schema)
+        except UsageError as error:
+            raise UsageError(f"The first {split} batch of {type(self).__name__} is wrong: {error}") from None
+        check_ids(batch, self.schema, self._table_rows or {})
+
+    def checked_batch(self, split: Split, epoch: int, index: int) -> Batch:
+        batch = self.batch(split, epoch, index)
+        if self._table_rows is not None:
+            check_ids(batch, self.schema, self._table_rows)
+        return batch
+
     @cached_property
     def schema(self) -> Schema:
         return self.describe()
@@ -89,7 +128,8 @@ class RecData(LightningDataModule, ABC):
     @cached_property
     def ids_per_sample(self) -> dict[str, float]:
         """Each feature's mean in the first batch, for planning."""
-        split = next((split for split in get_args(Split) if self.batch_count(split)), None)
+        splits: tuple[Split, ...] = ("train", "val", "test", self.predicted_split)
+        split = next((split for split in splits if self.batch_count(split)), None)
         return mean_lengths(self.batch(split, 0, 0)) if split else {}
 
     @property
@@ -128,21 +168,32 @@ class RecData(LightningDataModule, ABC):
     def test_dataloader(self) -> DataLoader | list:
         return self._loader("test") if self.batch_count("test") else []
 
+    def predict_dataloader(self) -> DataLoader:
+        return self._loader(self.predicted_split)
+
     def run_artifacts(self) -> dict[str, Any]:
         count = min(_BATCHES_DESCRIBED, self.batch_count("train"), self.pool or _BATCHES_DESCRIBED)
-        return {"workload": _describe_workload(self.batch("train", 0, index) for index in range(count))}
+        workload = _describe_workload(self.batch("train", 0, index) for index in range(count))
+        return {"workload": workload, INPUTS_ARTIFACT: {"datasets": self.mlflow_inputs(workload)}}
+
+    def mlflow_inputs(self, workload: dict[str, Any]) -> list[dict[str, Any]]:
+        """A source that is code has no content to digest but its schema, and what its first batches held."""
+        digest = hashlib.sha256(repr((self.schema, self.seed, workload)).encode()).hexdigest()[:16]
+        source = {"tags": {"class": f"{type(self).__module__}.{type(self).__qualname__}"}}
+        named = {"name": type(self).__name__, "digest": digest, "context": "training"}
+        return [named | {"source_type": "code", "source": source, "profile": {"batches": self.batch_count("train")}}]
 
     def make_pool(self, size: int) -> Iterable[Batch]:
         """The first training batches, over as many epochs as that takes."""
         with ThreadPoolExecutor(torch.get_num_threads() if self.thread_safe else 1) as threads:
             yield from threads.map(
-                lambda number: self.batch("train", *divmod(number, self.batch_count("train"))), range(size)
+                lambda number: self.checked_batch("train", *divmod(number, self.batch_count("train"))), range(size)
             )
 
     def _loader(self, split: Split) -> DataLoader:
         count = self.batch_count(split)
         pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        make: Callable[[int, int], Batch] = partial(self.batch, split)
+        make: Callable[[int, int], Batch] = partial(self.checked_batch, split)
         if self.pool and split == "train":
             make = partial(_replay, [each.pin_memory() if pin else each for each in self.make_pool(self.pool)], count)
             pin = False

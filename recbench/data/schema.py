@@ -7,6 +7,8 @@ ITEM = "item"
 ACTION = "action"
 CLICK_GROUP = "categorical"
 """The entry of model.tables that serves all features of a click log, real or fitted."""
+USER_GROUP, EVENT_GROUP = "user_features", "event_features"
+"""The same for an interaction log's features of users, and of events."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Feature:
     group: str | None = None
     """Features of one group can share one entry of `model.tables`."""
     weighted: bool = False
+    per_item: bool = False
+    """In a sequence, it has one id for each item, whose row is added to the item's token."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,15 @@ class ClickSchema(Schema):
 
     pooled: ClassVar[bool] = True
     dense: int
+    tasks: int = 1
+    """Labels for each sample."""
+    task_names: tuple[str, ...] = ()
+    """If there are several, for their metrics and their predictions."""
 
 
 @dataclass(frozen=True)
 class SequenceSchema(Schema):
-    """Describes SequenceBatch. A feature not named `item` or `action` is contextual: one id a sequence."""
+    """Describes SequenceBatch. A feature has one id a sequence, unless it is `item`, `action` or `per_item`."""
 
     max_items: int
     """The most items in one sequence, candidates included."""
@@ -46,10 +54,17 @@ class SequenceSchema(Schema):
     tasks: int = 0
     """Bits in each label; 0 if there are no labels."""
     timestamps: bool = False
+    causal_context: bool = False
+    """Contextual tokens do not see the history. Without candidates, they would pass its future on to each item."""
+    task_names: tuple[str, ...] = ()
 
     @property
     def context(self) -> list[str]:
-        return [feature.name for feature in self.features if feature.name not in (ITEM, ACTION)]
+        return [feature.name for feature in self.features if feature.name not in (ITEM, ACTION, *self.of_events)]
+
+    @property
+    def of_events(self) -> list[str]:
+        return [feature.name for feature in self.features if feature.per_item and feature.name not in (ITEM, ACTION)]
 
     @property
     def tokens_per_item(self) -> int:

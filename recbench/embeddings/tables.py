@@ -14,6 +14,7 @@ from torchrec import (
     EmbeddingBagConfig,
     EmbeddingCollection,
     EmbeddingConfig,
+    KeyedJaggedTensor,
     KeyedTensor,
 )
 
@@ -35,8 +36,8 @@ class Embeddings(Mapping[str, Tensor]):
     They are awaited on first use, so that whatever a model computes before that overlaps their exchange.
     """
 
-    def __init__(self, pending: list[Any]) -> None:
-        self._pending = pending
+    def __init__(self, pending: list[Any], blanks: KeyedJaggedTensor | None = None) -> None:
+        self._pending, self._blanks = pending, blanks
 
     @cached_property
     def _arrived(self) -> dict[str, Tensor]:
@@ -44,7 +45,10 @@ class Embeddings(Mapping[str, Tensor]):
         for result in (lookup.wait() for lookup in self._pending):
             for name, part in (result.to_dict() if isinstance(result, KeyedTensor) else result).items():
                 slices[name].append(part if isinstance(part, Tensor) else part.values())
-        return {name: joined(parts, dim=1) for name, parts in slices.items()}
+        rows = {name: joined(parts, dim=1) for name, parts in slices.items()}
+        for name, is_blank in ({} if self._blanks is None else self._blanks.to_dict()).items():
+            rows[name] = rows[name].masked_fill(is_blank.values().bool()[:, None], 0)
+        return rows
 
     def __getitem__(self, feature: str) -> Tensor:
         return self._arrived[feature]
@@ -57,8 +61,8 @@ class Embeddings(Mapping[str, Tensor]):
 
 
 @torch.fx.wrap  # The sparse-dist pipeline traces Tables.forward, and must not look inside this.
-def _collect(pending: list[Any]) -> Embeddings:
-    return Embeddings(pending)
+def _collect(pending: list[Any], blanks: KeyedJaggedTensor | None) -> Embeddings:
+    return Embeddings(pending, blanks)
 
 
 class Tables(nn.Module):
@@ -89,7 +93,7 @@ class Tables(nn.Module):
             collection(batch.weighted_ids if self.members[name][0].weighted else batch.ids)
             for name, collection in self.collections.items()
         ]
-        return _collect(lookups)
+        return _collect(lookups, batch.blanks)
 
     def initialize(self, device: torch.device, owners: Mapping[str, range], codecs: Codecs = None) -> None:
         """Once TorchRec has sharded its collections. `owners` has the ranks of each stored one."""

@@ -23,7 +23,7 @@ class DLRMConfig:
     Args:
         bottom: Hidden widths of the MLP on the dense features. Except under `concat`, a last layer of the
             tables' dim is added.
-        top: Hidden widths of the MLP after the interaction. A last layer of one logit is added.
+        top: Hidden widths of the MLP after the interaction. A last layer with a logit for each task is added.
         interaction: `dot` takes all pairwise dot products; `dcn` is DCNv2's low-rank cross network;
             `concat` only joins the vectors, and so takes tables of any dims.
         cross_layers: Layers of the cross network.
@@ -45,7 +45,7 @@ class DLRMConfig:
 
 
 class DLRMModel(Model):
-    def __init__(self, config: DLRMConfig, dense_features: int, dims: Mapping[str, int]) -> None:
+    def __init__(self, config: DLRMConfig, dense_features: int, dims: Mapping[str, int], tasks: int = 1) -> None:
         super().__init__()
         self.features = list(dims)
         joined, vectors = config.interaction == "concat", len(dims) + 1
@@ -64,7 +64,7 @@ class DLRMModel(Model):
             crossnet = LowRankCrossNet(width, config.cross_layers, config.cross_rank)
             self.interaction = nn.Sequential(OrderedDict(crossnet=crossnet))
             interaction_products = config.cross_layers * 2 * width * config.cross_rank
-        self.top = OverArch(width, [*config.top, 1])
+        self.top = OverArch(width, [*config.top, tasks])
 
         # Backward repeats each matrix product twice, except the first, whose input needs no gradient.
         layers = [layer.weight.numel() for layer in self.modules() if isinstance(layer, nn.Linear)]
@@ -77,9 +77,10 @@ class DLRMModel(Model):
             features = self.interaction(dense, sparse.unflatten(1, (len(self.features), dense.shape[1])))
         else:
             features = self.interaction(torch.cat([dense, sparse], dim=1))
-        logits = self.top(features).float()  # [samples, 1]
-        labels = batch.labels[:, None]
-        return Output(F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"), len(labels), logits, labels)
+        logits = self.top(features).float()  # [samples, tasks]
+        labels, weights = batch.labels.view_as(logits), None if batch.weights is None else batch.weights[:, None]
+        loss = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+        return Output(loss, labels.numel(), logits, labels)
 
     def work(self, batch: ClickBatch) -> Work:
         return Work(samples=len(batch.labels), flops=len(batch.labels) * self.flops_per_sample)

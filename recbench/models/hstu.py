@@ -93,6 +93,7 @@ class HSTU(nn.Module):
         item_dim = common_dim({name: dims[name] for name in self.per_item}, "HSTU")
         self.item_lift = FirstColumns(config.width) if paper else _lift(item_dim, config.width)
         self.context_lifts = nn.ModuleList(_lift(dims[name], config.width) for name in schema.context)
+        self.event_lifts = nn.ModuleList(nn.Linear(dims[name], config.width, bias=False) for name in schema.of_events)
 
         # Fixed by the data's limit, not by the batch, so that a sequence's output does not depend on its batch.
         max_tokens = max(1, schema.max_items * schema.tokens_per_item + len(schema.context))
@@ -124,10 +125,15 @@ class HSTU(nn.Module):
         context, per_item = len(self.schema.context), self.schema.tokens_per_item
         targets = batch.host_candidate_counts * per_item
         history = batch.host_item_counts * per_item - targets
+        if self.schema.causal_context:
+            context, history = 0, context + history
         return SampleWork(hstu_flops(self.config, context, history, targets), context + history + targets)
 
     def _tokens(self, layout: TokenLayout, embeddings: Mapping[str, Tensor]) -> Tensor:
         lifted = [self.item_lift(joined([embeddings[name] for name in self.per_item]))]
+        for name, lift in zip(self.schema.of_events, self.event_lifts, strict=True):
+            added = lift(embeddings[name])
+            lifted[0] = lifted[0] + F.pad(added, (0, 0, 0, len(lifted[0]) - len(added)))  # Not to the actions.
         lifted += [lift(embeddings[name]) for name, lift in zip(self.schema.context, self.context_lifts, strict=True)]
         return layout.arrange(joined(lifted))
 
@@ -275,7 +281,7 @@ def _lift(dim: int, width: int) -> nn.Module:
 def _check_paper_variant(config: HSTUConfig, schema: SequenceSchema, dims: Mapping[str, int]) -> None:
     if schema.candidates or list(dims) != [ITEM]:
         raise UsageError(
-            "The paper's HSTU takes histories of items alone. Remove the data's actions, context and candidates, "
+            "The paper's HSTU takes histories of items alone. Remove the data's actions, features and candidates, "
             "or set model.network.variant to nvidia."
         )
     if dims[ITEM] != (wanted := -(-config.width // 4) * 4):

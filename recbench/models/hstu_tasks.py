@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
 from torchrec.modules.mlp import MLP
 
 from recbench.data import SequenceBatch, keyed_ids
@@ -41,7 +42,10 @@ class RankingModel(_Task):
     def __init__(self, encoder: HSTU, head: list[int]) -> None:
         super().__init__(encoder)
         if not encoder.schema.tasks:
-            raise UsageError("Ranking needs labels, and this data has none. Use HSTURetrieval as the model.")
+            raise UsageError(
+                "Ranking needs labels, and this data has none. Name a log's in data.columns.label, "
+                "or use HSTURetrieval as the model."
+            )
         widths = [encoder.config.width, *head]
         self.head = nn.Sequential(MLP(widths[0], head), nn.Linear(widths[-1], encoder.schema.tasks))
 
@@ -63,7 +67,10 @@ class RetrievalModel(_Task):
     def __init__(self, encoder: HSTU, item_dim: int, negatives: int, temperature: float) -> None:
         super().__init__(encoder)
         if encoder.schema.candidates:
-            raise UsageError("Retrieval has no use for candidates. Set data.candidates to null, or use HSTURanking.")
+            raise UsageError(
+                "Retrieval has no use for candidates. Set data.candidates to null, or a log's data.columns.label, "
+                "or use HSTURanking."
+            )
         self.negatives, self.temperature = negatives, temperature
         width = encoder.config.width
         self.item_dim = width if encoder.config.variant == "paper" else item_dim
@@ -123,11 +130,16 @@ def with_pool(batch: SequenceBatch, item_count: int, rng: np.random.Generator) -
     """
     assert batch.ids is not None
     pool = np.arange(item_count) if item_count <= LARGEST_POOL else rng.integers(item_count, size=LARGEST_POOL)
+    blanks = None if batch.blanks is None else _with_items(batch.blanks, np.zeros_like(pool))
+    return replace(batch, ids=_with_items(batch.ids, pool), blanks=blanks)
+
+
+def _with_items(keyed: KeyedJaggedTensor, items: np.ndarray) -> KeyedJaggedTensor:
     features = {}
-    for name, ids in batch.ids.to_dict().items():
-        added = pool if name == ITEM else pool[:0]
+    for name, ids in keyed.to_dict().items():
+        added = items if name == ITEM else items[:0]
         features[name] = np.append(ids.lengths().numpy(), len(added)), np.append(ids.values().numpy(), added)
-    return replace(batch, ids=keyed_ids(features))
+    return keyed_ids(features)
 
 
 def unit_rows(x: Tensor) -> Tensor:

@@ -28,7 +28,8 @@ class TokenLayout:
         self._lengths = batch.item_counts if self._items_alone else batch.item_counts * per_item + context
         targets, host_targets = batch.candidate_counts * per_item, (batch.host_candidate_counts * per_item).tolist()
         offsets = _offsets(self._lengths)
-        self.mask = JaggedMask(offsets, targets, host_lengths.tolist(), context, window, target_group, host_targets)
+        seeing = 0 if schema.causal_context else context
+        self.mask = JaggedMask(offsets, targets, host_lengths.tolist(), seeing, window, target_group, host_targets)
         self._sequence, self.places = _enumerate_jagged(offsets, self._lengths, int(host_lengths.sum()))
         """[tokens]: each one's index within its sequence."""
 

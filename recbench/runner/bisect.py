@@ -22,7 +22,7 @@ from recbench.records import StudyTag
 from recbench.runner.config import merge
 from recbench.runner.experiment import Experiment
 from recbench.runner.forkserver_client import PythonEnv
-from recbench.runner.resolve import Options, ResolvedVariant, resolve_one
+from recbench.runner.resolve import Options, ResolvedVariant, names_files, resolve_one
 from recbench.runner.study import Display, OnProgress, Outcome, Study, in_random_blocks
 from recbench.tracking.runs import Run
 
@@ -287,10 +287,15 @@ def short(commit: str) -> str:
 def _with_absolute_data(variant: ResolvedVariant) -> ResolvedVariant:
     """The runs start in a worktree, which has no untracked data."""
     data = variant.config.get("data")
-    path = data.get("init_args", {}).get("path") if isinstance(data, dict) else None
-    if not (isinstance(path, str) and Path(path).exists()):
-        return variant
-    return replace(variant, config=merge(variant.config, {"data.path": str(Path(path).absolute())}))
+    settings = data.get("init_args", {}) if isinstance(data, dict) else {}
+    paths = {f"data.{key}": _absolute(settings[key]) for key in ("path", "val_path", "test_path") if key in settings}
+    return replace(variant, config=merge(variant.config, paths)) if paths else variant
+
+
+def _absolute(path: object) -> object:
+    if isinstance(path, list):
+        return list(map(_absolute, path))
+    return str(Path(path).absolute()) if isinstance(path, str) and names_files(path) else path
 
 
 def _argument_in_worktree(argument: str, checkout: Path, worktree: Path) -> str:

@@ -1,5 +1,6 @@
 """From an experiment and a command's options to what will run. `run`, `bisect`, `plan` and the rest all start here."""
 
+import glob
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,13 +34,17 @@ class Options:
         layers += parse_settings(self.settings, for_command)
         if self.data is not None:
             path = Path(self.data).expanduser().absolute()  # So that the run's config.yaml works from anywhere.
-            if not path.exists():
+            if not names_files(str(path)):
                 raise UsageError(f"The data file {path} does not exist. Check DATA or --data.")
             if path.suffix in SUFFIXES:
                 layers.insert(0, read_data_config(path))  # Below --set, which can then change its batch size.
             else:
                 layers.append({"data.path": str(path)})
         return [*layers, self.fixed]
+
+
+def names_files(path: str) -> bool:
+    return Path(path).exists() or bool(glob.glob(path, recursive=True))  # noqa: PTH207  Path's takes no absolute one.
 
 
 class Machine(Protocol):

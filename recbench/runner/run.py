@@ -69,6 +69,8 @@ def run_experiment(name_or_file: str, request: Request, display: RunDisplay) -> 
             warnings += _check(study, resolved)
             agents.require_same(_shared_settings(experiment, request, study, resolved))
         if not (cluster and cluster.local_rank):  # Once for each node's log.
+            for account in study.how_data_was_read():
+                display.note(account)
             for warning in dict.fromkeys(warnings):
                 display.note(f"Warning: {warning}")
         if not agents.is_leader:

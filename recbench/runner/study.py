@@ -17,7 +17,7 @@ from recbench.runner.config import Config, Quoted, as_file, merge
 from recbench.runner.experiment import Resources, Size
 from recbench.runner.forkserver_client import ForkedRanks, ForkServer, PythonEnv
 from recbench.runner.resolve import ResolvedVariant
-from recbench.runner.worker import Topology
+from recbench.runner.worker import Topology, how_data_was_read
 from recbench.supervisor.agents import AgentGroup
 from recbench.supervisor.supervise import LocalRanks, supervise
 from recbench.tracking.failures import Failure
@@ -127,6 +127,10 @@ class Study:
             raise type(error)(f"{self.experiment}, variant {variant.name}: {error}") from None
         self.checked[variant.name] = CheckedVariant(variant.env, config_file, tags, ranks, Topology.read(config_file))
         return warnings
+
+    def how_data_was_read(self) -> list[str]:
+        configs = [each.job for each in self.checked.values() if isinstance(each.job, Path)]
+        return list(dict.fromkeys(account for config in configs for account in how_data_was_read(config)))
 
     def run(self, variant: str, repeat: int, on_progress: OnProgress) -> Outcome:
         """Whatever ends the run, its steps are uploaded. That waits until it is over, so as not to disturb it."""

@@ -22,6 +22,7 @@ from recbench.tracking.disk import explaining_full_disk
 from recbench.tracking.spool import Spool
 
 _PACKAGE = Path(__file__).parents[1]
+_ACCOUNTS = ".read"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ class Topology:
 
     def write(self, config_file: Path) -> None:
         config_file.with_suffix(".json").write_text(json.dumps(asdict(self)))
+
+
+def how_data_was_read(config_file: Path) -> list[str]:
+    """Once it is checked, a text for each data file. An older version's check leaves none."""
+    path = config_file.with_suffix(_ACCOUNTS)
+    return json.loads(path.read_text()) if path.exists() else []
 
 
 def has_gpu() -> bool:
@@ -72,12 +79,14 @@ def check(config_file: Path) -> tuple[int, list[str]]:
     _send_output_to(Path(os.devnull))
     with warnings.catch_warnings(record=True) as caught:
         trainer = DryRun(["fit", f"--config={config_file}"]).trainer
+        accounts = trainer.datamodule.how_it_was_read()  # type: ignore[attr-defined]
     if trainer.num_nodes > 1 and not Cluster.detect():
         raise UsageError("Alone, `recbench run` has one node. Start it with torchrun or srun, or remove num_nodes.")
     if mlflow_logger(trainer):
         raise UsageError("`recbench run` makes the MLflow runs itself. Remove the MLFlowLogger from trainer.logger.")
     backend = getattr(trainer.strategy, "_get_process_group_backend", lambda: None)()
     Topology(trainer.num_nodes, trainer.strategy.root_device.type, backend, hang_timeout(trainer)).write(config_file)
+    config_file.with_suffix(_ACCOUNTS).write_text(json.dumps(accounts))
     return trainer.world_size, [str(each.message) for each in caught if Path(each.filename).is_relative_to(_PACKAGE)]
 
 

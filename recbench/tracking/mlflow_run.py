@@ -1,5 +1,6 @@
 """Copies a spool into an MLflow run, in parts while it grows or all at once."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -9,10 +10,10 @@ from typing import TypeVar
 
 import numpy as np
 import pandas as pd
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
 from recbench.errors import UsageError
-from recbench.records import DIVERGED_TAG, ENDS_RUN_TAG, WARNING_TAG, RunRecord
+from recbench.records import DIVERGED_TAG, ENDS_RUN_TAG, INPUTS_ARTIFACT, WARNING_TAG, RunRecord
 from recbench.tracking.disk import explaining_full_disk
 from recbench.tracking.runs import STEPS_ARTIFACT, write_steps
 from recbench.tracking.spool import Spool
@@ -32,6 +33,7 @@ Value = TypeVar("Value")
 _SPOOL_TAG = "recbench.spool"
 _MAX_KEY_LENGTH = 250
 _MAX_VALUE_LENGTH = 6000
+_MAX_TEXT_LENGTH = 65535
 
 
 class RunWriter:
@@ -144,6 +146,10 @@ class RunWriter:
         tags |= {WARNING_TAG: " ".join(self._warnings)} if self._warnings else {}
         self._client.log_batch(self.run_id, params=params, tags=[RunTag(*each) for each in _fit(tags).items()])
         self._client.log_artifacts(self.run_id, str(self._spool.artifacts))
+        if (inputs := self._spool.artifacts / f"{INPUTS_ARTIFACT}.json").exists():
+            self._client.log_inputs(
+                self.run_id, [_input(**each) for each in json.loads(inputs.read_text())["datasets"]]
+            )
         self._described = True
 
     def _send_series(self, steps: pd.DataFrame, before: int) -> None:
@@ -161,6 +167,13 @@ class RunWriter:
 
 def _metric(key: str, value: float, seconds: float, step: int) -> Metric:
     return Metric(_valid_key(key), value, round(seconds * 1000), step)
+
+
+def _input(name: str, digest: str, context: str, source_type: str, source: dict, profile: dict) -> DatasetInput:
+    described = json.dumps(profile)
+    fitting = described if len(described) <= _MAX_TEXT_LENGTH else None  # The artifact has it all the same.
+    dataset = Dataset(name[-_MAX_KEY_LENGTH:], digest, source_type, json.dumps(source), profile=fitting)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", context)])
 
 
 def _fit(values: dict[str, str]) -> dict[str, str]:

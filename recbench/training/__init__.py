@@ -5,5 +5,16 @@ from recbench.training.module import RecModule
 from recbench.training.optimizers import DenseOptimizer
 from recbench.training.schedules import Schedule
 from recbench.training.strategy import ShardedStrategy
+from recbench.training.writers import Exporter, PredictionWriter
 
-__all__ = ["DLRM", "DenseOptimizer", "HSTURanking", "HSTURetrieval", "RecModule", "Schedule", "ShardedStrategy"]
+__all__ = [
+    "DLRM",
+    "DenseOptimizer",
+    "Exporter",
+    "HSTURanking",
+    "HSTURetrieval",
+    "PredictionWriter",
+    "RecModule",
+    "Schedule",
+    "ShardedStrategy",
+]

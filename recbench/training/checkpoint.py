@@ -2,7 +2,8 @@
 
 A checkpoint is a folder. `trainer.pt` holds what every rank has a copy of: Lightning's state, and the dense
 weights with their optimizer. `tables/` is a torch.distributed.checkpoint of the static tables on the device, and
-`stores/` has each rank's part of the dynamic and offloaded ones.
+`stores/` has each rank's part of the dynamic and offloaded ones. Since format 2, a model that was trained on a log has
+its raw ids in `vocabulary/`.
 """
 
 import pickle
@@ -22,18 +23,20 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.futures import Future
 
+from recbench.data.vocabulary import Vocabulary
 from recbench.embeddings import Tables, snapshots
 from recbench.embeddings.state_dicts import Ranks
 from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
 from recbench.parallel.mesh import raising_on_all_ranks
-from recbench.records import FORMAT_VERSION
+
+FORMAT_VERSION = 2
 
 RandomState = dict[str, Tensor]
 """By the type of device."""
 
 
-def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
+def save(path: Path, checkpoint: dict[str, Any], tables: Tables, vocabulary: Vocabulary | None = None) -> None:
     """An existing checkpoint at `path` is replaced only once the new one is whole."""
     if path.is_dir() and any(path.iterdir()) and not (path / "trainer.pt").exists():
         raise UsageError(f"{path} is a folder with other files in it. Save the checkpoint under another name.")
@@ -43,6 +46,8 @@ def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
         if dist.get_rank() == 0:
             _remove(draft)
             draft.mkdir(parents=True)
+            if vocabulary:
+                vocabulary.save(draft / "vocabulary")
     if state := tables.sharded_state():
         dcp.save(state, checkpoint_id=draft / "tables")
     dist.broadcast_object_list(save_id := [uuid.uuid4().hex])
@@ -53,6 +58,7 @@ def save(path: Path, checkpoint: dict[str, Any], tables: Tables) -> None:
             "ranks": dist.get_world_size(),
             "stored": _stored(tables),
             "save_id": save_id[0],
+            "vocabulary": vocabulary is not None,
         }
         torch.save({**checkpoint, "recbench": layout}, draft / "trainer.pt")
         if path.exists():
@@ -72,6 +78,8 @@ def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
     layout = checkpoint["recbench"]
     if layout["format_version"] > FORMAT_VERSION:
         raise UsageError(f"{path} was written by a newer recbench. Upgrade to read it.")
+    if layout.get("vocabulary") and not has_vocabulary(path):
+        raise UsageError(f"{path} has lost its folder `vocabulary`, without which its rows stand for no ids.")
     stored, wanted = layout.get("stored", {}), _stored(tables)
     if stored.keys() != wanted.keys():
         raise UsageError(
@@ -92,6 +100,19 @@ def load(path: Path, tables: Tables, weights_only: bool) -> dict[str, Any]:
         raise UsageError(f"Cannot load the tables of {path}. Use the config that made it. {detail}") from None
     tables.set_optimizer_step(checkpoint["global_step"])
     return checkpoint
+
+
+def has_vocabulary(path: Path) -> bool:
+    return (path / "vocabulary").is_dir()
+
+
+def read_vocabulary(path: Path) -> Vocabulary | None:
+    """Ahead of the rest, as the tables' sizes follow from it."""
+    check_exists(path)
+    try:
+        return Vocabulary.load(path / "vocabulary") if has_vocabulary(path) else None
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"Cannot read {path / 'vocabulary'}, which may be damaged: {error!r}") from None
 
 
 class _PartReader(dcp.FileSystemReader):

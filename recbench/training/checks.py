@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 
-from recbench.data import RecData, Schema, SequenceSchema
+from recbench.data import RecData, Schema, SequenceSchema, Split
 from recbench.errors import UsageError, require_at_least
 from recbench.models import Model
 from recbench.tracking.disk import is_writable
@@ -33,8 +33,10 @@ def check_trainer(trainer: Trainer, data: RecData, stage: str) -> None:
         data.check_batch_size()
         _check_schedule(trainer, data)
         _check_checkpoint_folders(trainer)
-    elif not data.batch_count("val" if stage == "validate" else "test"):
-        raise UsageError(f"The data has no batches to {stage} on. For synthetic data, set data.eval_batches.")
+    splits: dict[str, Split] = {"fit": "train", "validate": "val", "test": "test"}
+    if not data.batch_count(split := splits.get(stage, data.predicted_split)):
+        raise UsageError(f"The data has no {split} batches. For synthetic data, set data.eval_batches.")
+    data.check_first_batch(split)
 
 
 def check_precision(precision: str | int | None) -> None:

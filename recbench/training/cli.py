@@ -1,4 +1,4 @@
-"""`recbench fit`, `validate` and `test`: Lightning's own command line, with our defaults, checks and messages."""
+"""`recbench fit` and the commands after it: Lightning's own command line, with our defaults, checks and messages."""
 
 import logging
 import os
@@ -10,11 +10,11 @@ from copy import copy
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from jsonargparse import ArgumentError, ArgumentParser
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
 from lightning.pytorch.loggers import CSVLogger
@@ -30,6 +30,7 @@ from recbench.embeddings import Eviction
 from recbench.errors import UsageError, suggest
 from recbench.kernels import Attention
 from recbench.monitor.callback import PerfCallback
+from recbench.parallel.config import Transit
 from recbench.supervisor.cluster import Cluster, Rendezvous, export_launcher_env
 from recbench.supervisor.link import node_timeout
 from recbench.supervisor.session import RunSession, own_session
@@ -38,7 +39,8 @@ from recbench.training.checks import check_monitor, check_precision, check_seed
 from recbench.training.devices import resolve_devices, warn_of_few_cores
 from recbench.training.module import RecModule
 from recbench.training.optimizers import DenseOptimizer, state_per_weight
-from recbench.training.strategy import RankStrategy, ShardedStrategy
+from recbench.training.strategy import RankStrategy, ShardedStrategy, match_data
+from recbench.training.writers import Exporter, PredictionWriter
 
 _TRAINER_DEFAULTS = {
     "strategy": {"class_path": "recbench.training.ShardedStrategy"},
@@ -47,6 +49,7 @@ _TRAINER_DEFAULTS = {
     "enable_model_summary": False,  # It would count one rank's shards, and no FLOPs.
 }
 _CHECKPOINT_KEYWORDS = ("last", "hpc")
+_WRITERS = {"predict": PredictionWriter, "export": Exporter}
 _IRRELEVANT_WARNINGS = (
     ".*does not have many workers",
     "Total length of `list` across ranks is zero",
@@ -61,7 +64,29 @@ _UNKNOWN_KEY = re.compile(
 _UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (\w+)$")
 
 
+class _ExportingTrainer(Trainer):
+    def export(
+        self,
+        model: LightningModule,
+        datamodule: RecData,
+        ckpt_path: str | None = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        """Write the tables under their raw ids, and the dense weights.
+
+        Args:
+            ckpt_path: The checkpoint to export.
+            weights_only: Whether to refuse a checkpoint that holds other objects than tensors and plain values.
+        """
+        self.limit_predict_batches = 1  # `Exporter` needs only the loop's start, by when the checkpoint is loaded.
+        if isinstance(self.strategy, ShardedStrategy):
+            self.strategy.transit = Transit()  # Rows that travelled in 16 bits would be rounded.
+        self.predict(model, None, datamodule, False, ckpt_path, weights_only)
+
+
 class RecCLI(LightningCLI):
+    _trainer_class: ClassVar[type[Trainer]] = Trainer
+
     def __init__(self, args: list[str] | None = None, session: RunSession | None = None) -> None:
         """Parses `args`, or the process's own, and runs them. `session` says who owns the run."""
         self._monitored: str | None = None
@@ -75,6 +100,7 @@ class RecCLI(LightningCLI):
             RecData,
             subclass_mode_model=True,
             subclass_mode_data=True,
+            trainer_class=self._trainer_class,
             trainer_defaults=_TRAINER_DEFAULTS | {"num_nodes": self._cluster.nodes if self._cluster else 1},
             seed_everything_default=0,
             save_config_callback=None,  # PerfCallback keeps the config with the run.
@@ -114,6 +140,10 @@ class RecCLI(LightningCLI):
         resolve_devices(config.trainer, self._cluster)
         if config.ckpt_path and config.ckpt_path not in _CHECKPOINT_KEYWORDS:
             checkpoint.check_exists(Path(config.ckpt_path))
+        if self.config.subcommand in _WRITERS and config.ckpt_path in (None, "", *_CHECKPOINT_KEYWORDS):
+            raise UsageError(
+                f"`recbench {self.config.subcommand}` needs a trained model. Give its folder as --ckpt_path."
+            )
         if not config.ckpt_path and self.config.subcommand != "fit":
             warnings.warn("There is no --ckpt_path, so the model evaluated is an untrained one.", stacklevel=1)
 
@@ -173,6 +203,8 @@ class RecCLI(LightningCLI):
         has_logger = self._get(self.config_init, "trainer").get("logger")
         if not has_logger and any(isinstance(each, LearningRateMonitor) for each in callbacks):
             kwargs["logger"] = CSVLogger(self._get(self.config_init, "trainer").get("default_root_dir") or ".")
+        if self.subcommand in _WRITERS:
+            callbacks = [*callbacks, _WRITERS[self.subcommand](self._get(self.config, "output"))]
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def _run_subcommand(self, subcommand: str) -> None:
@@ -189,7 +221,11 @@ class RecCLI(LightningCLI):
             self.trainer.strategy.check()
         if not self.trainer.local_rank:
             warn_of_few_cores(self.trainer.num_devices, self.trainer.strategy.root_device.type == "cuda", self._cluster)
-        self.model.setup(self.subcommand)
+        stage = "predict" if self.subcommand in _WRITERS else str(self.subcommand)
+        path = self._get(self.config, "ckpt_path")
+        if isinstance(self.model, RecModule):
+            match_data(self.model, stage, None if path in _CHECKPOINT_KEYWORDS else path)
+        self.model.setup(stage)
         if not isinstance(self.trainer.strategy, ShardedStrategy):
             return  # A benchmark of one part. A RecModule has just refused any other strategy.
         if not isinstance(self.model, RecModule):
@@ -204,6 +240,8 @@ class RecCLI(LightningCLI):
 class FitCLI(RecCLI):
     """The process's own command line. Nothing else watches over its ranks, so it ends them if one fails."""
 
+    _trainer_class = _ExportingTrainer
+
     def __init__(self) -> None:
         cluster = Cluster.detect()
         self._rendezvous = Rendezvous(cluster) if cluster else None
@@ -216,6 +254,21 @@ class FitCLI(RecCLI):
             if hasattr(self, "trainer") and self.trainer.strategy.launcher:
                 self.trainer.strategy.launcher.kill(signal.SIGKILL)  # The ranks that have no sidecar yet.
             raise
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        given = {"model", "dataloaders", "datamodule", "return_predictions"}
+        return RecCLI.subcommands() | dict.fromkeys(_WRITERS, given)
+
+    def predict(self, **kwargs: Any) -> None:
+        self.trainer.predict(**kwargs, return_predictions=False)
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        if subcommand in _WRITERS:
+            meaning = "The Parquet file to write." if subcommand == "predict" else "The folder to write."
+            parser.add_argument("--output", required=True, help=meaning)
+        return parser
 
     def after_instantiate_classes(self) -> None:
         if self.trainer.num_nodes > 1 and "MASTER_ADDR" not in os.environ:

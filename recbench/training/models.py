@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from recbench.data import Batch, ClickSchema, SequenceBatch, SequenceSchema, keyed_ids
+from recbench.data import Batch, ClickBatch, ClickSchema, SequenceBatch, SequenceSchema, keyed_ids
 from recbench.data.schema import ITEM
+from recbench.data.vocabulary import for_output
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
 from recbench.kernels.devices import load_product_kernels
@@ -36,7 +38,10 @@ class DLRM(RecModule):
         self.network = network
 
     def build_model(self, schema: ClickSchema, dims: dict[str, int], device: torch.device) -> DLRMModel:
-        return DLRMModel(self.network, schema.dense, dims)
+        return DLRMModel(self.network, schema.dense, dims, schema.tasks)
+
+    def predictions(self, batch: ClickBatch) -> dict[str, Tensor]:
+        return super().predictions(batch) | ({} if batch.weights is None else {"weights": batch.weights})
 
 
 class HSTUModule(RecModule):
@@ -123,6 +128,9 @@ class HSTURanking(HSTUModule):
     def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> RankingModel:
         return RankingModel(self.build_encoder(schema, dims, device), self.head)
 
+    def predictions(self, batch: SequenceBatch) -> dict[str, Tensor]:
+        return super().predictions(batch) | ({} if batch.item_means is None else {"item_means": batch.item_means})
+
 
 class HSTURetrieval(HSTUModule):
     def __init__(
@@ -130,6 +138,7 @@ class HSTURetrieval(HSTUModule):
         negatives: int = 128,
         temperature: float = 0.05,
         negatives_from: Literal["batch", "catalog"] = "batch",
+        top_k: int = 10,
         **kwargs: Any,
     ) -> None:
         """Predicts the next item, and is judged by ranking the whole catalogue.
@@ -139,14 +148,17 @@ class HSTURetrieval(HSTUModule):
             temperature: Divides the cosine similarities.
             negatives_from: `batch` draws them from its distinct items, once for all its positions. `catalog` draws
                 them from all items, for each position.
+            top_k: How many items `recbench predict` gives each user.
         """
         super().__init__(**kwargs)
-        require_at_least(1, negatives=negatives)
+        require_at_least(1, negatives=negatives, top_k=top_k)
         require_at_least(1e-4, temperature=temperature)
         self.negatives = negatives
         self.temperature = temperature
         self.negatives_from = negatives_from
+        self.top_k = top_k
         self._catalog: Tensor | None = None
+        self._raw_items: pa.Array | None = None
 
     def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> RetrievalModel:
         if (
@@ -172,18 +184,39 @@ class HSTURetrieval(HSTUModule):
         return super().protocol() | quality.RETRIEVAL_PROTOCOL
 
     def predictions(self, batch: SequenceBatch) -> dict[str, Tensor]:
-        model = self.recommender.model
-        assert isinstance(model, RetrievalModel)
         assert batch.holdout is not None
-        if self._catalog is None:
-            self._catalog = self._look_up_catalog(model.encoder.schema)
-        scores = model.score(batch, self.recommender.tables(batch), self._catalog)
+        scores = self._scores(batch)
         ranks = quality.holdout_ranks(scores, batch.holdout)
         return {"ranks": ranks.where(scores.amax(dim=1).isfinite(), torch.nan)}  # Or a NaN model would score 0.
 
     def quality(self, **predictions: Tensor) -> dict[str, float]:
         self._catalog = None  # Training is about to change it.
         return quality.retrieval_quality(**predictions)
+
+    def predict_step(self, batch: SequenceBatch, batch_idx: int) -> pa.Table:
+        """Each user's best items of those not seen yet, a row for each."""
+        if not batch_idx:
+            self._catalog = None
+            self._raw_items = for_output(self.trained_ids.ids[ITEM]) if self.trained_ids else None
+        scores = self._scores(batch)
+        if batch.holdout is not None:
+            scores[batch.holdout.seen[0], batch.holdout.seen[1]] = -torch.inf
+        best, items = (each.cpu().numpy() for each in scores.topk(min(self.top_k, scores.shape[1])))
+        if batch_idx == self.trainer.num_predict_batches[0] - 1:
+            self._catalog = None
+        quality.require_finite(best[best != -np.inf])
+        sequences, places = np.nonzero(best != -np.inf)
+        users = {name: keys.take(sequences) for name, keys in self.prediction_keys(batch_idx, len(best)).items()}
+        items = items[sequences, places]
+        named = items if self._raw_items is None else self._raw_items.take(items)
+        return pa.table(users | {"rank": places + 1, ITEM: named, "score": best[sequences, places]})
+
+    def _scores(self, batch: SequenceBatch) -> Tensor:
+        model = self.recommender.model
+        assert isinstance(model, RetrievalModel)
+        if self._catalog is None:
+            self._catalog = self._look_up_catalog(cast(SequenceSchema, self.data.schema))
+        return model.score(batch, self.recommender.tables(batch), self._catalog)
 
     def _look_up_catalog(self, schema: SequenceSchema) -> Tensor:
         """Every item's row, fetched as one sequence."""

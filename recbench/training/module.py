@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from itertools import count
 from typing import Any, ClassVar, Literal, cast
 
+import numpy as np
+import pyarrow as pa
 import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
@@ -14,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from recbench.data import Batch, RecData, Schema, SequenceSchema
+from recbench.data.vocabulary import Vocabulary
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.config import resolve_tables
 from recbench.errors import UsageError
@@ -36,6 +39,8 @@ class RecModule(KeepsHooks, ABC):
 
     sharded: ShardedRecommender | None = None
     """From `adopt_sharded` on."""
+    trained_ids: Vocabulary | None = None
+    """What the tables' rows stand for, if the data is a log. The strategy sets it."""
     train_loader: DataLoader
     """From `adopt_loader` to the end of training."""
     chosen_optimizer: BuildOptimizer | None = None
@@ -106,7 +111,12 @@ class RecModule(KeepsHooks, ABC):
         return {"logits": output.logits, "labels": output.labels}
 
     def quality(self, **predictions: Tensor) -> dict[str, float]:
-        return quality.click_quality(**predictions)
+        return quality.click_quality(**predictions, task_names=self._task_names)
+
+    def prediction_keys(self, batch_idx: int, count: int) -> dict[str, pa.Array]:
+        """The data's, or else the number of the batch over all ranks, and each prediction's place in it."""
+        batch = np.full(count, batch_idx * self.trainer.world_size + self.global_rank)
+        return self.data.prediction_keys(batch_idx) or {"batch": pa.array(batch), "row": pa.array(np.arange(count))}
 
     def protocol(self) -> dict[str, str]:
         """How the quality is judged, for the run's record."""
@@ -290,6 +300,17 @@ class RecModule(KeepsHooks, ABC):
     def test_step(self, batch: Batch) -> None:
         self.validation_step(batch)
 
+    def predict_step(self, batch: Any, batch_idx: int) -> pa.Table:
+        """The probability of each task's label."""
+        if (logits := self.predictions(batch).get("logits")) is None:
+            raise UsageError(f"{type(self).__name__} gives no logits to write. Give it a predict_step.")
+        scores = quality.require_finite(logits.float().sigmoid().cpu().numpy())
+        tasks = self._task_names or range(getattr(self.data.schema, "tasks", 1))
+        names = ["score"] if len(tasks) < 2 else [f"score_{task}" for task in tasks]
+        columns = self.prediction_keys(batch_idx, len(scores))
+        columns = {name + "_" * (name in names): keys for name, keys in columns.items()}
+        return pa.table(columns | dict(zip(names, scores.reshape(len(scores), len(names)).T, strict=True)))
+
     @essential
     def on_validation_epoch_end(self) -> None:
         results = self._quality_so_far("val")
@@ -304,7 +325,7 @@ class RecModule(KeepsHooks, ABC):
     def _test_now(self, batches: int) -> dict[str, float]:
         with self.trainer.precision_plugin.test_step_context():
             for index in range(batches):
-                self.test_step(self.data.batch("test", 0, index).to(self.device))
+                self.test_step(self.data.checked_batch("test", 0, index).to(self.device))
         return self._quality_so_far("test")
 
     def _quality_so_far(self, split: str) -> dict[str, float]:
@@ -316,6 +337,10 @@ class RecModule(KeepsHooks, ABC):
 
     def _log_quality(self, results: dict[str, float]) -> None:
         self.log_dict(results, prog_bar=True, sync_dist=True, reduce_fx="max")  # All ranks agree. A mean would round.
+
+    @property
+    def _task_names(self) -> tuple[str, ...]:
+        return getattr(self.data.schema, "task_names", ())
 
     @property
     def _balances(self) -> bool:

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Trainer
@@ -26,6 +27,8 @@ RETRIEVAL_PROTOCOL = {
 }
 
 _CUTOFF = 10
+_NEVER_FOUND = 2**31
+"""The place of an item that the model does not know."""
 
 
 def gather(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -34,31 +37,70 @@ def gather(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {key: torch.cat([batch[key] for batch in everything]) for key in everything[0]}
 
 
-def click_quality(logits: Tensor, labels: Tensor) -> Metrics:
-    """Means over tasks. AUC and normalised entropy need both outcomes, so they skip a task that has one."""
+def click_quality(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    item_means: Tensor | None = None,
+    task_names: Sequence[str] = (),
+) -> Metrics:
+    """Means over tasks, and each named one's. AUC and normalised entropy skip a task that has only one outcome."""
     logits, labels = logits.double(), labels.double()
-    losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=0)
-    rates = labels.mean(dim=0)
+
+    def mean(values: Tensor) -> Tensor:
+        return values.mean(dim=0) if weights is None else weights.double() @ values / weights.double().sum()
+
+    losses, rates = mean(F.binary_cross_entropy_with_logits(logits, labels, reduction="none")), mean(labels)
     quality = {"loss": losses.mean().item()}
-    if tasks := ((rates > 0) & (rates < 1)).nonzero()[:, 0].tolist():
+    if tasks := ((rates > 0) & (mean(1 - labels) > 0)).nonzero()[:, 0].tolist():
         entropies = torch.special.entr(rates) + torch.special.entr(1 - rates)
-        aucs = [binary_auroc(logits[:, task].sigmoid(), labels[:, task].long()).item() for task in tasks]
-        quality |= {"auc": sum(aucs) / len(aucs), "ne": (losses / entropies)[tasks].mean().item()}
+        by_task = {
+            "auc": [_auc(logits[:, task].sigmoid(), labels[:, task], weights) for task in tasks],
+            "ne": (losses / entropies)[tasks].tolist(),
+        }
+        if item_means is not None:
+            by_task["item_mean_auc"] = [_auc(_from_0_to_1(item_means[:, task]), labels[:, task]) for task in tasks]
+        for metric, values in by_task.items():
+            quality[metric] = sum(values) / len(values)
+            if task_names:
+                quality |= {f"{metric}/{task_names[task]}": value for task, value in zip(tasks, values, strict=True)}
     return _unless_nan(quality, logits)
+
+
+def _auc(scores: Tensor, labels: Tensor, weights: Tensor | None = None) -> float:
+    if weights is None:
+        return binary_auroc(scores, labels.long()).item()
+    # TorchMetrics takes no weights. Each positive beats the negatives below it, and half of those that tie.
+    levels = scores.unique(return_inverse=True)[1]
+    positive, negative = (levels.bincount(weights * outcome) for outcome in (labels, 1 - labels))
+    return (positive @ (negative.cumsum(0) - negative / 2) / positive.sum() / negative.sum()).item()
+
+
+def _from_0_to_1(scores: Tensor) -> Tensor:
+    """In the same order. TorchMetrics would take the sigmoid, under which large ones all tie."""
+    return scores.unique(return_inverse=True)[1].double() / len(scores)
 
 
 def holdout_ranks(scores: Tensor, holdout: Holdout) -> Tensor:
     """Each held-out item's place, from 1, among the items that its user has not seen. Ties count against it."""
-    target = holdout.items[:, None]
+    target = holdout.items.clamp(min=0)[:, None]
     rivals = ~(scores < scores.gather(1, target))  # Not `>=`, so that NaN loses too.
     rivals[holdout.seen[0], holdout.seen[1]] = False
-    return rivals.scatter_(1, target, False).sum(dim=1) + 1
+    return (rivals.scatter_(1, target, False).sum(dim=1) + 1).where(holdout.items >= 0, _NEVER_FOUND)
 
 
 def retrieval_quality(ranks: Tensor) -> Metrics:
     hits = (ranks <= _CUTOFF).double()
     quality = {"hr_at_10": hits.mean().item(), "ndcg_at_10": (hits / torch.log2(ranks + 1)).mean().item()}
     return _unless_nan(quality, ranks)
+
+
+def require_finite(scores: np.ndarray) -> np.ndarray:
+    if not np.isfinite(scores).all():
+        raise UsageError(
+            "The model's scores are NaN or infinite, as after a run that diverged. Use another checkpoint."
+        )
+    return scores
 
 
 def _unless_nan(quality: Metrics, predictions: Tensor) -> Metrics:
@@ -95,7 +137,7 @@ class Selection:
         self._test_batches = limited(data.batch_count("test"), trainer.limit_test_batches)
         if not (trainer.limit_val_batches and data.batch_count("val") and self._test_batches):
             raise UsageError("model.select_by needs validation and test data. Add them, or set it to null.")
-        if isinstance(data, InteractionLog) and data.held_out["val"] == data.held_out["test"]:
+        if isinstance(data, InteractionLog) and data.validates_on_the_test:
             raise UsageError(
                 f"Under {data.holdout}, model.select_by would choose the weights on the test items themselves. "
                 "Set data.holdout to leave_two_out."

@@ -1,7 +1,10 @@
 """The Lightning strategies: one that only joins the ranks, and one for TorchRec's DistributedModelParallel."""
 
+import inspect
 import os
 import socket
+import traceback
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -15,6 +18,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 from torch.optim import Optimizer
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
@@ -178,6 +182,8 @@ class ShardedStrategy(RankStrategy):
         if isinstance(model, RecModule):
             # Until `setup_environment`. Or Lightning would refuse accumulation and clipping, which the module does.
             model.automatic_optimization = True
+            if stage := _stage_being_started():
+                match_data(model, *stage)
 
     def plan(self, recommender: Recommender, data: RecData) -> Plan:
         self.parallelism.check(recommender.model, self.world_size)
@@ -205,6 +211,9 @@ class ShardedStrategy(RankStrategy):
     def model_to_device(self) -> None:
         if self.module.sharded is None:  # A module that has been trained or evaluated before stays as it is.
             self.module.adopt_sharded(self._shard(self.module.recommender))
+        for account in self.module.data.how_it_was_read():
+            rank_zero_info(account)
+        self.module.trained_ids = self.module.data.id_vocabulary() or self.module.trained_ids
         self.module._device = self.root_device  # Lightning sets it only in `to`, and shards cannot be moved.
 
     def process_dataloader(self, dataloader: Any) -> Any:
@@ -233,9 +242,15 @@ class ShardedStrategy(RankStrategy):
             raise UsageError(f"The checkpoint is of another model. Use the config that made it. {error}") from None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        checkpoints.save(Path(filepath), checkpoint, self.module.recommender.tables)
+        checkpoints.save(Path(filepath), checkpoint, self.module.recommender.tables, self.module.trained_ids)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        if self.module.trained_ids and not checkpoints.has_vocabulary(Path(checkpoint_path)) and self.is_global_zero:
+            warnings.warn(
+                f"{checkpoint_path} has no vocabulary, so its ids cannot be checked against this data. It is right "
+                "only for the file that it was trained on. Save it again from that file, and it will have one.",
+                stacklevel=1,
+            )
         checkpoint = checkpoints.load(Path(checkpoint_path), self.module.recommender.tables, weights_only is not False)
         if self.module.trainer.state.fn == TrainerFn.FITTING and "optimizer_states" not in checkpoint:
             raise UsageError(f"{checkpoint_path} was saved with save_weights_only, so it can only be evaluated.")
@@ -293,6 +308,26 @@ def _require_equal(trainer: Trainer, stage: str, count: float) -> None:
         )
         error.rank = rank
         raise error
+
+
+def match_data(module: RecModule, stage: str, checkpoint_path: str | Path | None) -> None:
+    """Before the data is read, so that it gives its ids the numbers that the model was trained with."""
+    if checkpoint_path:
+        module.trained_ids = checkpoints.read_vocabulary(Path(checkpoint_path))
+    if hasattr(module, "recommender"):
+        tables = {name: (spec.table, spec.rows) for name, spec in module.recommender.tables.specs.items()}
+    else:
+        tables = {name: (table, table.rows or 0) for name, table in module.tables.items()}
+    rows = {name: None if table.dynamic else rows for name, (table, rows) in tables.items()}
+    module.data.match_model(stage, rows, module.trained_ids)
+
+
+def _stage_being_started() -> tuple[str, str | Path | None] | None:
+    """With its checkpoint. Lightning tells no hook which that is until the model has been built."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_qualname == "Trainer._run":
+            return frame.f_locals["self"].state.fn.value, frame.f_locals["ckpt_path"]
+    return None
 
 
 def _nothing() -> None:

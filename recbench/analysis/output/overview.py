@@ -22,7 +22,7 @@ _AS_ROOM_ALLOWS = (
     ("cache_hit_rate.mean",),
     ("imbalance_before.mean", "imbalance_after.mean"),
     ("test/auc", "test/hr_at_10", "test/ndcg_at_10"),
-    ("val/auc", "val/hr_at_10"),
+    ("val/auc", "val/item_mean_auc", "val/hr_at_10"),
     ("lookup_forward_ms.mean", "lookup_backward_ms.mean"),
     ("samples_per_s",),
     ("gpu_alloc_gib.max",),
