@@ -1,7 +1,7 @@
 description: HSTU ranking on real ratings, with AUC against the items' mean ratings. On DATA=PATH, or else downloads MovieLens 100K.
 repeats: 1
 
-# The settings were chosen on the ten ratings before each user's last ten (holdout: leave_two_out), not on those reported.
+# To tune it, set holdout to leave_two_out, which leaves the reported ratings unseen.
 base:
   trainer: {devices: 1, max_epochs: 30, check_val_every_n_epoch: 10, enable_checkpointing: false}
   model:

@@ -203,8 +203,9 @@ def test_held_out_events_without_a_positive_label_are_named_before_training():
 def test_the_experiment_runs_on_two_balanced_ranks():
     events(users=40, length=30).to_csv("log.csv", index=False)
     settings = ["trainer.max_epochs=10", "trainer.devices=2", "model.balance=true", "model.pipeline=sparse_dist"]
-    _, told = recbench("run", "movielens-ranking", "--data=log.csv", *(f"--set={each}" for each in settings))
+    printed, told = recbench("run", "movielens-ranking", "--data=log.csv", *(f"--set={each}" for each in settings))
     assert "label: rating, positive from 4" in told
+    assert "Item-mean" in printed
     (run,) = stored_runs("movielens-ranking")
     assert 0.3 < run.data.metrics["val/auc"] < 0.7  # The ratings are random.
     (used,) = run.inputs.dataset_inputs

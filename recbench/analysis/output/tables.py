@@ -33,7 +33,8 @@ FIGURES = (
         "gpu_used_gib.max",
     ),
     *("malloc_retries.p50", "malloc_retries.p90", "malloc_retries.max", "plan/host_gib", "rss_gib.max"),
-    *("val/auc", "val/ne", "val/hr_at_10", "val/ndcg_at_10", "test/auc", "test/hr_at_10", "test/ndcg_at_10"),
+    *("val/auc", "val/item_mean_auc", "val/ne", "val/hr_at_10", "val/ndcg_at_10"),
+    *("test/auc", "test/hr_at_10", "test/ndcg_at_10"),
 )
 """What a table of variants can show, in this order."""
 FIGURES_NOTE = (
