@@ -13,6 +13,7 @@ import pytest
 import tiny
 import torch
 import yaml
+from click_logs import write_day
 from helpers import ROOT, artifact, child_environment, recbench, stored_runs
 from stores import held_ids, make_store, request
 
@@ -25,7 +26,7 @@ DOCS = ROOT / "docs"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 SHELLS = ("sh", "bash", "console")
-LIGHTNING_COMMANDS = ("fit", "validate", "test")
+LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict", "export")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 shown_without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the page shows a machine without a GPU")
 
@@ -241,6 +242,21 @@ def test_the_page_on_comparing():
 def test_the_page_on_columns():
     Path("impressions.csv").write_text(example("columns.md", "csv"))
     assert_shown("columns.md", *map(run, commands("columns.md")))
+
+
+@pytest.mark.slow
+def test_the_page_on_the_training_recipe():
+    Path("recipe.yaml").write_text(example("training.md", "yaml"))
+    _, rates = map(run, commands("training.md")[:2])
+    assert_shown("training.md", rates)
+
+
+@pytest.mark.slow
+def test_the_page_on_using_a_model():
+    Path("clicks.yaml").write_text(example("using-a-model.md", "yaml"))
+    write_day("monday.csv", 1)
+    write_day("tuesday.csv", 2, ads=55)
+    assert_shown("using-a-model.md", "".join(map(run, commands("using-a-model.md"))))
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """`recbench predict` and `recbench export`."""
 
 import json
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -120,7 +122,7 @@ def test_nothing_of_the_users_is_overwritten_and_a_failure_leaves_the_old_file()
 
 
 @pytest.mark.slow
-def test_the_commands_give_on_two_ranks_what_one_has_trained(monkeypatch):
+def test_the_commands_give_on_two_ranks_what_one_has_trained():
     tables = {"categorical": {"dim": 8, "dynamic": True, "rows": 200}, "site_id": {"dim": 8, "sharding": "row_wise"}}
     config = {
         "trainer": {"accelerator": "cpu", "devices": 2, "strategy": {"init_args": {"transit": {"rows": "bf16"}}}},
@@ -134,9 +136,9 @@ def test_the_commands_give_on_two_ranks_what_one_has_trained(monkeypatch):
     )
     module, data = tiny.click_module({"dynamic": True, "rows": 200}), ClickLog("day1.csv", batch_size=40)
     module.tables["site_id"] = tiny.Table(8)
-    fit(module, data, max_epochs=3)[0].save_checkpoint("saved")
+    with patch.dict(os.environ):  # What Lightning sets there would make a command take itself for a launched rank.
+        fit(module, data, max_epochs=3)[0].save_checkpoint("saved")
 
-    monkeypatch.delenv("MASTER_PORT")  # This process's own group holds it.
     given = ("--config=config.yaml", "--ckpt_path=saved")
     assert "out/ad_id.parquet: 50 rows of 8 values" in recbench("export", *given, "--output=out")[0]
     for name in ("ad_id", "site_id"):

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 
 from recbench.errors import say
 from recbench.install.builds import check_builds
@@ -11,6 +12,7 @@ from recbench.tracking.failures import is_out_of_memory
 
 
 def main() -> int:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     check_flags(sys.argv[2:])
     check_builds()
     from recbench.training.cli import FitCLI  # First, as this import says what to install.

@@ -55,6 +55,7 @@ _IRRELEVANT_WARNINGS = (
     "Total length of `list` across ranks is zero",
     "LightningCLI's args parameter",
     ".*LeafSpec",
+    ".*deprecating ShardedTensor",
 )
 _UNKNOWN_KEY = re.compile(
     r"Option '(?P<key>[^']*)' is not accepted"
@@ -79,6 +80,8 @@ class _ExportingTrainer(Trainer):
             weights_only: Whether to refuse a checkpoint that holds other objects than tensors and plain values.
         """
         self.limit_predict_batches = 1  # `Exporter` needs only the loop's start, by when the checkpoint is loaded.
+        if bar := self.progress_bar_callback:
+            bar.disable()
         if isinstance(self.strategy, ShardedStrategy):
             self.strategy.transit = Transit()  # Rows that travelled in 16 bits would be rounded.
         self.predict(model, None, datamodule, False, ckpt_path, weights_only)
