@@ -219,6 +219,7 @@ KEY = uuid.UUID(int=2**127 + 5)
         (pa.array([2**64 - 1, 7], pa.uint64()), [str(2**64 - 1), "7"]),
         ([True, False, None], ["true", "false", None]),
         (["True", "TRUE", "true", "False"], ["true", "false"]),
+        (["日本😀".encode(), b"\xc0\xaf", b"\xed\xa0\x80", b"a\xe6"], ["日本😀", "c0af", "eda080", "61e6"]),
         (["é".encode(), b"7.0", b"\xff\x00", None], ["é", "7", "ff00", None]),
         (pa.array([KEY.bytes], pa.binary(16)), [str(KEY)]),
     ],

@@ -133,8 +133,9 @@ def test_parts_may_differ_in_their_types(item):
     [
         ({"log.csv": LOG, "schema.json": "{}", "old.bak": LOG}, "data/old.bak, data/schema.json: left out"),
         ({"log.csv": LOG, "_temporary/0/log.csv": LOG, ".log.csv": LOG}, r"data/\.log.csv, data/_temporary/0/log.csv"),
-        ({"ratings.csv": LOG, "movies.csv": "1", "more.csv": LOG}, "^data/ratings.csv: data/more.csv: left out"),
-        ({"a.inter": LOG, "a.item": "1", "b.csv": LOG}, "^data/a.inter: data/b.csv: left out"),
+        ({"log.csv": LOG, "license_sales.csv": LOG, "LICENSE.txt": "1"}, "^data/log.csv: data/license_sales.csv: left"),
+        ({"ratings.csv": LOG, "movies.csv": "1", "more.csv": LOG}, "ratings.csv: data/more.csv, data/movies.csv: left"),
+        ({"a.inter": LOG, "a.item": "1", "b.csv": LOG}, "^data/a.inter: data/a.item, data/b.csv: left out"),
         ({"log.zip": zipped({"log.csv": LOG, "log.bak": LOG})}, r"data/log.zip \(log.bak\): left out"),
     ],
 )
@@ -142,6 +143,18 @@ def test_a_file_that_is_left_out_is_named_each_time(files, named):
     for _ in range(2):
         with pytest.warns(UserWarning, match=named):
             assert len(read_any(folder(files)).items) == 1
+
+
+@pytest.mark.parametrize("path", ["data", "data/*", "data/**", "data/**/*.csv"])
+def test_a_glob_leaves_out_a_jobs_unfinished_files_as_a_folder_does(path):
+    folder({"licenses/log.csv": LOG, "_temporary/0/log.csv": LOG, "_SUCCESS": ""})
+    with pytest.warns(UserWarning, match="log.csv: data/_temporary[^,]*: left out"):
+        assert len(read_any(path).items) == 1
+
+
+def test_a_glob_takes_files_that_are_named_like_a_license():
+    folder({"licenses-1.csv": LOG, "licenses-2.csv": LOG})
+    assert len(read_any("data/*.csv").items) == 2
 
 
 def test_a_file_that_is_reached_twice_is_read_once():

@@ -144,3 +144,9 @@ def test_every_row_of_the_criteo_sample_is_read():
     expected = pd.read_csv(path, sep="\t", names=NAMES, dtype=dict.fromkeys(NAMES[14:], str))
     np.testing.assert_array_equal(log.dense, expected[NAMES[1:14]])
     assert log.id_counts == tuple(expected[NAMES[14:]].nunique(dropna=False))
+
+
+def test_points_that_may_group_thousands_get_a_warning():
+    with pytest.warns(UserWarning, match="clicks: 'I1': a value such as 1.234 is a fraction"):
+        log = read_clicks(write("label,I1,I2,I3\n1,3.250,3.250,3.250\n0,12,0.125,12\n0,,7,1200\n"))
+    assert log.dense[0].tolist() == [3.25] * 3

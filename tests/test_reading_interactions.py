@@ -122,7 +122,9 @@ def test_every_layout_gives_the_same_histories(layout):
 def test_an_unpacked_folder_is_read_as_its_zip():
     write("1,Toy Story", "data/ml-20m/movies.csv")
     write(LAYOUTS["ratings.csv"], "data/ml-20m/ratings.csv")
-    assert by_user(read_interactions(Path("data"))) == by_user(read_interactions(Path("data/ml-20m"))) == HISTORIES
+    for path in ("data", "data/ml-20m"):
+        with pytest.warns(UserWarning, match="movies.csv: left out"):
+            assert by_user(read_interactions(Path(path))) == HISTORIES
 
 
 @pytest.mark.parametrize(
@@ -276,7 +278,8 @@ BROKEN = [
     (LAYOUTS["json lines"] + '{"user": 1, "time": 5}', "line 5: the item '' is missing"),
     (LAYOUTS["json lines"] + '{"user": 1, "item": {"id": 2}, "time": 5}', "line 5: 'item' holds an object"),
     ("# Reviews\n" + LAYOUTS["json lines"], "line 1 is not a JSON object: expecting"),
-    ('[{"user": 1, "item": 2}]', "line 1 is not a JSON object"),
+    ('[{"user": 1, "item": 2}]', "line 1 is not a JSON object: it starts an array"),
+    (CLEAN + "The end\n", "line 5 has 1 field, and the header 3"),
     ('{\n  "user": 1\n}', "line 1 is not a JSON"),
 ]
 

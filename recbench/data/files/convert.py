@@ -170,6 +170,8 @@ def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWrite
         for position, column in enumerate(roles["dense"]):
             block[:, position] = values.dense_values(cells[column], table.names[column])
         arrays.append("dense", block)
+        if not rows:
+            _note_grouped_thousands(roles, cells)
         for name, column in id_columns.items():
             numberings[name].add(values.ids(cells[column], f"the {table.names[column]!r} value"))
         for bag in bags:
@@ -197,6 +199,12 @@ def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWrite
         arrays.remove(name)
     label_names = roles.names("label") if labelled or not columns.label else several(columns.label)
     return {"columns": roles.by_name(), "time_range": span.ends, "label_names": label_names}
+
+
+def _note_grouped_thousands(roles: Roles, cells: dict[int, Cells]) -> None:
+    table = roles.table
+    if names := [table.names[each] for each in roles["dense"] if values.may_group_thousands(cells[each].values)]:
+        table.note(f"{listed(names)}: a value such as 1.234 is a fraction. If its point groups thousands, remove it.")
 
 
 class _BagWriter:

@@ -31,17 +31,17 @@ _FILES_NAMED = 5
 _PACKED = r"(\.\d+)?(\.(gz|bz2|xz|zst|zstd))?$"
 _MARKER = re.compile(
     r"(^|/)(_success|_(common_)?metadata|_(started|committed)_\w+|\.ds_store|\.git(keep|ignore|attributes)|\._[^/]*"
-    r"|[^/]*\.crc|(readme|license)[^/]*)$|(^|/)(__macosx|\.git)/"
+    r"|[^/]*\.crc|(readme|license)(\.(md|txt|rst|html))?)$|(^|/)(__macosx|\.git)/"
 )
 _HIDDEN = re.compile(r"(^|/)(\.|_[^/=]*(/|$))")
+_ABOUT = re.compile(r"(^|/)(readme|license)[^/]*$")
 _MOVIELENS = re.compile(rf"(^|/)(u\.data|ratings\.(dat|csv)){_PACKED}")
 _MOVIELENS_PART = re.compile(rf"{_MOVIELENS.pattern}|(^|/)ratings[-_.\d]+\.(dat|csv){_PACKED}")
-_MOVIELENS_OTHER = re.compile(
-    r"(^|/)((movies|users|tags|links|genome-\w+)\.(dat|csv)|u\.(genre|info|item|occupation|user)|u\w\.(base|test)"
-    rf"|allbut\.pl|mku\.sh|split_ratings\.sh|checksums\.txt){_PACKED}"
-)
 _RECBOLE = re.compile(rf"\.inter{_PACKED}")
-_RECBOLE_OTHER = re.compile(rf"\.(user|item|kg|link|net){_PACKED}")
+_PUBLISHED_WITH_RATINGS = re.compile(
+    r"(^|/)((movies|users|tags|links|genome-\w+)\.(dat|csv)|u\.(genre|info|item|occupation|user)|u\w\.(base|test)"
+    r"|allbut\.pl|mku\.sh|split_ratings\.sh|checksums\.txt|[^/]*\.(user|item|kg|link|net))$"
+)
 _DATA = re.compile(rf"\.(csv|tsv|txt|dat|data|parquet|pq|jsonl|ndjson){_PACKED}")
 _PERHAPS_DATA = re.compile(rf"(\.(json|log|zip)|(^|/)[^./]+){_PACKED}")
 
@@ -114,15 +114,18 @@ def find_source(path: Paths) -> Source:
     left_out: list[Path | str] = []
     for each in given:
         with reading(each):
-            matches = [each] if _is_literal(each) else _matches(each)
-            for match in matches:
-                if match.is_dir():
+            root = _root(each)
+            for match in [each] if _is_literal(each) else _matches(each):
+                below = "/".join(match.relative_to(root).parts)
+                if given != (match,) and _is_marker(below):  # A shell's * brings them in too.
+                    continue
+                if match != each and _HIDDEN.search(below):
+                    left_out.append(match)
+                elif match.is_dir():
                     chosen, others = _choose(_names_in(match))
                     files += [match / name for name in chosen]
                     left_out += [match / name for name in others]
-                elif match != each and _HIDDEN.search(match.name) and not _is_marker(match.name):
-                    left_out.append(match)
-                elif given == (match,) or not _is_marker(match.name):
+                else:
                     files.append(match)
     if not files:
         raise _no_data(_named(given), left_out)
@@ -206,20 +209,15 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _choose(names: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The data files of a folder or zip, and the others that the user is to be told of."""
+    """The data files of a folder or zip, and the others but for markers."""
     names = [name for name in sorted(names, key=_natural) if not _is_marker(name)]
+    eligible = [name for name in names if not _HIDDEN.search(name) and not _ABOUT.search(name.lower())]
 
     def like(pattern: re.Pattern[str]) -> list[str]:
-        return [name for name in names if pattern.search(name.lower()) and not _HIDDEN.search(name)]
+        return [name for name in eligible if pattern.search(name.lower())]
 
-    if like(_MOVIELENS):
-        chosen, expected = like(_MOVIELENS_PART), like(_MOVIELENS_OTHER)
-    elif like(_RECBOLE):
-        chosen, expected = like(_RECBOLE), like(_RECBOLE_OTHER)
-    else:
-        chosen, expected = like(_DATA) or like(_PERHAPS_DATA), []
-    known = {*chosen, *expected}
-    return chosen, [name for name in names if name not in known]
+    chosen = like(_MOVIELENS_PART) if like(_MOVIELENS) else like(_RECBOLE) or like(_DATA) or like(_PERHAPS_DATA)
+    return chosen, sorted(set(names) - set(chosen), key=_natural)
 
 
 def _member(path: Path) -> tuple[str | None, list[str]]:
@@ -241,7 +239,8 @@ def _member(path: Path) -> tuple[str | None, list[str]]:
             f"{path} holds {len(chosen)} data files, such as {chosen[0]} and {chosen[1]}. "
             "Unpack it, and give the folder or one of the files."
         )
-    return stored[chosen[0]], others
+    # Every download of MovieLens would get a warning for its other files.
+    return stored[chosen[0]], [name for name in others if not _PUBLISHED_WITH_RATINGS.search(name.lower())]
 
 
 def _partition(path: PurePath) -> dict[str, str | None]:

@@ -171,6 +171,8 @@ def _record(file: DataFile, number: int, text: str) -> dict[str, Any]:
         cause = f"{error.msg.removesuffix(' at').lower()} at character {error.colno}"
     except RecursionError:
         cause = "it is nested too deeply"
+    if text.lstrip().startswith("["):
+        cause = "it starts an array"
     raise UsageError(f"{file}, line {number} is not a JSON object: {cause}. JSON Lines has a whole one on each line.")
 
 

@@ -231,9 +231,8 @@ class Delimited(SourceTable):
             raise UsageError(f"{self.source}, line {line}: this is not UTF-8 text. Unpack it, or save it as UTF-8.")
         if not self._is_blank(misfit):
             expected = f"the header {len(self.names)}" if self.header_line else f"{self.layout} has {len(self.names)}"
-            raise UsageError(
-                f"{self.source}, line {line} has {misfit.actual_columns} fields, and {expected}. Mend or remove it."
-            )
+            found = "1 field" if misfit.actual_columns == 1 else f"{misfit.actual_columns} fields"
+            raise UsageError(f"{self.source}, line {line} has {found}, and {expected}. Mend or remove it.")
 
     def _is_left_open(self, line: str) -> bool:
         return self.has_quotes and line.count('"') % 2 == 1 and f'{self.delimiter}"' in self.delimiter + line

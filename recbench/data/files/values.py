@@ -19,10 +19,7 @@ _SPREADSHEET_ERRORS = ["#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!
 _RESPELLED = dict.fromkeys(_NO_VALUE[1:], "") | {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _LEAST_ROUNDED = 1e11  # Spreadsheets write numbers from here on with six digits and an exponent.
 _LABELS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
-_PRINTABLE_UTF8 = (
-    r"^([ -~]|[\xc2-\xdf][\x80-\xbf]|(\xe0[\xa0-\xbf]|\xed[\x80-\x9f]|[\xe1-\xec\xee\xef][\x80-\xbf])[\x80-\xbf]"
-    r"|(\xf0[\x90-\xbf]|\xf4[\x80-\x8f]|[\xf1-\xf3][\x80-\xbf])[\x80-\xbf]{2})*$"
-)
+_PRINTABLE = r"^[ -~\x{a0}-\x{d7ff}\x{e000}-\x{10ffff}]*$"  # Bytes that are not UTF-8 match no character.
 _UUID = pa.binary(16)
 _LOST_DIGITS = "has lost digits, as it was stored as a float. Export the column as integers or as text"
 
@@ -104,8 +101,8 @@ def _binary_ids(values: pa.Array) -> pa.Array:
     if values.type == _UUID:
         for position in (20, 16, 12, 8):
             spelled = pc.binary_replace_slice(spelled, position, position, "-")
-    is_printable = pc.match_substring_regex(data, _PRINTABLE_UTF8)
-    return pc.ascii_trim_whitespace(pc.if_else(is_printable, data.view(pa.string()), spelled))
+    texts = data.view(pa.string())
+    return pc.ascii_trim_whitespace(pc.if_else(pc.match_substring_regex(texts, _PRINTABLE), texts, spelled))
 
 
 def _without_float_spellings(cells: Cells, what: str) -> pa.Array:
@@ -150,6 +147,15 @@ def dense_values(cells: Cells, name: str) -> np.ndarray:
         ColumnsError,
     )
     return floats.astype(np.float32)
+
+
+def may_group_thousands(values: pa.Array) -> bool:
+    """Whether 1.234 stands beside whole numbers below 1000, and beside no other number."""
+    if not is_text(values):
+        return False
+    small = pc.match_substring_regex(values, r"^-?\d{1,3}$").true_count
+    grouped = pc.match_substring_regex(values, r"^-?[1-9]\d{0,2}\.\d{3}$").true_count
+    return bool(small and grouped and small + grouped == is_missing(values).false_count)
 
 
 def numbers(cells: Cells, what: str) -> np.ndarray:
