@@ -1,6 +1,7 @@
 """Folders, globs and lists of files are one data set, in every format, and no file is left out silently."""
 
 import bz2
+import gzip
 import io
 import json
 import lzma
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from test_docs import assert_shown, blocks, commands, run
 from test_reading_interactions import HEADER, HISTORIES, by_user, rows, write, zipped
 
 from recbench.data.files import ClickColumns, ColumnsError, InteractionColumns, read_any, read_clicks, read_interactions
@@ -330,3 +332,15 @@ def test_a_click_log_may_have_numbers_for_names_and_lack_its_label(content, colu
     log = read_clicks(write(content), columns, labelled=False)
     assert (log.dense_names + log.categorical_names)[: len(names)] == names
     assert len(log.dense) == 2
+
+
+@pytest.mark.slow
+def test_the_page_on_files():
+    first, second, lists = (text for language, text in blocks("files.md") if language == "csv")
+    write(first, "events/day=1/part-0.csv")
+    write(gzip.compress(second.encode()), "events/day=2/part-0.csv.gz")
+    write("", "events/_SUCCESS")
+    whole, *others = map(run, commands("files.md"))
+    assert_shown("files.md", whole)
+    assert [printed.split(".")[0] for printed in others] == ["5 rows, 2 users, 3 items"] * 3
+    assert events(read_any(write(lists))) == {"ann": ["tea", "jam", "bun"], "bob": ["jam", "tea"]}
