@@ -160,6 +160,8 @@ def test_a_log_reads_the_same_however_it_was_saved(content, encoding):
         "user_id,item_id\n1,30\n1,20\n2,10\n1,10\n3,20\n3,40\n",
         "ann c b a\nbob a\ncy b d\n",
         "1 30\n1 20\n2 10\n1 10\n3 20\n3 40\n",
+        "1,30,\n1,20,\n2,10,\n1,10,\n3,20,\n3,40,\n",
+        'user items\n1 "300,200,100"\n2 100\n3 "200,400"\n',
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -254,6 +256,9 @@ BROKEN = [
     ("196::242::3::soon\n" + rows("::"), "line 1: the time 'soon'"),
     ("\t242\t3\t881250949\n" + rows("\t"), "line 1: the user '' is missing"),
     ("1 30 20 10\n2 10\n1 20 40\n", "line 3: the user '1' has a line already"),
+    ("1,30,20,10,5\n,10,7\n3,20\n", "line 2: the user of ',10,7' is missing"),
+    ('1,30,20,10,5\n2,"1,476",7\n3,20\n', "line 2: an id in .* has commas between its thousands"),
+    ('1,30,20,10,5\n2,7,"1,476"\n3,20\n', "line 2: an id in .* has commas between"),
     ("1 30 2O 10\n2 10 5 6 7\n3 20 40\n", "line 1: the id '2O' is not a whole number"),
     (LAYOUTS["gzip"][:-9], "damaged or cut short"),
     (LAYOUTS["zip of 1m"][:-30], "damaged or cut short"),

@@ -249,8 +249,9 @@ def _as_ratings(preview: Preview) -> Delimited:
 
 def _pairs(preview: Preview) -> Delimited | None:
     """SASRec's layout, in which a user has a line for each item."""
-    rows = [row for row in preview.rows if len(row) == 2]
-    if preview.usual_width() != 2 or not preview.is_regular or len({user for user, _ in rows}) == len(rows):
+    width = 3 if all(row[2:] == [""] for row in preview.rows) else 2  # A delimiter may end each line.
+    rows = [row[:2] for row in preview.rows if len(row) == width]
+    if preview.usual_width() != width or not preview.is_regular or len({user for user, _ in rows}) == len(rows):
         return None
     if not all(re.fullmatch(r"\S+", item) and not is_time(item) for _, item in rows[len(rows) // 2 :]):
         return None

@@ -288,6 +288,7 @@ class ItemLines(SourceTable):
         place = f"{self.source}, line"
         users, lines, item_counts = [], [], []
         for block in () if self.is_empty else line_blocks(self.source, self.first_line):
+            _refuse_misleading_separators(block)
             texts = block.values
             if self.has_colon:
                 texts = pc.replace_substring(texts, ":", " ", max_replacements=1)
@@ -317,3 +318,12 @@ class ItemLines(SourceTable):
         )
         if len(idle := users.numbers[item_counts == 0]):
             self.note(f"{len(idle):,} users have no items and are left out, first on line {idle[0]}.")
+
+
+def _refuse_misleading_separators(lines: Cells) -> None:
+    """Splitting at every separator would take a first item for a missing user, and "1,476" for two items."""
+    lacks_user = pc.match_substring_regex(lines.values, r"^[,;|]+[^,;|\s]")
+    lines.refuse_first(lacks_user, "the user of", "is missing. Fill it in, or remove the line")
+    grouped = r'"\d{1,3}(,\d{3})+"'  # As a line's only items, these are a list.
+    is_grouped = pc.match_substring_regex(lines.values, rf"^{grouped}|{grouped}\W+\d|\d[,;|\s]+\d+[,;|\s]+{grouped}")
+    lines.refuse_first(is_grouped, "an id in", "has commas between its thousands. Remove them")
