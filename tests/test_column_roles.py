@@ -322,6 +322,13 @@ def test_list_columns_are_bags_and_lists_of_fractions_are_their_weights_or_left_
         read_any(path, ClickColumns(dense=("dwell",)))
 
 
+def test_verbatim_ids_keep_each_spelling_apart():
+    path = write("label,city\n1,7.0\n0,NA\n1,\n0,7\n1,NA\n")
+    log = read_clicks(path, ClickColumns(categorical=("city",), verbatim=True))
+    assert log.vocabularies[0].to_pylist() == ["7.0", "NA", None, "7"]
+    assert log.categorical[:, 0].tolist() == [0, 1, 2, 3, 1]
+
+
 def test_a_quoted_id_keeps_its_commas_and_a_bag_may_always_be_empty():
     path = write({"label": [1], "tags": ['["a, b", "it\'s"]'], "none": [""]})
     log = read_clicks(path, ClickColumns(bags=("tags", "none")))

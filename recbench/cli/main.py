@@ -180,6 +180,7 @@ def _add_describe(commands: "argparse._SubParsersAction") -> None:
     group.add_argument("--weight", metavar="COLUMN", help="the samples' weights")
     group.add_argument("--keys", metavar="A,B", help="columns that identify a sample, and are not features")
     group.add_argument("--ignore", metavar="A,B", help="columns to leave out")
+    group.add_argument("--verbatim", action="store_const", const=True, help="keep NA and 7.0 as ids of their own")
 
 
 def main() -> int:

@@ -83,6 +83,7 @@ class ClickColumns:
         weight: The column of the samples' weights.
         ignore: Columns to leave out.
         keys: Columns such as a request's id, which are not features, and which predictions carry.
+        verbatim: Take the ids of `categorical` and `keys` as they are written, so that `NA` and `7.0` stay themselves.
     """
 
     label: str | tuple[str, ...] | None = None
@@ -94,6 +95,7 @@ class ClickColumns:
     weight: str | None = None
     ignore: str | tuple[str, ...] = ()
     keys: str | tuple[str, ...] = ()
+    verbatim: bool = False
 
     def __post_init__(self) -> None:
         if self.bag_separator == "":

@@ -173,7 +173,9 @@ def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWrite
         if not rows:
             _note_grouped_thousands(roles, cells)
         for name, column in id_columns.items():
-            numberings[name].add(values.ids(cells[column], f"the {table.names[column]!r} value"))
+            own, what = cells[column], f"the {table.names[column]!r} value"
+            is_verbatim = columns.verbatim and values.is_text(own.values)
+            numberings[name].add(values.as_text(own.values) if is_verbatim else values.ids(own, what))
         for bag in bags:
             bag.add(cells)
         for column in weight:
