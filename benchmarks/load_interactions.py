@@ -107,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[2_000_000, 20_000_000])
     described = "\n".join(f"{kind}: {text}" for kind, text in KINDS.items())
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help=described)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS)[:6], help=described)
     args = parser.parse_args()
 
     print("| Kind | Rows | File MB | Process s | CPU s | Reading s | Peak GB | From the cache s |\n" + "|---" * 8 + "|")

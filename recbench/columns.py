@@ -86,7 +86,7 @@ _OF_THE_MACHINE = {
 }
 _REPORTED = {
     "loss": Column("Loss", "", "mean", format=".4f"),
-    "lr": Column("Learning rate", "", "max", more_is_better=None, format=".3g"),
+    "dense_lr": Column("Dense learning rate", "", "max", more_is_better=None, format=".3g"),
     "table_lr": Column("Tables' learning rate", "", "max", more_is_better=None, format=".3g"),
     "samples": _size("Samples"),
     "tokens": _size("Tokens"),

@@ -46,6 +46,14 @@ def write_day(path, day, ads=50, first=0, rows=600, columns=("label", "dense_pri
     return frame
 
 
+def write_quirks(path, seed=0):
+    """What is now one id, a bag and a second label, and was not so for checkpoints of format 1."""
+    rng, ads = np.random.default_rng(seed), np.array(["", "NULL", "7", "7.0", "True", "true", "x", "y"])
+    ad, seen = rng.integers(len(ads), size=600), rng.choice(["1", "1|2", "3|2|1"], 600)
+    columns = {"label": ad % 2, "conversion": rng.integers(2, size=600), "ad_id": ads[ad], "seen": seen}
+    pd.DataFrame(columns).to_csv(path, index=False)
+
+
 def write_bags(folder, day, rows, parts=4):
     """A folder of Parquet files, with a plain and a weighted list column. Returns the labels and the logit's parts."""
     rule, rng = np.random.default_rng(0), np.random.default_rng(day)

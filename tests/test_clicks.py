@@ -151,7 +151,7 @@ def test_several_labels_and_the_samples_weights_give_the_loss_and_the_quality():
 def test_validation_rows_of_one_outcome_are_named_before_training(label, lack):
     Path("clicks.csv").write_text("label,ad_id\n" + "0,a\n1,b\n" * 40 + f"{label},a\n" * 20)
     with pytest.warns(UserWarning, match=f"The 10 validation rows of clicks.csv have {lack} in 'label'"):
-        ClickLog("clicks.csv", batch_size=8).check_first_batch("train")
+        ClickLog("clicks.csv", batch_size=8).check_first_batch("val")
 
 
 @pytest.fixture

@@ -49,6 +49,8 @@ def released_reduction(name):
         return "mean"
     if name == "gpu_clock_mhz" or name.startswith("throttled/"):  # The slowest GPU's.
         return "min" if name == "gpu_clock_mhz" else "max"
+    if name in ("dense_lr", "table_lr"):  # Every rank has the same.
+        return "max"
     if name.endswith(("_ms", "_gib")) or name in (*counters, "imbalance_before", "imbalance_after"):
         return "max"
     return "min" if name.endswith(("bw_gb_per_s", "hidden_share")) else "sum"

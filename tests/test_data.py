@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 import yaml
-from test_docs import example
+from test_docs import blocks
 
 from recbench.data import InteractionLog
 from recbench.runner import experiment
@@ -116,8 +116,9 @@ def test_a_run_states_its_split():
 
 def test_the_manuals_columns_reach_the_reader_through_a_config():
     write("shopper,isbn,bought\nann,a,02/01/2024 00:00\nann,b,01/01/2024 00:00\n")
+    shown = next(text for _, text in blocks("columns.md") if "shopper" in text)
     config = experiment.load(experiment.find("movielens")).config(
-        "hstu", "small", [{"data.path": "log.csv"}, {"data": yaml.safe_load(example("data.md", "yaml"))}]
+        "hstu", "small", [{"data.path": "log.csv"}, {"data": yaml.safe_load(shown)}]
     )
     Path("config.yaml").write_text(yaml.safe_dump(config))
     batch = DryRun(["fit", "--config=config.yaml"]).datamodule.batch("val", 0, 0)

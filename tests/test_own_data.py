@@ -10,7 +10,7 @@ import torch
 from helpers import fit, recbench, stored_runs
 from test_docs import assert_shown, blocks, example
 
-from recbench.data import SyntheticClicks, SyntheticSequences, keyed_ids
+from recbench.data import Holdout, SyntheticClicks, SyntheticSequences, keyed_ids
 from recbench.errors import UsageError
 
 
@@ -45,6 +45,10 @@ def with_id(name, value):
         ("dlrm", lambda batch: {"labels": batch.labels[:, None]}, r"labels must be .* \[8\]"),
         ("dlrm", lambda batch: {"labels": batch.labels.long()}, "labels must be torch.float32"),
         ("dlrm", lambda batch: {"weights": torch.ones(3)}, "weights must be"),
+        ("dlrm", lambda _: {"weights": -torch.ones(8)}, "weights cannot be -1"),
+        ("dlrm", with_feature("plain_1", lambda lengths, ids: (lengths, ids / 2)), "'plain_1' must be integers"),
+        ("retrieval", lambda _: {"holdout": None}, "Give evaluation batches a `holdout`"),
+        ("retrieval", lambda _: {"holdout": Holdout(torch.full((8,), 10**6), torch.ones(2, 0).long())}, "item 1000000"),
         ("dlrm", lambda _: {"weighted_ids": None}, "'weighted' is not in the batch's `weighted_ids`"),
         ("dlrm", with_feature("plain_1", lambda *_: None), "'plain_1' is not in the batch's `ids`"),
         ("dlrm", with_feature("plain_1", lambda lengths, ids: (lengths, ids[1:])), r"'plain_1' has \d+ ids, but"),
@@ -65,6 +69,19 @@ def with_id(name, value):
 def test_a_wrong_first_batch_is_refused_by_name(kind, change, message):
     with pytest.raises(UsageError, match=message):
         fit(tiny.module(kind), changed(kind, change))
+
+
+@pytest.mark.parametrize("kind", ["dlrm", "ranking"])
+def test_labels_that_are_no_flags_get_a_warning(kind):
+    with pytest.warns(UserWarning, match="The first batch has the label 5"):
+        changed(kind, lambda batch: {"labels": batch.labels * 0 + 5}).check_first_batch("train")
+
+
+def test_the_order_of_a_batchs_features_does_not_matter():
+    turned = changed("dlrm", lambda batch: {"ids": batch.ids.permute([*range(len(batch.ids.keys()))][::-1])}, at=2)
+    assert fit(tiny.module("dlrm"), turned)[1] == fit(tiny.module("dlrm"), tiny.data("dlrm"))[1]
+    with pytest.raises(UsageError, match="A batch lacks the feature 'plain_1'"):
+        fit(tiny.module("dlrm"), changed("dlrm", with_feature("plain_1", lambda *_: None), at=2))
 
 
 @pytest.mark.parametrize("settings", [{}, {"pool": 6}, {"workers": 1}], ids=str)

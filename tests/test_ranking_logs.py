@@ -16,6 +16,7 @@ from recbench.data import InteractionLog
 from recbench.data.batch import put_together, take_apart
 from recbench.data.files import InteractionColumns
 from recbench.embeddings import Table, TableOptimizer
+from recbench.errors import UsageError
 from recbench.models.hstu import HSTUConfig
 from recbench.training import DenseOptimizer, HSTURanking, HSTURetrieval, ShardedStrategy
 
@@ -45,9 +46,19 @@ def ranking(network=None, **settings):
     return HSTURanking(head=[16], network=shape, **{"tables": TABLES} | settings)
 
 
-def candidate_times(batch):
+def places(batch):
+    """Each event's, from its sequence's first candidate."""
     ends = np.repeat(batch.host_item_counts.cumsum() - batch.host_candidate_counts, batch.host_item_counts)
-    return batch.timestamps.numpy()[np.arange(len(ends)) >= ends]
+    return np.arange(len(ends)) - ends
+
+
+def true_times(batch):
+    """The batch gives all candidates the first one's."""
+    return batch.timestamps.numpy() + places(batch).clip(min=0)
+
+
+def candidate_times(batch):
+    return true_times(batch)[places(batch) >= 0]
 
 
 def trained(module, data):
@@ -66,7 +77,7 @@ def trained(module, data):
 def test_each_users_last_events_are_the_candidates(holdout, split, shown):
     frame = events(users=1)
     batch = log(frame, holdout=holdout).batch(split, 0, 0)
-    assert batch.timestamps.tolist() == list(shown)
+    assert true_times(batch).tolist() == list(shown)
     assert batch.candidate_counts.tolist() == [3]
     assert batch.labels.tolist() == (frame.rating[shown[-3:]] >= 4).tolist()
 
@@ -76,7 +87,7 @@ def test_training_predicts_each_event_equally_often_and_never_sees_a_held_out_on
     data = log(frame, holdout="leave_two_out")
     for epoch in range(100):
         batch = data.batch("train", epoch, 0)
-        assert (batch.timestamps % 12).max() < 6
+        assert (true_times(batch) % 12).max() < 6
         times = candidate_times(batch)
         assert batch.labels.tolist() == (frame.rating[times] >= 4).tolist()
         drawn.update(times % 12)
@@ -115,6 +126,18 @@ def test_a_candidates_label_cannot_reach_its_input(split, network):
     assert not recommender(of_history).logits.allclose(recommender(batch).logits)
 
 
+def test_the_time_until_the_next_event_cannot_reach_a_candidate():
+    """In a log of watch times, it is the label."""
+    recommender = trained(ranking({"encoding": "time"}), log(frame := events()))
+
+    def logits(late_from):
+        later = frame.assign(time=frame.time + 9000 * (frame.time % 12 >= late_from))
+        return recommender(log(later).batch("val", 0, 0)).logits
+
+    assert logits(10).equal(logits(12))
+    assert not logits(9).allclose(logits(12))
+
+
 def test_a_users_features_do_not_pass_later_items_on_to_earlier_ones():
     network = HSTUConfig(layers=3, width=16, heads=1, head_dim=16, dropout=0)
     recommender = trained(HSTURetrieval(tables=TABLES, network=network), data := log(events(), FEATURES))
@@ -147,6 +170,27 @@ def test_actions_can_be_the_tasks():
     assert metrics["val/auc"] == pytest.approx((metrics["val/auc/buy"] + metrics["val/auc/click"]) / 2)
 
 
+def test_a_model_keeps_its_tasks_whichever_of_them_another_file_has():
+    frame = events().assign(kind=lambda frame: np.array(["view", "click", "buy"])[frame.rating % 3])
+
+    def judge(frame, *positive):
+        trainer = make_trainer(strategy=ShardedStrategy())
+        return trainer.test(module, log(frame, {"label": "kind", "positive": positive}), verbose=False)[0]
+
+    fit(module := ranking(tables={"item": Table(8)}), log(frame, {"label": "kind", "positive": ("buy", "click")}))
+    with pytest.warns(UserWarning, match="No event is positive for the task 'buy'"):
+        assert "test/auc/click" in judge(frame.replace("buy", "view"), "buy", "click")
+    with pytest.raises(UsageError, match="tasks are buy, click"):
+        judge(frame, "click", "buy")
+
+
+def test_a_splits_file_that_does_not_follow_the_history_is_named():
+    frame = events()
+    frame[frame.time % 12 > 6].to_csv("val.csv", index=False)
+    with pytest.warns(UserWarning, match=r"20 users' events in val\.csv begin before their last one in log\.csv"):
+        log(frame, val_path="val.csv").check_first_batch("val")
+
+
 def test_the_balancer_can_move_such_samples():
     batch = (data := log(events())).batch("train", 0, 0)
     moved = put_together(take_apart(batch, data.schema).transposed(np.arange(20)[::-1]).transposed(), batch)
@@ -157,7 +201,7 @@ def test_the_balancer_can_move_such_samples():
 
 @pytest.mark.parametrize("columns", [RATED | FEATURES, {}], ids=["ranking", "retrieval"])
 def test_every_event_of_a_splits_own_file_is_judged_from_the_files_before(columns):
-    frame = events(users=3)
+    frame = events(users=3).assign(item=lambda frame: frame.time * 7 % 5)
     part = np.select([frame.time % 12 < 4, frame.time % 12 < 8], ["train", "val"], "test")
     part[frame.user == 2] = "test"  # Who has no history.
     for name in ("val", "test"):
@@ -166,8 +210,8 @@ def test_every_event_of_a_splits_own_file_is_judged_from_the_files_before(column
     raw = data.id_vocabulary().ids["item"].cast(pa.int64()).to_numpy()
     for split, history in (("val", range(4)), ("test", range(2, 8))):
         batch, wanted = data.batch(split, 0, 0), frame[part == split]
-        assert raw[batch.ids["item"].values()].tolist() == frame.item[batch.timestamps.numpy()].tolist()
-        shown = batch.timestamps.numpy()
+        shown = true_times(batch)
+        assert raw[batch.ids["item"].values()].tolist() == frame.item[shown].tolist()
         if columns:
             times = candidate_times(batch)
             assert sorted(times) == wanted.time.tolist()
@@ -196,7 +240,7 @@ def test_candidates_without_ratings_get_the_scores_that_they_would_have_in_the_l
 def test_held_out_events_without_a_positive_label_are_named_before_training():
     frame = events().assign(rating=lambda frame: frame.rating.where(frame.time % 12 < 9, 1))
     with pytest.warns(UserWarning, match=r"validation events of log\.csv have no positive label in 'rating'"):
-        log(frame).check_first_batch("train")
+        fit(ranking(), log(frame), max_steps=1)
 
 
 @pytest.mark.slow

@@ -54,8 +54,8 @@ def run(module, device="cpu", callbacks=(), **settings):
     """Epochs of two batches. Returns the factors of the dense rate and of the tables', and the losses."""
     perf, data = spooling_callback(), tiny.data("dlrm", batches=2, eval_batches=1)
     _, losses = fit(module, data, device, [perf, *callbacks], **{"max_epochs": 3} | settings)
-    rows = spooled_rows(perf).reindex(columns=["lr", "table_lr"])
-    return (rows.lr / 0.1).round(6).tolist(), (rows.table_lr / 0.5).round(6).tolist(), losses
+    rows = spooled_rows(perf).reindex(columns=["dense_lr", "table_lr"])
+    return (rows.dense_lr / 0.1).round(6).tolist(), (rows.table_lr / 0.5).round(6).tolist(), losses
 
 
 @pytest.mark.parametrize(

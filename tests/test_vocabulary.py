@@ -9,19 +9,21 @@ import pyarrow as pa
 import pytest
 import tiny
 import torch
-from click_logs import write_day
-from helpers import ROOT, fit, make_trainer
+from click_logs import write_day, write_quirks
+from helpers import ROOT, fit, make_trainer, spooled_rows, spooling_callback
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from recbench.data import ClickLog, InteractionLog
+from recbench.data.files import ClickColumns
 from recbench.data.vocabulary import UNKNOWN, extended, for_output
 from recbench.errors import UsageError
-from recbench.training import ShardedStrategy
+from recbench.training import DenseOptimizer, Schedule, ShardedStrategy
 
 DYNAMIC = {"dynamic": True, "rows": 200}
 SAMPLE = ROOT / "tests/samples/v2"
+QUIRKS = ROOT / "tests/samples/v1/quirks-checkpoint"
 distinct_ids = st.lists(st.sampled_from([None, "", "7", "007", *"abcdef"]), unique=True)
 
 
@@ -111,6 +113,82 @@ def test_further_training_goes_through_a_new_file_and_gives_its_ids_rows(table, 
     assert result["test/auc"] > 0.999
 
 
+SAVED_WHEN = {
+    "after an epoch": ({}, {"max_epochs": 2}),
+    "on an epoch's last batch": ({"every_n_train_steps": 10}, {"max_epochs": 2}),
+    "after a validation": ({"save_on_train_epoch_end": False}, {"max_epochs": 2}),
+    "within an epoch": ({"every_n_train_steps": 6}, {"max_steps": 18}),
+}
+
+
+@pytest.mark.parametrize("rows", [250, 1000])
+@pytest.mark.parametrize("when", SAVED_WHEN)
+def test_on_other_data_the_recipe_starts_afresh_and_then_resumes(when, rows):
+    def rates(path, folder, **settings):
+        perf, module = spooling_callback(), tiny.click_module(schedule=Schedule(decay="linear"))
+        module.dense_optimizer = DenseOptimizer(*settings.pop("optimizer", ("adam", 0.01)))
+        saver = ModelCheckpoint(folder, "{step}", save_last=True, save_top_k=-1, **settings.pop("saving", {}))
+        fit(module, clicks(path), "cpu", [perf, saver], enable_checkpointing=True, **settings)
+        return spooled_rows(perf).dense_lr.tolist()
+
+    write_day("day1.csv", 1)
+    write_day("day2.csv", 2, rows=rows)
+    first = rates("day1.csv", "first", saving=SAVED_WHEN[when][0], **SAVED_WHEN[when][1])
+    steps, further = 2 * rows // 62.5, {"max_epochs": 4, "optimizer": ("adam" if rows == 250 else "sgd", 0.5)}
+    with pytest.warns(UserWarning, match="a new epoch starts, with the config's rates"):
+        second = rates("day2.csv", "second", ckpt_path="first/last.ckpt", **further)
+    assert second == pytest.approx(0.5 * (1 - np.arange(steps) / steps))
+    halfway = f"second/step={len(first) + len(second) // 2}.ckpt"
+    assert rates("day2.csv", "third", ckpt_path=halfway, **further) == second[len(second) // 2 :]
+
+
+def test_a_resumed_run_says_what_it_cannot_take_from_the_config():
+    def resume(path="day1.csv", optimizer=("adam", 0.01), **settings):
+        (module := tiny.click_module()).dense_optimizer = DenseOptimizer(*optimizer)
+        return fit(module, clicks(path), ckpt_path="saved", **{"max_epochs": 4} | settings)[1]
+
+    train()
+    with pytest.warns(UserWarning, match="keeps its dense learning rate of 0.02, not 0.5"):
+        resume(optimizer=("adam", 0.5))
+    with pytest.raises(UsageError, match="optimizer is Adam"):
+        resume(optimizer=("sgd", 0.01))
+    write_day("day2.csv", 2)
+    with pytest.raises(UsageError, match=r"has done 3 epoch.*Raise trainer\.max_epochs"):
+        resume("day2.csv", max_epochs=3)
+
+
+@pytest.mark.parametrize("batch_size", [60, 240])
+def test_a_run_that_resumes_at_or_beyond_the_end_of_a_shorter_epoch_goes_on_with_the_next(batch_size):
+    write_day("day1.csv", 1)
+    fit(tiny.click_module(), clicks("day1.csv"), max_steps=8)[0].save_checkpoint("saved")
+    data = clicks("day1.csv", batch_size=batch_size)
+    assert len(fit(tiny.click_module(), data, ckpt_path="saved", max_epochs=2)[1]) == data.batch_count("train")
+
+
+def test_another_file_is_read_with_the_models_label_and_separator():
+    genres = np.array(["Film Noir", "Drama", "Film Noir|Comedy", "Drama|Comedy"] * 150)
+    frame = pd.DataFrame({"click": [1, 0] * 300, "dense_price": 0.5, "genres": genres})
+    frame.to_csv("day1.csv", index=False)
+    frame[genres == "Film Noir"].assign(label=0).to_csv("day2.csv", index=False)
+    named = {"columns": ClickColumns(bags=("genres",))}
+    fit(tiny.click_module(), clicks("day1.csv", **named), max_epochs=3)[0].save_checkpoint("saved")
+    assert run("test", tiny.click_module(), clicks("day2.csv", **named))[0]["test/loss"] < 0.05
+
+
+def test_ids_of_the_files_for_validation_and_test_do_not_count_as_trained():
+    write_day("day2.csv", 2, ads=80)
+    with pytest.warns(UserWarning, match="day2.csv: the model has no row for 30 of the 80 ids of 'ad_id'"):
+        assert len(train(val_path="day2.csv").trained_ids.ids["ad_id"]) == 50
+
+
+def test_a_loader_that_numbers_the_ids_for_itself_is_refused():
+    trainer = (module := train()).trainer
+    write_day("day2.csv", 2)
+    assert trainer.test(module, clicks("day1.csv", batch_size=9).test_dataloader())[0]["test/auc"] == 1
+    with pytest.raises(UsageError, match="Give the log to the Trainer as datamodule"):
+        trainer.test(module, clicks("day2.csv").test_dataloader())
+
+
 def test_a_full_static_table_trains_on_without_the_new_ids_and_says_so():
     train()
     write_day("day2.csv", 2, ads=70)
@@ -160,6 +238,8 @@ def test_what_does_not_fit_the_checkpoint_is_refused():
         run("test", tiny.click_module(), clicks("fewer.csv"))
     with pytest.raises(UsageError, match=r"trained with data\.max_ids at None"):
         run("test", tiny.click_module(), clicks("day1.csv", max_ids=50))
+    with pytest.raises(UsageError, match=r"trained with data\.log_dense at True"):
+        run("test", tiny.click_module(), clicks("day1.csv", log_dense=False))
     with pytest.raises(UsageError, match="trained on the features ad_id, site_id, and this data has item"):
         run("test", tiny.paper_module(), InteractionLog(tiny.log(Path("log.csv"), [[1, 2, 3]]).path, batch_size=1))
     ids = Path("saved/vocabulary/0.parquet")
@@ -176,6 +256,16 @@ def test_a_logs_checkpoint_of_format_1_works_on_its_own_file_with_a_warning():
     with pytest.warns(UserWarning, match="has no vocabulary, so its ids cannot be checked"):
         (result,) = run("test", tiny.click_module(), clicks("day1.csv"), ROOT / "tests/samples/v1/log-checkpoint")
     assert result["test/auc"] == 1
+
+
+def test_a_checkpoint_of_format_1_gets_its_file_as_it_was_read_then_and_so_do_its_successors():
+    write_quirks("quirks.csv")
+    with pytest.warns(UserWarning, match="has no vocabulary"):
+        trainer, losses = fit(tiny.click_module(), clicks("quirks.csv"), ckpt_path=QUIRKS, max_epochs=4)
+    assert max(losses) < 0.05
+    trainer.save_checkpoint("saved")
+    write_quirks("other.csv", seed=1)
+    assert run("test", tiny.click_module(), clicks("other.csv"))[0]["test/auc"] == 1
 
 
 def test_a_checkpoint_of_format_2_works_on_another_file():

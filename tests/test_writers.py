@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -49,7 +50,7 @@ def trained_rows(module, data, raw_ids, name):
     return found
 
 
-@pytest.mark.parametrize(("table", "max_ids"), [*((table, None) for table in TABLES), ({}, 7)], ids=str)
+@pytest.mark.parametrize(("table", "max_ids"), [*((table, None) for table in TABLES), ({}, 7)])
 def test_exported_rows_are_the_trained_ones_id_by_id(table, max_ids, device):
     frame = write_day("day1.csv", 1)
     module, data = tiny.click_module(table), ClickLog("day1.csv", max_ids=max_ids, batch_size=40)
@@ -100,6 +101,17 @@ def test_top_items_are_the_unseen_ones_that_the_test_would_rank_first():
     assert 0 < len(hits) <= round(41 * quality["test/hr_at_10"]) <= len(hits) + 41 - len(new)
 
 
+def test_items_without_a_row_are_not_recommended():
+    histories, module = tiny.histories(), tiny.paper_module()
+    module.tables["item"] = replace(module.tables["item"], dynamic=True, rows=200)
+    module.top_k, module.negatives_from = 99, "batch"
+    fit(module, data := tiny.log(Path("log.csv"), [*histories, [1, 2, 1000]]))[0].save_checkpoint("saved")
+    write(PredictionWriter("top.parquet"), module, data)
+    write(Exporter("out"), module, data)
+    assert 1000 not in exported("item")
+    assert {1} < set(pd.read_parquet("top.parquet").item) <= set(exported("item"))
+
+
 def test_nothing_of_the_users_is_overwritten_and_a_failure_leaves_the_old_file():
     write_day("day1.csv", 1)
     trainer, _ = fit(module := tiny.click_module(), data := ClickLog("day1.csv", batch_size=300))
@@ -111,6 +123,10 @@ def test_nothing_of_the_users_is_overwritten_and_a_failure_leaves_the_old_file()
     Path("out/notes.txt").write_text("mine")
     write(Exporter("out"), module, data)
     assert len(list(Path("out").iterdir())) == 5
+
+    write_day("day2.csv", 2).to_parquet("day2.parquet")
+    with pytest.raises(UsageError, match="is the data itself"):
+        write(PredictionWriter("day2.parquet"), module, ClickLog("day2.parquet", batch_size=300))
 
     write(PredictionWriter("new/scores.parquet"), module, data)
     next(module.recommender.model.top.parameters()).data.fill_(torch.nan)

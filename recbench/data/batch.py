@@ -144,6 +144,9 @@ def keyed_ids(
     features: Mapping[str, tuple[np.ndarray, np.ndarray]], weights: np.ndarray | None = None
 ) -> KeyedJaggedTensor:
     """Join each feature's (lengths, ids). The sizes are filled in now, as the device would need a sync."""
+    for name, parts in features.items():
+        if wrong := [dtype for part in parts if (dtype := np.asarray(part).dtype).kind not in "iub"]:
+            raise UsageError(f"The lengths and the ids of the feature {name!r} must be integers, not {wrong[0]}.")
     return KeyedJaggedTensor(
         keys=list(features),
         lengths=torch.from_numpy(np.concatenate([lengths for lengths, _ in features.values()], dtype=np.int32)),

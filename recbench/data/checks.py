@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from copy import copy
 
 import numpy as np
 import torch
@@ -31,6 +32,18 @@ def check_batch(batch: Batch, schema: Schema) -> None:
         _check_sequences(batch, schema)
 
 
+def in_schema_order(batch: Batch, schema: Schema) -> Batch:
+    """TorchRec notes the order of the first batch's features, and would send a later one's ids to the wrong tables."""
+    for field, weighted in (("ids", False), ("weighted_ids", True)):
+        keyed, names = getattr(batch, field), [each.name for each in schema.features if each.weighted == weighted]
+        if names and (found := [] if keyed is None else keyed.keys())[: len(names)] != names:
+            if missing := [name for name in names if name not in found]:
+                raise UsageError(f"A batch lacks the feature {missing[0]!r}. Give it lengths of 0 where it has no ids.")
+            order = [found.index(name) for name in dict.fromkeys([*names, *found])]
+            setattr(batch := copy(batch), field, keyed.permute(order).sync())
+    return batch
+
+
 def check_ids(batch: Batch, schema: Schema, tables: TableRows) -> None:
     """For every batch, as FBGEMM would take row 0 for an id beyond its table."""
     features = {feature.name: feature for feature in schema.features}
@@ -47,6 +60,8 @@ def check_ids(batch: Batch, schema: Schema, tables: TableRows) -> None:
 
 
 def _check_id(feature: Feature, unsigned: int, signed: int, rows: int | None) -> None:
+    if rows and rows < (feature.id_count or 0):
+        return  # The table is refused, whatever the ids.
     if rows is not None and unsigned >= (limit := rows or feature.id_count or 2**64):
         raise UsageError(
             f"The feature {feature.name!r} has the id {signed}, which is outside the {limit:,} rows of its table. "
@@ -65,6 +80,9 @@ def _check_clicks(batch: Batch, schema: ClickSchema) -> None:
     _require("dense", batch.dense, _FLOATS, (samples, schema.dense))
     if batch.weights is not None:
         _require("weights", batch.weights, _FLOATS, (samples,))
+        if not (batch.weights >= 0).all():
+            raise UsageError(f"weights cannot be {batch.weights.min():g}. Give each sample one of 0 or more.")
+    _warn_of_labels(batch.labels, 1, "A click model's loss and AUC need 0 or 1")
     _lengths(batch, schema, samples)
 
 
@@ -92,8 +110,21 @@ def _check_sequences(batch: Batch, schema: SequenceSchema) -> None:
     if schema.tasks:
         labelled = int((candidates if schema.candidates else items).sum())
         _require("labels", batch.labels, (*_INTEGERS, torch.int16, torch.uint8, torch.bool), (labelled,))
+        _warn_of_labels(batch.labels, 2**schema.tasks - 1, f"Only a bit for each of {schema.tasks} task(s) is read")
+    if batch.holdout is not None:
+        _require("holdout.items", batch.holdout.items, _INTEGERS, (sequences,))
+        _require("holdout.seen", batch.holdout.seen, _INTEGERS, (2, batch.holdout.seen.shape[-1]))
+        if (last := int(torch.cat([batch.holdout.items, batch.holdout.seen[1]]).max())) >= (schema.item_count or 2**63):
+            raise UsageError(f"holdout has the item {last}, but the schema has {schema.item_count} items.")
     if schema.timestamps:
         _require("timestamps", batch.timestamps, (*_INTEGERS, torch.float64, torch.float32), (int(items.sum()),))
+
+
+def _warn_of_labels(labels: Tensor | None, most: int, rule: str) -> None:
+    """Not a refusal, since a model of the user's own may read them otherwise."""
+    values = np.asarray([] if labels is None else labels.tolist()).ravel()
+    if len(odd := values[~((values >= 0) & (values <= most))]):
+        warnings.warn(f"The first batch has the label {odd[0]:g}. {rule}.", stacklevel=1)
 
 
 def _lengths(batch: Batch, schema: Schema, samples: int) -> dict[str, np.ndarray]:

@@ -10,12 +10,14 @@ import pyarrow as pa
 import torch
 
 from recbench.data.batch import ClickBatch, keyed_ids, ranges
+from recbench.data.checks import TableRows
 from recbench.data.files import ClickColumns, Clicks, ColumnsError, read_clicks
+from recbench.data.files.columns import Format1Columns, plain_name
 from recbench.data.files.source import Paths
 from recbench.data.log import Log, feature_names, warn_of_one_outcome
 from recbench.data.module import Split
 from recbench.data.schema import CLICK_GROUP, ClickSchema, Feature
-from recbench.data.vocabulary import UNKNOWN
+from recbench.data.vocabulary import UNKNOWN, Vocabulary
 from recbench.errors import UsageError, require_at_least
 
 _SHUFFLE_ROUNDS = 4
@@ -74,9 +76,16 @@ class ClickLog(Log[Clicks]):
 
     def check_first_batch(self, split: Split) -> None:
         super().check_first_batch(split)
-        for name, words in {"val": "validation", "test": "test"}.items():
-            if name == split or (split, name) == ("train", "val"):
-                self._warn_of_one_outcome(*self._splits[name], words)  # type: ignore[index]
+        if words := {"val": "validation", "test": "test"}.get(split):
+            self._warn_of_one_outcome(*self._splits[split], words)
+
+    def match_model(self, stage: str, tables: TableRows, trained_on: Vocabulary | None, format_1: bool) -> None:
+        if trained_on and (trained := trained_on.reading.get("log_dense", self.log_dense)) != self.log_dense:
+            raise UsageError(f"The model was trained with data.log_dense at {trained}. Set it to that.")
+        super().match_model(stage, tables, trained_on, format_1)
+
+    def id_vocabulary(self) -> Vocabulary:
+        return replace(super().id_vocabulary(), reading=self._like(self._main).reading)
 
     def batch(self, split: Split, epoch: int, index: int) -> ClickBatch:
         file, rows = self._splits[split][0], self.rows(split, epoch, index)
@@ -156,21 +165,43 @@ class ClickLog(Log[Clicks]):
                 "Advertising Challenge, or export your own as CSV or Parquet. "
                 "Then pass DATA=PATH to make, or --data PATH to recbench, or set data.path."
             )
-        first = self._read_alike(main, dict(self._trained_on.columns) if self._trained_on else None)
-        return {"train": first, **{split: self._read_alike(path, _columns_of(first)) for split, path in paths.items()}}
+        first = self._read_alike(main, self._trained_on)
+        return {"train": first, **{split: self._read_alike(path, self._like(first)) for split, path in paths.items()}}
 
-    def _read_alike(self, path: Paths, wanted: dict[str, list[str]] | None) -> Clicks:
-        """With the wanted columns in their roles and their order, whatever would be guessed of this file alone."""
-        log = self._read(read_clicks, path, self.columns)
-        if wanted is None:
+    def _like(self, first: Clicks) -> Vocabulary:
+        """How the model's first file was read, without its ids."""
+        if self._trained_on:
+            return self._trained_on
+        separators = {name: bag.separator for name, bag in first.bags.items() if bag.separator}
+        verbatim = self._format_1 or bool(self.columns and self.columns.verbatim)
+        reading = {"log_dense": self.log_dense, "verbatim": verbatim, "separators": separators}
+        return Vocabulary({}, _columns_of(first), reading=reading)
+
+    def _read_alike(self, path: Paths, like: Vocabulary | None) -> Clicks:
+        """With the model's columns in their roles and their order, whatever would be guessed of this file alone."""
+        columns = self.columns or ClickColumns()
+        if self._format_1:
+            columns = Format1Columns(**vars(replace(columns, verbatim=True)))
+        elif like:
+            columns = replace(columns, verbatim=like.reading.get("verbatim", False))
+        log = self._read(read_clicks, path, columns)
+        if like is None:
             return log
-        by_name = {role: tuple(names) for role, names in wanted.items() if role != "label" or len(names) > 1}
-        if self._predicting:
-            by_name.pop("label", None)
-        if all(list(names) == _columns_of(log)[role] for role, names in by_name.items()):
+
+        wanted: dict[str, Any] = {role: tuple(names) for role, names in like.columns.items()}
+        labels, left_out = wanted.pop("label"), map(plain_name, log.columns.get("left_out", ()))
+        # A single label may have another name here, unless the file also has the model's.
+        if not self._predicting and (len(labels) > 1 or (not columns.label and plain_name(labels[0]) in left_out)):
+            wanted["label"] = labels
+        is_alike = all(list(names) == _columns_of(log)[role] for role, names in wanted.items())
+        separators = {} if columns.bag_separator else like.reading.get("separators", {})
+        own = {name: bag.separator for name, bag in log.bags.items()}
+        if differing := {name: each for name, each in separators.items() if own.get(name, "") not in (None, each)}:
+            wanted["bag_separator"] = differing
+        elif is_alike:
             return log
         try:
-            return self._read(read_clicks, path, replace(self.columns or ClickColumns(), **by_name))  # type: ignore[arg-type]
+            return self._read(read_clicks, path, replace(columns, **wanted))
         except ColumnsError as error:
             raise UsageError(f"{log.source} needs the columns that the model is trained on. {error}") from None
 

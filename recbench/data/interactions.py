@@ -95,8 +95,10 @@ class InteractionLog(Log[Histories]):
 
     def check_first_batch(self, split: Split) -> None:
         super().check_first_batch(split)
-        if self._ranks_candidates and not self._predicting:
-            targets = self._samples("test" if split == "test" else "val").targets
+        if split != "train" and split in self._files:
+            self._warn_of_early_targets(self._samples(split))
+        if self._ranks_candidates and split in ("val", "test"):
+            targets = self._samples(split).targets
             file = self._files[targets.file]
             where = f"The {'test' if split == 'test' else 'validation'} events of {file.source}"
             warn_of_one_outcome([self._labels(targets)], file.task_names, where, "positive label")
@@ -118,7 +120,9 @@ class InteractionLog(Log[Histories]):
 
         rest: dict[str, Any] = {"blanks": keyed_ids(blanks) if blanks else None}
         if self.schema.timestamps:  # type: ignore[attr-defined]
-            seconds = [self._files[span.file].seconds[span.events()] for span in spans]  # type: ignore[index]
+            seconds = [self._seconds(span.file, span.events()) for span in spans]
+            if self._ranks_candidates:  # They are ranked at one moment. The time until the next tells of a label.
+                seconds[-1] = self._seconds(targets.file, np.repeat(targets.starts, targets.counts))
             rest["timestamps"] = torch.from_numpy(by_sample(spans, seconds))
         if self._ranks_candidates:
             rest |= self._for_ranking(split, targets)
@@ -208,6 +212,19 @@ class InteractionLog(Log[Histories]):
             found.append(self._numbers(span.file, feature, column.codes[events]) if column else events * 0 + UNKNOWN)
         return by_sample(spans, found)
 
+    def _seconds(self, file: Split, events: np.ndarray) -> np.ndarray:
+        return self._files[file].seconds[events]  # type: ignore[index]
+
+    def _warn_of_early_targets(self, samples: Samples) -> None:
+        targets = samples.targets
+        for span in samples.history if self._main.seconds is not None else ():
+            known = span.counts > 0
+            last = self._seconds(span.file, (span.starts + span.counts - 1)[known])
+            if users := len(np.unique(samples.users[known][self._seconds(targets.file, targets.starts[known]) < last])):
+                early = f"{users:,} users' events in {self._files[targets.file].source} begin before their last one in"
+                advice = "The model sees their future, so split the log by time."
+                warnings.warn(f"{early} {self._files[span.file].source}. {advice}", stacklevel=1)
+
     def _holdout(self, samples: Samples) -> Holdout:
         history, sequences = samples.history, np.arange(len(samples.users))
         owners = np.repeat(sequences, np.sum([span.counts for span in history], axis=0))
@@ -270,7 +287,11 @@ class InteractionLog(Log[Histories]):
     def _ordered_columns(self) -> dict[str, list[str]]:
         if self._predicting and self._trained_on:
             return dict(self._trained_on.columns)
-        return {"label": list(self._main.task_names)}
+        own = list(self._main.task_names)
+        trained = self._trained_on.columns["label"] if self._trained_on else own
+        if len(trained) > 1 and own != trained:
+            raise UsageError(f"The model's tasks are {', '.join(trained)}. Give data.columns those, in that order.")
+        return {"label": own}
 
     def _read_files(self) -> dict[Split, Histories]:
         files: dict[Split, Histories] = {"train": self._read(read_interactions, self._main_path(), self.columns)}

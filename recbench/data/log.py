@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -58,6 +59,7 @@ class Log(RecData, Generic[File]):
         self.val_path, self.test_path, self.predict_path, self.format = val_path, test_path, predict_path, format
         self._stage = "fit"
         self._trained_on: Vocabulary | None = None
+        self._format_1 = False
         self._read_before: dict[str, File] = {}
         self._checks_at_once = False
 
@@ -73,13 +75,13 @@ class Log(RecData, Generic[File]):
     def _ordered_columns(self) -> dict[str, list[str]]:
         """For `Vocabulary.columns`."""
 
-    def match_model(self, stage: str, tables: TableRows, trained_on: Vocabulary | None) -> None:
+    def match_model(self, stage: str, tables: TableRows, trained_on: Vocabulary | None, format_1: bool) -> None:
         if trained_on and trained_on.max_ids != self.max_ids:
             raise UsageError(f"The model was trained with data.max_ids at {trained_on.max_ids}. Set it to that.")
-        if (stage, tables, trained_on) != (self._stage, self._table_rows, self._trained_on):
+        if (stage, tables, trained_on, format_1) != (self._stage, self._table_rows, self._trained_on, self._format_1):
             self._forget()
-        self._stage, self._trained_on = stage, trained_on
-        super().match_model(stage, tables, trained_on)
+        self._stage, self._trained_on, self._format_1 = stage, trained_on, format_1
+        super().match_model(stage, tables, trained_on, format_1)
 
     def setup(self, stage: str) -> None:
         assert self._files
@@ -90,6 +92,14 @@ class Log(RecData, Generic[File]):
 
     def id_vocabulary(self) -> Vocabulary:
         return Vocabulary(self._numbering.ids, self._ordered_columns(), self.max_ids)
+
+    @cached_property
+    def training_digest(self) -> str | None:
+        return self._main.source.digest() if self._main.source else None
+
+    def reads(self, path: Path) -> bool:
+        sources = [file.source for file in self._files.values() if file.source]
+        return path.exists() and any(path.samefile(each) for source in sources for each in source.files)
 
     def how_it_was_read(self) -> list[str]:
         return [f"{file.source}\n{file.account()}" for file in self._files.values()]
@@ -167,7 +177,8 @@ class Log(RecData, Generic[File]):
         for split, file in self._files.items():
             for feature, found in self._raw_ids(file).items():
                 name = feature.name
-                ids[name], numbers[split, name] = extended(ids[name], found, self._most_ids(feature))
+                most = self._most_ids(feature) if split == "train" else 0
+                ids[name], numbers[split, name] = extended(ids[name], found, most)
         self._warn_of_unknown_ids(numbers)
         return _Numbering(ids, numbers)
 
@@ -191,7 +202,8 @@ class Log(RecData, Generic[File]):
             ]
             if counts:
                 more = f", and some of {len(counts) - _FEATURES_NAMED} more features" * (len(counts) > _FEATURES_NAMED)
-                advice = " To learn new ids, train with a dynamic table, or spare rows." * (self._stage == "fit")
+                trains = (self._stage, split) == ("fit", "train")
+                advice = " To learn new ids, train with a dynamic table, or spare rows." * trains
                 unknown_ids = f"{file.source}: the model has no row for {', '.join(counts[:_FEATURES_NAMED])}{more}"
                 warnings.warn(f"{unknown_ids}. They read as zeros.{advice}", stacklevel=1)
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -22,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recbench.data.batch import Batch
-from recbench.data.checks import TableRows, check_batch, check_ids
+from recbench.data.checks import TableRows, check_batch, check_ids, in_schema_order
 from recbench.data.files.cache import Unchecked, check_together
 from recbench.data.schema import Schema
 from recbench.data.vocabulary import Vocabulary
@@ -91,13 +92,24 @@ class RecData(LightningDataModule, ABC):
     def check_batch_size(self) -> None:
         """Before training. Warn here, or raise UsageError, if the data cannot give batches of that size."""
 
-    def match_model(self, stage: str, tables: TableRows, trained_on: Vocabulary | None) -> None:
-        """Before each stage: the tables that will take the ids, and what their rows stand for if they are trained."""
+    def match_model(self, stage: str, tables: TableRows, trained_on: Vocabulary | None, format_1: bool) -> None:
+        """Before each stage: the tables that will take the ids, and what their rows stand for if they are trained.
+
+        With `format_1`, they are trained, but come from a checkpoint that does not say on what.
+        """
         self._table_rows = tables
 
     def id_vocabulary(self) -> Vocabulary | None:
         """For checkpoints to carry. None if the batches' ids mean the same in any data."""
         return None
+
+    @property
+    def training_digest(self) -> str | None:
+        """Tells a run that resumes from one that trains on with other data. None if they cannot be told apart."""
+        return None
+
+    def reads(self, path: Path) -> bool:
+        return False
 
     def prediction_keys(self, index: int) -> dict[str, pa.Array]:
         """Columns that say what each prediction of this rank's batch is for."""
@@ -108,16 +120,17 @@ class RecData(LightningDataModule, ABC):
         return []
 
     def check_first_batch(self, split: Split) -> None:
-        batch = self.batch(split, 0, 0)
+        schema, batch = self.schema, self.batch(split, 0, 0)
         try:
-            check_batch(batch, self.schema)
+            check_batch(batch, schema)
         except UsageError as error:
             raise UsageError(f"The first {split} batch of {type(self).__name__} is wrong: {error}") from None
-        check_ids(batch, self.schema, self._table_rows or {})
+        check_ids(batch, schema, self._table_rows or {})
 
     def checked_batch(self, split: Split, epoch: int, index: int) -> Batch:
         batch = self.batch(split, epoch, index)
         if self._table_rows is not None:
+            batch = in_schema_order(batch, self.schema)
             check_ids(batch, self.schema, self._table_rows)
         return batch
 
@@ -171,6 +184,12 @@ class RecData(LightningDataModule, ABC):
     def predict_dataloader(self) -> DataLoader:
         return self._loader(self.predicted_split)
 
+    def check_loader(self, loader: object) -> None:
+        """Of one that the Trainer was given beside this source, to which alone the model's ids have been told."""
+        batches, own = getattr(loader, "dataset", None), self.id_vocabulary()
+        if own and isinstance(batches, _Batches) and (other := batches.data.id_vocabulary()) and other.ids != own.ids:
+            raise UsageError("This loader's log numbers its ids for itself. Give the log to the Trainer as datamodule.")
+
     def run_artifacts(self) -> dict[str, Any]:
         count = min(_BATCHES_DESCRIBED, self.batch_count("train"), self.pool or _BATCHES_DESCRIBED)
         workload = _describe_workload(self.batch("train", 0, index) for index in range(count))
@@ -198,7 +217,7 @@ class RecData(LightningDataModule, ABC):
             make = partial(_replay, [each.pin_memory() if pin else each for each in self.make_pool(self.pool)], count)
             pin = False
         return DataLoader(
-            _Batches(make),
+            _Batches(self, make),
             batch_size=None,
             sampler=_Positions(count),
             num_workers=self.workers,
@@ -229,8 +248,8 @@ def _replay(pool: list[Batch], batches_per_epoch: int, epoch: int, index: int) -
 
 
 class _Batches(Dataset[Batch]):
-    def __init__(self, make: Callable[[int, int], Batch]) -> None:
-        self.make = make
+    def __init__(self, data: RecData, make: Callable[[int, int], Batch]) -> None:
+        self.data, self.make = data, make
 
     def __getitem__(self, position: tuple[int, int]) -> Batch:
         return self.make(*position)

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -26,13 +26,20 @@ class Vocabulary:
     """By role, the columns whose order the dense weights depend on."""
     max_ids: int | None = None
     """The numbers are folded into this many rows."""
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    """How else cells became the model's inputs. Any other file has to be read so too."""
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
         for place, ids in enumerate(self.ids.values()):
             table, path = pa.table({"id": ids}), folder / f"{place}.parquet"
             pq.write_table(table, path, use_dictionary=False, write_statistics=False, write_page_checksum=True)
-        contents = {"features": list(self.ids), "columns": self.columns, "max_ids": self.max_ids}
+        contents = {
+            "features": list(self.ids),
+            "columns": self.columns,
+            "max_ids": self.max_ids,
+            "reading": self.reading,
+        }
         (folder / _CONTENTS).write_text(json.dumps(contents))
 
     @classmethod
@@ -41,7 +48,7 @@ class Vocabulary:
         for place, feature in enumerate(contents["features"]):
             with pq.ParquetFile(folder / f"{place}.parquet", page_checksum_verification=True) as file:
                 ids[feature] = file.read()["id"].combine_chunks()
-        return cls(ids, contents["columns"], contents["max_ids"])
+        return cls(ids, contents["columns"], contents["max_ids"], contents["reading"])
 
 
 def extended(known: pa.Array, found: pa.Array, most: int | None) -> tuple[pa.Array, np.ndarray | None]:

@@ -175,9 +175,25 @@ def restore_random_state(states: list[RandomState], device: torch.device) -> Non
 def reopen_cut_epoch(checkpoint: dict[str, Any], batches_per_epoch: float) -> None:
     """Lightning counts an epoch that `max_steps` or a stop cut short as done, and would skip the rest of it."""
     loop = checkpoint.get("loops", {}).get("fit_loop")
-    if loop and 0 < loop["epoch_loop.batch_progress"]["current"]["processed"] < batches_per_epoch:
+    if loop and 0 < batches_done(checkpoint) < batches_per_epoch:
         for epochs in loop["epoch_progress"].values():
             epochs["processed"] = epochs["completed"] = epochs["started"] - 1
+
+
+def close_epoch(checkpoint: dict[str, Any]) -> int:
+    """Counts the epoch that has begun as done, so that the run goes on with a first batch. Returns the epochs done."""
+    loop = checkpoint["loops"]["fit_loop"]
+    for epochs in loop["epoch_progress"].values():
+        epochs.update(dict.fromkeys(epochs, epochs["started"]))
+    for batches in (loop["epoch_loop.batch_progress"], loop["epoch_loop.val_loop.batch_progress"]):
+        total = dict.fromkeys(batches["total"], batches["total"]["processed"])
+        batches.update(total=total, current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+    return loop["epoch_progress"]["current"]["completed"]
+
+
+def batches_done(checkpoint: dict[str, Any]) -> int:
+    """Of its epoch."""
+    return checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]["processed"]
 
 
 def _for_each_store(tables: Tables, action: Callable[[RowStore], None]) -> None:

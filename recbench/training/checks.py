@@ -37,6 +37,8 @@ def check_trainer(trainer: Trainer, data: RecData, stage: str) -> None:
     if not data.batch_count(split := splits.get(stage, data.predicted_split)):
         raise UsageError(f"The data has no {split} batches. For synthetic data, set data.eval_batches.")
     data.check_first_batch(split)
+    if stage == "fit" and trainer.limit_val_batches and data.batch_count("val"):
+        data.check_first_batch("val")
 
 
 def check_precision(precision: str | int | None) -> None:

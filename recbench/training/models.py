@@ -184,7 +184,8 @@ class HSTURetrieval(HSTUModule):
         return super().protocol() | quality.RETRIEVAL_PROTOCOL
 
     def predictions(self, batch: SequenceBatch) -> dict[str, Tensor]:
-        assert batch.holdout is not None
+        if batch.holdout is None:
+            raise UsageError("Retrieval is judged on each sequence's next item. Give evaluation batches a `holdout`.")
         scores = self._scores(batch)
         ranks = quality.holdout_ranks(scores, batch.holdout)
         return {"ranks": ranks.where(scores.amax(dim=1).isfinite(), torch.nan)}  # Or a NaN model would score 0.
@@ -199,6 +200,8 @@ class HSTURetrieval(HSTUModule):
             self._catalog = None
             self._raw_items = for_output(self.trained_ids.ids[ITEM]) if self.trained_ids else None
         scores = self._scores(batch)
+        assert self._catalog is not None
+        scores.masked_fill_(~self._catalog.any(dim=1), -torch.inf)  # A dynamic table has no row for these.
         if batch.holdout is not None:
             scores[batch.holdout.seen[0], batch.holdout.seen[1]] = -torch.inf
         best, items = (each.cpu().numpy() for each in scores.topk(min(self.top_k, scores.shape[1])))

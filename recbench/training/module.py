@@ -26,8 +26,15 @@ from recbench.parallel.mesh import gather_objects
 from recbench.parallel.recommender import Recommender, ShardedRecommender
 from recbench.records import report
 from recbench.training import quality
-from recbench.training.checkpoint import RandomState, random_state, reopen_cut_epoch, restore_random_state
-from recbench.training.checks import check_balancing, check_trainer
+from recbench.training.checkpoint import (
+    RandomState,
+    batches_done,
+    close_epoch,
+    random_state,
+    reopen_cut_epoch,
+    restore_random_state,
+)
+from recbench.training.checks import check_balancing, check_trainer, limited
 from recbench.training.hooks import KeepsHooks, essential
 from recbench.training.optimizers import Accumulation, BuildOptimizer, DenseOptimizer
 from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
@@ -116,7 +123,10 @@ class RecModule(KeepsHooks, ABC):
     def prediction_keys(self, batch_idx: int, count: int) -> dict[str, pa.Array]:
         """The data's, or else the number of the batch over all ranks, and each prediction's place in it."""
         batch = np.full(count, batch_idx * self.trainer.world_size + self.global_rank)
-        return self.data.prediction_keys(batch_idx) or {"batch": pa.array(batch), "row": pa.array(np.arange(count))}
+        keys = self.data.prediction_keys(batch_idx) or {"batch": pa.array(batch), "row": pa.array(np.arange(count))}
+        if wrong := [name for name, column in keys.items() if len(column) != count]:
+            raise UsageError(f"prediction_keys gives {len(keys[wrong[0]])} of {wrong[0]!r} for {count} predictions.")
+        return keys
 
     def protocol(self) -> dict[str, str]:
         """How the quality is judged, for the run's record."""
@@ -272,12 +282,16 @@ class RecModule(KeepsHooks, ABC):
         checkpoint["random_states"] = gather_objects(
             unfinished.random_state if unfinished else random_state(self.device)
         )
+        checkpoint["training_digest"] = self.data.training_digest
+        checkpoint["optimizer_class"] = [type(each).__name__ for each in self.trainer.optimizers]
         checkpoint["learning_rates"] = self.learning_rates.state_dict()
         checkpoint["selection"] = {self.selection.metric: self.selection.chosen} if self.selection else {}
         reopen_cut_epoch(checkpoint, self.trainer.num_training_batches)
 
     @essential
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.trainer.state.fn == "fit" and "loops" in checkpoint:
+            self._adapt_to_data(checkpoint)
         self._resumed_random = checkpoint.get("random_states", [])
         self._resumed_batches = checkpoint.get("accumulated_batches", 0)
         self.learning_rates.load_state_dict(checkpoint.get("learning_rates", {}))
@@ -321,6 +335,22 @@ class RecModule(KeepsHooks, ABC):
     @essential
     def on_test_epoch_end(self) -> None:
         self._log_quality(self._quality_so_far("test"))
+
+    def _adapt_to_data(self, checkpoint: dict[str, Any]) -> None:
+        """On other data, only what was learned carries over. The recipe starts afresh, as the config gives it."""
+        trainer, trained_on = self.trainer, checkpoint.get("training_digest")
+        if trained_on in (None, self.data.training_digest):
+            if batches_done(checkpoint) > limited(self.data.batch_count("train"), trainer.limit_train_batches):
+                close_epoch(checkpoint)
+            return
+        step, epochs = checkpoint["global_step"], close_epoch(checkpoint)
+        if 0 <= (trainer.max_epochs or -1) <= epochs or 0 <= trainer.max_steps <= step:
+            raise UsageError(
+                f"The checkpoint has done {epochs} epoch(s) and {step} step(s), and Lightning counts on from there. "
+                "Raise trainer.max_epochs or max_steps, or nothing of the new data would be trained."
+            )
+        warnings.warn("The data is not the checkpoint's, so a new epoch starts, with the config's rates.", stacklevel=1)
+        checkpoint.update(learning_rates={"start": (step, epochs)}, lr_schedulers=[], selection={}, other_data=True)
 
     def _test_now(self, batches: int) -> dict[str, float]:
         with self.trainer.precision_plugin.test_step_context():

@@ -83,14 +83,16 @@ class Schedule:
 
 
 class LearningRates:
-    """Those of one module. A `Schedule` goes by `global_step` alone, so a checkpoint needs nothing for it."""
+    """Those of one module."""
 
     def __init__(self, dense: Schedule | None, tables: Schedule | None) -> None:
         self.dense, self.tables = dense, tables
         self.build_scheduler: Callable[[Optimizer], LRSchedulerConfig] | None = None
         """From the command line's --lr_scheduler."""
         self._schedulers: Schedulers | None = None
-        self._resumed: dict[int, float] = {}
+        self._resumed: dict[str, Any] = {}
+        self._start = 0, 0
+        """The step and the epoch at which training on this data began."""
 
     def check(self, endless: bool) -> None:
         if self.dense and self.build_scheduler:
@@ -115,13 +117,13 @@ class LearningRates:
         """Once any checkpoint has been loaded."""
         self._trainer, self._tables = module.trainer, tables
         self._groups = module.trainer.optimizers[0].param_groups
-        self._total_steps = module.trainer.estimated_stepping_batches
+        self._start = self._resumed.get("start", (0, 0))
         self._schedulers = Schedulers(module) if module.trainer.lr_scheduler_configs else None
         self._varies = bool(self.dense or self.tables or self._schedulers)
         for group in self._groups if self._varies else ():
             group.setdefault("initial_lr", group["lr"])  # As torch's schedulers do, and checkpoints keep it.
         if self._schedulers:
-            self._schedulers.step_plateaus(self._resumed)
+            self._schedulers.step_plateaus(self._resumed.get("pending"))
         self._resumed = {}
         self._follow_schedule()
         tables.set_learning_rate(tables.optimizer.lr)
@@ -132,7 +134,7 @@ class LearningRates:
         if self._schedulers:
             self._schedulers.step_plateaus()
         self._tables.set_learning_rate(table_lr := self._tables.optimizer.lr * self._table_factor())
-        report(table_lr=table_lr, **({"lr": self._groups[0]["lr"]} if self._groups else {}))
+        report(table_lr=table_lr, **({"dense_lr": self._groups[0]["lr"]} if self._groups else {}))
 
     def after_step(self, ends_epoch: bool) -> None:
         self._follow_schedule()
@@ -152,22 +154,29 @@ class LearningRates:
         if self._schedulers:
             self._schedulers.watching.close()
 
-    def state_dict(self) -> dict[int, float]:
-        """Lightning saves the schedulers. These are the monitored values that they have yet to be stepped with."""
-        return self._schedulers.pending() if self._schedulers else {}
+    def state_dict(self) -> dict[str, Any]:
+        """Lightning saves the schedulers, but not the monitored values that they have yet to be stepped with."""
+        return {"start": self._start, "pending": self._schedulers.pending() if self._schedulers else {}}
 
-    def load_state_dict(self, state: dict[int, float]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._resumed = state
+
+    def _factor(self, schedule: Schedule) -> float:
+        trainer, (step, epoch) = self._trainer, self._start
+        per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        by_epochs = (trainer.max_epochs - epoch) * per_epoch if (trainer.max_epochs or 0) > 0 else math.inf  # type: ignore[operator]
+        by_steps = trainer.max_steps - step if trainer.max_steps > 0 else math.inf
+        return schedule.factor(trainer.global_step - step, min(by_epochs, by_steps))
 
     def _follow_schedule(self) -> None:
         if self.dense:
-            factor = self.dense.factor(self._trainer.global_step, self._total_steps)
+            factor = self._factor(self.dense)
             for group in self._groups:
                 group["lr"] = group["initial_lr"] * factor
 
     def _table_factor(self) -> float:
         if schedule := self.tables or self.dense:
-            return schedule.factor(self._trainer.global_step, self._total_steps)
+            return self._factor(schedule)
         # The cyclic schedulers start far below their peak, which is what the tables' rate stands for.
         group, scheduler = self._groups[0], self._trainer.lr_scheduler_configs[0].scheduler
         whole = getattr(scheduler, "max_lrs", [group.get("max_lr", group["initial_lr"])])[0]

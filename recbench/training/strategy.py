@@ -217,6 +217,7 @@ class ShardedStrategy(RankStrategy):
         self.module._device = self.root_device  # Lightning sets it only in `to`, and shards cannot be moved.
 
     def process_dataloader(self, dataloader: Any) -> Any:
+        self.module.data.check_loader(dataloader)
         return self.module.adopt_loader(dataloader) if self.module.trainer.training else dataloader
 
     def run_artifacts(self) -> dict[str, Any]:
@@ -230,9 +231,23 @@ class ShardedStrategy(RankStrategy):
         return self.split_weights.reshape_moments(super().optimizer_state(optimizer), optimizer, HeadSplit.unshard)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        saved = zip(checkpoint["optimizer_states"], self.optimizers, strict=True)
-        states = [self.split_weights.reshape_moments(state, optimizer, HeadSplit.shard) for state, optimizer in saved]
-        super().load_optimizer_state_dict({"optimizer_states": states})
+        (state,), (optimizer,) = checkpoint["optimizer_states"], self.optimizers
+        (saved_class,) = checkpoint.get("optimizer_class") or [type(optimizer).__name__]
+        if saved_class != type(optimizer).__name__:
+            if checkpoint.get("other_data"):
+                return
+            raise UsageError(f"The checkpoint's optimizer is {saved_class}. Resume with that one.")
+        configured = optimizer.state_dict()["param_groups"]
+        if checkpoint.get("other_data"):
+            state = state | {"param_groups": configured}
+        key = "initial_lr" if self.lr_scheduler_configs or self.module.learning_rates.dense else "lr"
+        kept, given = ([each.get(key, each["lr"]) for each in groups] for groups in (state["param_groups"], configured))
+        if kept != given:
+            warnings.warn(
+                f"A resumed run keeps its dense learning rate of {kept[0]:g}, not {given[0]:g}.", stacklevel=1
+            )
+        state = self.split_weights.reshape_moments(state, optimizer, HeadSplit.shard)
+        super().load_optimizer_state_dict({"optimizer_states": [state]})
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         try:
@@ -248,7 +263,7 @@ class ShardedStrategy(RankStrategy):
         if self.module.trained_ids and not checkpoints.has_vocabulary(Path(checkpoint_path)) and self.is_global_zero:
             warnings.warn(
                 f"{checkpoint_path} has no vocabulary, so its ids cannot be checked against this data. It is right "
-                "only for the file that it was trained on. Save it again from that file, and it will have one.",
+                "only for the file that it was trained on. Resume it there, and its next checkpoint will have one.",
                 stacklevel=1,
             )
         checkpoint = checkpoints.load(Path(checkpoint_path), self.module.recommender.tables, weights_only is not False)
@@ -319,7 +334,7 @@ def match_data(module: RecModule, stage: str, checkpoint_path: str | Path | None
     else:
         tables = {name: (table, table.rows or 0) for name, table in module.tables.items()}
     rows = {name: None if table.dynamic else rows for name, (table, rows) in tables.items()}
-    module.data.match_model(stage, rows, module.trained_ids)
+    module.data.match_model(stage, rows, module.trained_ids, bool(checkpoint_path) and not module.trained_ids)
 
 
 def _stage_being_started() -> tuple[str, str | Path | None] | None:

@@ -35,6 +35,8 @@ class PredictionWriter(Callback):
         self._files = ExitStack()
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if cast(RecModule, pl_module).data.reads(self.output):
+            raise UsageError(f"{self.output} is the data itself. Give another --output.")
         self._writer: pq.ParquetWriter | None = None
         self._waiting: list[pa.Table] = []
         self._rows = self._written = 0

@@ -78,19 +78,19 @@ class ClickColumns:
         dense: The columns of numbers.
         categorical: The columns of ids.
         bags: The columns with any number of ids in a cell, as a list or as joined text such as `a^b`.
-        bag_separator: What joins those ids, if it is not to be found from the text.
+        bag_separator: What joins those ids, if it is not to be found from the text. It may be given by column.
         id_weights: For a bag, the column that has a weight for each of its ids.
         weight: The column of the samples' weights.
         ignore: Columns to leave out.
         keys: Columns such as a request's id, which are not features, and which predictions carry.
-        verbatim: Take the ids of `categorical` and `keys` as they are written, so that `NA` and `7.0` stay themselves.
+        verbatim: Take a categorical cell as it is written: `NA` and `7.0` are ids, and `1|2` is one unless in `bags`.
     """
 
     label: str | tuple[str, ...] | None = None
     dense: tuple[str, ...] | None = None
     categorical: tuple[str, ...] | None = None
     bags: str | tuple[str, ...] | None = None
-    bag_separator: str | None = None
+    bag_separator: str | dict[str, str] | None = None
     id_weights: dict[str, str] | None = None
     weight: str | None = None
     ignore: str | tuple[str, ...] = ()
@@ -98,8 +98,21 @@ class ClickColumns:
     verbatim: bool = False
 
     def __post_init__(self) -> None:
-        if self.bag_separator == "":
+        given = self.bag_separator
+        if "" in (given.values() if isinstance(given, dict) else [given]):
             raise ColumnsError("data.columns.bag_separator is empty. Give the text between two ids, such as ^.")
+
+    def separator_of(self, name: str) -> str | None:
+        if not isinstance(self.bag_separator, dict):
+            return self.bag_separator
+        return next((each for bag, each in self.bag_separator.items() if plain_name(bag) == plain_name(name)), None)
+
+
+@dataclass(frozen=True)
+class Format1Columns(ClickColumns):
+    """As they were read for checkpoints of format 1, which took no flag for a second label."""
+
+    verbatim: bool = True
 
 
 Columns = InteractionColumns | ClickColumns

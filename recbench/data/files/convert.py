@@ -110,7 +110,7 @@ class _Ratings:
 
     def check(self) -> None:
         for task, count in zip(self.task_names, self._positives, strict=True):
-            if self._positive and not count:
+            if self._positive and not self._positives.any():
                 raise ColumnsError(
                     f"{self._table.source}: {task!r} of data.columns.positive never occurs in {self._names[0]!r}, "
                     f"which has values such as {listed(list(self._actions))}."
@@ -159,7 +159,7 @@ def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWrite
     labels, weight = (roles[role] if labelled else [] for role in ("label", "weight"))
     id_columns = {f"{role}-{n}": column for role in ("categorical", "keys") for n, column in enumerate(roles[role])}
     numberings = {name: Numbering(partial(arrays.append, name)) for name in id_columns}
-    bags = [_BagWriter(roles, number, columns.bag_separator, arrays) for number in range(len(roles["bags"]))]
+    bags = [_BagWriter(roles, n, columns.separator_of(name), arrays) for n, name in enumerate(roles.names("bags"))]
     span, rows = _TimeRange(), 0
     read = [*labels, *roles["dense"], *id_columns.values(), *weight, *roles.of("bags", "id_weights", "time")]
     for cells in _read(table, read, lists=roles.of("bags", "id_weights")):
@@ -187,8 +187,7 @@ def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWrite
         rows += len(block)
     for name in id_columns:
         _write_vocabulary(arrays, name, numberings.pop(name))
-    for bag in bags:
-        bag.finish()
+    separators = [bag.finish() for bag in bags]
 
     # Each column was numbered at its own pace, and a batch wants its rows whole.
     parts = [name for name in id_columns if name.startswith("categorical")]
@@ -200,7 +199,7 @@ def convert_clicks(table: SourceTable, columns: ClickColumns, arrays: ArrayWrite
     for name in parts:
         arrays.remove(name)
     label_names = roles.names("label") if labelled or not columns.label else several(columns.label)
-    return {"columns": roles.by_name(), "time_range": span.ends, "label_names": label_names}
+    return {"columns": roles.by_name(), "time_range": span.ends, "label_names": label_names, "separators": separators}
 
 
 def _note_grouped_thousands(roles: Roles, cells: dict[int, Cells]) -> None:
@@ -232,12 +231,14 @@ class _BagWriter:
             cells[self._weights].refuse_first(counts != lengths, "the weights", problem)
             self._arrays.append(f"{self._name}.weights", values.numbers(weights, f"the {name!r} weight"))
 
-    def finish(self) -> None:
+    def finish(self) -> str | None:
+        """Returns what the ids were split at."""
         ids = _write_vocabulary(self._arrays, self._name, self._numbering)
         name = self._table.names[self._column]
         is_prose = self._id_lists.separator == " " and pc.utf8_is_alpha(ids).true_count > 0
         if self._is_guess and is_prose and not name.endswith(":token_seq"):
             self._table.notes.append(f"{name!r} is split at spaces. If ids hold any, set data.columns.bag_separator.")
+        return self._id_lists.separator
 
 
 class _TimeRange:

@@ -63,6 +63,8 @@ class Bag:
     """As in Categories."""
     weights: np.ndarray | None = None
     """float32"""
+    separator: str | None = None
+    """What joined the ids, if they were text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,8 +199,8 @@ def read_clicks(
     stored = _read(path, columns or ClickColumns(), convert_clicks, check, format, labelled)
     vocabularies = tuple(_ids(stored, array) for array in _arrays(stored, "categorical").values())
     bags = {
-        name: Bag(stored[f"{array}.offsets"], stored[array], _ids(stored, array), stored.get(f"{array}.weights"))
-        for name, array in _arrays(stored, "bags").items()
+        name: Bag(stored[f"{array}.offsets"], stored[array], _ids(stored, array), stored.get(f"{array}.weights"), joint)
+        for (name, array), joint in zip(_arrays(stored, "bags").items(), stored["separators"], strict=True)
     }
     return Clicks(
         labels=stored.get("labels"),  # type: ignore[arg-type]

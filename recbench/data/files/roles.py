@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from recbench.data.files import values
 from recbench.data.files.columns import (
     ClickColumns,
+    Format1Columns,
     InteractionColumns,
     candidates,
     find_column,
@@ -222,7 +223,7 @@ def click_roles(table: SourceTable, columns: ClickColumns, labelled: bool) -> Ro
     bags = list(roles.id_weights)
     if columns.bags is None:
         first_rows = _first_rows(table, roles["categorical"]).items()
-        bags += [column for column, cells in first_rows if _joined(cells, table.names[column], columns.bag_separator)]
+        bags += [column for column, cells in first_rows if _joined(cells, table.names[column], columns)]
     roles.columns["bags"] += [column for column in dict.fromkeys(bags) if column not in roles["bags"]]
     roles.columns["categorical"] = [column for column in roles["categorical"] if column not in bags]
     require_distinct(table, roles.of("label", *_KINDS, "id_weights", "ignore"))
@@ -247,7 +248,7 @@ def _guess_features(roles: Roles, columns: ClickColumns) -> None:
     said: dict[str, list[str]] = {}
     for column in others:
         name = table.names[column]
-        kind, note = _guess_kind(name, first_rows.get(column), labels, columns.bag_separator)
+        kind, note = _guess_kind(name, first_rows.get(column), labels, columns)
         if kind and getattr(columns, kind) is not None:
             kind, note = None, "left out, as data.columns does not list them."
         if kind:
@@ -258,7 +259,7 @@ def _guess_features(roles: Roles, columns: ClickColumns) -> None:
 
 
 def _guess_kind(
-    name: str, cells: Cells | None, labels: list[np.ndarray], separator: str | None
+    name: str, cells: Cells | None, labels: list[np.ndarray], columns: ClickColumns
 ) -> tuple[str | None, str]:
     """The kind, or None for a column that is no feature, and what the user is to be told."""
     if cells is None:
@@ -271,12 +272,13 @@ def _guess_kind(
         or (not named and pa.types.is_temporal(column.type))
     ):
         return None, "left out, as times or row numbers. See data.columns."
-    if candidates([name], "label") or _looks_like_label(name, column, [] if named else labels):
+    is_outcome = not isinstance(columns, Format1Columns) and _looks_like_label(name, column, [] if named else labels)
+    if candidates([name], "label") or is_outcome:
         return None, (
             "left out, as what looks like another label would give the outcome away. "
             "List it in data.columns.label to predict it too, in dense if it is a feature, or in ignore."
         )
-    joined = _joined(cells, name, separator)
+    joined = _joined(cells, name, columns)
     if joined == "fractions":
         return None, "left out, as lists of numbers that are not ids. If they weigh a bag, see data.columns.id_weights."
     if joined == "ids":
@@ -302,9 +304,11 @@ def _looks_like_label(name: str, column: pa.Array, labels: list[np.ndarray]) -> 
     return bool(_OUTCOME.fullmatch(plain_name(name))) or any(follows)
 
 
-def _joined(cells: Cells, name: str, separator: str | None) -> str | None:
+def _joined(cells: Cells, name: str, columns: ClickColumns) -> str | None:
     """What the cells are unmistakably lists of: `ids`, `fractions`, or `words`, which may also be one id's parts."""
-    column, parser = cells.values, values.ListParser(separator)
+    column, parser = cells.values, values.ListParser(separator := columns.separator_of(name))
+    if columns.verbatim and not values.is_list(column):
+        return None
     if values.is_list(column) or name.endswith((":token_seq", ":float_seq")):
         flat = parser.split(cells)[0].values
         return "fractions" if name.endswith(":float_seq") or _has_fractions(flat) else "ids"
