@@ -114,10 +114,11 @@ def test_further_training_goes_through_a_new_file_and_gives_its_ids_rows(table, 
 
 
 SAVED_WHEN = {
-    "after an epoch": ({}, {"max_epochs": 2}),
-    "on an epoch's last batch": ({"every_n_train_steps": 10}, {"max_epochs": 2}),
-    "after a validation": ({"save_on_train_epoch_end": False}, {"max_epochs": 2}),
+    "after an epoch": ({}, {}),
+    "on an epoch's last batch": ({"every_n_train_steps": 10}, {}),
+    "after a validation": ({"save_on_train_epoch_end": False}, {}),
     "within an epoch": ({"every_n_train_steps": 6}, {"max_steps": 18}),
+    "after an epoch that was cut short": ({}, {"max_steps": 18}),
 }
 
 
@@ -133,7 +134,7 @@ def test_on_other_data_the_recipe_starts_afresh_and_then_resumes(when, rows):
 
     write_day("day1.csv", 1)
     write_day("day2.csv", 2, rows=rows)
-    first = rates("day1.csv", "first", saving=SAVED_WHEN[when][0], **SAVED_WHEN[when][1])
+    first = rates("day1.csv", "first", max_epochs=2, saving=SAVED_WHEN[when][0], **SAVED_WHEN[when][1])
     steps, further = 2 * rows // 62.5, {"max_epochs": 4, "optimizer": ("adam" if rows == 250 else "sgd", 0.5)}
     with pytest.warns(UserWarning, match="a new epoch starts, with the config's rates"):
         second = rates("day2.csv", "second", ckpt_path="first/last.ckpt", **further)
