@@ -89,8 +89,9 @@ def _stream(file: DataFile, first_line: int, width: int, options: pyarrow.csv.Pa
                 if any(b"\0" in _bytes(column) for column in batch.columns):
                     raise UnicodeError
                 yield batch
-    except (pa.ArrowInvalid, UnicodeError) as error:
-        if "columns, got" not in str(error):  # pyarrow does not say where a row is too long, or not text.
+    except (pa.ArrowInvalid, UnicodeError, UsageError) as error:
+        # pyarrow does not say where a row is too long, or not text. Reading ahead, it may meet a damaged end first.
+        if "columns, got" not in str(error):
             deque(_checked_lines(file), 0)
         raise
 
