@@ -31,6 +31,7 @@ KINDS = {
     "parquet-string-parts": "the same, with ids of 36 characters and timestamps",
     "jsonl": "JSON Lines in zstd",
 }
+DEFAULT_KINDS = ["csv", "dat", "gzip", "strings", "dates", "parquet"]
 ROWS_A_USER, ROWS_AN_ITEM, BLOCK_ROWS = 20, 40, 500_000
 PARTS, PARTS_A_PARTITION = 200, 10
 
@@ -107,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[2_000_000, 20_000_000])
     described = "\n".join(f"{kind}: {text}" for kind, text in KINDS.items())
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS)[:6], help=described)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=DEFAULT_KINDS, help=described)
     args = parser.parse_args()
 
     print("| Kind | Rows | File MB | Process s | CPU s | Reading s | Peak GB | From the cache s |\n" + "|---" * 8 + "|")
