@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from rank_jobs import SameStart
 from stores import held_ids, make_store, request
 from test_ranks import all_values, launch
 
@@ -119,7 +120,7 @@ def test_a_stop_within_a_step_trains_none_of_it_until_the_run_resumes(device):
 def test_a_record_is_of_one_batch_with_its_own_loss(device):
     perf = spooling_callback()
     module = make_module(*CASES["dynamic sequences"])
-    _, losses = fit(module, regrouped("ranking", 1), device, [perf], accumulate_grad_batches=2)
+    _, losses = fit(module, regrouped("ranking", 1), device, [perf], strategy=SameStart(), accumulate_grad_batches=2)
     rows, plain = spooled_rows(perf), train(CASES["dynamic sequences"], device, max_steps=1)
     assert rows.loss.tolist() == losses
     assert losses[0] == pytest.approx(plain["losses"][0], rel=1e-3)
