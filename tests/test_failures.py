@@ -1,10 +1,13 @@
 """A rank that fails ends its job, is named, and costs neither the rows so far nor a stray process."""
 
+import os
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import artifact, stored_rows, stored_runs
-from launching import BATCHES, RECBENCH, TORCHRUN, config, mishap, rows_by_rank, run_alone, strategy, write
+from launching import BATCHES, RECBENCH, TORCHRUN, config, mishap, rows_by_rank, run_alone, strategy, wait_until, write
 from mishaps import STEP
 from spools import dead_spool
 
@@ -47,6 +50,35 @@ def test_ranks_that_are_all_busy_do_not_hang():
     assert find_hang({0: State(collectives=5), 1: State(finished=True, collectives=9)}, 60, 0) is None
     timed_out = State(failure=Failure(0, "echo", "", 0, collectives=6))
     assert find_hang({0: timed_out, 1: State(collectives=6), 2: State(collectives=5)}, 60, 0).rank == 2
+
+
+def test_one_of_several_silent_ranks_is_not_called_the_cause():
+    silent = State(silence=40)
+    assert "any of them" not in find_hang({0: State(), 1: silent}, 60, 0).headline
+    assert "2 ranks do not answer" in find_hang({0: silent, 1: State(), 2: silent}, 60, 0).headline
+
+
+def stack_of_this_thread(spool):
+    rank_status.serve_stack_dumps(spool, 0)
+    probe = rank_status.RankProbe(spool, 0, hang_timeout=1)
+    return wait_until(lambda: probe.state(False, None).stack)
+
+
+def test_an_answer_keeps_no_tensor_of_the_stack_alive():
+    def forward(depth):
+        activations = torch.ones(1)
+        inner = forward(depth - 1) if depth else []
+        assert depth or "stack_of_this_thread" in stack_of_this_thread(dead_spool())
+        return [*inner, weakref.ref(activations)]
+
+    assert [each() for each in forward(9)] == [None] * 10
+
+
+def test_an_answer_does_not_wait_for_the_disk(monkeypatch):
+    spool, synced = dead_spool(), []
+    monkeypatch.setattr(os, "fsync", synced.append)
+    assert stack_of_this_thread(spool)
+    assert not synced
 
 
 class SimulatedRanks:

@@ -97,10 +97,11 @@ class RankProbe:
 def find_hang(states: dict[int, State], seconds: float, time: float) -> Failure | None:
     """Of ranks that have all stood still for `seconds`, one that the others wait for. All may just be busy."""
     running = {rank: state for rank, state in sorted(states.items()) if state.running}
-    for rank, state in running.items():
-        if state.silence > max(seconds / 2, _LEAST_SILENCE):
-            what = f"hangs, and does not answer. No rank has moved for {seconds:.0f} s."
-            return Failure(rank, Kind.HANG, what, time)
+    if silent := [rank for rank, state in running.items() if state.silence > max(seconds / 2, _LEAST_SILENCE)]:
+        what = f"hangs, and does not answer. No rank has moved for {seconds:.0f} s."
+        if len(silent) > 1:
+            what += f" In all, {len(silent)} ranks do not answer, and any of them may be the cause."
+        return Failure(silent[0], Kind.HANG, what, time)
     counts = {rank: (state.failure or state).collectives for rank, state in states.items() if not state.finished}
     started = {rank: count for rank, count in counts.items() if count is not None}
     last = min(running.keys() & started.keys(), key=lambda rank: (started[rank], rank), default=None)
@@ -174,12 +175,17 @@ def serve_stack_dumps(spool: Spool, rank: int) -> None:
         with requests, suppress(FileNotFoundError, DiskFull):  # The run is over, or soon will be.
             while True:
                 requests.recv(1)
-                lines = ((frame, frame.f_lineno) for frame in frames_of(training))
-                stack = "".join(reversed(traceback.StackSummary.extract(lines, limit=_FRAMES_SHOWN).format()))
-                where = {"time": time.time(), "collectives": _collectives(), "stack": stack}
-                write_whole(_stack_dump_file(spool, rank), json.dumps(where))
+                where = {"stack": _stack_of(training), "time": time.time(), "collectives": _collectives()}
+                # A busy disk can take seconds to sync, and a rank that is so late is taken to hang.
+                write_whole(_stack_dump_file(spool, rank), json.dumps(where), durable=False)
 
     threading.Thread(target=serve, name="recbench-stack-dumps", daemon=True).start()
+
+
+def _stack_of(thread: int) -> str:
+    """No frame may outlive this call, or its tensors would stay too."""
+    lines = ((frame, frame.f_lineno) for frame in frames_of(thread))
+    return "".join(reversed(traceback.StackSummary.extract(lines, limit=_FRAMES_SHOWN).format()))
 
 
 def _stack_request_address(spool: Spool, rank: int) -> str:

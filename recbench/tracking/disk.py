@@ -59,14 +59,15 @@ def make_store_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A reader finds the old content or the new, never a part."""
+def write_whole(path: Path, text: str, durable: bool = True) -> None:
+    """A reader finds the old content or the new, never a part. If it is durable, that holds after a power cut too."""
     draft = path.with_name(f"{path.name}.draft")
     try:
         with explaining_full_disk(path), draft.open("w", encoding="utf-8", errors="replace") as file:
             file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         with suppress(OSError):  # A read-only disk refuses even if there is no such file.
