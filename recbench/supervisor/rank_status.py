@@ -183,7 +183,7 @@ def serve_stack_dumps(spool: Spool, rank: int) -> None:
 
 
 def _stack_of(thread: int) -> str:
-    """No frame may outlive this call, or its tensors would stay too."""
+    """No frame may outlive this call. This thread would free its tensors later, which blocks while NCCL waits."""
     lines = ((frame, frame.f_lineno) for frame in frames_of(thread))
     return "".join(reversed(traceback.StackSummary.extract(lines, limit=_FRAMES_SHOWN).format()))
 
