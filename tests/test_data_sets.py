@@ -225,6 +225,23 @@ def test_a_key_that_comes_too_late_for_a_click_log_is_named():
     assert (log.labels.sum(), log.vocabularies[0].to_pylist()) == (300, ["a", None])
 
 
+def test_a_time_that_comes_too_late_is_named_and_a_key_without_a_role_is_not():
+    content = '{"user": 1, "item": 2}\n' * 300 + '{"user": 1, "item": 3, "timestamp": 5, "image": "x"}\n'
+    with pytest.warns(UserWarning, match="'timestamp' is left out, as no line before 301 has it") as told:
+        read_interactions(write(content))
+    assert not any("image" in str(each.message) for each in told)
+
+
+@pytest.mark.parametrize("between", ["\t", " ", "::"])
+def test_ratings_among_lines_of_items_are_refused_unless_the_format_is_given(between):
+    lines = "1 10 11 12 13\n2 10 11\n3 12 13 14 15 16\n"
+    data = folder({"a.txt": lines, "b.txt": "4 10 3 12\n", "c.txt": "196 242 3 881250949\n".replace(" ", between)})
+    with pytest.raises(UsageError, match=r"c\.txt has a user, item, rating and time"):
+        read_interactions(data)
+    write("196 242 3 881250949\n", "data/c.txt")
+    assert events(read_interactions(data, format="item_lines"))["196"] == ["242", "3", "881250949"]
+
+
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])
 def test_a_click_logs_lists_are_bags(kind):
     parts = [[[1, 2], None], [None, None], [[], [2]]]

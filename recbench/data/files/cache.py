@@ -27,7 +27,7 @@ from recbench.data.files.source import Source, fingerprints, reading
 from recbench.errors import UsageError
 from recbench.user_cache import cache_dir
 
-FORMAT_VERSION = 3  # Raise it whenever the same file would be converted differently.
+FORMAT_VERSION = 4  # Raise it whenever the same file would be converted differently.
 _MANIFEST = "manifest.json"
 
 Fields = dict[str, Any]

@@ -104,7 +104,20 @@ def _open_texts(files: list[DataFile], columns: Columns | None, format: Format |
     fullest = files[max(lengths, key=lengths.__getitem__)]
     previews = _previews(fullest, format)
     model = _guess(previews, columns) if format in (None, "lists") else _declared(previews, columns, format)
+    if isinstance(model, ItemLines) and format != "item_lines":
+        _refuse_ratings_beside(model, [file for file in files if file is not fullest])
     return [model if file is fullest else _like(model, _previews(file, format)) for file in files]
+
+
+def _refuse_ratings_beside(model: ItemLines, files: list[DataFile]) -> None:
+    """Their ratings and times would pass for items."""
+    for file in files:
+        preview = likeliest(_previews(file, None))
+        if _are_most([row for row in _rated_rows(preview) if is_time(row[3])], preview):
+            raise UsageError(
+                f"{file} has a user, item, rating and time on each line, and {model.source} has {model.layout}. "
+                "Give files of one layout, or set data.format to item_lines if these numbers are all items."
+            )
 
 
 def _previews(file: DataFile, format: Format | None) -> list[Preview]:
@@ -222,7 +235,7 @@ def _lacks_labels(preview: Preview) -> bool:
 
 def _ratings(preview: Preview, columns: Columns | None) -> Delimited | None:
     """MovieLens's user, item, rating and time. Between spaces, four small numbers are a user and three items."""
-    rows = [row for row in preview.rows if len(filled_cells(row)) == 4 and re.fullmatch(r"[0-5]([.,]\d+)?", row[2])]
+    rows = _rated_rows(preview)
     if preview.delimiter == " ":
         rows = [row for row in rows if is_time(row[3])]
     if not _are_most(rows, preview):
@@ -240,6 +253,10 @@ def _ratings(preview: Preview, columns: Columns | None) -> Delimited | None:
     if len(numbered) < len(rows) or preview.delimiter in ",;|" or not all(is_time(row[3]) for row in rows):
         table.notes.append("It has no header, and is read as user, item, rating and time. Add one if it is not.")
     return table
+
+
+def _rated_rows(preview: Preview) -> list[list[str]]:
+    return [row for row in preview.rows if len(filled_cells(row)) == 4 and re.fullmatch(r"[0-5]([.,]\d+)?", row[2])]
 
 
 def _as_ratings(preview: Preview) -> Delimited:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset
 
+from recbench.data.files.columns import INTERACTION_PARTS, candidates
 from recbench.data.files.source import DataFile
 from recbench.data.files.tables import Blocks, Cells, ColumnsError, SourceTable, quoted
 from recbench.data.files.text import first_lines, line_blocks
@@ -118,7 +119,7 @@ class JsonLines(SourceTable):
     source: DataFile
     layout: str = "JSON Lines"
     needs_all_keys: bool = False
-    """Whether to warn of a key that the first lines do not have."""
+    """Whether to warn of any key that the first lines do not have, or only of one named like a user, item or time."""
 
     @classmethod
     def of(cls, file: DataFile, needs_all_keys: bool) -> Self:
@@ -132,8 +133,10 @@ class JsonLines(SourceTable):
             is_filled = np.asarray(pc.binary_length(texts)) > 0
             numbers = lines.numbers[is_filled]
             records = list(map(partial(_record, self.source), numbers.tolist(), texts.filter(is_filled).to_pylist()))
-            for key in sorted(set().union(*records) - known) if self.needs_all_keys else ():
+            for key in sorted(set().union(*records) - known):
                 known.add(key)
+                if not (self.needs_all_keys or any(candidates([key], part) for part in INTERACTION_PARTS)):
+                    continue
                 first = next(number for number, record in zip(numbers, records, strict=True) if key in record)
                 self.note(f"{quoted(key)} is left out, as no line before {first} has it. Add it to line 1, as null.")
             if records:
