@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--dry-run", action="store_true", help="check the variants, and print what would start")
     run.add_argument("--resume", action="store_true", help="do the runs that its latest study has not finished")
     _add_experiment_arguments(run)
-    run.set_defaults(port=_DEFAULT_PORT)
+    run.add_argument("--port", type=int, help="of the UI that the links lead to")
 
     _add_compare(commands)
     _add_explain(commands)

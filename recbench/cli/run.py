@@ -16,7 +16,7 @@ from recbench.runner.run import Request, run_experiment
 from recbench.runner.study import CheckedVariant, OnProgress, Outcome, Study
 from recbench.supervisor.agents import AgentLost
 from recbench.supervisor.cluster import Cluster
-from recbench.tracking.location import is_server, tracking_uri
+from recbench.tracking.location import tracking_uri
 
 if TYPE_CHECKING:
     from recbench.tracking.runs import Run
@@ -51,21 +51,21 @@ class Terminal:
 
 
 class _RunTerminal(Terminal):
-    def __init__(self, ui_port: int) -> None:
+    def __init__(self, ui_port: int | None) -> None:
         self._ui_port = ui_port
 
     def results(self, experiment: str, runs: "list[Run]", store: "MlflowStore | None") -> None:
         from recbench.cli.results import conclude
-        from recbench.tracking.ui import ReportNotStored, run_list_link
+        from recbench.cli.ui import study_links
+        from recbench.tracking.ui import ReportNotStored
 
-        link = store and run_list_link(store, store.experiment_id(experiment), self._ui_port)
+        links = store and study_links(store, experiment, runs, self._ui_port)
         try:
             conclude(experiment, runs, store)
         except ReportNotStored as error:
             self.note(f"Warning: {error}")
-        if store:
-            hint = "" if is_server(store.uri) else " (start it with `recbench ui`)"
-            print(f"In MLflow{hint}:\n{link}", flush=True)
+        if links:
+            print(links, flush=True)
 
     def dry_run(self, title: str, study: Study, resolved: Resolved, repeats: int, cluster: Cluster | None) -> None:
         rows = [{"Variant": name, "Runs": repeats} | _what_starts(each) for name, each in study.checked.items()]

@@ -4,8 +4,9 @@ import sys
 from argparse import Namespace
 
 from recbench.tracking.location import is_server, tracking_uri
+from recbench.tracking.runs import Run
 from recbench.tracking.store import MlflowStore
-from recbench.tracking.ui import require_ui, run_list_links, serve
+from recbench.tracking.ui import require_ui, run_list_link, run_list_links, serve
 
 
 def main(args: Namespace) -> int:
@@ -18,6 +19,12 @@ def main(args: Namespace) -> int:
     with serve(store, args.port) as server:
         _print_links(store, args.port)
         return 1 if server.wait() else 0
+
+
+def study_links(store: MlflowStore, experiment: str, runs: list[Run], port: int | None) -> str:
+    """What `recbench run` ends with."""
+    hint = "" if is_server(store.uri) else " (start it with `recbench ui`)"
+    return f"In MLflow{hint}:\n{run_list_link(store, store.experiment_id(experiment), port or 5000)}"
 
 
 def _print_links(store: MlflowStore, port: int) -> None:

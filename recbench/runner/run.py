@@ -214,7 +214,7 @@ def _show_results(study: Study, earlier: "list[Run]", copies: "list[Run]", displ
         ids = {run.id for run in earlier} | set(study.uploader.run_ids.values())
         try:
             catalog = Catalog(study.uploader.uri)
-            stored = [run for run in catalog.runs(study.experiment) if run.id in ids]
+            stored = [run for run in catalog.study(study.experiment, study.id) if run.id in ids]
             display.results(study.experiment, stored, catalog.store)
             return
         except UsageError as error:

@@ -45,6 +45,10 @@ class Catalog:
             self._runs[experiment] = sorted(runs, key=lambda run: run.start_time)
         return self._runs[experiment]
 
+    def study(self, experiment: str, invocation: str) -> list[Run]:
+        """The runs that one `recbench run` made, oldest first."""
+        return [run for run in self.runs(experiment) if run.invocation == invocation]
+
     def run(self, run_id: str) -> Run | None:
         with _reading(self.store):
             if not (found := self.store.run(run_id)):
