@@ -40,6 +40,8 @@ class StudyTag(StrEnum):
     EXTENDS = "recbench.extends"
     SIZE = "recbench.size"
     THRESHOLD = "recbench.threshold"
+    AGAINST = "recbench.against"
+    """The commit's hash, on the runs that `--against` made of it. Those of the working tree lack the tag."""
 
 
 @dataclass(frozen=True)

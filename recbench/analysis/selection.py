@@ -14,6 +14,7 @@ from recbench.tracking.runs import Run
 if TYPE_CHECKING:
     from recbench.tracking.catalog import Catalog
 
+SHORT_COMMIT = 7
 _MATCHES_SHOWN = 8
 
 
@@ -49,15 +50,22 @@ def select_study(catalog: "Catalog", typed: str) -> list[RunSet] | None:
     if not (every := catalog.runs(name)):
         raise UsageError(f"The experiment {name!r} has no runs.")
     first, *rest = variants = by_variant(_of_study(every, back, name))
-    if others := sorted({run.name for run in every} - {variant.name for variant in variants}):
+    if others := sorted({run.name for run in every} - {variant.runs[0].name for variant in variants}):
         first = replace(first, remarks=[f"Left out, as that `recbench run` did not make them: {', '.join(others)}."])
     return [first, *rest]
 
 
 def by_variant(runs: list[Run]) -> list[RunSet]:
-    """A study's runs, in the order of the experiment file."""
+    """A study's runs, in the order of the experiment file. Those of `--against`'s commit precede their variant."""
     runs = sorted(runs, key=lambda run: int(run.tags.get(StudyTag.POSITION, 0)))
-    return [RunSet(name, [run for run in runs if run.name == name]) for name in dict.fromkeys(run.name for run in runs)]
+    variants: dict[str, dict[str | None, list[Run]]] = {}
+    for run in runs:
+        variants.setdefault(run.name, {}).setdefault(run.tags.get(StudyTag.AGAINST), []).append(run)
+    return [
+        RunSet(f"{name}@{commit[:SHORT_COMMIT]}" if commit else name, sides[commit])
+        for name, sides in variants.items()
+        for commit in sorted(sides, key=lambda commit: not commit)
+    ]
 
 
 def _by_path(catalog: "Catalog", typed: str) -> Iterator[tuple[str, RunSet]]:
@@ -93,7 +101,7 @@ def _by_ids(catalog: "Catalog", typed: str) -> Iterator[tuple[str, RunSet]]:
 
 def _named(catalog: "Catalog", experiment: str, typed: str) -> RunSet | None:
     for name, back in ((typed, 0), _split_back(typed)):
-        if named := [run for run in catalog.runs(experiment) if run.name == name]:
+        if named := [run for run in catalog.runs(experiment) if run.name == name and StudyTag.AGAINST not in run.tags]:
             runs = _of_study(named, back, f"{experiment}/{name}")
             others = sum(not run.invocation for run in named) if runs[0].invocation else 0
             remark = f"{others} run(s) named {name} are left out, as `recbench run` did not make them."
