@@ -1,9 +1,9 @@
 """Chooses each candidate's baseline, and judges the one against the other."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from recbench.analysis.best import Best, Goal, find_best
 from recbench.analysis.causes.machine import machine_differences
 from recbench.analysis.differences import (
     Difference,
@@ -14,17 +14,12 @@ from recbench.analysis.differences import (
     mixed_repeats,
     workload_difference,
 )
+from recbench.analysis.judgement import DIVERGED as DIVERGED
+from recbench.analysis.judgement import FIRST_REPEATS, INCONCLUSIVE, Judgement, judge, time_metric
 from recbench.analysis.metrics import CHECKS, LOSS, PER_SAMPLE, STEP, TAIL, TAIL_PER_SAMPLE, Metric, main_metric
 from recbench.analysis.runsets import RunSet
-from recbench.analysis.statistics import Estimate, estimate
-from recbench.columns import is_quality
 from recbench.errors import UsageError
 from recbench.records import Skip, StudyTag
-from recbench.tracking.runs import Run
-
-INCONCLUSIVE, DIVERGED = "inconclusive", "diverged"
-FIRST_REPEATS = 3
-"""What to try when there is only one run a side, and so no measure of the noise."""
 
 
 @dataclass(frozen=True)
@@ -34,25 +29,7 @@ class Criteria:
     metric: str | None = None
     threshold: float | None = None
     more_is_better: bool | None = None
-
-
-@dataclass(frozen=True)
-class Judgement:
-    metric: Metric
-    verdict: str
-    baseline: float | None = None
-    candidate: float | None = None
-    """The means of each side's usable runs."""
-    estimate: Estimate | None = None
-    repeats_needed: int | None = None
-
-    @property
-    def regressed(self) -> bool:
-        return self.verdict in (self.metric.words[0], DIVERGED)
-
-    @property
-    def too_few_runs(self) -> bool:
-        return self.verdict == INCONCLUSIVE and self.estimate is not None and self.estimate.is_vague
+    goal: Goal | None = None
 
 
 @dataclass(frozen=True)
@@ -97,10 +74,13 @@ class Verdicts:
     skipped: Sequence[Skip] = ()
     remarks: dict[RunSet, str] = field(default_factory=dict)
     """Why a variant is not set against the one that it extends."""
+    best: Best | None = None
+    """None unless it was asked for."""
 
     @property
     def warnings(self) -> list[str]:
         own = [warning for run_set in self.run_sets for warning in self.warnings_about(run_set)]
+        own += self.best.warnings if self.best else []
         return list(dict.fromkeys([*(warning for each in self.comparisons for warning in each.warnings), *own]))
 
     @property
@@ -195,43 +175,14 @@ def compare(
     return Comparison(baseline, candidate, threshold, main, checks, found, warnings)
 
 
-def time_metric(baseline: RunSet, candidate: RunSet) -> Metric:
-    """What is judged unless the user says otherwise. A step of more samples is not slower for taking longer."""
-    return PER_SAMPLE if differing_samples(baseline, candidate) else STEP
-
-
-def judge(baseline: RunSet, candidate: RunSet, metric: Metric, threshold: float, comparisons: int = 1) -> Judgement:
-    old, new = baseline.mean(metric), candidate.mean(metric)
-    if candidate.diverged:  # Even in one repeat. The others would flatter it.
-        return Judgement(metric, metric.words[0] if old is not None and is_quality(metric.name) else DIVERGED, old)
-    if old is None or new is None:
-        return Judgement(metric, INCONCLUSIVE, old, new)
-    if not math.isfinite(old + new):  # Which needs no statistics.
-        return Judgement(metric, metric.words[0] if math.isfinite(old) else INCONCLUSIVE, old, new)
-
-    before, after = (_by_block(run_set, metric) for run_set in (baseline, candidate))
-    paired = len(blocks := before.keys() & after.keys()) > 1
-    samples = [[side[block] for block in blocks] if paired else list(side.values()) for side in (before, after)]
-    is_ratio = not metric.as_difference and min(*before.values(), *after.values()) > 0
-    if metric.threshold is not None:
-        threshold = metric.threshold
-    elif not is_ratio and not metric.as_difference:
-        threshold *= abs(old)
-    change = estimate(samples[0], samples[1], paired, is_ratio, comparisons)
-    change = replace(change, observed=new / old if is_ratio else new - old)
-    rise, fall = metric.words[::-1] if metric.more_is_better else metric.words
-    verdict = {"above": rise, "below": fall, "within": "same", None: INCONCLUSIVE}[change.side(threshold)]
-    needed = FIRST_REPEATS if change.error is None else change.repeats_to_decide(threshold)
-    return Judgement(metric, verdict, old, new, change, needed if verdict == INCONCLUSIVE else None)
-
-
 def _compare_all(title: str, run_sets: list[RunSet], baselines: dict[RunSet, RunSet], criteria: Criteria) -> Verdicts:
     runs = [run for run_set in run_sets for run in run_set.usable + run_set.diverged]
     metric = main_metric(criteria.metric or STEP.name, runs, criteria.more_is_better)
     chosen = metric if criteria.metric or criteria.more_is_better else None
     judged = max(1, sum(bool(baseline.usable and candidate.usable) for candidate, baseline in baselines.items()))
     comparisons = [compare(baselines[each], each, chosen, criteria.threshold, judged) for each in baselines]
-    return Verdicts(title, metric, run_sets, comparisons)
+    best = criteria.goal and find_best(run_sets, criteria.goal, criteria.threshold)
+    return Verdicts(title, metric, run_sets, comparisons, best=best)
 
 
 def _divergence(run_set: RunSet) -> str:
@@ -252,17 +203,6 @@ def _skipped_beside(variants: list[RunSet]) -> list[Skip]:
     if not variants or not (run := variants[0].runs[0]).invocation:
         return []
     return [Skip(**fields) for fields in run.json("skipped").get("variants", [])]
-
-
-def _by_block(run_set: RunSet, metric: Metric) -> dict[tuple[str | None, str], float]:
-    """Two runs share a block if they ran side by side."""
-    values = run_set.values(metric)
-    by_block = {_block(run): value for run, value in values.items()}
-    return by_block if len(by_block) == len(values) else {(None, run.id): value for run, value in values.items()}
-
-
-def _block(run: Run) -> tuple[str | None, str]:
-    return run.invocation, run.tags.get(StudyTag.REPEAT, run.id) if run.invocation else run.id
 
 
 def _doubts(baseline: RunSet, candidate: RunSet, main: Judgement) -> list[str]:

@@ -34,17 +34,25 @@ class Metric:
         return "more" if self.more_is_better else "less"
 
 
-def main_metric(name: str, runs: list[Run], more_is_better: bool | None = None) -> Metric:
-    """`more_is_better` overrides what the name tells, and is needed where it tells nothing."""
+class UnknownDirection(UsageError):
+    """A metric's name does not tell which way is better."""
+
+
+def main_metric(name: str, runs: list[Run] | None, more_is_better: bool | None = None) -> Metric:
+    """`more_is_better` overrides what the name tells, and is needed where it tells nothing.
+
+    One of the `runs` must have the metric. With None, any name is taken.
+    """
     if own := {each.name: each for each in (STEP, PER_SAMPLE, TAIL_PER_SAMPLE, _STEADINESS, LOSS)}.get(name):
         return own if more_is_better is None else replace(own, more_is_better=more_is_better)
     column = split_statistic(name)[0]
-    known = {key for run in runs for key in (*run.steps.columns, *run.metrics) if key not in INDEX_COLUMNS}
-    if column not in known and name not in known:
+    known = {key for run in runs or () for key in (*run.steps.columns, *run.metrics) if key not in INDEX_COLUMNS}
+    if runs is not None and column not in known and name not in known:
         choices = [key for key in known if not key.startswith("step/") and split_statistic(key)[0] == key]
         raise UsageError(f"These runs have no metric {name!r}. {suggest(name, choices)}")
     if more_is_better is None and (more_is_better := columns.column(column).more_is_better) is None:
-        raise UsageError(f"The name {name!r} does not tell which way is better. Add --better more or --better less.")
+        advice = "Add --better more or --better less."
+        raise UnknownDirection(f"The name {name!r} does not tell which way is better. {advice}")
     metric = Metric(name, name, partial(value_of, name), more_is_better=more_is_better)
     return replace(metric, words=_OF_SPEED) if columns.is_speed(column) else metric
 

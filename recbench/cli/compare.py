@@ -8,17 +8,17 @@ from recbench.analysis.comparison import Criteria, Verdicts, compare_study, comp
 from recbench.analysis.explanation import explain_all
 from recbench.analysis.output import formats
 from recbench.analysis.selection import select_each, select_study
-from recbench.cli.results import print_comparison, warn
+from recbench.cli.results import criteria_of, print_comparison, warn
 from recbench.cli.terminal import log, text
-from recbench.errors import UsageError, require_threshold
+from recbench.errors import UsageError
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
 
 
 def main(args: Namespace) -> int:
-    require_threshold("--threshold", args.threshold)
+    criteria = criteria_of(args, args.metric if args.metric_given else None)
     catalog = Catalog(tracking_uri())
-    verdicts = _compare(catalog, args)
+    verdicts = _compare(catalog, args, criteria)
     if args.fail_on_regression and not (verdicts.comparisons or any(each.diverged for each in verdicts.run_sets)):
         raise UsageError("There is nothing to gate on: it takes two variants with one workload, or a CANDIDATE.")
 
@@ -33,10 +33,7 @@ def main(args: Namespace) -> int:
     return 1 if gate_failures else 0
 
 
-def _compare(catalog: Catalog, args: Namespace) -> Verdicts:
-    criteria = Criteria(
-        args.metric if args.metric_given else None, args.threshold, args.better and args.better == "more"
-    )
+def _compare(catalog: Catalog, args: Namespace, criteria: Criteria) -> Verdicts:
     if not args.candidates and (variants := select_study(catalog, args.baseline)):
         return compare_study(args.baseline, variants, criteria)
     return compare_with_first(select_each(catalog, [args.baseline, *dict.fromkeys(args.candidates)]), criteria)

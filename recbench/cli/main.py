@@ -21,7 +21,8 @@ from recbench.tracking.location import turn_telemetry_off, use_mlflow_defaults
 _DEFAULT_PORT = 5000
 _SELECTING = (
     "Runs are selected as EXPERIMENT/RUN_NAME, which is all of that name, or those of the latest `recbench run` if it "
-    "made any; as EXPERIMENT/RUN_NAME~1, for those of the one before; or by their ids, with commas between."
+    "made any; as EXPERIMENT/RUN_NAME~1, for those of the one before; as EXPERIMENT/RUN_NAME@REV, for a commit's; or "
+    "by their ids, with commas between."
 )
 _LIGHTNING_COMMANDS = {
     "fit": "train one config, with Lightning's own command line",
@@ -51,6 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_compare(commands)
     _add_explain(commands)
+    _add_history(commands)
     _add_bisect(commands)
     _add_plan(commands)
     _add_describe(commands)
@@ -88,6 +90,15 @@ def _add_threshold(command: argparse.ArgumentParser) -> None:
     command.add_argument("--threshold", metavar="SHARE", type=float, help=meaning)
 
 
+def _add_best(command: argparse.ArgumentParser, directed: str) -> None:
+    meaning = "name the variant that is best in this metric, and those that cannot be told from it"
+    command.add_argument("--best", metavar="METRIC", help=meaning)
+    meaning = "a limit on the choice of the best, such as gpu_alloc_gib.max=40. It is a floor where more is better"
+    command.add_argument("--within", metavar="METRIC=X", action="append", default=[], help=meaning)
+    meaning = f"which way {directed} is better (needed unless its name tells)"
+    command.add_argument("--better", choices=("less", "more"), help=meaning)
+
+
 class _Given(argparse.Action):
     """Tells a value that was typed from the same by default."""
 
@@ -104,9 +115,8 @@ def _add_compare(commands: "argparse._SubParsersAction") -> None:
     meaning += " (default: %(default)s, or ms_per_sample where the samples a step differ)"
     compare.add_argument("--metric", metavar="M", default="step_ms", action=_Given, help=meaning)
     compare.set_defaults(metric_given=False)
-    meaning = "which way --metric is better (needed unless its name tells)"
-    compare.add_argument("--better", choices=("less", "more"), help=meaning)
     _add_threshold(compare)
+    _add_best(compare, "--metric, or else --best,")
     meaning = "exit with 1 if a candidate is slower, is worse in another check, failed, diverged, or has too few runs"
     compare.add_argument("--fail-on-regression", action="store_true", help=meaning)
     compare.add_argument("--log", action="store_true", help="also put the report and the verdicts in MLflow")
@@ -123,6 +133,17 @@ def _add_explain(commands: "argparse._SubParsersAction") -> None:
     explain.add_argument("--against", metavar="BASE", help="account for the difference from these runs")
     _add_threshold(explain)
     explain.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _add_history(commands: "argparse._SubParsersAction") -> None:
+    history = commands.add_parser("history", help="find the commits at which a metric changed", allow_abbrev=False)
+    history.add_argument("runs", metavar="EXPERIMENT/NAME", help="a variant, or any other name of runs")
+    meaning = "a column's mean, COLUMN.p50, .p90, .p99 or .max, or a logged metric (default: %(default)s)"
+    history.add_argument("--metric", metavar="M", default="step_ms", help=meaning)
+    history.add_argument("--repo", metavar="DIR", type=Path, help="has the commits (default: the working directory's)")
+    output = history.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print JSON")
+    output.add_argument("--html", metavar="FILE", type=Path, help="write a page with the chart")
 
 
 def _add_bisect(commands: "argparse._SubParsersAction") -> None:

@@ -1,9 +1,11 @@
 """Shows figures and verdicts in the terminal: the end of `recbench run`, and `recbench compare`."""
 
 import shlex
+from argparse import Namespace
 from collections.abc import Iterator
 
-from recbench.analysis.comparison import Verdicts, compare_study
+from recbench.analysis.best import Goal, TypedLimit
+from recbench.analysis.comparison import Criteria, Verdicts, compare_study
 from recbench.analysis.explanation import explain_all
 from recbench.analysis.output import tables
 from recbench.analysis.output.overview import overview
@@ -11,11 +13,22 @@ from recbench.analysis.output.sections import Section, all_sections, benchmark_s
 from recbench.analysis.output.tables import Table
 from recbench.analysis.selection import by_variant
 from recbench.cli.terminal import log, print_table, results, table_width, text
+from recbench.errors import require_threshold
 from recbench.tracking.runs import Run
 from recbench.tracking.store import MlflowStore
 
 _OVERVIEW_WIDTH = 100
 _STYLES = {"bad": "bold red", "good": "bold green", "unsure": "dim", "": ""}
+
+
+def criteria_of(args: Namespace, metric: str | None = None) -> Criteria:
+    """`--better` is about `metric`, or else about `--best`."""
+    require_threshold("--threshold", args.threshold)
+    more = args.better and args.better == "more"
+    of_best = more if args.best and metric in (None, args.best) else None
+    asked = args.best is not None or args.within
+    goal = Goal(args.best, list(map(TypedLimit.parse, args.within)), of_best) if asked else None
+    return Criteria(metric, args.threshold, more if metric or not args.best else None, goal)
 
 
 def conclude(experiment: str, runs: list[Run], store: MlflowStore | None) -> None:

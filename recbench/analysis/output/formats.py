@@ -8,6 +8,7 @@ import re
 from dataclasses import asdict
 from typing import Any
 
+from recbench.analysis.best import Best, Standing
 from recbench.analysis.causes.cost import ADVICE, Cost
 from recbench.analysis.comparison import DIVERGED, Comparison, Judgement, Verdicts
 from recbench.analysis.explanation import Explanation
@@ -71,6 +72,7 @@ def verdicts_json(verdicts: Verdicts) -> dict[str, Any]:
         "ladder": list(map(_rung, ladder_of(verdicts))),
         "sweeps": {run_set.name: asdict(sweep) for run_set in verdicts.run_sets if (sweep := sweep_of(run_set))},
         "sparse_ratio": (ratio := sparse_ratio_of(verdicts.run_sets)) and asdict(ratio),
+        "best": verdicts.best and _best(verdicts.best),
     }
 
 
@@ -100,7 +102,10 @@ def explanation_json(explanation: Explanation) -> dict[str, Any]:
 
 
 def verdicts_csv(verdicts: Verdicts) -> str:
-    """A row for each comparison and metric, and one for each variant that is in none or was skipped."""
+    """A row for each comparison and metric, and one for each variant that is in none or was skipped.
+
+    If the best was asked for, each variant has one more, in which the last column is its standing.
+    """
     rows = []
     for comparison in verdicts.comparisons:
         whole = _comparison(comparison, verdicts)
@@ -117,9 +122,25 @@ def verdicts_csv(verdicts: Verdicts) -> str:
             )
     for skip in verdicts.skipped:
         rows.append({"candidate": skip.name, "verdict": "skipped", "warnings": f"It {skip.reason}."})
+    columns = [*_CSV_COLUMNS]
+    if verdicts.best:
+        columns.append("standing")
+        rows += [_standing_row(each, verdicts.best) for each in verdicts.best.standings]
     writer = csv.writer(out := io.StringIO(), lineterminator="\n")
-    writer.writerows([_CSV_COLUMNS, *([_csv_cell(row.get(column)) for column in _CSV_COLUMNS] for row in rows)])
+    writer.writerows([columns, *([_csv_cell(row.get(column)) for column in columns] for row in rows)])
     return out.getvalue()
+
+
+def _standing_row(standing: Standing, best: Best) -> dict[str, Any]:
+    row: dict[str, Any] = {"candidate": standing.run_set.name, "candidate_runs": run_count(standing.run_set)}
+    row |= {"metric": best.metric.name, "better": best.metric.better, "candidate_value": standing.value}
+    if standing.judgement and best.winner:
+        row |= _judgement(standing.judgement) | {"baseline": best.winner.name, "baseline_runs": run_count(best.winner)}
+        row["low"], row["high"] = row["interval"]
+    return row | {
+        "standing": standing.state,
+        "warnings": best.warnings if standing.state == "best" else standing.reason,
+    }
 
 
 def _csv_cell(value: Any) -> Any:
@@ -179,6 +200,29 @@ def _variant(run_set: RunSet, verdicts: Verdicts) -> dict[str, Any]:
     ]
     named = {"name": run_set.name, "value": _finite(run_set.mean(metric)), "out_of_memory": run_set.out_of_memory}
     return named | {"diverged_at_step": run_set.diverged_at, "runs": runs, "warnings": verdicts.warnings_about(run_set)}
+
+
+def _best(best: Best) -> dict[str, Any]:
+    names = [limit.metric.name for limit in best.limits]
+    standings = [
+        {"name": each.run_set.name, "standing": each.state, "reason": each.reason, "value": each.value}
+        | {"figures": dict(zip(names, each.figures, strict=True))}
+        | {"against_best": each.judgement and _judgement(each.judgement)}
+        for each in best.standings
+    ]
+    return {
+        "name": best.winner and best.winner.name,
+        "tied": [run_set.name for run_set in best.tied],
+        "metric": best.metric.name,
+        "better": best.metric.better,
+        "threshold": best.threshold,
+        "limits": [
+            {"metric": limit.metric.name, "at_most" if limit.at_most else "at_least": limit.bound}
+            for limit in best.limits
+        ],
+        "standings": standings,
+        "warnings": best.warnings,
+    }
 
 
 def _rung(rung: Rung) -> dict[str, Any]:

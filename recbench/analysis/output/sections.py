@@ -1,15 +1,17 @@
-"""The tables that only some studies have: a ladder, skipped variants, a rising load of lookups, and benchmarks."""
+"""The tables that only some studies have: the best variant, a ladder, skips, a rising load of lookups, benchmarks."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from recbench.analysis import studies
+from recbench.analysis.best import Best, Standing
 from recbench.analysis.comparison import Verdicts
 from recbench.analysis.output import tables
 from recbench.analysis.output.tables import ABSENT, Cell, Table, number
 from recbench.analysis.runsets import RunSet
 from recbench.analysis.splits import TRANSFERS, transfer_ms
+from recbench.analysis.statistics import CONFIDENCE
 from recbench.analysis.studies import PASSES, Point, Rung, SparseRatio, Sweep
 from recbench.columns import column, formatted, heading
 
@@ -46,7 +48,49 @@ class HeatMap(NamedTuple):
 def all_sections(verdicts: Verdicts) -> list[Section]:
     rungs = studies.ladder_of(verdicts)
     first = _ladder(rungs, verdicts) if rungs else _skipped(verdicts)
-    return [first] * bool(first.table.rows) + benchmark_sections(verdicts.run_sets)
+    return best_sections(verdicts) + [first] * bool(first.table.rows) + benchmark_sections(verdicts.run_sets)
+
+
+def best_sections(verdicts: Verdicts) -> list[Section]:
+    """One, if it was asked for."""
+    if not (best := verdicts.best):
+        return []
+    rows = []
+    for each in best.standings:
+        figures = [Cell(number(figure)) for figure in (each.value, *each.figures)]
+        behind = (tables.change(each.judgement), tables.interval(each.judgement)) if each.judgement else [ABSENT] * 2
+        rows.append([Cell(each.run_set.name), *figures, *map(Cell, behind), _standing(each)])
+    headers = ["Variant", best.metric.name, *(limit.metric.name for limit in best.limits)]
+    headers += ["Against the best", f"{CONFIDENCE:.0%} interval", "Standing"]
+    limits = f", with {' and '.join(map(str, best.limits))}" * bool(best.limits)
+    title = f"Best in {best.metric.name}{limits}: {best.winner.name if best.winner else 'none'}"
+    return [Section(title, Table(headers, rows, frozenset(range(1, len(headers) - 1))), _answer(best), "best")]
+
+
+def _standing(standing: Standing) -> Cell:
+    if (judgement := standing.judgement) is None:
+        return Cell(standing.reason, "bad") if standing.reason else Cell("best", "good")
+    return Cell(f"tied: {judgement.verdict}" if standing.state == "tied" else judgement.verdict)
+
+
+def _answer(best: Best) -> str:
+    if best.winner is None:
+        outside = any(each.state == "outside" for each in best.standings)
+        return "No variant is known to be within the limits." if outside else "No variant has the figures to be ranked."
+    name, judged = best.winner.name, [each.judgement for each in best.standings if each.judgement]
+    if not judged:
+        return f"{name} is the only variant that can be chosen."
+    threshold = f"{100 * best.threshold:g}%"
+    sentences = [f"Every other variant that can be chosen is over {threshold} {best.metric.words[0]} than {name}."]
+    if best.tied:
+        tied = ", ".join(each.name for each in best.tied)
+        sentences = [f"{tied} cannot be told from {name}, which takes a whole interval beyond {threshold}."]
+    if any(each.estimate and each.estimate.interval is None for each in judged):
+        sentences.append("One run on a side gives no interval, so the order may be luck.")
+    elif not best.is_decided:
+        sentences.append("More repeats may decide what is inconclusive.")
+    corrected = f" The intervals are corrected for {len(judged)} rivals." * (len(judged) > 1)
+    return " ".join([*sentences, f"{best.metric.better.capitalize()} is better.{corrected}"])
 
 
 def benchmark_sections(run_sets: list[RunSet]) -> list[Section]:
