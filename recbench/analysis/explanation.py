@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost, StepMatrix
+from recbench.analysis.breakdown import Breakdown, break_down, by_phase
+from recbench.analysis.breakdown import by_phase as breakdown  # noqa: F401
+from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost
 from recbench.analysis.causes.ranks import has_waits
 from recbench.analysis.causes.run_costs import changes, costs_of, untraced_ms
 from recbench.analysis.comparison import Comparison, Verdicts, compare, warnings_of
@@ -38,6 +40,14 @@ class Explanation:
     difference_ms: float | None = None
     phases: dict[str, float] = field(default_factory=dict)
     """The difference again, by phase."""
+
+    @property
+    def breakdown(self) -> Breakdown:
+        return break_down(self.run_set)
+
+    @property
+    def baseline_breakdown(self) -> Breakdown | None:
+        return break_down(self.comparison.baseline) if self.comparison and self.difference_ms is not None else None
 
     @property
     def unexplained_ms(self) -> float | None:
@@ -83,23 +93,6 @@ def explain_all(verdicts: Verdicts) -> dict[RunSet, Explanation]:
     return {run_set: (alone | against)[run_set] for run_set in verdicts.run_sets}
 
 
-def breakdown(run_set: RunSet) -> dict[str, float]:
-    """The mean step by phase, over all ranks. `data` is only the wait that held the step up."""
-    runs = [run for run in run_set.usable_or_all if len(run.timed_steps)]
-    if not runs:
-        return {}
-    matrices = list(map(StepMatrix, runs))
-    data_wait = costs_of(run_set).get("data_wait")
-    parts = {"data": data_wait.ms_per_step} if data_wait else {}
-    for phase in ("forward", "backward", "optimizer"):
-        if all(f"{phase}_ms" in matrix for matrix in matrices):
-            parts[phase] = fmean(matrix[f"{phase}_ms"].mean() for matrix in matrices)
-    outside = fmean(matrix.step_ms.mean() for matrix in matrices) - sum(parts.values())
-    if "data" in parts and outside < 0:  # The other ranks wait for one rank's data within their phases.
-        parts["data"], outside = max(parts["data"] + outside, 0), 0
-    return parts | {"other": max(outside, 0)}
-
-
 def _worth_a_mention(cost: Cost, step_ms: float) -> bool:
     """A GPU's queue can hide a whole recompile, and will not once the kernels get faster."""
     return cost.ms_per_step >= (0 if cost.tolerance == NEVER_HEALTHY else _LEAST_SHARE_MENTIONED * step_ms)
@@ -112,7 +105,7 @@ def _like_traced_ms(runs: list[Run]) -> float | None:
 
 
 def _phase_differences(baseline: RunSet, run_set: RunSet) -> dict[str, float]:
-    before, after = breakdown(baseline), breakdown(run_set)
+    before, after = by_phase(baseline), by_phase(run_set)
     return {phase: after[phase] - before[phase] for phase in after} if before.keys() == after.keys() else {}
 
 

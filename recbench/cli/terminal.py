@@ -41,8 +41,9 @@ def print_table(
     rows: Iterable[Sequence[str | Text]],
     numeric: Container[int] = (),
     max_cell_width: int | None = None,
+    gap: bool = True,
 ) -> None:
-    """To stdout, with an empty line after it. The `numeric` columns are set to the right. A header may have lines."""
+    """To stdout. The `gap` is an empty line after it. The `numeric` columns are set to the right."""
     table = plain_table()
     for at, header in enumerate(headers):
         lines = Text("\n").join(map(text, header.split("\n")))
@@ -52,7 +53,7 @@ def print_table(
     console = results()
     if title:
         console.print(text(title, "bold"))
-    console.print(table, "")
+    console.print(table, *[""] * gap)
 
 
 def table_width(columns: Iterable[Sequence[str]]) -> int:

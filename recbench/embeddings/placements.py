@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recbench.counts import Count, counted
 from recbench.embeddings.directory import Counts
 from recbench.embeddings.id_map import IdMap
 from recbench.errors import UsageError
@@ -110,13 +111,13 @@ class OnHost(OnDevice):
             self._last_used[rows] = torch.full_like(rows, lookup.step)
             early, lookup.late = torch.where(changing, -1, rows), torch.where(changing, rows, -1)
         lookup.source, lookup.slots = self._stage(rows)
-        self._kernels.exchange(lookup.source, lookup.slots, self.home, load=early)
+        self._transfer(lookup.source, lookup.slots, load=early)
         records_moved = 2 * (rows >= 0).sum() + (lookup.status >= Status.RENEWED).sum()
         lookup.counts.append(Counts(("bytes_moved",), records_moved[None] * self.home.layout.row_bytes))
 
     def catch_up(self, lookup: Lookup) -> None:
         if lookup.late is not None:
-            self._kernels.exchange(lookup.source, lookup.slots, self.home, load=lookup.late)
+            self._transfer(lookup.source, lookup.slots, load=lookup.late)
 
     def peek(self, rows: Tensor, offsets: TableOffsets) -> tuple[Rows, Tensor]:
         staged, slots = self._stage(rows)
@@ -125,6 +126,14 @@ class OnHost(OnDevice):
 
     def update(self, lookup: Lookup, gradient: Gradient, rule: UpdateRule) -> None:
         self._kernels.update(self.home, lookup.rows, gradient, rule, staged=lookup.source)
+
+    def _transfer(self, near: Rows, slots: Tensor, load: Tensor, save: Tensor | None = None) -> None:
+        def count() -> Count:
+            size = near.layout.row_bytes * sum(int((rows >= 0).sum()) for rows in (load, save) if rows is not None)
+            return Count(size, bus_bytes=size) if slots.is_cuda else Count(2 * size)
+
+        with counted("row transfers", count, len(slots)):
+            self._kernels.exchange(near, slots, self.home, save=save, load=load)
 
     def _stage(self, rows: Tensor) -> tuple[Rows, Tensor]:
         lanes = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
@@ -149,7 +158,7 @@ class Cached(OnHost):
         )
         kept = live & (lookup.status < Status.RENEWED)
         loading = kept & (status >= Status.RENEWED)
-        self._kernels.exchange(self.cache, slots, self.home, save=evicted, load=torch.where(loading, rows, -1))
+        self._transfer(self.cache, slots, save=evicted, load=torch.where(loading, rows, -1))
         self._initialize_new(lookup, self.cache, slots)
         lookup.source, lookup.slots = self.cache, slots
 

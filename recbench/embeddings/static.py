@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchrec import KeyedJaggedTensor
+from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ModuleSharder, NoWait, ShardingType
 
+from recbench.counts import LOOKUP, UPDATE, counted
 from recbench.embeddings.config import TableOptimizer, TableSpec
 from recbench.embeddings.routing import Codecs
 from recbench.kernels.tables.arguments import Layout
@@ -96,6 +97,7 @@ class ReplicatedCollection(nn.Module):
     def __init__(self, specs: list[TableSpec], pooled: bool, optimizer: TableOptimizer) -> None:
         super().__init__()
         self.specs, self._pooled, self.optimizer = specs, pooled, optimizer
+        self.table_names = [spec.name for spec in specs]
         self.weights = nn.ParameterList(torch.empty(spec.rows, spec.dim, device="meta") for spec in specs)
 
     def initialize(self, seed: int) -> None:
@@ -106,33 +108,32 @@ class ReplicatedCollection(nn.Module):
             self._states.append(weights.new_zeros(spec.rows, words))
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
-        found = {}
-        for spec, weights in zip(self.specs, self.weights, strict=True):
-            jagged = features[spec.name]
-            ids, offsets, factors = jagged.values(), jagged.offsets(), jagged.weights_or_none()
-            if self._pooled:
-                found[spec.name] = F.embedding_bag(
-                    ids,
-                    weights,
-                    offsets.to(ids.dtype),
-                    mode="sum",
-                    per_sample_weights=factors,
-                    include_last_offset=True,
-                )
-            else:
-                found[spec.name] = F.embedding(ids, weights)
-        return NoWait(found)
+        with counted(LOOKUP, tables=self):
+            pairs = zip(self.table_names, self.weights, strict=True)
+            return NoWait({name: self._look_up(features[name], weights) for name, weights in pairs})
+
+    def _look_up(self, jagged: JaggedTensor, weights: Tensor) -> Tensor:
+        ids, offsets, factors = jagged.values(), jagged.offsets(), jagged.weights_or_none()
+        if not self._pooled:
+            return F.embedding(ids, weights)
+        offsets = offsets.to(ids.dtype)
+        return F.embedding_bag(ids, weights, offsets, mode="sum", per_sample_weights=factors, include_last_offset=True)
 
     @torch.no_grad()
     def step(self, number: int) -> None:
         """After the backward pass. As in the other tables, only rows with a gradient move."""
-        for weights, state in zip(self.weights, self._states, strict=True):
-            if weights.grad is not None:
-                touched = weights.grad.any(dim=1, keepdim=True)
-                results = stepped(weights, state, weights.grad, self.optimizer.rule(number))
-                for old, new in zip((weights, state), results, strict=True):
-                    old.copy_(torch.where(touched, new, old))
-                weights.grad = None
+        with counted(UPDATE, tables=self):
+            for weights, state in zip(self.weights, self._states, strict=True):
+                if weights.grad is not None:
+                    touched = weights.grad.any(dim=1, keepdim=True)
+                    results = stepped(weights, state, weights.grad, self.optimizer.rule(number))
+                    for old, new in zip((weights, state), results, strict=True):
+                        old.copy_(torch.where(touched, new, old))
+                    weights.grad = None
+
+    def table_memory(self) -> Iterator[tuple[Tensor, float]]:
+        yield from ((weights, 0) for weights in self.weights)
+        yield from ((state, 1) for state in self._states)
 
     def live_state(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
+from recbench.counts import LOOKUP, UPDATE, Count, counted
 from recbench.embeddings.accumulation import HeldGradients
 from recbench.embeddings.config import TableOptimizer, TableSpec
 from recbench.embeddings.directory import Capacity, Counts, DynamicDirectory, StaticDirectory
@@ -23,6 +25,7 @@ from recbench.kernels.tables.hashing import table_salt
 from recbench.records import report, report_each
 
 _ROWS_FILLED_AT_ONCE = 2**22
+_MAPPING = "mapping ids to rows"
 
 
 class Request(NamedTuple):
@@ -61,6 +64,7 @@ class RowStore:
         self.specs, self.optimizer, self.ownership, self.device = specs, optimizer, ownership, device
         self.kernels = kernels or kernels_for(device)
         self.spec = spec = specs[0]
+        self.table_names = [spec.name for spec in specs]
         self.layout = Layout(spec.dim, spec.table.torch_dtype, optimizer.name)
         self.step = 0
         """The steps whose batches have all been looked up. Without accumulation, each training batch is a step."""
@@ -104,13 +108,15 @@ class RowStore:
         assert self._held is not None
         assert self._ends_step
         held, self._held = self._held, None
-        held.apply(scale, self.optimizer.rule(self.step))
+        with counted(UPDATE, tables=self):
+            held.apply(scale, self.optimizer.rule(self.step))
 
     def train(self, request: Request) -> Tensor:
         """[ids or bags, dim]. Its backward pass updates the rows."""
         lookup, self.ahead = self.ahead or self._prepare(request, in_flight=1), None
         self._side.join(_made_for(lookup))
-        self.placement.catch_up(lookup)
+        with counted(_MAPPING, tables=self):
+            self.placement.catch_up(lookup)
         # For the batch before, so an error is never more than a step late, and the device has that step to work on.
         if self._flagged:
             self._flagged.synchronize()
@@ -158,16 +164,29 @@ class RowStore:
         return self.kernels.gather(source, slots, inverse), None
 
     def update(self, lookup: Lookup, gradient: Gradient) -> None:
-        rule = self.optimizer.rule(lookup.step)
-        if self._held:
-            self._held.add(*self.placement.trained_at(lookup), gradient)
-        elif lookup.step == self._undisturbed:
-            self.placement.update(lookup, gradient, rule)
-        else:  # The model has looked up twice before a backward pass, so rows may have changed, moved or been evicted.
-            self._side.join([lookup.distinct.ids, lookup.distinct.sightings])
-            rows = self.directory.find(lookup.distinct, lookup.offsets, self.step + 1)
-            self.placement.update_rows(torch.where(rows == lookup.rows, rows, -1), lookup.offsets, gradient, rule)
-        self._undisturbed = None
+        count = None if self._held else partial(self.count, lookup, len(gradient.values), updating=True)
+        with counted(UPDATE, count, len(lookup.rows), self):
+            self._update(lookup, gradient)
+
+    def table_memory(self) -> Iterator[tuple[Tensor, float]]:
+        """Each tensor of any size, with the share of it that is optimizer state."""
+        rows, maps = [self.placement.home], list[IdMap]()
+        if isinstance(self.placement, Cached):
+            rows, maps = [*rows, self.placement.cache], [self.placement.index]
+        if isinstance(directory := self.directory, DynamicDirectory):
+            maps += [directory.id_map, *([directory.admission.id_map] if directory.admission else [])]
+        yield from ((each.records, self.layout.state_words / self.layout.words) for each in rows)
+        yield from ((column, 0) for each in maps for column in each.state if isinstance(column, Tensor))
+
+    def count(self, lookup: Lookup, results: int, updating: bool) -> Count:
+        """Of a lookup or its update. It waits for the device. A row that many ids share is counted once."""
+        layout, ids, rows = self.layout, len(lookup.rows), int((lookup.rows >= 0).sum())
+        streamed = 4 * (ids + results * layout.dim)
+        if not updating:
+            return Count(streamed + rows * 4 * layout.weight_words)
+        records = rows * 4 * (layout.weight_words + layout.state_words)
+        on_host = self.spec.table.placement == "host" and self.device.type == "cuda"
+        return Count(streamed, bus_bytes=records) if on_host else Count(streamed + 2 * records)
 
     def place(self) -> None:
         """Allocates the rows that the directory has room for, in place of any others."""
@@ -191,7 +210,7 @@ class RowStore:
         accumulated = self._batches_prepared > max(self.batches_counted, 1)
         self.batches_counted = max(self.batches_counted, self._batches_prepared)
         aside = in_flight > 1 or self.spec.table.placement != "device"
-        with self._side.running(inputs) if aside else nullcontext():
+        with self._side.running(inputs) if aside else nullcontext(), counted(_MAPPING, tables=self):
             distinct = self.kernels.deduplicate(ids, offsets)
             if counts is not None:
                 distinct.sightings.zero_().index_add_(0, distinct.inverse, counts)
@@ -202,6 +221,18 @@ class RowStore:
         if self.restored_counts is not None and self._batches_prepared == self.batches_counted:
             lookup.counts, self.restored_counts = self.restored_counts, None
         return lookup
+
+    def _update(self, lookup: Lookup, gradient: Gradient) -> None:
+        rule = self.optimizer.rule(lookup.step)
+        if self._held:
+            self._held.add(*self.placement.trained_at(lookup), gradient)
+        elif lookup.step == self._undisturbed:
+            self.placement.update(lookup, gradient, rule)
+        else:  # The model has looked up twice before a backward pass, so rows may have changed, moved or been evicted.
+            self._side.join([lookup.distinct.ids, lookup.distinct.sightings])
+            rows = self.directory.find(lookup.distinct, lookup.offsets, self.step + 1)
+            self.placement.update_rows(torch.where(rows == lookup.rows, rows, -1), lookup.offsets, gradient, rule)
+        self._undisturbed = None
 
     def _check(self) -> None:
         self.directory.check()
@@ -236,7 +267,9 @@ class RowStore:
 class _Trained(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Tensor, store: RowStore, lookup: Lookup, bags: Bags | None) -> Tensor:
-        values, bag_of = store.read(lookup.source, lookup.slots, lookup.distinct.inverse, bags)
+        results = len(bags.offsets) - 1 if bags else len(lookup.rows)
+        with counted(LOOKUP, partial(store.count, lookup, results, updating=False), len(lookup.rows), store):
+            values, bag_of = store.read(lookup.source, lookup.slots, lookup.distinct.inverse, bags)
         ctx.pending = store, lookup, bag_of, bags and bags.weights
         return values
 

@@ -5,6 +5,7 @@ jagged kernels into autograd, and gives them inputs that they can read.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recbench.counts import Count, counted
 from recbench.kernels.devices import to_device
 
 BEYOND_ANY_LENGTH = 2**30
@@ -36,7 +38,7 @@ class JaggedMask:
     target_group: int = 1
     """Targets see each other only within consecutive groups of this size."""
     host_targets: list[int] | None = None
-    """`targets` again, on the host. Only a mask that is to be joined with other ranks' needs it."""
+    """`targets` again, on the host. Only a mask that is to be counted, or joined with other ranks', needs it."""
     seconds: Tensor | None = None
     """[tokens]: each one's time. Only an attention with a bias for it needs it."""
     schedules: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -47,6 +49,23 @@ class JaggedMask:
         """The context, window and group, within what a kernel's 32-bit sums can take."""
         window = None if self.window is None or self.window >= BEYOND_ANY_LENGTH else self.window
         return self.context, window, min(self.target_group, BEYOND_ANY_LENGTH)
+
+    def visible_pairs(self) -> int:
+        """How many keys all queries see together, but for what targets see of each other."""
+        if "pairs" not in self.schedules:
+            lengths, targets, reach = np.array(self.lengths), np.array(self.host_targets), self.rules[1]
+            context = np.minimum(self.context, lengths - targets)
+            history, reach = lengths - targets - context, BEYOND_ANY_LENGTH if reach is None else reach
+
+            def among(tokens: np.ndarray) -> np.ndarray:
+                """Each with those before it that are in reach."""
+                beyond = (tokens - reach).clip(min=0)
+                return (tokens * (tokens - 1) - beyond * (beyond - 1)) // 2
+
+            later = history + targets
+            with_context = context * (context + history + np.minimum(later, reach))
+            self.schedules["pairs"] = int((with_context + later + among(later) - among(targets)).sum())
+        return self.schedules["pairs"]
 
     def dense(self, sequences: Tensor, size: int) -> Tensor:
         """[len(sequences), size, size]: whether query i sees key j. Padding sees nothing and is not seen."""
@@ -169,11 +188,24 @@ class _JaggedAttention(torch.autograd.Function):
         q, k, v = aligned(q), aligned(k), aligned(v)
         ctx.save_for_backward(q, k, v)
         ctx.kernels, ctx.settings = kernels, settings
-        return kernels.output(q, k, v, *settings)
+        with _counted(q, settings[0], products=2, tensors=4):
+            return kernels.output(q, k, v, *settings)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.kernels.gradients(*ctx.saved_tensors, aligned(d_out), *ctx.settings), None, None, None
+        inputs = *ctx.saved_tensors, aligned(d_out)
+        with _counted(
+            d_out, ctx.settings[0], products=5, tensors=7
+        ):  # The scores are not kept, so it makes them again.
+            return None, *ctx.kernels.gradients(*inputs, *ctx.settings), None, None, None
+
+
+def _counted(like: Tensor, mask: JaggedMask, products: int, tensors: int) -> AbstractContextManager[Any]:
+    def count() -> Count:
+        flops = 2 * products * mask.visible_pairs() * like.shape[1] * like.shape[2]
+        return Count(tensors * like.nbytes, flops, str(like.dtype).removeprefix("torch."))
+
+    return counted("attention", None if mask.host_targets is None else count)
 
 
 def pad_heads(x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from recbench.credentials import hide, is_credential
 from recbench.install.fbgemm import versions_in_use
 from recbench.limits import usable_cores
+from recbench.tracking.ceilings import data_sheet
 
 _PACKAGES = ("recbench", "torch", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "triton", "lightning", "numpy")
 _AFFECTS_SPEED = re.compile(
@@ -21,22 +22,9 @@ _AFFECTS_SPEED = re.compile(
     r"|(FI|OFI|UCX)_(?!\w*UUID$)"  # The libraries under NCCL's plug-ins. Their UUID is a job's key to the fabric.
 )
 
-# Dense bf16 TFLOPS from NVIDIA's data sheets. The first match counts.
-_PEAK_TFLOPS = {
-    r"H100 PCIe": 756.0,
-    r"H[12]00 NVL": 835.0,
-    r"H[12]00": 989.0,
-    r"A100": 312.0,
-    r"L40S": 362.0,
-    r"L4": 121.0,
-    r"A10": 125.0,
-}
-
 
 def peak_tflops(gpu_name: str) -> float | None:
-    if "MIG" in gpu_name:
-        return None
-    return next((peak for model, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", gpu_name)), None)
+    return float(sheet.tflops) if (sheet := data_sheet(gpu_name)) else None
 
 
 def device_in_use() -> torch.device:
@@ -49,7 +37,7 @@ def device_in_use() -> torch.device:
 def describe_environment(device: torch.device) -> dict[str, Any]:
     hardware: dict[str, Any] = {
         "device": device.type,
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "cpu_cores": os.cpu_count(),
         "usable_cores": usable_cores(),
         "torch_threads": torch.get_num_threads(),
@@ -88,7 +76,7 @@ def _nccl_version() -> str:
     return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return found[1] if found else platform.machine()

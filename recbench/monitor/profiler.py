@@ -25,6 +25,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from recbench.errors import UsageError
 from recbench.frames import frames_of
+from recbench.monitor.annotations import Annotations
 from recbench.monitor.waits import timing_collective_waits
 from recbench.records import FORMAT_VERSION, StepRow, naming_spans
 from recbench.tracking.spool import PROFILE_FOLDER, StepWriter, memory_name, trace_name
@@ -46,7 +47,7 @@ class TraceWindow:
         self, steps: range, device: torch.device, rank: int, artifacts: Path, rows: StepWriter, held_rows: StepWriter
     ) -> None:
         self._steps, self._disturbed = steps, range(steps.start - 1, steps.stop + STEPS_AFTER)
-        self._device, self._rank, self._artifacts = device, rank, artifacts
+        self.device, self._rank, self._artifacts = device, rank, artifacts
         self._rows, self._held_rows = rows, held_rows
         self._allocator = torch.cuda.get_allocator_backend() if device.type == "cuda" else None
         # A GPU's own timeline shows its waits. A CPU's have to be marked.
@@ -56,6 +57,8 @@ class TraceWindow:
         self._step = 0
         self._began: dict[str, int] = {}
         self._held: list[StepRow] = []
+        self.dtypes: set[str] | None = None
+        """Those of the stored trace's matrix products. None until there is one."""
 
     def write(self, row: StepRow) -> None:
         """The traced steps' rows wait for the trace, which has their `gpu_busy_ms`."""
@@ -80,6 +83,7 @@ class TraceWindow:
 
     def begin_step(self) -> None:
         if self._tracing and self._step in self._steps:
+            self._annotations.rehearsing = False
             name = f"{STEP_PREFIX}{self._step}"
             self._step_span.enter_context(record_function(name))
             self._began[name] = time.time_ns()
@@ -105,6 +109,7 @@ class TraceWindow:
                 self._store(snapshot)
         finally:
             self._tracing = None
+            del self._annotations  # It refers to every module.
             for row in self._held:
                 self._rows.write(row)
 
@@ -119,7 +124,9 @@ class TraceWindow:
                     context="alloc", stacks="python", max_entries=_ALLOCATIONS_KEPT
                 )
                 tracing.callback(torch.cuda.memory._record_memory_history, None)
-            self._profile = tracing.enter_context(profile(activities=activities))
+            self._profile = tracing.enter_context(profile(activities=activities, record_shapes=True))
+            self._annotations = Annotations(self.device)
+            self._annotations.watch(tracing)
             self._sampler = tracing.enter_context(LineSampler())
             tracing.enter_context(naming_spans(record_function))
             if self._marks_waits:
@@ -136,12 +143,14 @@ class TraceWindow:
             content = json.loads(raw.read_text(errors="replace"), strict=False)
         del self._profile
         content["traceEvents"] = self._complete(content["traceEvents"], snapshot)
-        content["recbench"] = {"format_version": FORMAT_VERSION, "allocator": self._allocator}
+        memory, dtypes = self._annotations.memory(), self._annotations.complete(content["traceEvents"])
+        content["recbench"] = {"format_version": FORMAT_VERSION, "allocator": self._allocator, "memory": memory}
 
         (self._artifacts / PROFILE_FOLDER).mkdir(exist_ok=True)
         (self._artifacts / trace_name(self._rank)).write_bytes(gzip.compress(json.dumps(content).encode(), 6))
         if snapshot:
             (self._artifacts / memory_name(self._rank)).write_bytes(pickle.dumps(snapshot))
+        self.dtypes = dtypes
         busy = Trace.parse(content).busy_ms()
         for row in self._held:
             if busy.get(int(row["step"]), math.inf) <= row["step_ms"]:  # Not if the trace has work that was paused.

@@ -6,11 +6,13 @@ from contextlib import ExitStack, closing, contextmanager
 import torch
 
 from recbench.errors import UsageError, say
+from recbench.monitor.ceilings import measure_ceilings
 from recbench.monitor.phases import Phases
 from recbench.monitor.probes import open_probes
 from recbench.monitor.profiler import TraceWindow
 from recbench.monitor.steps import CudaStepRecorder, StepRecorder
 from recbench.records import recording_to
+from recbench.tracking.ceilings import CEILINGS_ARTIFACT
 from recbench.tracking.disk import DiskFull
 from recbench.tracking.spool import Spool, StepWriter
 
@@ -76,6 +78,10 @@ class Recording:
     def close(self, failed: bool) -> None:
         self._patience = _SECONDS_FOR_A_STUCK_DEVICE if failed else None
         self.resources.close()
+        # Only now, so that no step is slowed, and no peak of memory is raised.
+        if self._window and self._window.dtypes is not None and not (failed or self._rank):
+            with surviving("measure the device's ceilings"):
+                self._spool.write_json(CEILINGS_ARTIFACT, measure_ceilings(self._window.device, self._window.dtypes))
 
     def _use(self, device: torch.device) -> None:
         resources, window = self._of_device, None

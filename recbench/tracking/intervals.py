@@ -34,3 +34,15 @@ def covered(intervals: np.ndarray, cover: np.ndarray) -> np.ndarray:
     so_far = np.cumsum(np.column_stack([np.zeros(len(cover)), cover[:, 1] - cover[:, 0]]))
     before = np.interp(intervals, cover.ravel(), so_far)
     return before[:, 1] - before[:, 0]
+
+
+def enclosing(nested: np.ndarray) -> np.ndarray:
+    """For each of some nested intervals, by start and the longer first, the index of the one around it, or -1."""
+    around, ends, stack = np.full(len(nested), -1), nested[:, 1].tolist(), list[int]()
+    for at, start in enumerate(nested[:, 0].tolist()):
+        while stack and ends[stack[-1]] <= start:
+            stack.pop()
+        if stack:
+            around[at] = stack[-1]
+        stack.append(at)
+    return around

@@ -1,11 +1,13 @@
-"""A rank's trace: torch.profiler's Chrome JSON, gzipped, with two more kinds of event.
+"""A rank's trace: torch.profiler's Chrome JSON, gzipped, with three more kinds of event.
 
 `python_line` events give the source line that the training thread was on. `allocator` events mark where torch's
-own allocator took memory from the driver (`segment_alloc`) or gave it back (`segment_free`).
+own allocator took memory from the driver (`segment_alloc`) or gave it back (`segment_free`). `annotation` events span a
+module's call, a table's work, an optimizer's step or a counted block, and their `args` say which, and what it counted.
 """
 
 import gzip
 import json
+import re
 import zlib
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +22,7 @@ from recbench.tracking.spool import trace_name as trace_name
 
 STEP_PREFIX = "ProfilerStep#"  # What other tools look for.
 WAIT_SPAN = "communication wait"
+ANNOTATION = "annotation"
 
 _CALLS = ("cuda_runtime", "cuda_driver")
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -29,6 +32,12 @@ class UnreadableTrace(ValueError):
     pass
 
 
+def short_name(kernel: str) -> str:
+    """Without C++'s return type, template arguments and parameters."""
+    name = kernel.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return re.split(r"[<(]", name)[0].strip()[:80] or kernel[:80]
+
+
 def spans_of(events: pd.DataFrame) -> np.ndarray:
     return events[["start", "end"]].to_numpy(float)
 
@@ -36,14 +45,16 @@ def spans_of(events: pd.DataFrame) -> np.ndarray:
 @dataclass(frozen=True)
 class Trace:
     events: pd.DataFrame
-    """`kind`, `name`, `thread`, `start` and `end` in milliseconds, and `step`, which is -1 outside the traced steps.
+    """`kind`, `name`, `args`, `thread`, `start` and `end` in ms, and `step`, which is -1 outside the traced steps.
 
-    Device work also has `launched`, and belongs to the step that launched it.
+    Device work also has `launched` and `launcher`, a thread. It belongs to the step that launched it.
     """
     steps: pd.DataFrame
     """The events that span the steps, by step."""
     allocator: str | None
     """The backend of torch's CUDA allocator. None on a CPU."""
+    memory: dict[str, float] | None = None
+    """The bytes of the tables, the dense weights and the optimizer state. Older traces lack them."""
     _by_kinds: dict[tuple[str, ...], pd.DataFrame] = field(default_factory=dict)
 
     @classmethod
@@ -60,11 +71,12 @@ class Trace:
     @classmethod
     def parse(cls, content: dict[str, Any]) -> Self:
         fields = [
-            (each["cat"], each["name"], each["tid"], each["ts"], each["dur"], each.get("args", {}).get("correlation"))
+            (each["cat"], each["name"], each["tid"], each["ts"], each["dur"], each.get("args", {}))
             for each in content["traceEvents"]
             if each.get("ph") == "X" and "cat" in each
         ]
-        events = pd.DataFrame(fields, columns=["kind", "name", "thread", "start", "ms", "correlation"])
+        events = pd.DataFrame(fields, columns=["kind", "name", "thread", "start", "ms", "args"])
+        events["correlation"] = [args.get("correlation") for args in events["args"]]
         events = events.astype({"kind": str, "name": str, "start": float, "ms": float, "correlation": float})
         events["start"], events["ms"] = (events["start"] - events["start"].min()) / 1000, events["ms"] / 1000
         events["end"] = events["start"] + events["ms"]
@@ -77,11 +89,12 @@ class Trace:
 
         calls = events[events["kind"].isin(_CALLS)].dropna(subset="correlation").drop_duplicates("correlation")
         on_device = events["kind"].isin(_DEVICE_WORK)
-        events["launched"] = events["correlation"].map(calls.set_index("correlation")["start"]).where(on_device)
+        for own, its_calls in ("launched", "start"), ("launcher", "thread"):
+            events[own] = events["correlation"].map(calls.set_index("correlation")[its_calls]).where(on_device)
         issued = events["launched"].where(on_device, events["start"]).to_numpy(float)
         at = np.searchsorted(steps["start"], issued, side="right") - 1
         events["step"] = np.where((at >= 0) & (issued < steps["end"].to_numpy()[at]), steps.index[at], -1)
-        return cls(events, steps, content["recbench"]["allocator"])
+        return cls(events, steps, content["recbench"]["allocator"], content["recbench"].get("memory"))
 
     @property
     def on_gpu(self) -> bool:
@@ -92,10 +105,26 @@ class Trace:
         """Into CUDA's runtime and driver."""
         return self.of(*_CALLS)
 
+    @property
+    def device_work(self) -> pd.DataFrame:
+        return self.of(*_DEVICE_WORK)
+
     @cached_property
     def compute(self) -> pd.DataFrame:
         """The kernels that do work. One of NCCL's spins for as long as its rank waits."""
         return self.of("kernel").drop(self.nccl.index)
+
+    @cached_property
+    def operators(self) -> pd.DataFrame:
+        """With the time that is each one's own: not that of those it calls, nor a wait, nor the making of a batch."""
+        operators = self.of("cpu_op")
+        operators = operators[operators["thread"] == self.steps["thread"].iloc[0]]
+        elsewhere = np.concatenate([spans_of(self.named(name)) for name in (WAIT_SPAN, "data")])
+        spans = spans_of(operators)
+        whole = spans[:, 1] - spans[:, 0] - intervals.covered(spans, elsewhere)
+        own, callers = whole.copy(), intervals.enclosing(spans)
+        np.subtract.at(own, callers[callers >= 0], whole[callers >= 0])
+        return operators.assign(ms=np.maximum(own, 0))
 
     @cached_property
     def nccl(self) -> pd.DataFrame:
@@ -108,7 +137,7 @@ class Trace:
         if len(kept) in (0, len(self.steps)):
             return self
         events = self.events.assign(step=self.events["step"].where(self.events["step"].isin(kept.index), -1))
-        return type(self)(events, kept, self.allocator)
+        return type(self)(events, kept, self.allocator, self.memory)
 
     def of(self, *kinds: str) -> pd.DataFrame:
         if kinds not in self._by_kinds:

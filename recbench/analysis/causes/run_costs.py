@@ -1,6 +1,5 @@
 """What each cause costs a set of runs, from step records and traces together, and what it costs beyond a baseline."""
 
-import re
 from dataclasses import replace
 from statistics import fmean, median
 from weakref import WeakKeyDictionary
@@ -14,9 +13,8 @@ from recbench.analysis.causes.cost import Cause, Cost, StepMatrix, blamed_rank
 from recbench.analysis.causes.rows import costs_from_rows, memory_imbalance
 from recbench.analysis.runsets import RunSet
 from recbench.columns import THROTTLE_REASONS
-from recbench.tracking import intervals
 from recbench.tracking.runs import Run
-from recbench.tracking.traces import WAIT_SPAN, Trace, spans_of
+from recbench.tracking.traces import Trace, short_name
 
 # How many times as long a kernel must take to count as changed. A CPU's are at the mercy of the other processes.
 _FACTOR_ON_GPU, _FACTOR_ON_CPU = 1.05, 1.5
@@ -230,7 +228,7 @@ def kernel_change(baseline: list[Trace], candidate: list[Trace]) -> Cost:
     largest = (changes * np.sign(ms)).nlargest(_KERNELS_SHOWN)
     shown = largest.index[largest >= largest.max() / 10]
     evidence = " ".join(
-        f"{_shorten(name)} takes {new[name].mean():,.2f} ms a step in {new_calls[name].mean():,.3g} call(s), "
+        f"{short_name(name)} takes {new[name].mean():,.2f} ms a step in {new_calls[name].mean():,.3g} call(s), "
         f"against {old[name].mean():,.2f} in {old_calls[name].mean():,.3g}."
         for name in shown
     )
@@ -242,37 +240,15 @@ def _by_step(traces: list[Trace]) -> pd.DataFrame:
     """A row for each step of each trace, with each kernel's `ms` and `calls`."""
     tables = []
     for trace in traces:
-        work = trace.of("kernel") if trace.on_gpu else _operators(trace)
+        work = trace.of("kernel") if trace.on_gpu else trace.operators
         work = work[(work["step"] >= 0) & ~work["name"].str.match(_NO_KERNEL)]
         table = work.groupby(["step", "name"])["ms"].agg(ms="sum", calls="size").unstack()
         tables.append(table.reindex(trace.steps.index))
     return pd.concat(tables).fillna(0)
 
 
-def _operators(trace: Trace) -> pd.DataFrame:
-    """With the time that is each one's own: not that of those it calls, nor a wait, nor the making of a batch."""
-    operators = trace.of("cpu_op")
-    operators = operators[operators["thread"] == trace.steps["thread"].iloc[0]]
-    elsewhere = np.concatenate([spans_of(trace.named(name)) for name in (WAIT_SPAN, "data")])
-    spans = spans_of(operators)
-    whole = spans[:, 1] - spans[:, 0] - intervals.covered(spans, elsewhere)
-    own, callers = whole.copy(), list[int]()
-    for at, start in enumerate(spans[:, 0]):
-        while callers and spans[callers[-1], 1] <= start:
-            callers.pop()
-        if callers:
-            own[callers[-1]] -= whole[at]
-        callers.append(at)
-    return operators.assign(ms=np.maximum(own, 0))
-
-
 def _describe(name: str, trace: Trace) -> str:
     """The kernel, and the operator that launched it."""
     launches = trace.calls[trace.calls["correlation"].isin(trace.of("kernel").query("name == @name")["correlation"])]
     operator = next((trace.op_around(launch) for launch in launches.itertuples()), None)
-    return " in ".join(filter(None, [_shorten(name), operator]))
-
-
-def _shorten(name: str) -> str:
-    """Without C++'s return type, template arguments and parameters."""
-    return re.split(r"[<(]", name.removeprefix("void ").replace("(anonymous namespace)::", ""))[0][:80] or name[:80]
+    return " in ".join(filter(None, [short_name(name), operator]))

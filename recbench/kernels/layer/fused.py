@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from recbench.counts import Count, counted
 from recbench.errors import UsageError
 from recbench.kernels.devices import multiprocessors, require_triton, require_triton_dtype
 from recbench.kernels.layer.ops import LayerOps, LayerSettings, LayerWeights, Projection, rebuilding
@@ -41,6 +42,16 @@ TUNINGS = {
 }
 
 
+class _Kind(NamedTuple):
+    line: str
+    """Its name in the breakdown."""
+    share_of_uvqk: float
+    """What it touches of that, and of its gradient."""
+
+
+_KINDS = {"norm": _Kind("layer norm", 0), "silu": _Kind("SiLU", 3 / 4), "gate": _Kind("gate", 1 / 4)}
+
+
 class _Shape(NamedTuple):
     most_programs: int
     rows: int
@@ -59,7 +70,14 @@ class Launcher:
     def __call__(self, name: str, like: Tensor, *tensors: Tensor | None, programs: int = 0, **constants: Any) -> None:
         if tokens := like.shape[0]:
             shape = _shape_for(name, like)
-            _kernel(name)[(programs or _programs(shape, like),)](*tensors, tokens, **constants, **shape.options)
+            count = None if constants.get("MEANS") == "write" else partial(_count, name, like, tensors)
+            with counted(_KINDS[name.partition("_")[0]].line, count):
+                _kernel(name)[(programs or _programs(shape, like),)](*tensors, tokens, **constants, **shape.options)
+
+
+def _count(name: str, like: Tensor, tensors: tuple[Tensor | None, ...]) -> Count:
+    uvqk, share = (len(like), 4 * like.shape[1]), _KINDS[name.partition("_")[0]].share_of_uvqk
+    return Count(sum(each.nbytes * (share if each.shape == uvqk else 1) for each in tensors if each is not None))
 
 
 def _programs(shape: _Shape, like: Tensor) -> int:

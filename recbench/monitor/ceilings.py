@@ -1,0 +1,112 @@
+"""Measures what a device sustains in matrix products, in its memory and over the bus. Each rate is measured once."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from recbench.errors import say
+from recbench.monitor.environment import cpu_name
+from recbench.tracking.ceilings import BUS, MEMORY
+from recbench.tracking.disk import write_whole
+from recbench.user_cache import cache_dir
+
+_SECONDS = {"cuda": 0.6, "cpu": 0.04}
+"""For each trial. A GPU's clock has settled halfway."""
+_BYTES = {"cuda": 2**28, "cpu": 2**25}
+_SIDES = {"cuda": (4096, 8192), "cpu": (512,)}
+_MOST_SPREAD = 1.3
+_Trial = tuple[float, Callable[[], object]]
+"""A call, after its bytes or FLOPs."""
+
+
+class _Disturbed(Exception):
+    pass
+
+
+def measure_ceilings(device: torch.device, dtypes: Iterable[str]) -> dict[str, Any]:
+    """The run's artifact. A rate that cannot be measured now is left out."""
+    path, known = _cache_file(device), {}
+    with suppress(OSError, ValueError):
+        known = json.loads(path.read_bytes())
+    wanted = [*sorted(dtypes), MEMORY, *[BUS] * (device.type == "cuda")]
+    if missing := [name for name in wanted if name not in known]:
+        try:
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                for name in missing:
+                    known[name] = max(amount / _seconds(call, device) for amount, call in _trials(name, device))
+        except (_Disturbed, torch.OutOfMemoryError) as error:
+            cause = "other work is using it" if isinstance(error, _Disturbed) else "it has too little free memory"
+            say(f"the GPU's ceilings could not all be measured, as {cause}. The data sheet's stand in.")
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, json.dumps(known))
+    return {"rates": {name: known[name] for name in wanted if name in known}, "cache_bytes": _cache_bytes(device)}
+
+
+def _cache_file(device: torch.device) -> Path:
+    if device.type == "cuda":
+        which = torch.cuda.get_device_properties(device).uuid, torch.backends.cuda.matmul.fp32_precision
+    else:
+        which = f"{cpu_name()} × {torch.get_num_threads()}", torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    key = hashlib.sha256(f"{which[0]} {which[1]} {torch.__version__}".encode()).hexdigest()[:16]
+    return cache_dir() / "ceilings" / f"{key}.json"
+
+
+def _cache_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).L2_cache_size
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return 1024 * max((int(size.read_text().strip().removesuffix("K")) for size in sizes), default=0)
+
+
+def _trials(name: str, device: torch.device) -> Iterator[_Trial]:
+    """The fastest sets the ceiling."""
+    size = _BYTES[device.type]
+    generator = torch.Generator(device)  # The user's own random numbers stay as they would be.
+    if name == MEMORY:
+        first, second = (torch.rand(size // 4, dtype=torch.float32, device=device, generator=generator) for _ in "ab")
+        yield 3 * size, lambda: first.add_(second)
+        yield size, lambda: first.fill_(1)
+    elif name == BUS:
+        host = torch.ones(size // 4, dtype=torch.uint8, device="cpu", pin_memory=True)
+        there = torch.empty_like(host, device=device)
+        yield host.nbytes, lambda: there.copy_(host, non_blocking=True)
+        yield host.nbytes, lambda: host.copy_(there, non_blocking=True)
+    else:
+        for side in _SIDES[device.type]:
+            # Zeros draw the least power, so the clock stays highest. A step's own products may well be on zeros.
+            left, right, out = torch.zeros(3, side, side, dtype=getattr(torch, name), device=device)
+            yield 2 * side**3, lambda a=left, b=right, out=out: torch.mm(a, b.t(), out=out)  # type: ignore[misc]
+
+
+def _seconds(call: Callable[[], object], device: torch.device) -> float:
+    """On a GPU, a call's mean time under unbroken load. On a CPU, which is seldom ours alone, the least."""
+    call()
+    until = time.monotonic() + _SECONDS[device.type]
+    if device.type == "cpu":
+        marks = [time.monotonic()]
+        while len(marks) < 3 or marks[-1] < until:
+            call()
+            marks.append(time.monotonic())
+        return min(end - start for start, end in pairwise(marks))
+
+    events: list[torch.Event] = []
+    while len(events) < 9 or time.monotonic() < until:
+        call()
+        events.append(torch.Event(device, enable_timing=True))
+        events[-1].record(torch.cuda.current_stream(device))
+        if len(events) > 32:  # Far enough ahead that the GPU never waits, and no further.
+            events[-32].synchronize()
+    events[-1].synchronize()
+    times = [start.elapsed_time(end) / 1000 for start, end in pairwise(events[len(events) // 2 :])]
+    if fmean(times) > _MOST_SPREAD * min(times):
+        raise _Disturbed
+    return fmean(times)

@@ -1,0 +1,262 @@
+"""The breakdown names where a step goes, counts its work rightly, and sets no floor above a measured time."""
+
+import gzip
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from helpers import ROOT, fit, make_trainer, on_an_idle_device, stored_rows, stored_runs
+from lightning.pytorch import LightningModule
+from made_up import HOSTILE, Shelf, as_json, call, rows
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
+
+from recbench import PerfCallback, Recorder
+from recbench.counts import Count, counted
+from recbench.embeddings import TableOptimizer
+from recbench.kernels.jagged import JaggedMask
+from recbench.monitor import ceilings
+from recbench.tracking.traces import trace_name
+
+pytestmark = pytest.mark.usefixtures("empty_store")
+
+RECORDED = ROOT / "tests" / "recorded"
+H100 = {"hardware.gpu": "NVIDIA H100 80GB HBM3", "hardware.device": "cuda"}
+BATCH, LENGTH, WIDTH, ROWS = 8, 16, 32, 5000
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        return x + nn.GELU()(F.scaled_dot_product_attention(q, k, v)).transpose(1, 2).flatten(2)
+
+
+class Stranger(nn.Module):
+    def __init__(self, recompute=False):
+        super().__init__()
+        self.items, self.blocks = nn.Embedding(ROWS, WIDTH), nn.ModuleList([Block(), Block()])
+        self.head = nn.Sequential(nn.Linear(WIDTH, 64), nn.ReLU(), nn.Linear(64, 1))
+        self.recompute = recompute
+
+    def forward(self, ids):
+        x = self.items(ids)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True) if self.recompute else block(x)
+        return self.head(x)
+
+
+def ids_on(device):
+    return torch.arange(BATCH * LENGTH, device=device).view(BATCH, LENGTH) % 10
+
+
+def train(model, device="cpu", name="run", profile_steps=2, forward=None):
+    optimizer, losses = torch.optim.Adam(model.to(device).parameters()), []
+    with Recorder("study", name, warmup_steps=2, profile_steps=profile_steps) as recorder:
+        for ids in recorder.batches([ids_on(device)] * 9):
+            (loss := (forward or model)(ids).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            recorder.step(samples=BATCH)
+            losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def lines_of(explained):
+    return {line["name"]: line for line in explained["breakdown"]}
+
+
+def memory_of(explained):
+    return {part["name"]: part["gib"] * 2**30 for part in explained["memory"]}
+
+
+def shelve(name, run=None, with_ceilings=True, change=lambda frame: frame):
+    folder = RECORDED / "breakdown" / name
+    files = {trace_name(0): (folder / "trace.json.gz").read_bytes()}
+    files |= {"ceilings.json": (folder / "ceilings.json").read_bytes()} if with_ceilings else {}
+    Shelf().add(run or name, change(pd.read_csv(folder / "steps.csv")), tags=H100, files=files)
+
+
+@on_an_idle_device
+def test_a_strangers_model_is_split_by_module_and_kind(device, capsys):
+    torch.manual_seed(0)
+    traced = train(model := Stranger(), device)
+    torch.manual_seed(0)
+    assert torch.allclose(traced, train(Stranger(), device, "untraced", profile_steps=0), rtol=1e-4)
+    lines = lines_of(explained := as_json(capsys, "explain", "run"))
+
+    with FlopCounterMode(display=False) as counter:
+        model(ids_on(device)).square().mean().backward()
+    products = sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
+    assert sum(line["flops"] for line in lines.values() if line["kind"] == "matrix products") == products
+    tokens = BATCH * LENGTH
+    qkv = lines["blocks.*.qkv: matrix products"]
+    assert qkv["flops"] == 2 * 3 * 2 * tokens * WIDTH * 3 * WIDTH  # Both blocks, with their backward passes.
+    assert 0 < qkv["backward_ms"] < qkv["ms_per_step"]
+    assert lines["blocks.*: attention"]["flops"] == 2 * 3.5 * 4 * tokens * LENGTH * WIDTH
+    assert lines["head.1: elementwise"]["bytes"] == (2 + 3) * tokens * 64 * 4
+    assert lines["table items: lookup"]["bytes"] == tokens * (8 + 4 * WIDTH) + 10 * 4 * WIDTH
+    assert lines["table items: gradient"]["backward_ms"] == lines["table items: gradient"]["ms_per_step"]
+    assert "blocks.*.norm: normalization" in lines
+    assert "outside any module: reductions" in lines
+
+    weights, table = 4 * sum(each.numel() for each in model.parameters()), 4 * ROWS * WIDTH
+    assert lines["optimizer Adam: update"]["bytes"] == pytest.approx(7 * weights, rel=1e-3)
+    memory = memory_of(explained)
+    assert (memory["tables"], memory["dense weights"]) == (table, weights - table)
+    assert memory["optimizer state"] == pytest.approx(2 * weights, rel=1e-3)
+    timed = stored_rows(next(run for run in stored_runs("study") if run.info.run_name == "run")).query(
+        "~warmup & ~traced"
+    )
+    peak = timed["rss_gib" if device == "cpu" else "gpu_reserved_gib"].max()
+    assert sum(memory.values()) == pytest.approx(peak * 2**30, rel=1e-6)
+    assert [line["ms_per_step"] for line in explained["breakdown"]] == sorted(
+        (line["ms_per_step"] for line in lines.values()), reverse=True
+    )
+    assert sum(line["share"] for line in lines.values()) == pytest.approx(1, rel=0.01)
+    if device == "cuda":
+        assert not any(line["beats_ceiling"] for line in lines.values())
+        assert {each["name"] for each in explained["profile"]["ceilings"] if each["source"] == "measured"} == {
+            "float32",
+            "memory",
+            "bus",
+        }
+
+
+def test_recomputed_work_is_charged_to_its_module(device, capsys):
+    train(Stranger(recompute=True), device)
+    lines = lines_of(as_json(capsys, "explain", "run"))
+    in_blocks = [line for line in lines.values() if line["kind"] == "matrix products" and "head" not in line["place"]]
+    assert [(line["place"], line["flops"]) for line in in_blocks] == [
+        ("blocks.*.qkv", 2 * 4 * 2 * BATCH * LENGTH * WIDTH * 3 * WIDTH)
+    ]
+
+
+def test_a_lightning_modules_children_have_their_names_and_its_closure_is_no_update(device, capsys):
+    class Theirs(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.ranker = Stranger()
+
+        def training_step(self, ids):
+            return self.ranker(ids).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    perf = PerfCallback("study", "run", warmup_steps=1, profile_steps=2)
+    loader = DataLoader(ids_on("cpu").repeat(8, 1), BATCH)
+    make_trainer(device, callbacks=[perf]).fit(Theirs(), loader)
+    lines = lines_of(as_json(capsys, "explain", "run"))
+    assert {"ranker.head.0: matrix products", "table ranker.items: lookup", "outside any module: reductions"} <= {
+        *lines
+    }
+    assert lines["optimizer SGD: update"]["backward_ms"] == 0
+
+
+def test_a_compiled_model_is_not_compiled_again(capsys):
+    model = Stranger()
+    model.head = torch.compile(model.head, backend="aot_eager")
+    model.blocks[0].forward = torch.compile(lambda x: (print(end=""), model.blocks[1](x))[1], backend="aot_eager")
+    torch.compiler.reset()
+    train(model)
+    compiles = stored_rows(stored_runs("study")[0]).compiles
+    assert (compiles[0] > 0, compiles[1:].sum()) == (True, 0)
+    assert lines_of(as_json(capsys, "explain", "run"))["head: matrix products"]["backward_ms"] > 0
+
+
+def test_a_users_count_is_shown_and_a_faulty_one_does_not_end_the_training(capsys):
+    model = Stranger()
+
+    def forward(ids):
+        with counted(HOSTILE, lambda: Count(bytes=1e15)):
+            out = model.head(torch.ones(4, WIDTH))
+        with counted("faulty", lambda: 1 / 0):
+            return out * 2
+
+    train(model, forward=forward)
+    assert capsys.readouterr().err.count("the breakdown will lack some names or counts: ZeroDivisionError") == 1
+    lines = lines_of(as_json(capsys, "explain", "run"))
+    assert lines["outside any module: faulty"]["bytes"] is None
+    overcounted = lines[f"head.0: {HOSTILE}"]
+    assert (overcounted["beats_ceiling"], overcounted["floor_ms"]) == (True, None)
+    shown = call(capsys, "explain", "run").out
+    assert "ran faster than the ceilings allow" in shown
+    assert "\x1b[2J" not in shown
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_our_tables_have_their_lines_and_their_memory(dynamic, device, capsys):
+    table_optimizer = TableOptimizer("adagrad")
+    module = tiny.module("dlrm", dynamic, pipeline="sparse_dist", table_optimizer=table_optimizer)
+    fit(module, tiny.data("dlrm", batches=8), device, [PerfCallback("study", "run", warmup_steps=1, profile_steps=2)])
+    lines = lines_of(explained := as_json(capsys, "explain", "run"))
+    lookup, update = (lines[f"table weighted: {kind}"] for kind in ("lookup", "update"))
+    assert 0 < lookup["bytes"] < update["bytes"]
+    assert (lookup["backward_ms"], update["backward_ms"]) == (0, update["ms_per_step"])
+    assert ("table weighted: mapping ids to rows" in lines) == dynamic
+    assert ("table weighted: unread gradient of per-id weights" in lines) != dynamic
+    products = sum(line["flops"] for line in lines.values() if line["kind"] == "matrix products")
+    assert products == 8 * module.recommender.model.flops_per_sample
+
+    specs, memory = module.recommender.tables.specs.values(), memory_of(explained)
+    weights = sum(4 * spec.rows * spec.dim for spec in specs)
+    dense = 4 * sum(each.numel() for each in module.recommender.model.parameters())
+    index = sum(36 * spec.rows for spec in specs if spec.table.dynamic)
+    assert memory["tables"] == pytest.approx(weights + index, rel=0.01)
+    assert memory["dense weights"] == pytest.approx(dense, rel=0.05)
+    assert memory["optimizer state"] == pytest.approx(weights + 2 * dense, rel=0.01)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_pairs_that_attention_is_counted_for_are_those_of_its_mask(seed):
+    rng = np.random.default_rng(seed)
+    context, window = int(rng.integers(3)), rng.choice([None, 0, 1, 5, 100])
+    targets = rng.integers(0, 6, 5)
+    lengths = context + rng.integers(0, 12, 5) + targets
+    offsets = torch.tensor([0, *lengths.cumsum()])
+    mask = JaggedMask(offsets, torch.tensor(targets), lengths.tolist(), context, window, host_targets=targets.tolist())
+    assert mask.visible_pairs() == mask.dense(torch.arange(5), int(lengths.max())).sum()
+
+
+def test_ceilings_are_measured_once_and_leave_the_random_numbers_alone():
+    state, cpu = torch.get_rng_state(), torch.device("cpu")
+    first = ceilings.measure_ceilings(cpu, ["float32"])
+    assert torch.equal(state, torch.get_rng_state())
+    assert 1e8 < first["rates"]["memory"] < 1e13
+    assert 1e8 < first["rates"]["float32"] < 1e14
+    assert ceilings.measure_ceilings(cpu, ["float32"]) == first
+    (cached,) = Path(os.environ["RECBENCH_CACHE_DIR"], "ceilings").iterdir()
+    cached.write_text("{cut sh")
+    assert ceilings.measure_ceilings(cpu, [])["rates"].keys() == {"memory"}
+
+
+def test_without_a_profile_the_rows_give_the_phases_and_the_slack(capsys):
+    phases = {"forward_ms": 3.0, "backward_ms": 5.0, "optimizer_ms": 1.0}
+    Shelf().add("run", rows(10, **phases, gpu_alloc_gib=6.0, gpu_reserved_gib=8.0))
+    explained = as_json(capsys, "explain", "run")
+    assert [line["name"] for line in explained["breakdown"]][:2] == ["backward", "forward"]
+    assert {line["floor_ms"] for line in explained["breakdown"]} == {None}
+    assert explained["breakdown"][0]["share"] == pytest.approx(0.5, rel=0.03)
+    assert explained["memory"] == [{"name": "tensors", "gib": 6}, {"name": "allocator slack", "gib": 2}]
+    assert "run with --profile" in call(capsys, "explain", "run").out
+
+
+def test_a_trace_without_modules_or_shapes_gives_kinds_and_no_floors(capsys):
+    trace = (RECORDED / "healthy.trace.json.gz").read_bytes()
+    assert b"Input Dims" not in gzip.decompress(trace)
+    Shelf().add("run", pd.read_csv(RECORDED / "healthy.csv"), tags=H100, files={trace_name(0): trace})
+    lines = as_json(capsys, "explain", "run")["breakdown"]
+    assert "matrix products" in {line["kind"] for line in lines}
+    assert {line["floor_ms"] for line in lines} == {None}
+    assert "Profile the run again" in call(capsys, "explain", "run").out
