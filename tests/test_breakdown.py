@@ -1,7 +1,9 @@
 """The breakdown names where a step goes, counts its work rightly, and sets no floor above a measured time."""
 
 import gzip
+import json
 import os
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
+from torchrec.datasets.random import RandomRecDataset
 
 from recbench import PerfCallback, Recorder
 from recbench.counts import Count, counted
@@ -128,6 +131,7 @@ def test_a_strangers_model_is_split_by_module_and_kind(device, capsys):
         assert not any(line["beats_ceiling"] for line in lines.values())
         assert {each["name"] for each in explained["profile"]["ceilings"] if each["source"] == "measured"} == {
             "float32",
+            "float32 on random inputs",
             "memory",
             "bus",
         }
@@ -218,6 +222,22 @@ def test_our_tables_have_their_lines_and_their_memory(dynamic, device, capsys):
     assert memory["optimizer state"] == pytest.approx(weights + 2 * dense, rel=0.01)
 
 
+def test_torchrecs_own_dlrm_has_its_tables_and_their_memory(device, capsys):
+    example = runpy.run_path(ROOT / "examples" / "torchrec_dlrm.py")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    pipeline = example["build_pipeline"](16, torch.device("cuda:0" if device == "cuda" else device))
+    batches = iter(RandomRecDataset(example["FEATURES"], 64, hash_size=1, ids_per_feature=1, num_dense=13))
+    with Recorder("study", "run", warmup_steps=1, profile_steps=1, device=device) as recorder:
+        for _ in range(7):
+            pipeline.progress(batches)
+            recorder.step()
+    assert "will lack" not in capsys.readouterr().err
+    explained = as_json(capsys, "explain", "run")
+    assert memory_of(explained)["tables"] == pytest.approx(8 * 100_000 * 32 * 4, rel=0.001)
+    results, rows, most_ids = 8 * 64 * 32 * 4, 8 * 32 * 4, 2 * 8 * 65 * 8  # Every id is 0, so a table reads one row.
+    assert 0 < lines_of(explained)["tables feature_*_table (8): lookup"]["bytes"] - results - rows <= most_ids
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_pairs_that_attention_is_counted_for_are_those_of_its_mask(seed):
     rng = np.random.default_rng(seed)
@@ -260,3 +280,78 @@ def test_a_trace_without_modules_or_shapes_gives_kinds_and_no_floors(capsys):
     assert "matrix products" in {line["kind"] for line in lines}
     assert {line["floor_ms"] for line in lines} == {None}
     assert "Profile the run again" in call(capsys, "explain", "run").out
+
+
+@pytest.mark.parametrize("with_ceilings", [True, False])
+@pytest.mark.parametrize("name", ["hstu", "dlrm", "kvzch", "torchrec"])
+def test_an_h100s_kernels_are_on_named_lines_that_take_longer_than_their_floors(name, with_ceilings, capsys):
+    shelve(name, with_ceilings=with_ceilings)
+    explained = as_json(capsys, "explain", name)
+    kernels = [line for line in explained["breakdown"] if line["kind"]]
+    events = json.loads(gzip.decompress((RECORDED / "breakdown" / name / "trace.json.gz").read_bytes()))["traceEvents"]
+    total_ms = sum(each["dur"] for each in events if each["cat"] in ("kernel", "gpu_memcpy", "gpu_memset")) / 1000
+    assert sum(line["ms_per_step"] for line in kernels) == pytest.approx(total_ms)
+    named = [line for line in kernels if line["place"] != "outside any module" and line["kind"] != "other"]
+    assert sum(line["ms_per_step"] for line in named) / total_ms == pytest.approx(explained["profile"]["named_share"])
+    assert explained["profile"]["named_share"] >= 0.95
+    assert [line["name"] for line in kernels if line["beats_ceiling"]] == []
+    assert {each["source"] for each in explained["profile"]["ceilings"] if each["name"] == "memory"} == {
+        "measured" if with_ceilings else "data sheet"
+    }
+    shown = call(capsys, "explain", name).out
+    assert ("from the data sheet" in shown, "measured on the device" in shown) == (not with_ceilings, with_ceilings)
+    if name != "torchrec":  # Whose tensors all fit in the cache.
+        assert sum(line["floor_ms"] or 0 for line in kernels) > 0.4 * total_ms
+
+
+def first_lines(shown):
+    """The names in the table of the traced step, in its order."""
+    rows = shown.partition("by the time that could be gained")[2].splitlines()[3:]
+    return [row.partition("  ")[0] for row in rows if not row.startswith("GPU idle")]
+
+
+def test_dlrms_cross_network_and_kvzchs_unread_gradient_lead(capsys):
+    for name in ("dlrm", "kvzch"):
+        shelve(name)
+    shown = call(capsys, "explain", "dlrm").out
+    assert first_lines(shown)[0] == "model.interaction.crossnet: elementwise"
+    assert "of it in model.interaction.crossnet. Fusing them" in shown
+    assert first_lines(call(capsys, "explain", "kvzch").out)[0].endswith("(50): unread gradient of per-id weights")
+
+
+def test_hstus_counts_add_up_to_its_formula_and_the_lines_have_their_bounds(capsys):
+    for name in ("hstu", "kvzch"):
+        shelve(name)
+    lines = lines_of(as_json(capsys, "explain", "hstu"))
+    steps = pd.read_csv(RECORDED / "breakdown" / "hstu" / "steps.csv").dropna(subset="gpu_busy_ms")
+    layers = {line["kind"]: line for line in lines.values() if line["place"] == "model.encoder.layers.*"}
+    counted_flops = layers["attention"]["flops"] + layers["matrix products"]["flops"]
+    assert counted_flops == pytest.approx(steps["flops"].iloc[-2], rel=0.005)
+    assert [layers[kind]["bound"] for kind in ("attention", "SiLU")] == ["compute", "memory"]
+    transfers = lines_of(as_json(capsys, "explain", "kvzch"))["table large: row transfers"]
+    assert transfers["bound"] == "bus"
+    assert transfers["gain_ms"] < transfers["ms_per_step"] / 10  # The prefetch hides them.
+
+
+def test_a_step_that_the_host_bounds_says_so_first(capsys):
+    shelve("torchrec")
+    shelve("hstu", change=lambda frame: frame.assign(step_ms=frame["step_ms"] * np.where(frame["traced"], 1, 1.5)))
+    profile = as_json(capsys, "explain", "torchrec")["profile"]
+    assert profile["idle_share"] > 0.8
+    sentence = call(capsys, "explain", "torchrec").out.splitlines()[1]
+    assert sentence.startswith(f"The host bounds this step. It makes {profile['launches']:.0f} launches")
+    assert f"idle for {profile['idle_share']:.0%}" in sentence
+    # Its untraced steps are longer, as under a lower clock, but its trace has no gaps.
+    assert as_json(capsys, "explain", "hstu")["profile"]["host_bound"] is False
+
+
+def test_against_a_baseline_the_two_are_side_by_side(capsys):
+    shelve("dlrm")
+    shelve("kvzch")
+    explained = as_json(capsys, "explain", "kvzch", "--against=dlrm")
+    assert explained["baseline"]["breakdown"] == as_json(capsys, "explain", "dlrm")["breakdown"]
+    shown = [line.split() for line in call(capsys, "explain", "kvzch", "--against=dlrm").out.splitlines()]
+    ms = lines_of(explained["baseline"])["model.interaction.crossnet: elementwise"]["ms_per_step"]
+    assert ["model.interaction.crossnet:", "elementwise", f"{ms:.2f}", "-", f"{-ms:.2f}"] in shown
+    before, after = (memory_of(each)["tables"] / 2**30 for each in (explained["baseline"], explained))
+    assert ["tables", f"{before:.2f}", f"{after:.2f}", f"{after - before:+.2f}"] in shown

@@ -69,7 +69,11 @@ class Line:
     def gain_ms(self) -> float:
         """The most that the step could gain here, with the same operations."""
         room = max(self.ms - (self.floor_ms or 0), 0)
-        return room if self.exposed_ms is None else min(room, self.exposed_ms)
+        return min(room, self.unhidden_ms)
+
+    @property
+    def unhidden_ms(self) -> float:
+        return self.ms if self.exposed_ms is None else self.exposed_ms
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class Profile:
     lines: list[Line]
     """The largest gain first."""
     step_ms: float
-    """What an untraced step takes for as much work."""
+    """Their work, and for as long as an untraced step does none."""
     on_gpu: bool
     rank: int | None
     """None if there is only one."""
@@ -98,9 +102,10 @@ class Profile:
 
     @property
     def named_share(self) -> float:
-        """Of the kernels' time: that with a module, a table or another name for its place."""
+        """Of the kernels' time: that on lines which name both a place and a kind."""
         work = [line for line in self.lines if line.kind]
-        return sum(line.ms for line in work if line.place != NO_MODULE) / (sum(line.ms for line in work) or 1)
+        named = [line for line in work if line.place != NO_MODULE and line.kind != _OTHER]
+        return sum(line.ms for line in named) / (sum(line.ms for line in work) or 1)
 
 
 @dataclass(frozen=True)
@@ -161,20 +166,26 @@ def _profile(run: Run, data_ms: float) -> Profile | None:
     if (work := attribute(trace)).empty:
         return None
     steps, ceilings = len(trace.steps), Ceilings.of(run.json(CEILINGS_ARTIFACT), run.tags.get("hardware.gpu", ""))
-    step_ms = untraced_ms(run, trace.steps.index) or trace.steps["ms"].mean()
-    busy_ms = (intervals.length(spans_of(work)) if trace.on_gpu else work["ms"].sum()) / steps
+    step_ms = untraced_ms(run, trace.steps.index) or float(trace.steps["ms"].mean())
+    busy_ms = (intervals.length(spans_of(work)) if trace.on_gpu else float(work["ms"].sum())) / steps
     if trace.on_gpu:
+        # An untraced step may also be longer for a lower clock. It is no more idle than one that a profiler slows.
+        traced_ms = max(work["end"].max() - work["start"].min(), trace.steps["ms"].sum()) / steps
+        step_ms = min(step_ms, float(traced_ms))
         rest = [Line(IDLE, None, max(step_ms - busy_ms, 0), bound="host")]
         work = _with_overlaps(work, rest[0].ms * steps)
     else:
         waits = trace.named(WAIT_SPAN).query("step >= 0")
-        rest = [Line("other ranks", COMMUNICATION, waits["ms"].sum() / steps), Line(DATA, None, data_ms, bound="host")]
+        rest = [
+            Line("other ranks", COMMUNICATION, float(waits["ms"].sum()) / steps),
+            Line(DATA, None, data_ms, bound="host"),
+        ]
         busy_ms += sum(line.ms for line in rest)
         rest.append(Line(PYTHON, None, max(step_ms - busy_ms, 0), bound="host"))
 
     # An operator that is known only by its name gets a line if it matters.
     totals = work.groupby(["place", "kind"])["ms"].transform("sum")
-    work["kind"] = work["kind"].where(work["is_kind"] | (totals >= _LEAST_SHARE_BY_NAME * step_ms * steps), _OTHER)
+    work["kind"] = work["kind"].where(work["is_kind"] | (totals >= _LEAST_SHARE_BY_NAME * work["ms"].sum()), _OTHER)
     lines = [_line(place, kind, kernels, steps, ceilings) for (place, kind), kernels in work.groupby(["place", "kind"])]
     return Profile(
         [*lines, *(line for line in rest if line.ms or line.place == IDLE)],

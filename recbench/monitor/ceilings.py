@@ -3,8 +3,9 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +15,7 @@ import torch
 
 from recbench.errors import say
 from recbench.monitor.environment import cpu_name
-from recbench.tracking.ceilings import BUS, MEMORY
+from recbench.tracking.ceilings import BUS, MEMORY, ON_RANDOM
 from recbench.tracking.disk import write_whole
 from recbench.user_cache import cache_dir
 
@@ -31,12 +32,14 @@ class _Disturbed(Exception):
     pass
 
 
-def measure_ceilings(device: torch.device, dtypes: Iterable[str]) -> dict[str, Any]:
+def measure_ceilings(device: torch.device, dtypes: Collection[str]) -> dict[str, Any]:
     """The run's artifact. A rate that cannot be measured now is left out."""
     path, known = _cache_file(device), {}
     with suppress(OSError, ValueError):
         known = json.loads(path.read_bytes())
-    wanted = [*sorted(dtypes), MEMORY, *[BUS] * (device.type == "cuda")]
+    wanted = [*sorted(dtypes), MEMORY]
+    if device.type == "cuda":
+        wanted += [BUS, *(dtype + ON_RANDOM for dtype in sorted(dtypes))]
     if missing := [name for name in wanted if name not in known]:
         try:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -81,10 +84,12 @@ def _trials(name: str, device: torch.device) -> Iterator[_Trial]:
         yield host.nbytes, lambda: there.copy_(host, non_blocking=True)
         yield host.nbytes, lambda: host.copy_(there, non_blocking=True)
     else:
-        for side in _SIDES[device.type]:
-            # Zeros draw the least power, so the clock stays highest. A step's own products may well be on zeros.
-            left, right, out = torch.zeros(3, side, side, dtype=getattr(torch, name), device=device)
-            yield 2 * side**3, lambda a=left, b=right, out=out: torch.mm(a, b.t(), out=out)  # type: ignore[misc]
+        dtype, is_random = getattr(torch, name.removesuffix(ON_RANDOM)), name.endswith(ON_RANDOM)
+        for side in _SIDES[device.type][is_random:]:
+            left, right, out = torch.empty(3, side, side, dtype=dtype, device=device).normal_(
+                0, is_random, generator=generator
+            )
+            yield 2 * side**3, partial(torch.mm, left, right.t(), out=out)
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:

@@ -144,8 +144,8 @@ def optimizer_count(optimizer: Optimizer) -> Count:
     """Each weight and its state are read and written once, and its gradient is read."""
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     dense = [weight for weight in weights if weight.grad is not None and not weight.grad.is_sparse]
-    state = [each for weight in dense for each in _tensors(optimizer.state.get(weight))]
-    return Count(3 * sum(_local(each).nbytes for each in dense) + 2 * sum(_local(each).nbytes for each in state))
+    state = [optimizer.state.get(weight) for weight in dense]
+    return Count(3 * sum(each.nbytes for each in _tensors(dense)) + 2 * sum(each.nbytes for each in _tensors(state)))
 
 
 def memory_held(
@@ -155,32 +155,34 @@ def memory_held(
     held, seen = dict.fromkeys(("tables", "dense weights", "optimizer state"), 0.0), set[int]()
 
     def add(tensor: Tensor, name: str, state_share: float = 0) -> None:
-        tensor = _local(tensor)
         if tensor.device.type == device.type and (storage := tensor.untyped_storage()).data_ptr() not in seen:
             seen.add(storage.data_ptr())
             held[name] += storage.nbytes() * (1 - state_share)
             held["optimizer state"] += storage.nbytes() * state_share
 
     for group in tables:
-        for tensor, state_share in group.table_memory():
-            add(tensor, "tables", state_share)
+        for whole, state_share in group.table_memory():
+            for tensor in _tensors(whole):
+                add(tensor, "tables", state_share)
     for part in (part for root in roots for part in _parts(root)):
         for tensor in _tensors([*part._parameters.values(), *part._buffers.values()]):
             add(tensor, "tables" if isinstance(part, nn.Embedding | nn.EmbeddingBag) else "dense weights")
     for optimizer in optimizers:
         for weight in _tensors([weight for each in optimizer.param_groups for weight in each["params"]]):
             add(weight, "dense weights")
-        for state in optimizer.state.values():
-            for tensor in _tensors(state):
-                add(tensor, "optimizer state")
+        for tensor in _tensors(list(optimizer.state.values())):
+            add(tensor, "optimizer state")
     return held
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    values = values.values() if isinstance(values, dict) else values if isinstance(values, list) else ()
-    return [each for each in values if isinstance(each, Tensor) and _local(each).layout == torch.strided]
-
-
-def _local(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor."""
-    return getattr(tensor, "_local_tensor", tensor)
+def _tensors(values: Any) -> Iterator[Tensor]:
+    """The dense ones among them. Of a ShardedTensor or a DTensor, this rank's parts."""
+    if isinstance(values, dict | list):
+        for each in values.values() if isinstance(values, dict) else values:
+            yield from _tensors(each)
+    elif hasattr(values, "local_shards"):
+        yield from _tensors([getattr(shard, "tensor", shard) for shard in values.local_shards()])
+    elif hasattr(values, "_local_tensor"):
+        yield from _tensors(values._local_tensor)
+    elif isinstance(values, Tensor) and values.layout == torch.strided:
+        yield values

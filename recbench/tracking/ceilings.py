@@ -7,6 +7,8 @@ from typing import NamedTuple
 CEILINGS_ARTIFACT = "ceilings"
 MEMORY, BUS = "memory", "bus"
 """The rates of bytes. A rate of FLOPs goes by its dtype."""
+ON_RANDOM = " on random inputs"
+"""After a dtype. That rate is no ceiling, as a step's products may be on many zeros, which draw less power."""
 
 
 class DataSheet(NamedTuple):

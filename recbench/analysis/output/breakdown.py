@@ -1,5 +1,6 @@
 """The breakdown as sentences, tables and JSON, alone or beside a baseline's."""
 
+import math
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -7,10 +8,11 @@ from recbench.analysis.breakdown import Breakdown, Line, Profile
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.output.tables import ABSENT, Cell, Table
 from recbench.tracking import operators
-from recbench.tracking.ceilings import BUS, MEMORY
+from recbench.tracking.ceilings import BUS, MEMORY, ON_RANDOM
 
 _LINES_SHOWN, _KINDS_SHOWN = 12, 6
-_LEAST_SHARE_TO_FUSE = 0.1
+_LEAST_SHARE_TO_FUSE, _LEAST_SHARE_HIDDEN = 0.1, 0.02
+_LOWER_BY_POWER = 0.95
 _BOUNDS = {"compute": "compute", "memory": "memory", "bus": "the bus", "host": "the host", None: ABSENT}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -96,6 +98,10 @@ def _notes(profile: Profile) -> list[str]:
             f"Elementwise work, casts and copies take {_ms(to_fuse.total())} ms, {_ms(ms)} of it in {place}. "
             "Fusing them moves fewer bytes, and so can gain more than their floors allow."
         )
+    hidden = {line.name: line.ms - line.unhidden_ms for line in profile.lines}
+    if (hidden_ms := sum(hidden.values())) >= _LEAST_SHARE_HIDDEN * profile.step_ms:
+        most = max(hidden, key=hidden.__getitem__)
+        notes.append(f"{_ms(hidden_ms)} ms run beside other work, and are no gain. The most is in {most}.")
     if beaten := [line.name for line in profile.lines if line.beats_ceiling]:
         notes.append(f"These ran faster than the ceilings allow, so they have no floor: {'; '.join(beaten[:3])}.")
     if not profile.has_modules:
@@ -112,13 +118,19 @@ def _ceilings(profile: Profile) -> str:
         by_source.setdefault(name in ceilings.measured, []).append(words[name].format(rate))
     sources = {True: "measured on the device", False: "from the data sheet"}
     known = [f"{sources[measured]}: {', '.join(rates)}" for measured, rates in by_source.items()]
-    return f"The ceilings are {'; and '.join(known)}." if known else "The device's ceilings are not known."
+    sentences = [f"The ceilings are {'; and '.join(known)}." if known else "The device's ceilings are not known."]
+    for dtype in sorted(profile.dtypes & ceilings.rates.keys()):
+        if (rate := ceilings.rates.get(dtype + ON_RANDOM, math.inf)) < _LOWER_BY_POWER * ceilings.rates[dtype]:
+            sentences.append(
+                f"On random inputs, which draw more power, it sustains {words[dtype].format(rate / 1e12)}."
+            )
+    return " ".join(sentences)
 
 
 def _lines_side_by_side(before: Breakdown, own: Breakdown, names: tuple[str, str]) -> list[Part]:
     if not (before.profile and own.profile) or before.profile.has_modules != own.profile.has_modules:
         return []
-    old, new = ({line.name: line.ms for line in each.lines} for each in (before, own))
+    old, new = ({line.name: line.unhidden_ms for line in each.lines} for each in (before, own))
     changed = sorted(old | new, key=lambda name: -abs(new.get(name, 0) - old.get(name, 0)))
     shown, rest = changed[:_LINES_SHOWN], changed[_LINES_SHOWN:]
     sides = [{name: side[name] for name in shown if name in side} for side in (old, new)]
@@ -126,7 +138,7 @@ def _lines_side_by_side(before: Breakdown, own: Breakdown, names: tuple[str, str
         shown.append(others := f"{len(rest)} more lines")
         for side, whole in zip(sides, (old, new), strict=True):
             side[others] = sum(whole.get(name, 0) for name in rest)
-    note = "These are of a few traced steps, and so rougher than the verdict."
+    note = "These are of a few traced steps, and so rougher than the verdict. What other work hides is left out."
     return [
         Part("By line, the largest change first", _side_by_side("Line", names, "ms", sides[0], sides[1], shown), [note])
     ]
