@@ -23,6 +23,13 @@ Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 DEFAULT_THRESHOLD = 0.05
 """The least change that counts, as a share of the baseline."""
 
+FIRST_REPEATS = 3
+"""What to try when there is only one run a side, and so no measure of the noise."""
+DEFAULT_MAX_REPEATS = 20
+"""Of `--until-decided`."""
+SHORT_COMMIT = 7
+"""The digits of a commit in the name of a variant of `--against`."""
+
 WARNING_TAG = "recbench.warning"
 """What `compare` and `explain` have to say of the run."""
 DIVERGED_TAG = "recbench.diverged_at_step"
@@ -42,6 +49,15 @@ class StudyTag(StrEnum):
     THRESHOLD = "recbench.threshold"
     AGAINST = "recbench.against"
     """The commit's hash, on the runs that `--against` made of it. Those of the working tree lack the tag."""
+    NEW_SINCE = "recbench.new_since"
+    """That commit's hash, on the runs of a variant that it lacks."""
+    LOOKS = "recbench.looks"
+    """The counts of repeats after which `--until-decided` may stop, with commas between."""
+
+
+def at_commit(variant: str, commit: str) -> str:
+    """What a variant is called on the other side of `--against`."""
+    return f"{variant}@{commit[:SHORT_COMMIT]}"
 
 
 @dataclass(frozen=True)

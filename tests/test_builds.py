@@ -18,7 +18,8 @@ from launching import wait_until
 
 from recbench.errors import UsageError
 from recbench.runner import experiment, forkserver
-from recbench.runner.bisect import BisectClone, CommitRange, git
+from recbench.runner.bisect import BisectClone, CommitRange
+from recbench.runner.checkouts import git
 from recbench.runner.forkserver_client import ForkServer, PythonEnv
 from recbench.runner.study import in_random_blocks
 
@@ -136,8 +137,8 @@ def test_a_shallow_clone_can_be_searched_and_a_partial_one_is_refused(tmp_path):
         (tmp_path / f"{name}-scratch").mkdir()
     git(tmp_path / "shallow", "reset", "--hard", "HEAD~2")
     scratch = BisectClone(CommitRange(tmp_path / "shallow", "HEAD", "origin/HEAD"), tmp_path / "shallow-scratch")
-    assert (scratch.check_out(scratch.next_commit()) / "library.py").read_text() == "d"
-    with pytest.raises(UsageError, match="bisect in a full one"):
+    assert (scratch.check_out(scratch.next_commit()).folder / "library.py").read_text() == "d"
+    with pytest.raises(UsageError, match="use a full one"):
         BisectClone(CommitRange(tmp_path / "partial", "HEAD~2", "HEAD"), tmp_path / "partial-scratch").check_out(
             commits[2]
         )
@@ -151,11 +152,11 @@ def test_an_editable_install_is_imported_from_the_worktree(tmp_path):
     program = """if True:
         import os, sys, types
         from importlib.machinery import PathFinder
-        from recbench.runner.forkserver import _FromWorktree
+        from recbench.runner.from_worktree import FromWorktree
         sys.path.append("checkout/on_path")
         sys.meta_path.append(types.SimpleNamespace(find_spec=lambda name, *_: PathFinder.find_spec(name, [hooked])))
         hooked = os.path.abspath("checkout/hooked")
-        _FromWorktree(*map(os.path.realpath, ["checkout", "worktree"])).install()
+        FromWorktree(*map(os.path.realpath, ["checkout", "worktree"])).install()
         import plain, package.part
         sys.path.clear()
         import checkout

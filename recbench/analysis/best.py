@@ -41,6 +41,12 @@ class Goal:
     limits: Sequence[TypedLimit] = ()
     more_is_better: bool | None = None
 
+    def check(self) -> None:
+        """Refuses what it takes no runs to refuse."""
+        _metric([], self)
+        for typed in self.limits:
+            _limit([], typed)
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -98,10 +104,11 @@ class Best:
         return not any(each.judgement and each.judgement.verdict == INCONCLUSIVE for each in self.standings)
 
 
-def find_best(run_sets: list[RunSet], goal: Goal, threshold: float | None) -> Best:
+def find_best(run_sets: list[RunSet], goal: Goal, threshold: float | None, past: Sequence[RunSet] = ()) -> Best:
     """Gupta's selection of a subset: a variant is behind only if it is shown to be worse than the leader.
 
-    The truly best one can lose to any of the others by luck, so the intervals are widened for their number.
+    The truly best one can lose to any of the others by luck, so the intervals are widened for their number. Those of
+    the sets that are `past`, as another commit's side is, cannot be chosen.
     """
     metric, limits = _metric(run_sets, goal), [_limit(run_sets, typed) for typed in goal.limits]
     threshold = run_sets[0].threshold if threshold is None else threshold
@@ -109,13 +116,16 @@ def find_best(run_sets: list[RunSet], goal: Goal, threshold: float | None) -> Be
     values = {run_set: _finite_mean(run_set, metric) for run_set in run_sets}
     ranked = sorted(run_sets, key=lambda each: math.inf if (value := values[each]) is None else sign * value)
     obstacles = {run_set: found for run_set in ranked if (found := _obstacle(run_set, metric, limits))}
+    obstacles |= dict.fromkeys(past, ("unranked", "not the working tree's"))
     within = [run_set for run_set in ranked if run_set not in obstacles]
 
     standings = []
     for run_set in (*within, *sorted(obstacles, key=lambda each: obstacles[each][0] != "outside")):
-        state, reason = obstacles.get(run_set, ("best", None))
-        judgement = None
-        if run_set in within[1:]:
+        state: State = "best"
+        reason = judgement = None
+        if run_set in obstacles:
+            state, reason = obstacles[run_set]
+        elif run_set is not within[0]:
             judgement = judge(within[0], run_set, metric, threshold, len(within) - 1)
             state = "behind" if judgement.regressed else "tied"
         figures = [limit.figure(run_set) for limit in limits]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from recbench.analysis.best import Best, Goal, find_best
 from recbench.analysis.causes.machine import machine_differences
@@ -15,11 +16,14 @@ from recbench.analysis.differences import (
     workload_difference,
 )
 from recbench.analysis.judgement import DIVERGED as DIVERGED
-from recbench.analysis.judgement import FIRST_REPEATS, INCONCLUSIVE, Judgement, judge, time_metric
+from recbench.analysis.judgement import INCONCLUSIVE, Judgement, judge, time_metric
 from recbench.analysis.metrics import CHECKS, LOSS, PER_SAMPLE, STEP, TAIL, TAIL_PER_SAMPLE, Metric, main_metric
 from recbench.analysis.runsets import RunSet
 from recbench.errors import UsageError
-from recbench.records import Skip, StudyTag
+from recbench.records import FIRST_REPEATS, Skip, StudyTag, at_commit
+
+Gate = Literal["regression", "strict"]
+"""What `--fail-on-regression` and `--strict` ask for."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Criteria:
     threshold: float | None = None
     more_is_better: bool | None = None
     goal: Goal | None = None
+    gate: Gate | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,17 @@ class Comparison:
             return f"cannot be judged with only one run on a side. Give each side {FIRST_REPEATS} runs"
         return None
 
+    @property
+    def strict_gate_failure(self) -> str | None:
+        """The other checks may stay inconclusive. The tail is so noisy that it would hardly ever be decided."""
+        undecided = self.main.verdict == INCONCLUSIVE
+        return self.gate_failure or (f"is {INCONCLUSIVE} in {self.main.metric.name}" if undecided else None)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether more repeats could decide it."""
+        return self.main.verdict == INCONCLUSIVE and self.main.estimate is not None
+
 
 @dataclass(frozen=True)
 class Verdicts:
@@ -75,7 +91,8 @@ class Verdicts:
     remarks: dict[RunSet, str] = field(default_factory=dict)
     """Why a variant is not set against the one that it extends."""
     best: Best | None = None
-    """None unless it was asked for."""
+    gate: Gate | None = None
+    """Each is None unless it was asked for."""
 
     @property
     def warnings(self) -> list[str]:
@@ -87,13 +104,30 @@ class Verdicts:
     def gate_failures(self) -> list[str]:
         """Why the gate fails, if it does."""
         compared = {run_set for each in self.comparisons for run_set in (each.baseline, each.candidate)}
-        failures = [f"{each.candidate.name} {each.gate_failure}" for each in self.comparisons if each.gate_failure]
+        failures = [
+            f"{each.candidate.name} {why}"
+            for each in self.comparisons
+            if (why := each.strict_gate_failure if self.gate == "strict" else each.gate_failure)
+        ]
         for run_set in self.run_sets:
             if run_set.diverged and not self.comparison_of(run_set):
                 failures.append(f"{run_set.name} {_divergence(run_set)}")
+            elif run_set.tag(StudyTag.NEW_SINCE) and run_set not in compared:  # Or no change could add a variant.
+                failures += [f"{run_set.name} is new, and has runs that cannot be used"] * bool(run_set.unusable)
             elif run_set not in compared:
                 failures.append(f"{run_set.name} was compared with nothing")
         return failures
+
+    @property
+    def unsettled(self) -> list[RunSet]:
+        """Those that need more repeats: the sides of each open comparison, and all that is paired with them."""
+        wanted = {each.candidate for each in self.comparisons if each.is_open}
+        if self.best and not self.best.is_decided:
+            wanted |= {each.run_set for each in self.best.standings if each.judgement or each.state == "best"}
+        pairs = [{each.baseline, each.candidate} for each in self.comparisons]
+        while joined := [pair for pair in pairs if len(pair & wanted) == 1]:
+            wanted = wanted.union(*joined)
+        return [run_set for run_set in self.run_sets if run_set in wanted and run_set.usable]
 
     @property
     def per_sample(self) -> list[Comparison]:
@@ -112,7 +146,28 @@ def warnings_of(run_set: RunSet) -> list[str]:
 
 
 def compare_study(title: str, variants: list[RunSet], criteria: Criteria | None = None) -> Verdicts:
-    """Each variant against the nearest that it extends, else the first, among those that have its workload."""
+    """Each variant against the nearest that it extends, else the first, among those that have its workload.
+
+    In a study with `--against`, each is set against itself at that commit instead.
+    """
+    past = [variant for variant in variants if variant.tag(StudyTag.AGAINST)]
+    baselines, remarks = _at_the_commit(variants, past) if past else _among_themselves(variants)
+    verdicts = _compare_all(title, variants, baselines, criteria or Criteria(), past)
+    return replace(verdicts, skipped=_skipped_beside(variants), remarks=remarks)
+
+
+def _at_the_commit(variants: list[RunSet], past: list[RunSet]) -> tuple[dict[RunSet, RunSet], dict[RunSet, str]]:
+    earlier = {each.runs[0].name: each for each in past}
+    baselines = {each: earlier[each.name] for each in variants if each.name in earlier}
+    remarks = {
+        each: f"{each.name} is not judged, as there is no {at_commit(each.name, commit)}."
+        for each in variants
+        if (commit := each.tag(StudyTag.NEW_SINCE))
+    }
+    return baselines, remarks
+
+
+def _among_themselves(variants: list[RunSet]) -> tuple[dict[RunSet, RunSet], dict[RunSet, str]]:
     baselines, remarks = {}, {}
     for position, variant in enumerate(variants):
         extended = _extended(variant, variants)
@@ -126,13 +181,12 @@ def compare_study(title: str, variants: list[RunSet], criteria: Criteria | None 
         elif extended:
             difference = workload_difference(extended[0], variant) or "that has no usable run"
             remarks[variant] = f"{variant.name} is not set against {extended[0].name}: {difference}."
-    verdicts = _compare_all(title, variants, baselines, criteria or Criteria())
-    return replace(verdicts, skipped=_skipped_beside(variants), remarks=remarks)
+    return baselines, remarks
 
 
 def compare_with_first(run_sets: list[RunSet], criteria: Criteria) -> Verdicts:
     title = " and ".join(dict.fromkeys(run.experiment for run_set in run_sets for run in run_set.runs))
-    return _compare_all(title, run_sets, dict.fromkeys(run_sets[1:], run_sets[0]), criteria)
+    return _compare_all(title, run_sets, dict.fromkeys(run_sets[1:], run_sets[0]), criteria, [])
 
 
 def compare(
@@ -175,14 +229,16 @@ def compare(
     return Comparison(baseline, candidate, threshold, main, checks, found, warnings)
 
 
-def _compare_all(title: str, run_sets: list[RunSet], baselines: dict[RunSet, RunSet], criteria: Criteria) -> Verdicts:
+def _compare_all(
+    title: str, run_sets: list[RunSet], baselines: dict[RunSet, RunSet], criteria: Criteria, past: list[RunSet]
+) -> Verdicts:
     runs = [run for run_set in run_sets for run in run_set.usable + run_set.diverged]
     metric = main_metric(criteria.metric or STEP.name, runs, criteria.more_is_better)
     chosen = metric if criteria.metric or criteria.more_is_better else None
     judged = max(1, sum(bool(baseline.usable and candidate.usable) for candidate, baseline in baselines.items()))
     comparisons = [compare(baselines[each], each, chosen, criteria.threshold, judged) for each in baselines]
-    best = criteria.goal and find_best(run_sets, criteria.goal, criteria.threshold)
-    return Verdicts(title, metric, run_sets, comparisons, best=best)
+    best = criteria.goal and find_best(run_sets, criteria.goal, criteria.threshold, past)
+    return Verdicts(title, metric, run_sets, comparisons, best=best, gate=criteria.gate)
 
 
 def _divergence(run_set: RunSet) -> str:

@@ -8,12 +8,10 @@ from recbench.analysis.metrics import PER_SAMPLE, STEP, Metric
 from recbench.analysis.runsets import RunSet
 from recbench.analysis.statistics import Estimate, estimate
 from recbench.columns import is_quality
-from recbench.records import StudyTag
+from recbench.records import FIRST_REPEATS, StudyTag
 from recbench.tracking.runs import Run
 
 INCONCLUSIVE, DIVERGED = "inconclusive", "diverged"
-FIRST_REPEATS = 3
-"""What to try when there is only one run a side, and so no measure of the noise."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ def judge(baseline: RunSet, candidate: RunSet, metric: Metric, threshold: float,
         threshold = metric.threshold
     elif not is_ratio and not metric.as_difference:
         threshold *= abs(old)
-    change = estimate(samples[0], samples[1], paired, is_ratio, comparisons)
+    change = estimate(samples[0], samples[1], paired, is_ratio, comparisons * max(baseline.looks, candidate.looks))
     change = replace(change, observed=new / old if is_ratio else new - old)
     rise, fall = metric.words[::-1] if metric.more_is_better else metric.words
     verdict = {"above": rise, "below": fall, "within": "same", None: INCONCLUSIVE}[change.side(threshold)]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from recbench import columns
 from recbench.columns import INDEX_COLUMNS, split_statistic
@@ -15,6 +16,8 @@ from recbench.tracking.summary import statistic_of
 STEPS_FOR_A_TAIL = 20
 
 _OF_SPEED = ("slower", "faster")
+_STATISTICS: WeakKeyDictionary[Run, dict[tuple[str, str], float | None]] = WeakKeyDictionary()
+"""Each is asked for many times, and again at each look of `--until-decided`."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,9 @@ def value_of(name: str, run: Run) -> float | None:
     column, statistic = split_statistic(name)
     if run.rows is None or column not in run.steps:
         return run.metrics.get(f"{column}.{statistic}", run.metrics.get(name))
-    return statistic_of(run.steps, column, statistic)
+    if (column, statistic) not in (known := _STATISTICS.setdefault(run, {})):
+        known[column, statistic] = statistic_of(run.steps, column, statistic)
+    return known[column, statistic]
 
 
 def over_repeats(name: str, runs: list[Run]) -> float | None:

@@ -88,6 +88,11 @@ class RunSet:
         return float(self.tag(StudyTag.THRESHOLD) or DEFAULT_THRESHOLD)
 
     @cached_property
+    def looks(self) -> int:
+        """How many chances its study had to stop on a verdict."""
+        return max((run.tags.get(StudyTag.LOOKS, "").count(",") + 1 for run in self.runs), default=1)
+
+    @cached_property
     def warnings(self) -> list[str]:
         warnings = [*self.remarks, *(f"{run} is left out: it {flaw}." for run, flaw in self.unusable)]
         for run in self.usable:

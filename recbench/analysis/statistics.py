@@ -15,6 +15,7 @@ CONFIDENCE = 0.95
 MOST_REPEATS = 200
 _POWER = 0.8
 _WIDEST_SPAN = 10
+_GROWTH = 1.6
 
 Side = Literal["above", "below", "within"]
 
@@ -82,6 +83,19 @@ class Estimate:
 
     def _unscale(self, value: float) -> float:
         return math.exp(min(value, 700)) if self.is_ratio else value
+
+
+def looks(first: int, most: int) -> list[int]:
+    """The counts of repeats at which a study that goes on until it is decided may stop.
+
+    Each look is one more chance of a false alarm, and counts as one more of `estimate`'s comparisons. The intervals
+    then hold at all of them together, whichever the study stops at. Few looks keep them narrow, so the counts grow.
+    """
+    counts = [first]
+    while counts[-1] < most:
+        following = math.ceil(_GROWTH * counts[-1])
+        counts.append(following if following * math.sqrt(_GROWTH) <= most else most)
+    return counts
 
 
 def estimate(

@@ -78,7 +78,7 @@ class SparseRatio:
 
 
 def sparse_ratio_of(run_sets: list[RunSet]) -> SparseRatio | None:
-    usable = [run_set for run_set in run_sets if run_set.usable]
+    usable = [run_set for run_set in run_sets if run_set.usable and not run_set.tag(StudyTag.AGAINST)]
     found = [
         (_lookup_bytes(run_set), run_set.figure("flops") or 0, run_set.figure("step_ms") or 0) for run_set in usable
     ]

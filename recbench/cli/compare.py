@@ -8,8 +8,8 @@ from recbench.analysis.comparison import Criteria, Verdicts, compare_study, comp
 from recbench.analysis.explanation import explain_all
 from recbench.analysis.output import formats
 from recbench.analysis.selection import select_each, select_study
-from recbench.cli.results import criteria_of, print_comparison, warn
-from recbench.cli.terminal import log, text
+from recbench.cli.results import criteria_of, passes_gate, print_comparison, warn
+from recbench.cli.terminal import log
 from recbench.errors import UsageError
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
@@ -19,7 +19,7 @@ def main(args: Namespace) -> int:
     criteria = criteria_of(args, args.metric if args.metric_given else None)
     catalog = Catalog(tracking_uri())
     verdicts = _compare(catalog, args, criteria)
-    if args.fail_on_regression and not (verdicts.comparisons or any(each.diverged for each in verdicts.run_sets)):
+    if criteria.gate and not (verdicts.comparisons or any(each.diverged for each in verdicts.run_sets)):
         raise UsageError("There is nothing to gate on: it takes two variants with one workload, or a CANDIDATE.")
 
     try:
@@ -27,10 +27,7 @@ def main(args: Namespace) -> int:
     finally:  # Even if the output's reader has left.
         if args.html or args.log:
             _keep_report(verdicts, catalog, args)
-    gate_failures = verdicts.gate_failures if args.fail_on_regression else []
-    for gate_failure in gate_failures:
-        log.print(text(f"The gate fails: {gate_failure}."))
-    return 1 if gate_failures else 0
+    return 0 if passes_gate(verdicts) else 1
 
 
 def _compare(catalog: Catalog, args: Namespace, criteria: Criteria) -> Verdicts:

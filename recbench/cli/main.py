@@ -15,6 +15,7 @@ from typing import Any
 
 from recbench.credentials import hide_in_stream
 from recbench.errors import UsageError, say
+from recbench.records import DEFAULT_MAX_REPEATS
 from recbench.tracking.disk import as_disk_full
 from recbench.tracking.location import turn_telemetry_off, use_mlflow_defaults
 
@@ -48,7 +49,15 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--dry-run", action="store_true", help="check the variants, and print what would start")
     run.add_argument("--resume", action="store_true", help="do the runs that its latest study has not finished")
     _add_experiment_arguments(run)
-    run.add_argument("--port", type=int, help="of the UI that the links lead to")
+    meaning = "also run this commit, in turns with the working tree, and judge each variant against itself there"
+    run.add_argument("--against", metavar="REV", help=meaning)
+    run.add_argument("--until-decided", action="store_true", help="add repeats while a verdict is inconclusive")
+    run.add_argument("--max-repeats", metavar="N", type=int, help=f"their limit (default: {DEFAULT_MAX_REPEATS})")
+    _add_threshold(run)
+    _add_gate(run)
+    _add_best(run, "--best")
+    meaning = "of the UI that the links lead to (default: that of a running `recbench ui` on this store, else 5000)"
+    run.add_argument("--port", type=int, help=meaning)
 
     _add_compare(commands)
     _add_explain(commands)
@@ -90,6 +99,12 @@ def _add_threshold(command: argparse.ArgumentParser) -> None:
     command.add_argument("--threshold", metavar="SHARE", type=float, help=meaning)
 
 
+def _add_gate(command: argparse.ArgumentParser) -> None:
+    meaning = "exit with 1 if a candidate is slower, is worse in another check, failed, diverged, or has too few runs"
+    command.add_argument("--fail-on-regression", action="store_true", help=meaning)
+    command.add_argument("--strict", action="store_true", help="the same, and also if a verdict is inconclusive")
+
+
 def _add_best(command: argparse.ArgumentParser, directed: str) -> None:
     meaning = "name the variant that is best in this metric, and those that cannot be told from it"
     command.add_argument("--best", metavar="METRIC", help=meaning)
@@ -117,8 +132,7 @@ def _add_compare(commands: "argparse._SubParsersAction") -> None:
     compare.set_defaults(metric_given=False)
     _add_threshold(compare)
     _add_best(compare, "--metric, or else --best,")
-    meaning = "exit with 1 if a candidate is slower, is worse in another check, failed, diverged, or has too few runs"
-    compare.add_argument("--fail-on-regression", action="store_true", help=meaning)
+    _add_gate(compare)
     compare.add_argument("--log", action="store_true", help="also put the report and the verdicts in MLflow")
     output = compare.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print JSON")

@@ -5,11 +5,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from recbench.analysis.best import Goal, TypedLimit
-from recbench.analysis.comparison import Criteria, Verdicts, compare_study
+from recbench.analysis.comparison import Criteria, Gate, Verdicts, compare_study
 from recbench.analysis.explanation import explain_all
 from recbench.analysis.output import tables
 from recbench.analysis.output.overview import overview
-from recbench.analysis.output.sections import Section, all_sections, benchmark_sections
+from recbench.analysis.output.sections import Section, all_sections, benchmark_sections, best_sections
 from recbench.analysis.output.tables import Table
 from recbench.analysis.selection import by_variant
 from recbench.cli.terminal import log, print_table, results, table_width, text
@@ -28,12 +28,21 @@ def criteria_of(args: Namespace, metric: str | None = None) -> Criteria:
     of_best = more if args.best and metric in (None, args.best) else None
     asked = args.best is not None or args.within
     goal = Goal(args.best, list(map(TypedLimit.parse, args.within)), of_best) if asked else None
-    return Criteria(metric, args.threshold, more if metric or not args.best else None, goal)
+    gate: Gate | None = "strict" if args.strict else "regression" if args.fail_on_regression else None
+    return Criteria(metric, args.threshold, more if metric or not args.best else None, goal, gate)
 
 
-def conclude(experiment: str, runs: list[Run], store: MlflowStore | None) -> None:
+def passes_gate(verdicts: Verdicts) -> bool:
+    """Says why not. Without a gate, everything passes."""
+    failures = verdicts.gate_failures if verdicts.gate else []
+    for failure in failures:
+        log.print(text(f"The gate fails: {failure}."))
+    return not failures
+
+
+def conclude(experiment: str, runs: list[Run], store: MlflowStore | None, verdicts: Verdicts | None = None) -> None:
     """Prints a study's results and, if there is a store, publishes its report."""
-    verdicts = compare_study(experiment, by_variant(runs))
+    verdicts = verdicts or compare_study(experiment, by_variant(runs))
     explanations = explain_all(verdicts)
     warn(verdicts.warnings)
 
@@ -49,6 +58,9 @@ def conclude(experiment: str, runs: list[Run], store: MlflowStore | None) -> Non
         _print(None, table)
         for note in notes:
             console.print(text(note), width=width)
+        if verdicts.best:
+            console.print()
+            _print_sections(best_sections(verdicts))
     finally:  # Even if the output's reader has left.
         if store:
             from recbench.analysis.output import report  # Matplotlib is slow to import.

@@ -4,12 +4,15 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from recbench.cli.terminal import log, plain_table, results, text
 from recbench.credentials import hide, without_credentials
+from recbench.errors import UsageError, require_threshold
+from recbench.records import DEFAULT_MAX_REPEATS
 from recbench.runner.command import Command
 from recbench.runner.resolve import Options, Resolved
 from recbench.runner.run import Request, run_experiment
@@ -19,6 +22,7 @@ from recbench.supervisor.cluster import Cluster
 from recbench.tracking.location import tracking_uri
 
 if TYPE_CHECKING:
+    from recbench.analysis.comparison import Criteria
     from recbench.tracking.runs import Run
     from recbench.tracking.store import MlflowStore
 
@@ -26,12 +30,26 @@ if TYPE_CHECKING:
 def main(args: Namespace) -> int:
     names = args.variant and [name.strip() for name in ",".join(args.variant).split(",")]
     options = Options(args.size, args.set, args.data, args.profile)
-    request = Request(options, names, args.repeats, args.resume, args.dry_run)
+    if args.max_repeats is not None and not args.until_decided:
+        raise UsageError("--max-repeats is the limit of --until-decided. For a fixed number, give --repeats.")
+    if args.better and not args.best:
+        raise UsageError("--better says which way --best is better. Give both, or neither.")
+    require_threshold("--threshold", args.threshold)
+    most = DEFAULT_MAX_REPEATS if args.until_decided and args.max_repeats is None else args.max_repeats
+    gated, terminal = args.fail_on_regression or args.strict, _RunTerminal(args)
+    request = Request(
+        options, names, args.repeats, args.resume, args.dry_run, args.against, most, args.threshold, gated
+    )
+    if (args.best is not None or args.within) and (goal := terminal.criteria().goal):
+        goal.check()  # Before any run.
     try:
-        return 0 if run_experiment(args.experiment, request, _RunTerminal(args.port)) else 1
+        succeeded = run_experiment(args.experiment, request, terminal)
     except AgentLost as error:
         log.print(f"recbench: the job ends here. {error}")
         return 1
+    if terminal.refusal:
+        raise terminal.refusal
+    return 0 if succeeded and terminal.passed else 1
 
 
 class Terminal:
@@ -51,21 +69,40 @@ class Terminal:
 
 
 class _RunTerminal(Terminal):
-    def __init__(self, ui_port: int | None) -> None:
-        self._ui_port = ui_port
+    def __init__(self, args: Namespace) -> None:
+        self._args = args
+        self.passed = True
+        self.refusal: UsageError | None = None
+        """Of a metric that the runs turn out to lack. It waits until their results are shown."""
+
+    def criteria(self) -> "Criteria":
+        from recbench.cli.results import criteria_of
+
+        return criteria_of(self._args)
 
     def results(self, experiment: str, runs: "list[Run]", store: "MlflowStore | None") -> None:
-        from recbench.cli.results import conclude
+        from recbench.analysis.comparison import compare_study
+        from recbench.analysis.selection import by_variant
+        from recbench.cli.results import conclude, passes_gate
         from recbench.cli.ui import study_links
         from recbench.tracking.ui import ReportNotStored
 
-        links = store and study_links(store, experiment, runs, self._ui_port)
+        links = store and study_links(store, experiment, runs, self._args.port)
+        variants, criteria = by_variant(runs), self.criteria()
         try:
-            conclude(experiment, runs, store)
+            verdicts = compare_study(experiment, variants, criteria)
+        except UsageError as error:
+            verdicts = compare_study(experiment, variants, replace(criteria, goal=None))
+            self.refusal = UsageError(f"{error} The runs are kept, and `recbench compare` takes the same flags.")
+        try:
+            conclude(experiment, runs, store, verdicts)
         except ReportNotStored as error:
             self.note(f"Warning: {error}")
         if links:
             print(links, flush=True)
+        self.passed = passes_gate(verdicts)
+        if verdicts.gate and self.passed:
+            self.note("The gate passes.")
 
     def dry_run(self, title: str, study: Study, resolved: Resolved, repeats: int, cluster: Cluster | None) -> None:
         rows = [{"Variant": name, "Runs": repeats} | _what_starts(each) for name, each in study.checked.items()]
@@ -87,7 +124,9 @@ class _RunTerminal(Terminal):
 
 def _what_starts(checked: CheckedVariant) -> dict[str, object]:
     topology, env = checked.topology, checked.env
-    variables = " ".join(f"{name}={value}" for name, value in env.shown_variables().items())
+    # The variant's own, without those that lead to a commit's code.
+    own = {key[4:]: value for key, value in checked.tags.items() if key.startswith("env.") and key != "env.python"}
+    variables = " ".join(f"{name}={value}" for name, value in own.items())
     if isinstance(checked.job, Command):
         return {"Command": hide(shlex.join(checked.job.arguments)), "Variables": variables}
     ranks = {"Nodes": topology.nodes, "Ranks": checked.ranks, "Device": topology.device, "Backend": topology.backend}

@@ -1,11 +1,6 @@
 """Finds the first slow commit. Each is run in turns with the good one, so that a drifting machine misleads neither."""
 
 import math
-import os
-import re
-import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,84 +9,40 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from recbench.analysis.comparison import INCONCLUSIVE, Judgement, judge, time_metric
+from recbench.analysis.judgement import INCONCLUSIVE, Judgement, judge, time_metric
 from recbench.analysis.output import tables
 from recbench.analysis.runsets import RunSet
 from recbench.errors import UsageError
-from recbench.records import StudyTag
-from recbench.runner.config import merge
+from recbench.records import FIRST_REPEATS, StudyTag
+from recbench.runner.checkouts import Repository, ScratchClone, git
 from recbench.runner.experiment import Experiment
-from recbench.runner.forkserver_client import PythonEnv
-from recbench.runner.resolve import Options, ResolvedVariant, names_files, resolve_one
+from recbench.runner.resolve import Options, ResolvedVariant, resolve_one
 from recbench.runner.study import Display, OnProgress, Outcome, Study, in_random_blocks
 from recbench.tracking.runs import Run
 
 Mark = Literal["good", "bad", "skip"]
 
-_POINTS_ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
-_PLACEHOLDERS = (":!*.gitignore", ":!*.gitkeep", ":!*README*")  # All that git has of a folder of data.
-_LEAST_DEFAULT_REPEATS, _MOST_REPEATS_FACTOR = 3, 4
+_MOST_REPEATS_FACTOR = 4
 _PATIENCE_FACTOR, _PATIENCE_SECONDS = 10, 60
 
 
-def git(folder: Path, *arguments: str | Path) -> str:
-    variables = {name: value for name, value in os.environ.items() if name not in _POINTS_ELSEWHERE}
-    command = ["git", "-C", str(folder), "-c", f"core.hooksPath={os.devnull}", *map(str, arguments)]
-    try:
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", check=True)
-    except FileNotFoundError:
-        raise UsageError("git is not installed.") from None
-    except subprocess.CalledProcessError as error:
-        raise UsageError(f"git {arguments[0]} failed in {folder}: {error.stderr.strip()}") from None
-    return done.stdout.strip()
-
-
-class CommitRange:
+class CommitRange(Repository):
     """The commits between a good one and a bad one."""
 
     def __init__(self, folder: Path, good: str, bad: str) -> None:
-        try:
-            self.root = Path(git(folder, "rev-parse", "--show-toplevel"))
-        except UsageError as error:
-            raise UsageError(f"{folder.absolute()} is not in a git checkout. Name one with --repo. {error}") from None
-        self.good, self.bad = self._resolve("--good", good), self._resolve("--bad", bad)
+        super().__init__(folder, "Name one with --repo.")
+        self.good, self.bad = self.commit("--good", good), self.commit("--bad", bad)
         if self.good == self.bad or git(self.root, "rev-list", "-1", self.good, f"^{self.bad}"):
             raise UsageError(f"--good must be an ancestor of --bad, but {good} is not one of {bad}.")
 
-    def describe(self, commit: str) -> str:
-        return git(self.root, "log", "-1", "--no-show-signature", "--format=%H %s", commit)
 
-    def _resolve(self, flag: str, revision: str) -> str:
-        try:
-            return git(self.root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
-        except UsageError:
-            raise UsageError(f"{flag} {revision} is not a commit of {self.root}.") from None
-
-
-class BisectClone:
+class BisectClone(ScratchClone):
     """A scratch copy of the user's repository, in which `git bisect` runs. Nothing is written to the user's own."""
 
     def __init__(self, commits: CommitRange, folder: Path) -> None:
-        self._folder, self._clone = folder, folder / "clone"
+        super().__init__(commits, folder, commits.bad)
         self._good, self._bad, self._skipped = [commits.good], commits.bad, set[str]()
-        # It borrows the objects. A worktree of the user's own repository would outlive a kill.
-        git(folder, "init", f"--object-format={git(commits.root, 'rev-parse', '--show-object-format')}", self._clone)
-        source, own = commits.root / git(commits.root, "rev-parse", "--git-common-dir"), self._clone / ".git"
-        (own / "objects/info/alternates").write_bytes(bytes(source / "objects") + b"\n")
-        if (source / "shallow").exists():
-            shutil.copy(source / "shallow", own)
-        git(self._clone, "update-ref", "--no-deref", "HEAD", commits.bad)
         git(self._clone, "bisect", "start", "--no-checkout", commits.bad, commits.good)
-
-    def check_out(self, commit: str) -> Path:
-        try:
-            git(self._clone, "worktree", "add", "--quiet", "--detach", self._folder / commit, commit)
-        except UsageError as error:
-            raise UsageError(f"{error}\nA partial clone lacks old commits' files: bisect in a full one.") from None
-        return self._folder / commit
-
-    def remove(self, worktree: Path) -> None:
-        git(self._clone, "worktree", "remove", "--force", worktree)
 
     def suspects(self) -> list[str]:
         """The commits that may be the first bad one, oldest first."""
@@ -144,7 +95,7 @@ def bisect(
     repeats: int | None,
     display: Display,
 ) -> Found:
-    repeats = repeats or max(experiment.repeats, _LEAST_DEFAULT_REPEATS)
+    repeats = repeats or max(experiment.repeats, FIRST_REPEATS)
     outside = [] if Path.cwd().is_relative_to(commits.root) else [Path.cwd()]
     study, trials = Study(f"{experiment.name}-bisect", outside), {}
     with tempfile.TemporaryDirectory(prefix="recbench-") as folder, study:
@@ -186,7 +137,7 @@ class _Bisection:
         display: Display,
     ) -> None:
         self._commits, self._clone, self._study, self._display = commits, clone, study, display
-        self._variant, self._repeats, self._threshold = _with_absolute_data(variant), repeats, threshold
+        self._variant, self._repeats, self._threshold = variant, repeats, threshold
         self._blocks = 0
         self._longest_seconds = 0.0
         self._slowdown: Judgement | None = None
@@ -263,73 +214,19 @@ class _Bisection:
 
     @contextmanager
     def _prepared(self, commit: str) -> Iterator[None]:
-        worktree = self._clone.check_out(commit)
-        env = _in_worktree(self._variant.env, self._commits.root, worktree)
+        tree = self._clone.check_out(commit)
         tags = {key: value for key, value in self._variant.tags.items() if key != StudyTag.EXTENDS}
-        if command := self._variant.command:
-            arguments = [_argument_in_worktree(each, self._commits.root, worktree) for each in command.arguments]
-            command = replace(command, arguments=arguments)
+        (variant,) = tree.place([replace(self._variant, name=short(commit), tags=tags)])
         try:
             try:
-                self._study.check(replace(self._variant, name=short(commit), env=env, tags=tags, command=command))
+                self._study.check(variant)
             except UsageError as error:
                 raise _DoesNotRun(str(error), commit) from None
             yield
         finally:
-            self._study.release(env)
-            self._clone.remove(worktree)
+            self._study.release(variant.env)
+            self._clone.remove(tree)
 
 
 def short(commit: str) -> str:
     return commit[:10]
-
-
-def _with_absolute_data(variant: ResolvedVariant) -> ResolvedVariant:
-    """The runs start in a worktree, which has no untracked data."""
-    data = variant.config.get("data")
-    settings = data.get("init_args", {}) if isinstance(data, dict) else {}
-    paths = {f"data.{key}": _absolute(settings[key]) for key in ("path", "val_path", "test_path") if key in settings}
-    return replace(variant, config=merge(variant.config, paths)) if paths else variant
-
-
-def _absolute(path: object) -> object:
-    if isinstance(path, list):
-        return list(map(_absolute, path))
-    return str(Path(path).absolute()) if isinstance(path, str) and names_files(path) else path
-
-
-def _argument_in_worktree(argument: str, checkout: Path, worktree: Path) -> str:
-    """A path to what git tracks is to the commit's own. One to anything else, such as data, stays what it was."""
-    flag = found[0] if (found := re.match(r"[\w.+-]+=", argument)) else ""
-    value = argument.removeprefix(flag)
-    if not (("/" in value or "." in value) and os.path.exists(value)):  # noqa: PTH110  Path's raises on a long one.
-        return argument
-    # Its last part is not resolved, as a virtual environment's Python is a link.
-    path = Path(value).resolve() if Path(value).is_dir() else Path(value).parent.resolve() / Path(value).name
-    if path.is_relative_to(checkout):
-        within = path.relative_to(checkout)
-        if git(checkout, "ls-files", "--", f":(literal){within}", *_PLACEHOLDERS):
-            path = worktree / within
-        elif path.suffix in (".py", ".sh"):  # Where it lies, it would import the checkout's code.
-            (worktree / within).parent.mkdir(parents=True, exist_ok=True)
-            path = Path(shutil.copy(path, worktree / within))
-    return f"{flag}{path}{'/' * value.endswith('/')}"
-
-
-def _in_worktree(env: PythonEnv, checkout: Path, worktree: Path) -> PythonEnv:
-    """What would be imported from the user's checkout comes from the worktree, and from nowhere else."""
-    changes = dict(env.changes)
-    own = [Path(entry).resolve() for entry in (changes.get("PYTHONPATH") or "").split(os.pathsep) if entry]
-    inherited = {entry: Path(entry).resolve() for entry in [str(env.folder), *sys.path]}
-    # A virtual environment may lie within the checkout.
-    inside = {
-        entry: path
-        for entry, path in ({str(path): path for path in own} | inherited).items()
-        if path.is_relative_to(checkout) and not path.is_relative_to(Path(sys.prefix).resolve())
-    }
-    moved = [worktree / path.relative_to(checkout) for path in [*inside.values(), checkout, checkout / "src"]]
-    paths = [*filter(Path.is_dir, moved), *(path for path in own if str(path) not in inside)]
-    changes["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(map(str, paths)))
-    folder = moved[list(inside).index(str(env.folder))] if str(env.folder) in inside else worktree
-    folder = folder if folder.is_dir() else worktree
-    return replace(env, changes=tuple(changes.items()), folder=folder, moved=(checkout.resolve(), worktree.resolve()))

@@ -34,36 +34,12 @@ def receive(connection: Connection) -> Any:
     return json.loads(connection.recv_bytes())
 
 
-class _FromWorktree:
-    """Has whatever would be imported from a checkout come from a worktree, also under an editable install's hook."""
-
-    def __init__(self, checkout: str, worktree: str) -> None:
-        self._checkout, self._worktree = Path(checkout), Path(worktree)
-
-    def install(self) -> None:
-        sys.path[:] = map(self._move, sys.path)
-        sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if path is not None:  # A submodule follows its package.
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, None, target) for finder in others)), None)
-        if not (spec and spec.has_location and spec.origin) or (moved := self._move(spec.origin)) == spec.origin:
-            return spec
-        if not Path(moved).exists():
-            raise ModuleNotFoundError(f"No module named {name!r} in this commit", name=name)
-        return importlib.util.spec_from_file_location(name, moved)
-
-    def _move(self, entry: str) -> str:
-        path = Path(entry).resolve()
-        # An environment, or the temporary folder, may lie within the checkout.
-        stays = (
-            "site-packages" in path.parts or path.is_relative_to(sys.base_prefix) or path.is_relative_to(self._worktree)
-        )
-        if stays or not path.is_relative_to(self._checkout):
-            return entry
-        return str(self._worktree / path.relative_to(self._checkout))
+def _import_from_worktree(checkout: str, worktree: str) -> None:
+    spec = importlib.util.spec_from_file_location("from_worktree", Path(__file__).with_name("from_worktree.py"))
+    assert spec is not None
+    assert spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.FromWorktree(checkout, worktree).install()
 
 
 def _choose_recbench(same_interpreter: bool) -> None:
@@ -166,7 +142,7 @@ def _without_starting_cuda() -> Iterator[None]:
 @_without_starting_cuda()
 def _load(same_interpreter: bool, moved: list[str], last_paths: list[str]) -> Any:
     if moved:
-        _FromWorktree(*moved).install()
+        _import_from_worktree(*moved)
     sys.path += last_paths
     _choose_recbench(same_interpreter)
     importlib.import_module("recbench.runner.builds").check_builds()

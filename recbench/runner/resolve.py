@@ -91,6 +91,8 @@ class ResolvedVariant:
     tags: dict[str, str]
     """For its runs, with what it chose of its environment, so that `compare` can list that."""
     command: Command | None = None
+    run_name: str | None = None
+    """If its runs do not take its own name."""
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class Display(Protocol):
 
 @dataclass(frozen=True)
 class CheckedVariant:
+    run_name: str
     env: PythonEnv
     job: Path | Command
     """The file that `recbench fit --config` takes, or the user's own command."""
@@ -117,15 +118,16 @@ class Study:
     def check(self, variant: ResolvedVariant) -> list[str]:
         """Raises UsageError if the variant cannot train here, and returns its warnings."""
         tags = variant.tags | {StudyTag.INVOCATION: self.id, StudyTag.POSITION: str(len(self.checked))}
+        run_name, env = variant.run_name or variant.name, variant.env
         try:
             if variant.command:
-                self.checked[variant.name] = CheckedVariant(variant.env, variant.command.located(variant.env), tags)
+                self.checked[variant.name] = CheckedVariant(run_name, env, variant.command.located(env), tags)
                 return []
-            config_file = self._write_config(variant)
-            ranks, warnings = self.server(variant.env).check(config_file)
+            config_file = self._write_config(variant.config, run_name)
+            ranks, warnings = self.server(env).check(config_file)
         except UsageError as error:
             raise type(error)(f"{self.experiment}, variant {variant.name}: {error}") from None
-        self.checked[variant.name] = CheckedVariant(variant.env, config_file, tags, ranks, Topology.read(config_file))
+        self.checked[variant.name] = CheckedVariant(run_name, env, config_file, tags, ranks, Topology.read(config_file))
         return warnings
 
     def how_data_was_read(self) -> list[str]:
@@ -163,9 +165,9 @@ class Study:
                 display.note(line)
         return uploaded
 
-    def _write_config(self, variant: ResolvedVariant) -> Path:
-        naming = {"perf.experiment": Quoted(self.experiment), "perf.run_name": Quoted(variant.name), "record": True}
-        config = merge({"trainer.enable_progress_bar": False}, variant.config, naming)
+    def _write_config(self, config: Config, run_name: str) -> Path:
+        naming = {"perf.experiment": Quoted(self.experiment), "perf.run_name": Quoted(run_name), "record": True}
+        config = merge({"trainer.enable_progress_bar": False}, config, naming)
         return self._files.enter_context(as_file(config))
 
     def _supervise(
@@ -186,7 +188,7 @@ class Study:
         for name, content in self.artifacts.items():
             spool.write_json(name, content)
         params = job.params if isinstance(job := self.checked[variant].job, Command) else {}
-        spool.write_record(RunRecord(self.experiment, variant, time.time(), params=params))
+        spool.write_record(RunRecord(self.experiment, self.checked[variant].run_name, time.time(), params=params))
 
 
 def _poller(spool: Spool, on_progress: OnProgress) -> Callable[[], None]:

@@ -36,6 +36,9 @@ def summary_markdown(verdicts: Verdicts, explanations: dict[RunSet, Explanation]
 
 def verdicts_markdown(verdicts: Verdicts) -> str:
     parts = [f"### {_escape(verdicts.title)}: {tables.headline(verdicts)}", summary_markdown(verdicts)]
+    if verdicts.gate:
+        failures = [f"- **The gate fails:** {_escape(failure)}." for failure in verdicts.gate_failures]
+        parts.insert(1, "\n".join(failures) or "The gate passes.")
     if (checks := tables.check_table(verdicts)).rows:
         parts += ["Other checks, where less is better and ? is inconclusive:", _markdown_table(checks)]
     for section in all_sections(verdicts):
@@ -73,6 +76,7 @@ def verdicts_json(verdicts: Verdicts) -> dict[str, Any]:
         "sweeps": {run_set.name: asdict(sweep) for run_set in verdicts.run_sets if (sweep := sweep_of(run_set))},
         "sparse_ratio": (ratio := sparse_ratio_of(verdicts.run_sets)) and asdict(ratio),
         "best": verdicts.best and _best(verdicts.best),
+        "gate_failures": verdicts.gate_failures if verdicts.gate else None,
     }
 
 

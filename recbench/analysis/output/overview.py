@@ -5,15 +5,16 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from recbench.analysis.causes.machine import MachineState
-from recbench.analysis.comparison import DIVERGED, FIRST_REPEATS, INCONCLUSIVE, Verdicts
+from recbench.analysis.comparison import Verdicts
 from recbench.analysis.explanation import Explanation
+from recbench.analysis.judgement import DIVERGED, INCONCLUSIVE
 from recbench.analysis.metrics import PER_SAMPLE
 from recbench.analysis.output import tables
 from recbench.analysis.output.tables import ABSENT, SPREAD, Cell, Table
 from recbench.analysis.runsets import RunSet
 from recbench.analysis.statistics import CONFIDENCE, MOST_REPEATS
 from recbench.analysis.studies import sparse_ratio_of
-from recbench.records import StudyTag
+from recbench.records import FIRST_REPEATS, SHORT_COMMIT, StudyTag
 
 _ALWAYS = ("variant", "step_ms.mean", PER_SAMPLE.name, "change", "verdict")
 _AS_ROOM_ALLOWS = (
@@ -120,6 +121,8 @@ def _table(available: dict[str, list[Cell]], shown: set[str]) -> Table:
 def _baselines_in_words(verdicts: Verdicts) -> str | None:
     """If a few words can stand in for the column."""
     pairs = {(each.baseline, each.candidate) for each in verdicts.comparisons if each.candidate.usable}
+    if commit := next(filter(None, (baseline.tag(StudyTag.AGAINST) for baseline, _ in pairs)), None):
+        return f"the same variant at {commit[:SHORT_COMMIT]}"
     if len(names := {baseline.name for baseline, _ in pairs}) == 1:
         return names.pop()
     neighbours = pairwise(variant for variant in verdicts.run_sets if variant.usable)
@@ -174,6 +177,7 @@ def _lack_of_verdicts(verdicts: Verdicts, repeats: int) -> Iterator[str]:
         yield f"One repeat cannot tell a change from noise. For a verdict, run with --repeats {FIRST_REPEATS}."
     elif needed := [count for count in undecided if count]:
         which = "what is" if len(needed) == len(undecided) else "some of what is"
-        yield f"To decide {which} inconclusive, try --repeats {max(*needed, repeats + 1)}."
+        flag = "--max-repeats" if verdicts.run_sets[0].tag(StudyTag.LOOKS) else "--repeats"
+        yield f"To decide {which} inconclusive, try {flag} {max(*needed, repeats + 1)}."
     elif undecided:
         yield f"What is inconclusive lies so near the threshold that it would take over {MOST_REPEATS} repeats."

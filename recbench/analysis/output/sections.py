@@ -69,7 +69,11 @@ def best_sections(verdicts: Verdicts) -> list[Section]:
 
 def _standing(standing: Standing) -> Cell:
     if (judgement := standing.judgement) is None:
-        return Cell(standing.reason, "bad") if standing.reason else Cell("best", "good")
+        return (
+            Cell(standing.reason, "bad" if standing.state == "outside" else "unsure")
+            if standing.reason
+            else Cell("best", "good")
+        )
     return Cell(f"tied: {judgement.verdict}" if standing.state == "tied" else judgement.verdict)
 
 
@@ -84,13 +88,15 @@ def _answer(best: Best) -> str:
     sentences = [f"Every other variant that can be chosen is over {threshold} {best.metric.words[0]} than {name}."]
     if best.tied:
         tied = ", ".join(each.name for each in best.tied)
-        sentences = [f"{tied} cannot be told from {name}, which takes a whole interval beyond {threshold}."]
+        sentences = [f"{tied} cannot be told from {name}. That would take a whole interval beyond {threshold}."]
     if any(each.estimate and each.estimate.interval is None for each in judged):
         sentences.append("One run on a side gives no interval, so the order may be luck.")
     elif not best.is_decided:
         sentences.append("More repeats may decide what is inconclusive.")
-    corrected = f" The intervals are corrected for {len(judged)} rivals." * (len(judged) > 1)
-    return " ".join([*sentences, f"{best.metric.better.capitalize()} is better.{corrected}"])
+    sentences.append(f"{best.metric.better.capitalize()} is better.")
+    if corrected := tables.correction(len(judged), "rivals", [best.winner]):
+        sentences.append(f"The intervals are {corrected}.")
+    return " ".join(sentences)
 
 
 def benchmark_sections(run_sets: list[RunSet]) -> list[Section]:

@@ -140,8 +140,15 @@ def method(verdicts: Verdicts) -> str:
         return f"{sentence}."
     if not kinds:
         return f"{sentence}, and an interval takes two on each side."
-    corrected = f", corrected for {len(estimates)} candidates" if len(estimates) > 1 else ""
-    return f"{sentence} ({' and '.join(sorted(kinds))} t intervals{corrected})."
+    corrected = correction(len(estimates), "candidates", verdicts.run_sets)
+    return f"{sentence} ({' and '.join(sorted(kinds))} t intervals{corrected and ', '}{corrected})."
+
+
+def correction(count: int, compared: str, run_sets: list[RunSet]) -> str:
+    """What the intervals are widened for, if anything."""
+    counts = {compared: count, "looks at the results": max(run_set.looks for run_set in run_sets)}
+    words = " and ".join(f"{each} {what}" for what, each in counts.items() if each > 1)
+    return words and f"corrected for {words}"
 
 
 def why_uncompared(verdicts: Verdicts) -> str:

@@ -7,6 +7,8 @@ import argparse
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +16,8 @@ import pandas as pd
 from recbench.analysis.comparison import Comparison, compare
 from recbench.analysis.metrics import main_metric
 from recbench.analysis.runsets import RunSet, unsettled_steps
-from recbench.records import DEFAULT_THRESHOLD, StudyTag
+from recbench.analysis.statistics import looks
+from recbench.records import DEFAULT_MAX_REPEATS, DEFAULT_THRESHOLD, FIRST_REPEATS, StudyTag
 from recbench.tracking.runs import Run
 from recbench.tracking.summary import with_index_types
 
@@ -65,11 +68,50 @@ def false_alarms(runs: list[Run], repeats: int, paired: bool, trials: int) -> tu
     return called / trials, gated / trials
 
 
-def _compare(baseline: list[Run], candidate: list[Run], paired: bool) -> Comparison:
+class Stopped(NamedTuple):
+    """How studies that went on until they were decided have ended."""
+
+    verdicts: dict[str, float]
+    gated: float
+    """The share that fail the gate, on any check."""
+    repeats: float
+    """The mean, on each side."""
+
+
+def until_decided(
+    runs: list[Run], slowdown: float, threshold: float, most: int, trials: int, naive: bool = False
+) -> Stopped:
+    """Replays `run --until-decided` on neighbours in time, from any point of the recording, which is taken as a ring.
+
+    The `naive` way looks after every repeat, with the intervals of a single look.
+    """
+    rng, ends = np.random.default_rng(0), []
+    stops = list(range(FIRST_REPEATS, most + 1)) if naive else looks(FIRST_REPEATS, most)
+    tags: dict[str, str] = {} if naive else {StudyTag.LOOKS: ",".join(map(str, stops))}
+    slowed = [run_of(run.steps["step_ms"] * (1 + slowdown), len(runs) + at) for at, run in enumerate(runs)]
+    for _ in range(trials):
+        places = (rng.integers(len(runs)) + np.arange(2 * most)) % len(runs)
+        before, after = rng.permuted(places.reshape(-1, 2), axis=1).T
+        for stop in stops:
+            sides = [runs[at] for at in before[:stop]], [slowed[at] for at in after[:stop]]
+            if not (comparison := _compare(*sides, True, threshold, tags)).is_open:
+                break
+        ends.append((comparison.main.verdict, bool(comparison.gate_failure), stop))
+    verdicts, gated, repeats = zip(*ends, strict=True)
+    return Stopped({word: n / trials for word, n in Counter(verdicts).most_common()}, fmean(gated), fmean(repeats))
+
+
+def _compare(
+    baseline: list[Run],
+    candidate: list[Run],
+    paired: bool,
+    threshold: float = DEFAULT_THRESHOLD,
+    tags: dict[str, str] | None = None,
+) -> Comparison:
     for side in (baseline, candidate):
         for repeat, run in enumerate(side):
-            run.tags = {StudyTag.INVOCATION: "one", StudyTag.REPEAT: str(repeat)} if paired else {}
-    return compare(RunSet("a", baseline), RunSet("b", candidate), main_metric("step_ms", []), DEFAULT_THRESHOLD, 1)
+            run.tags = {StudyTag.INVOCATION: "one", StudyTag.REPEAT: str(repeat), **(tags or {})} if paired else {}
+    return compare(RunSet("a", baseline), RunSet("b", candidate), main_metric("step_ms", []), threshold, 1)
 
 
 def read_recording(path: Path) -> list[Run]:
@@ -85,15 +127,42 @@ def read_recording(path: Path) -> list[Run]:
     return runs
 
 
+def simulated_runs(noise: float, count: int) -> list[Run]:
+    """Their means vary by `noise`, and their steps by 5%."""
+    rng = np.random.default_rng(0)
+    return [run_of(rng.lognormal(0, noise) * rng.lognormal(0, 0.05, 100), number) for number in range(count)]
+
+
+def _print_until_decided(title: str, runs: list[Run], slowdowns: Sequence[float], trials: int) -> None:
+    most = min(DEFAULT_MAX_REPEATS, len(runs) // 2)
+    cases = [(0.0, threshold, naive) for threshold in (DEFAULT_THRESHOLD, 0) for naive in (False, True)]
+    for slowdown, threshold, naive in cases + [(slowdown, DEFAULT_THRESHOLD, False) for slowdown in slowdowns]:
+        found = until_decided(runs, slowdown, threshold, most, trials, naive)
+        shares = ", ".join(f"{share:.1%} {verdict}" for verdict, share in found.verdicts.items())
+        print(
+            f"{title}, {slowdown:.0%} slower, threshold {threshold:.0%}{', a look after each repeat' * naive}: "
+            f"{shares}; {found.gated:.1%} fail the gate; {found.repeats:.1f} of {most} repeats",
+            flush=True,
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recording", nargs="?", type=Path, help="its runs in the order in which they ran")
     parser.add_argument("--trials", type=int, default=1000, help="default: %(default)s")
+    parser.add_argument("--until-decided", action="store_true", help="measure that way of stopping instead")
     args = parser.parse_args()
     try:
         runs = read_recording(args.recording) if args.recording else []
     except (OSError, ValueError) as error:
         parser.error(f"Cannot read {args.recording} as a CSV file with the columns run and step_ms: {error}")
+    if args.until_decided:
+        if runs and len(runs) // 2 <= FIRST_REPEATS:
+            parser.error(f"--until-decided takes a recording of at least {2 * FIRST_REPEATS + 2} runs.")
+        _print_until_decided("Simulated, 2% noise", simulated_runs(0.02, 1000), (0.07, 0.1, 0.2), args.trials)
+        if runs:
+            _print_until_decided("Recorded", runs, (0.2, 0.5, 1, 2), args.trials)
+        return
     for paired, kind in ((True, "paired"), (False, "unpaired")):
         for slowdown in (0.1, 0):
             verdicts = simulate(slowdown, 0.01, 5, paired, args.trials)
