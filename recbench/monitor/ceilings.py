@@ -22,7 +22,6 @@ from recbench.user_cache import cache_dir
 _SECONDS = {"cuda": 0.6, "cpu": 0.04}
 """For each trial. A GPU's clock has settled halfway."""
 _BYTES = {"cuda": 2**28, "cpu": 2**25}
-_SIDES = {"cuda": (4096, 8192), "cpu": (512,)}
 _MOST_SPREAD = 1.3
 _Trial = tuple[float, Callable[[], object]]
 """A call, after its bytes or FLOPs."""
@@ -85,11 +84,18 @@ def _trials(name: str, device: torch.device) -> Iterator[_Trial]:
         yield host.nbytes, lambda: host.copy_(there, non_blocking=True)
     else:
         dtype, is_random = getattr(torch, name.removesuffix(ON_RANDOM)), name.endswith(ON_RANDOM)
-        for side in _SIDES[device.type][is_random:]:
-            left, right, out = torch.empty(3, side, side, dtype=dtype, device=device).normal_(
-                0, is_random, generator=generator
-            )
-            yield 2 * side**3, partial(torch.mm, left, right.t(), out=out)
+        for m, k, n in _shapes(device)[: 1 if is_random else None]:
+            left, right, out = (torch.zeros(shape, dtype=dtype, device=device) for shape in ((m, k), (n, k), (m, n)))
+            for side in (left, right) if is_random else ():
+                side.normal_(generator=generator)
+            yield 2 * m * k * n, partial(torch.mm, left, right.t(), out=out)
+
+
+def _shapes(device: torch.device) -> list[tuple[int, int, int]]:
+    if device.type == "cpu":
+        return [(512, 512, 512)]
+    # With a row of tiles for each multiprocessor, none is idle in the last wave.
+    return [(128 * torch.cuda.get_device_properties(device).multi_processor_count, 4096, 4096), (4096, 4096, 4096)]
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:

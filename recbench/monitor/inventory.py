@@ -42,7 +42,7 @@ class ModuleNames:
             return
         self._names[id(module)] = own = path or type(module).__name__
         for label, child in _labelled(_children(module)):
-            prefix = own if label[0].isdigit() or label == "*" else path
+            prefix = path if label[0].isalpha() else own
             self._name(child, path if label in _WRAPPED else f"{prefix}.{label}".removeprefix("."))
 
 
