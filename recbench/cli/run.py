@@ -49,7 +49,11 @@ def main(args: Namespace) -> int:
         return 1
     if terminal.refusal:
         raise terminal.refusal
-    return 0 if succeeded and terminal.passed else 1
+    if not succeeded or terminal.passed is False:
+        return 1
+    if gated and terminal.passed:
+        terminal.note("The gate passes.")
+    return 0
 
 
 class Terminal:
@@ -71,7 +75,8 @@ class Terminal:
 class _RunTerminal(Terminal):
     def __init__(self, args: Namespace) -> None:
         self._args = args
-        self.passed = True
+        self.passed: bool | None = None
+        """None where no results are shown: in a dry run, and on a launcher's other ranks."""
         self.refusal: UsageError | None = None
         """Of a metric that the runs turn out to lack. It waits until their results are shown."""
 
@@ -101,8 +106,6 @@ class _RunTerminal(Terminal):
         if links:
             print(links, flush=True)
         self.passed = passes_gate(verdicts)
-        if verdicts.gate and self.passed:
-            self.note("The gate passes.")
 
     def dry_run(self, title: str, study: Study, resolved: Resolved, repeats: int, cluster: Cluster | None) -> None:
         rows = [{"Variant": name, "Runs": repeats} | _what_starts(each) for name, each in study.checked.items()]
