@@ -155,6 +155,8 @@ def test_each_side_has_its_own_experiment_file(repo):
     assert "the same code runs on both sides" in outputs()[1]
     put({"speed.yaml": {"command": ["echo", "--new={x}"], "variants": {"a": {"x": 3}, "added": {"x": 4}}}})
     assert outputs() == ({"a@": "--old=1", "a": "--new=3", "added": "--new=4"}, "")
+    put({"vendored/a.py": "", "other.yaml": {"command": ["echo"], "base": {"env": {"PYTHONPATH": "vendored"}}}})
+    assert "has no vendored, so its PYTHONPATH lacks that" in outputs("other.yaml")[1]
     put({"speed.yaml": {"command": ["echo"], "variants": {"renamed": {}}}})
     with pytest.raises(UsageError, match=r"At \w{7}: speed.yaml had only other variants \(a, gone\)"):
         outputs()

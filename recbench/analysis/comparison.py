@@ -237,7 +237,7 @@ def _compare_all(
     chosen = metric if criteria.metric or criteria.more_is_better else None
     judged = max(1, sum(bool(baseline.usable and candidate.usable) for candidate, baseline in baselines.items()))
     comparisons = [compare(baselines[each], each, chosen, criteria.threshold, judged) for each in baselines]
-    best = criteria.goal and find_best(run_sets, criteria.goal, criteria.threshold, past)
+    best = find_best(run_sets, criteria.goal, criteria.threshold, past) if criteria.goal else None
     return Verdicts(title, metric, run_sets, comparisons, best=best, gate=criteria.gate)
 
 

@@ -52,7 +52,9 @@ class Against:
     def add_to(self, resolved: Resolved, options: Options, machine: Machine) -> Resolved:
         """Each variant, after its like at the commit. Both are placed alike, so that only their code differs."""
         notes: list[str] = []
-        earlier = {each.name: each for each in self.theirs.place(self._as_it_was(resolved, options, machine, notes))}
+        unplaced = self._as_it_was(resolved, options, machine, notes)
+        notes += self._lacking_paths(unplaced)
+        earlier = {each.name: each for each in self.theirs.place(unplaced)}
         marks = {StudyTag.AGAINST: self.commit, "git.commit": self.commit, "git.dirty": "False"}
         variants = []
         for variant in self.ours.place(resolved.variants):
@@ -64,6 +66,13 @@ class Against:
         if self.repository.is_unchanged_from(self.commit):
             notes.append(f"No tracked file differs from {self.short}'s, so the same code runs on both sides.")
         return replace(resolved, variants=variants, warnings=resolved.warnings + notes)
+
+    def _lacking_paths(self, variants: list[ResolvedVariant]) -> Iterator[str]:
+        """Python would pass over them, and might import an installed copy."""
+        for variant in variants:
+            for path in variant.env.own_paths():
+                if path.is_relative_to(self.ours.folder) and not self.theirs.has(path):
+                    yield f"{self.short} has no {path.relative_to(self.ours.folder)}, so its PYTHONPATH lacks that."
 
     def _as_it_was(self, ours: Resolved, options: Options, machine: Machine, notes: list[str]) -> list[ResolvedVariant]:
         """By the commit's own experiment file, since a change to that is a change too."""

@@ -82,7 +82,7 @@ class Tree:
         """What would be imported from the user's checkout comes from this tree, even if a copy of it is installed."""
         changes = dict(env.changes) | dict.fromkeys(_POINTS_ELSEWHERE & os.environ.keys())
         changes["GIT_OPTIONAL_LOCKS"] = "0"  # Or the `git status` of a run's record would write to the index.
-        own = [Path(entry).resolve() for entry in (changes.get("PYTHONPATH") or "").split(os.pathsep) if entry]
+        own = env.own_paths()
         searched = [*own, env.folder.resolve(), *(Path(entry).resolve() for entry in sys.path)]
         environments = from_worktree.environments_in(self.checkout)
         inside = [
@@ -102,6 +102,10 @@ class Tree:
             folder=folder,
             moved=() if self.folder == self.checkout else (self.checkout, self.folder),
         )
+
+    def has(self, path: Path) -> bool:
+        """Whether git tracks this tree's own of a path in the checkout."""
+        return bool(git(self.folder, "ls-files", "--", f":(literal){path.relative_to(self.checkout)}", *_PLACEHOLDERS))
 
     def _moved(self, path: Path) -> Path:
         return self.folder / path.relative_to(self.checkout)
@@ -124,7 +128,7 @@ class Tree:
         # Its last part is not resolved, as a virtual environment's Python is a link.
         path = Path(value).resolve() if Path(value).is_dir() else Path(value).parent.resolve() / Path(value).name
         if path.is_relative_to(self.checkout) and not path.is_relative_to(self.folder):
-            if git(self.folder, "ls-files", "--", f":(literal){path.relative_to(self.checkout)}", *_PLACEHOLDERS):
+            if self.has(path):
                 path = self._moved(path)
             elif path.suffix in _SCRIPTS and self._make_folder(self._moved(path).parent):
                 path = Path(shutil.copy(path, self._moved(path)))  # Where it lies, it would import the checkout's code.

@@ -64,6 +64,11 @@ class PythonEnv:
             python = str(Path(found).absolute())  # Not resolved: a virtual environment's is a link to another's.
         return cls(python, tuple(sorted((name, value if value is None else str(value)) for name, value in env.items())))
 
+    def own_paths(self) -> list[Path]:
+        """Those of the PYTHONPATH among its changes."""
+        entries = (dict(self.changes).get("PYTHONPATH") or "").split(os.pathsep)
+        return [Path(entry).resolve() for entry in entries if entry]
+
     def shown_variables(self) -> dict[str, str]:
         return {name: "(unset)" if value is None else shown_value(name, value) for name, value in self.changes}
 
