@@ -1,6 +1,7 @@
 """Runs with made-up rows, in a real store, and the commands called in this process."""
 
 import json
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -68,3 +69,21 @@ def as_json(capsys, *arguments, status=0):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(call(capsys, *arguments, "--json", status=status).out, parse_constant=refuse)
+
+
+def git(*arguments, given=None):
+    return subprocess.run(["git", *arguments], input=given, text=True, capture_output=True, check=True).stdout.strip()
+
+
+def commits(count, branch="main", parents=()):
+    """Adds them to a branch of the working directory's repository, which it makes. The first has the `parents`."""
+    git("init", "--quiet", "--initial-branch=main")
+    links = "".join(f"{'merge' if at else 'from'} {parent}\n" for at, parent in enumerate(parents))
+    one = "commit refs/heads/{0}\ncommitter A <a@example.org> 0 +0000\ndata <<END\nChange {1} of {0}\nEND\n{2}"
+    git("fast-import", "--quiet", given="".join(one.format(branch, at, "" if at else links) for at in range(count)))
+    return git("rev-list", "--first-parent", f"-{count}", branch).split()[::-1]
+
+
+def at(commit, dirty=False, **tags):
+    """A run's tags. `__` in a keyword stands for a dot."""
+    return {"git.commit": commit, "git.dirty": str(dirty)} | {key.replace("__", "."): tags[key] for key in tags}

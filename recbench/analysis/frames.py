@@ -1,13 +1,13 @@
 """Stored runs and their steps as pandas DataFrames, for notebooks and `recbench runs`."""
 
-import sys
 import warnings
 
 import pandas as pd
 
+from recbench.analysis.commits import commit_of
 from recbench.analysis.selection import select
+from recbench.analysis.setups import known_divergence
 from recbench.columns import is_quality
-from recbench.records import DIVERGED_TAG
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
 from recbench.tracking.runs import Run
@@ -53,16 +53,10 @@ def _selected(selection: str | None) -> list[Run]:
 
 
 def _facts(run: Run) -> tuple[object, ...]:
-    return run.id, run.experiment, run.name, run.status, run.start_time, run.tags.get("git.commit"), _diverged_at(run)
+    return run.id, run.experiment, run.name, run.status, run.start_time, commit_of(run), known_divergence(run)
 
 
 def _metrics(run: Run) -> dict[str, float]:
-    if _diverged_at(run) is None:
+    if known_divergence(run) is None:
         return run.metrics
     return {name: value for name, value in run.metrics.items() if not is_quality(name)}
-
-
-def _diverged_at(run: Run) -> int | None:
-    """Reading every run's rows would be slow. An older run has no tag, but its series of losses ends badly."""
-    ends_well = abs(run.metrics.get("train/loss", 0)) < sys.float_info.max  # What SQL stores keep for infinity.
-    return None if ends_well and DIVERGED_TAG not in run.tags else run.diverged_at

@@ -173,8 +173,7 @@ class ResumeState:
         _wait_until_stopped(uri, experiment)
         for result, sentence in sync(uri):
             note(f"Uploaded {sentence}" if result == "uploaded" else sentence)
-        runs = [run for run in _stored_runs(uri, experiment) if run.invocation]
-        runs = [run for run in runs if run.invocation == runs[-1].invocation]
+        runs = _latest_study(uri, experiment)
         stored = next(filter(None, (run.json(SETTINGS_ARTIFACT) for run in reversed(runs))), {})
         origin = _origin_of(runs, stored) if runs else None
         notes = Notes(uri, experiment)
@@ -228,7 +227,7 @@ def _git(*arguments: str) -> str | None:
     return None
 
 
-def _stored_runs(uri: str, experiment: str) -> "list[Run]":
+def _latest_study(uri: str, experiment: str) -> "list[Run]":
     from recbench.tracking.catalog import Catalog
 
     if (database := sqlite_file(uri)) and not database.exists():
@@ -237,7 +236,10 @@ def _stored_runs(uri: str, experiment: str) -> "list[Run]":
         catalog = Catalog(uri)
     except UsageError as error:
         raise UsageError(f"--resume needs the store, which knows the runs that have finished. {error}") from None
-    return catalog.runs(experiment) if experiment in catalog.experiments else []
+    if experiment not in catalog.experiments:
+        return []
+    latest = next(catalog.latest(experiment, tags={StudyTag.INVOCATION: True}), None)
+    return catalog.study(experiment, str(latest.invocation)) if latest else []
 
 
 def _wait_until_stopped(uri: str, experiment: str) -> None:

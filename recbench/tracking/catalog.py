@@ -1,19 +1,22 @@
-"""Reads a store's experiments and runs. No name ever goes into a search filter: they are matched here."""
+"""Reads a store's experiments, and those of its runs that a command needs."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mlflow import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
 
 from recbench.credentials import hide, without_credentials
 from recbench.errors import UsageError
+from recbench.records import StudyTag
 from recbench.tracking.database import local_path
 from recbench.tracking.location import experiment_prefix, sqlite_file
 from recbench.tracking.runs import Artifacts, Folder, Run
+from recbench.tracking.search import Prefix, Query, StoredRun, Wanted, as_stored, newest_first, search_of
 from recbench.tracking.store import MlflowStore
 
 
@@ -25,7 +28,8 @@ class Catalog:
             )
         self.store = MlflowStore(uri, to_read=True)
         self._downloads = tempfile.TemporaryDirectory(prefix="recbench-")
-        self._runs: dict[str, list[Run]] = {}
+        with _reading(self.store):
+            self._search = search_of(self.store.client)
 
     @cached_property
     def experiments(self) -> dict[str, str]:
@@ -36,36 +40,50 @@ class Catalog:
         prefixed_last = sorted(ids, key=lambda name: name.startswith(prefix))
         return {name.removeprefix(prefix): ids[name] for name in prefixed_last}
 
-    def runs(self, experiment: str) -> list[Run]:
-        """Oldest first."""
-        if experiment not in self._runs:
-            with _reading(self.store):
-                found = _all_pages(partial(self.store.client.search_runs, [self.experiments[experiment]]))
-                runs = [self._convert(run, experiment) for run in found]
-            self._runs[experiment] = sorted(runs, key=lambda run: run.start_time)
-        return self._runs[experiment]
+    def runs(self, experiment: str, name: str | None = None, tags: Mapping[str, Wanted] | None = None) -> list[Run]:
+        """Oldest first. A tag is wanted with a value or a `Prefix` of it, or with True or False for its presence."""
+        found = self._find(experiment, Query(self.experiments[experiment], name=name, tags=tags or {}))
+        return sorted(found, key=lambda run: run.start_time)
+
+    def latest(
+        self, experiment: str, name: str | None = None, tags: Mapping[str, Wanted] | None = None
+    ) -> Iterator[Run]:
+        """Newest first, and fetched only as far as they are read."""
+        return self._find(experiment, Query(self.experiments[experiment], name=name, tags=tags or {}), first_page=1)
 
     def study(self, experiment: str, invocation: str) -> list[Run]:
         """The runs that one `recbench run` made, oldest first."""
-        return [run for run in self.runs(experiment) if run.invocation == invocation]
+        return self.runs(experiment, tags={StudyTag.INVOCATION: invocation})
+
+    def names(self, experiment: str) -> list[str]:
+        """Of its runs, the last used first. Of very many, a server gives only the first."""
+        with _reading(self.store):
+            return self._search.names(self.experiments[experiment])
+
+    def with_id_prefix(self, digits: str) -> list[Run]:
+        queries = {name: Query(each, id=Prefix(digits)) for name, each in self.experiments.items()}
+        return [run for experiment, query in queries.items() for run in self._find(experiment, query)]
 
     def run(self, run_id: str) -> Run | None:
         with _reading(self.store):
             if not (found := self.store.run(run_id)):
                 return None
             experiment = self.store.client.get_experiment(found.info.experiment_id).name
-            return self._convert(found, experiment.removeprefix(experiment_prefix()))
+            return self._convert(as_stored(found), experiment.removeprefix(experiment_prefix()))
 
-    def _convert(self, run: Any, experiment: str) -> Run:
-        info, data = run.info, run.data
+    def _find(self, experiment: str, query: Query, first_page: int | None = None) -> Iterator[Run]:
+        with _reading(self.store):
+            for run in newest_first(self._search, query, first_page):
+                yield self._convert(run, experiment)
+
+    def _convert(self, run: StoredRun, experiment: str) -> Run:
         artifacts: Artifacts
-        if folder := local_path(info.artifact_uri):
+        if folder := local_path(run.artifact_uri):
             artifacts = Folder(self.store.move.applied_to(folder) if self.store.move else folder)
         else:
-            artifacts = _Remote(self.store, info.run_id, self._downloads)
-        name, started = info.run_name or info.run_id, (info.start_time or 0) / 1000
-        params, tags = hide([data.params, data.tags], self.store.uri)  # A user's own logger may have stored some.
-        return Run(info.run_id, experiment, name, artifacts, info.status, started, params, tags, data.metrics)
+            artifacts = _Remote(self.store, run.id, self._downloads)
+        params, tags = hide([run.params, run.tags], self.store.uri)  # A user's own logger may have stored some.
+        return Run(run.id, experiment, run.name, artifacts, run.status, run.start_ms / 1000, params, tags, run.metrics)
 
 
 class _Remote:
@@ -105,5 +123,5 @@ def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
 def _reading(store: MlflowStore) -> Iterator[None]:
     try:
         yield
-    except (MlflowException, OSError) as error:
+    except (MlflowException, SQLAlchemyError, OSError) as error:
         raise UsageError(f"Cannot read from {without_credentials(store.uri)}: {hide(str(error), store.uri)}") from None
