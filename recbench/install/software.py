@@ -96,6 +96,9 @@ def _packages(training: bool) -> Iterator[Finding]:
         stated += REQUIREMENTS.values()
     unmet = []
     for wanted in map(Requirement, stated):
+        if wanted.marker and not wanted.marker.evaluate():
+            continue
+        wanted.marker = None  # It would only clutter the advice.
         found = installed_versions([wanted.name]).get(wanted.name)
         if wanted.name not in _CHECKED_WITH_FBGEMM and not (found and wanted.specifier.contains(found, True)):
             text = f"recbench needs {wanted}, but {f'{found} is' if found else 'it is not'} installed."
