@@ -114,6 +114,7 @@ _DERIVED = {
     "mfu": Column("MFU", more_is_better=True, format=".1%"),
     "joules_per_sample": Column("Joules/sample", format=".3g"),
     **{f"throttled_share/{reason}": Column(f"Throttled, {reason}", format=".0%") for reason in THROTTLE_REASONS},
+    "timed/step_ms": Column("Timed step", "ms"),
     "train/loss": Column("Training loss", format=".4f"),
     "plan/hbm_gib": Column("Planned GPU tables", "GiB"),
     "plan/host_gib": Column("Planned host tables", "GiB"),
@@ -206,6 +207,9 @@ HEADLINE_METRICS = (
     *("rss_gib.max", "tflops", "mfu", "val/auc", "val/hr_at_10", "val/ndcg_at_10"),
 )
 """What MLflow's run list shows, in this order."""
+
+TIMED_STEPS_SERIES = "step/timed/step_ms"
+"""`step/step_ms` without the warm-up and the traced steps, which flatten a chart of it."""
 
 _RATE = r"_per_s$|^tflops$|^mfu$"
 _SPLIT = r"val|valid|validation|eval|test"

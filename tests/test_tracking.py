@@ -84,7 +84,9 @@ def test_pushing_in_parts_and_retrying_logs_each_point_once():
         if step in (9, 2003):
             spool.add_metrics({"val/auc": step}, step)
             upload.push()
-            assert stored_runs("study")[0].data.metrics == {"step/step_ms": min(step, 1999), "val/auc": step}
+            series = dict.fromkeys(["step/step_ms", "step/timed/step_ms"], min(step, 1999))
+            so_far = {"step_ms.mean": (1 + step) / 2, "val/auc": step}
+            assert stored_runs("study")[0].data.metrics == series | so_far
     writer.close()
     spool.end("FINISHED")
     RunWriter(store, spool).finish()
@@ -93,6 +95,8 @@ def test_pushing_in_parts_and_retrying_logs_each_point_once():
     history = store.client.get_metric_history(run.info.run_id, "step/step_ms")
     assert sorted(point.step for point in history) == [*range(2000), 2007, 2015, 2023, 2029]
     assert len(store.client.get_metric_history(run.info.run_id, "val/auc")) == 2
+    assert min(point.step for point in store.client.get_metric_history(run.info.run_id, "step/timed/step_ms")) == 1
+    assert run.data.metrics["step_ms.mean"] == 1015
     assert len(stored_rows(run)) == 2030
     assert pq.read_schema(artifact(run, "steps.parquet")).metadata == {b"recbench.format_version": b"1"}
     assert list(run.data.params) == ["a key_"]

@@ -6,7 +6,8 @@ from argparse import Namespace
 from recbench.tracking.location import is_server, tracking_uri
 from recbench.tracking.runs import Run
 from recbench.tracking.store import MlflowStore
-from recbench.tracking.ui import require_ui, run_list_link, run_list_links, serve
+from recbench.tracking.ui import Site, require_ui, run_list_links, serve, study_of
+from recbench.tracking.views import comparison_route, run_list_route
 
 
 def main(args: Namespace) -> int:
@@ -23,8 +24,11 @@ def main(args: Namespace) -> int:
 
 def study_links(store: MlflowStore, experiment: str, runs: list[Run], port: int | None) -> str:
     """What `recbench run` ends with."""
-    hint = "" if is_server(store.uri) else " (start it with `recbench ui`)"
-    return f"In MLflow{hint}:\n{run_list_link(store, store.experiment_id(experiment), port or 5000)}"
+    site, experiment_id = Site.of(store, port), store.experiment_id(experiment)
+    lines = [f"In MLflow{site.hint}:", site.link(run_list_route(experiment_id))]
+    if (study := study_of(runs)) and len(runs) > 1:
+        lines += ["This study's variants, side by side:", site.link(comparison_route(experiment_id, study))]
+    return "\n".join(lines)
 
 
 def _print_links(store: MlflowStore, port: int) -> None:

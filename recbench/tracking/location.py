@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlparse
 
+from recbench.credentials import without_credentials
 from recbench.errors import UsageError
 
 DEFAULT_EXPERIMENT = "recbench"
@@ -81,6 +82,14 @@ def is_server(uri: str) -> bool:
 
 def is_database(uri: str) -> bool:
     return bool(re.match(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://", uri))
+
+
+def store_name(uri: str) -> str:
+    """The same for all the URIs of one store, and without credentials."""
+    if folder := store_folder(without_credentials(uri)):
+        return folder.resolve().as_uri()
+    database = sqlite_file(uri)
+    return f"sqlite:///{database.resolve()}" if database else without_credentials(uri).rstrip("/")
 
 
 def spool_root(uri: str) -> Path:

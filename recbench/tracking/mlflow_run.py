@@ -21,12 +21,15 @@ from recbench.tracking.store import MlflowStore
 from recbench.tracking.summary import (
     SpooledSteps,
     diverged_at,
+    headline,
     logged_metrics,
     series_points,
     to_frame,
     window_start,
     with_index_types,
 )
+from recbench.tracking.ui import grouping_tags
+from recbench.tracking.views import RUN_LIST_TAG, run_list_view
 
 Value = TypeVar("Value")
 
@@ -43,18 +46,18 @@ class RunWriter:
     """
 
     def __init__(self, store: MlflowStore, spool: Spool) -> None:
-        self._client, self._spool = store.client, spool
+        self._store, self._client, self._spool = store, store.client, spool
         record = spool.read_record()
         if record.logger_run_id:
             self.run_id = record.logger_run_id
             if not (run := store.live_run(self.run_id)):
                 advice = "For a new run with its rows: recbench sync --redirect"
                 raise UsageError(f"The store has no run {self.run_id}, or it has been deleted. {advice}")
-            self._experiment_id = run.info.experiment_id
+            self.experiment_id = run.info.experiment_id
         else:
-            self._experiment_id = store.experiment_id(record.experiment)
+            self.experiment_id = store.experiment_id(record.experiment)
             self.run_id = next(iter(self._own_runs()), None) or self._create_run(record)
-        store.preset_run_list(self._experiment_id)
+        store.tag_experiment(self.experiment_id, RUN_LIST_TAG, run_list_view())
         self._spooled = SpooledSteps(spool, self._rows_of_earlier_fits(record))
         self._next_step = self._spooled.first_step
         self._metrics_sent = 0
@@ -63,12 +66,15 @@ class RunWriter:
         self._described = False
 
     def push(self) -> None:
-        """Send the windows of steps that are complete by now."""
+        """Send the windows of steps that are complete by now, and the headline figures of the steps so far."""
         steps = self._spooled.read_so_far()
         if len(steps) and self._spooled.has_every_rank:
             if not self._described:
                 self._describe()
-            self._send_series(steps, before=int(window_start(np.array(steps.index[-1] + 1))))
+            before = int(window_start(np.array(steps.index[-1] + 1)))
+            if before > self._next_step:  # At most once a window, so that these too thin out in a long run.
+                self._send_headline(steps)
+            self._send_series(steps, before)
             self._mark_divergence(steps)
 
     def finish(self) -> str:
@@ -95,12 +101,12 @@ class RunWriter:
 
     def _own_runs(self) -> list[str]:
         """There are twins if a request to create it took effect only after it had been given up on."""
-        found = self._client.search_runs([self._experiment_id], f"tags.`{_SPOOL_TAG}` = '{self._mark()}'")
+        found = self._client.search_runs([self.experiment_id], f"tags.`{_SPOOL_TAG}` = '{self._mark()}'")
         return [run.info.run_id for run in found]
 
     def _create_run(self, record: RunRecord) -> str:
         started, tags = round(record.start_time * 1000), {_SPOOL_TAG: self._mark()}
-        return self._client.create_run(self._experiment_id, started, tags, record.name).info.run_id
+        return self._client.create_run(self.experiment_id, started, tags, record.name).info.run_id
 
     def _mark(self) -> str:
         return re.sub(r"\W", "_", self._spool.path.name)
@@ -136,12 +142,14 @@ class RunWriter:
 
     def _describe(self) -> None:
         record = self._spool.read_record()
-        stored = self._client.get_run(self.run_id).data.params
+        run = self._client.get_run(self.run_id)
+        stored = run.data.params
         wanted = _fit(record.params)
         params = [Param(key, value) for key, value in wanted.items() if key not in stored]
         # A param cannot change, but a later fit into a logger's run may have another value.
         changed = {f"changed.{key}": value for key, value in wanted.items() if stored.get(key, value) != value}
         tags = record.tags | self._spool.tags() | changed
+        tags |= grouping_tags(self._store, run.info, tags)
         tags |= {f"recbench.renamed.{key}": name for name, key in self._metric_keys.renamed().items()}
         tags |= {WARNING_TAG: " ".join(self._warnings)} if self._warnings else {}
         self._client.log_batch(self.run_id, params=params, tags=[RunTag(*each) for each in _fit(tags).items()])
@@ -151,6 +159,12 @@ class RunWriter:
                 self.run_id, [_input(**each) for each in json.loads(inputs.read_text())["datasets"]]
             )
         self._described = True
+
+    def _send_headline(self, steps: pd.DataFrame) -> None:
+        """MLflow shows the value with the highest step, which in the end is the whole run's."""
+        figures = headline(steps, self._spooled.ranks, self._spool.read_record().peak_tflops)
+        last, end_time = int(steps.index[-1]), steps["end_time"].iloc[-1]
+        self._log([_metric(key, value, end_time, last) for key, value in figures.items()])
 
     def _send_series(self, steps: pd.DataFrame, before: int) -> None:
         points = [_metric(*point) for point in series_points(steps.loc[self._next_step : before - 1])]

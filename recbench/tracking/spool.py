@@ -16,11 +16,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from recbench.credentials import hide, without_credentials
+from recbench.credentials import hide
 from recbench.errors import UsageError
 from recbench.records import FORMAT_VERSION, RunRecord, Status, StepRow
 from recbench.tracking.disk import Lock, explaining_full_disk, is_held, write_whole
-from recbench.tracking.location import DATABRICKS, spool_root, sqlite_file, store_folder
+from recbench.tracking.location import DATABRICKS, spool_root, sqlite_file, store_name
 
 COMMAND = -1
 """In the place of a rank: a study's `command` as a whole."""
@@ -134,7 +134,7 @@ class Spool:
 
     def address_to(self, tracking_uri: str, tags: dict[str, str] | None = None) -> None:
         """Names its store, and tags for its run. Not in the record, which a rank of any version may write anew."""
-        store = _store_name(tracking_uri)
+        store = store_name(tracking_uri)
         if (database := sqlite_file(tracking_uri)) and spool_root(tracking_uri) == self.path.parent:
             store = database.name  # The two move together.
         write_whole(self.path / "address.json", json.dumps({"store": store, "tags": hide(tags or {})}))
@@ -144,10 +144,10 @@ class Spool:
         store = self._address().get("store")
         if store and "/" not in store and store != DATABRICKS:
             store = f"sqlite:///{self.path.parents[1] / store}"
-        return store and _store_name(store)
+        return store and store_name(store)
 
     def is_meant_for(self, tracking_uri: str) -> bool:
-        return self.store() == _store_name(tracking_uri)
+        return self.store() == store_name(tracking_uri)
 
     def tags(self) -> dict[str, str]:
         return self._address().get("tags", {})
@@ -224,13 +224,6 @@ def all_spools(tracking_uri: str) -> list[Spool]:
 def abandoned_spools(tracking_uri: str) -> list[Spool]:
     """Those that no living process writes or uploads, and that so wait for `recbench sync`."""
     return [spool for spool in all_spools(tracking_uri) if not spool.is_alive()]
-
-
-def _store_name(uri: str) -> str:
-    if folder := store_folder(without_credentials(uri)):
-        return folder.resolve().as_uri()
-    database = sqlite_file(uri)
-    return f"sqlite:///{database.resolve()}" if database else without_credentials(uri).rstrip("/")
 
 
 def _row_format(columns: int) -> struct.Struct:

@@ -1,7 +1,6 @@
 """Opens the MLflow store and its experiments, or looks at it without opening it."""
 
 import hashlib
-import json
 import os
 import re
 import tempfile
@@ -15,10 +14,8 @@ from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Run
 
-from recbench.columns import HEADLINE_METRICS
 from recbench.credentials import hide, without_credentials
 from recbench.errors import UsageError, pip_command
-from recbench.records import DIVERGED_TAG
 from recbench.tracking.database import (
     ARTIFACTS_FOLDER,
     Move,
@@ -33,7 +30,6 @@ from recbench.tracking.database import (
 from recbench.tracking.disk import is_writable, make_store_folder
 from recbench.tracking.location import DEFAULT_EXPERIMENT, is_database, is_server, sqlite_file, stored_name
 
-VIEW_NAME = "recbench"
 _SECONDS_TO_ANSWER = 8
 _DRIVERS = {"psycopg2": "psycopg2-binary", "psycopg": "psycopg[binary]", "MySQLdb": "mysqlclient"}
 
@@ -94,20 +90,6 @@ class MlflowStore:
         """None also for one in the bin, which takes no more metrics."""
         run = self.run(run_id)
         return run if run and run.info.lifecycle_stage == "active" else None
-
-    def preset_run_list(self, experiment_id: str) -> None:
-        """Store the view that our links open, since MLflow's own shows no metrics. The format is its UI's."""
-        # Its default width would cut the three `malloc_retries` headers to the same text. The least fits 0.0012345.
-        widths = {f"metrics.`{name}`": max(96, 7 * len(name) + 16) for name in HEADLINE_METRICS}
-        widths = {f"tags.`{DIVERGED_TAG}`": 7 * len(DIVERGED_TAG) + 16} | widths
-        view = {
-            "selectedColumns": list(widths),
-            "columnOrder": list(widths),
-            "columnWidths": widths,
-            "orderByKey": "attributes.start_time",
-            "orderByAsc": False,
-        }
-        self.tag_experiment(experiment_id, f"mlflow.sharedViewState.{VIEW_NAME}", json.dumps(view))
 
     def tag_experiment(self, experiment_id: str, key: str, value: str) -> None:
         """Of two processes that add the same tag at once, MLflow refuses one, which then only has to change it."""

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from recbench import columns
-from recbench.columns import INDEX_COLUMNS, QUANTILES, THROTTLE_REASONS
+from recbench.columns import HEADLINE_METRICS, INDEX_COLUMNS, QUANTILES, THROTTLE_REASONS, TIMED_STEPS_SERIES
 from recbench.records import StepRow
 from recbench.tracking.disk import write_whole
 from recbench.tracking.spool import Spool, StepReader
@@ -126,6 +126,13 @@ def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dic
     return {name: float(f"{value:.5g}") for name, value in summary.items()}
 
 
+def headline(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dict[str, float]:
+    """The part of the summary that MLflow's run list shows."""
+    needed = {*INDEX_COLUMNS, "samples", "flops", *(columns.split_statistic(name)[0] for name in HEADLINE_METRICS)}
+    summary = summarize(steps[[name for name in steps.columns if name in needed]], ranks, peak_tflops)
+    return {name: summary[name] for name in HEADLINE_METRICS if name in summary}
+
+
 def _of_the_gpus(timed_steps: pd.DataFrame) -> dict[str, float]:
     """Their energy and their throttling, for which a step counts by its length."""
     found = {}
@@ -148,14 +155,17 @@ def window_start(step: np.ndarray) -> np.ndarray:
 def series_points(steps: pd.DataFrame) -> Iterator[tuple[str, float, float, int]]:
     """(key, value, time, step) for each window: its largest value at the step where it fell, and its mean loss."""
     window = pd.Series(window_start(steps.index.to_numpy()), index=steps.index)
-    for column in _measured(steps):
-        if column == "loss":
+    series = {"train/loss" if column == "loss" else f"step/{column}": steps[column] for column in _measured(steps)}
+    if "step_ms" in steps:
+        series.setdefault(TIMED_STEPS_SERIES, steps["step_ms"].where(_is_timed(steps)))
+    for key, every in series.items():
+        if key == "train/loss":
             reported = _with_a_loss(steps)
-            key, at = "train/loss", window[reported.index].drop_duplicates(keep="last").index
+            at = window[reported.index].drop_duplicates(keep="last").index
             values = _mean_loss(reported, window[reported.index])
         else:
-            key, at = f"step/{column}", steps[column].dropna().groupby(window).idxmax()
-            values = steps[column].loc[at]
+            at = every.dropna().groupby(window).idxmax()
+            values = every.loc[at]
         for value, end_time, step in zip(values, steps["end_time"].loc[at], at, strict=True):
             yield key, float(value), float(end_time), int(step)
 

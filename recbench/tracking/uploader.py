@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -41,8 +41,9 @@ class Uploader:
     MLflow is imported only with the first upload, so that it does not delay training.
     """
 
-    def __init__(self, uri: str) -> None:
-        self.uri = uri
+    def __init__(self, uri: str, on_arrival: "Callable[[MlflowStore, str], None] | None" = None) -> None:
+        """`on_arrival` is given a run's id whenever a part of it, or all, has reached the store."""
+        self.uri, self._on_arrival = uri, on_arrival
         self.run_ids: dict[Spool, str] = {}
         """Of those that are uploaded."""
         self.waiting: dict[Spool, Lock] = {}
@@ -119,6 +120,12 @@ class Uploader:
             with suppress(Exception):  # The run's last upload reports what fails.
                 self._live[spool] = writer = self._live[spool] or self._new_writer(spool)
                 writer.push()
+                self._arrived(writer.run_id)
+
+    def _arrived(self, run_id: str) -> None:
+        if self._on_arrival:
+            with suppress(Exception):  # The run is stored all the same.
+                self._on_arrival(self.store(), run_id)
 
     def _upload_waiting(self) -> None:
         for spool in list(self.waiting):
@@ -126,6 +133,7 @@ class Uploader:
                 self.store()
                 self.run_ids[spool] = self.upload(spool)
                 self.waiting.pop(spool).close()
+                self._arrived(self.run_ids[spool])
             except Exception as error:  # Each kind of store raises its own.
                 self.problem = cause_of(error, self.uri)
                 if not self._store:  # It cannot be opened, so the rest would fail too.
@@ -295,13 +303,30 @@ def _follow(spool: Spool, uploader: Uploader) -> bool:
     return not uploader.waiting
 
 
+class _LinkPrinter:
+    """Says once where the run can be seen. Only here is the store open, and the training does not wait for it."""
+
+    def __init__(self) -> None:
+        self._printed = False
+
+    def __call__(self, store: "MlflowStore", run_id: str) -> None:
+        from recbench.tracking.ui import where_to_see
+
+        if not self._printed:
+            words, self._printed = where_to_see(store, run_id), True
+            if sys.stderr.isatty():  # A progress bar may be on this line, and may redraw the one above it too.
+                print(end="\r\x1b[K", file=sys.stderr)
+                words += "\n"
+            say(words)
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # SLURM signals every process. This one ends soon after its run.
     os.nice(10)
     use_mlflow_defaults()
     hide_in_stream(sys.stderr)  # MLflow's errors and warnings quote the URI.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The pipe's end says that this has started.
-    os._exit(0 if _follow(Spool(Path(sys.argv[1])), Uploader(tracking_uri())) else 1)
+    os._exit(0 if _follow(Spool(Path(sys.argv[1])), Uploader(tracking_uri(), _LinkPrinter())) else 1)
 
 
 if __name__ == "__main__":
