@@ -42,7 +42,8 @@ def check_whole(run, status, steps, ranks=1):
     ]
     history = sorted((point.step, point.value) for point in client.get_metric_history(run_id, "step/step_ms"))
     assert history == list(rows.groupby("step").step_ms.max().items())
-    assert len(client.get_metric_history(run_id, "step_ms.mean")) == (~rows.warmup & ~rows.traced).any()
+    means = [point for point in client.get_metric_history(run_id, "step_ms.mean") if point.step == steps - 1]
+    assert len({point.value for point in means}) == (~rows.warmup & ~rows.traced).any()  # Earlier ones are so far.
 
 
 def only_run(experiment):

@@ -19,7 +19,7 @@ from markdown_it import MarkdownIt
 
 from recbench.analysis.comparison import compare_study
 from recbench.analysis.explanation import explain
-from recbench.analysis.output.report import keep_extremes
+from recbench.analysis.output.charts import keep_extremes
 from recbench.analysis.output.tables import largest_cause
 from recbench.analysis.selection import select_study
 from recbench.errors import UsageError
@@ -358,7 +358,7 @@ def test_names_params_and_tags_stay_text(shelf, capsys):
     page = Page(Path("out/report.html").read_text())
     assert HOSTILE in page.text
     assert not [tag for tag, attributes in page.tags if tag == "script" or "onerror" in attributes]
-    assert [attributes["src"][:14] for _, attributes in page.tags if "src" in attributes] == ["data:image/svg"] * 3
+    assert [attributes["src"][:14] for _, attributes in page.tags if "src" in attributes] == ["data:image/svg"] * 4
 
 
 def test_logging_keeps_the_users_description_and_replaces_its_own(shelf, capsys):
@@ -368,8 +368,8 @@ def test_logging_keeps_the_users_description_and_replaces_its_own(shelf, capsys)
     for threshold in (0.5, 0.05):
         call(capsys, "compare", "study", "--log", f"--threshold={threshold}")
     described = client.get_experiment(experiment).tags["mlflow.note.content"]
-    assert described.startswith("My *own* words.")
-    assert described.count("| slow | base |") == 1
+    assert described.index("Open the report") < described.index("\n\nMy *own* words.\n\n") < described.index("| slow")
+    assert described.count("Open the report") == described.count("My *own* words.") == 1
     assert described.count("**slower**") == 1
     for run in client.search_runs([experiment]):
         assert "report.html" in {each.path for each in client.list_artifacts(run.info.run_id)}
