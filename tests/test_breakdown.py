@@ -168,6 +168,20 @@ def test_a_lightning_modules_children_have_their_names_and_its_closure_is_no_upd
     assert lines["optimizer SGD: update"]["backward_ms"] == 0
 
 
+def test_the_state_of_an_optimizer_that_steps_in_no_traced_step_is_counted(capsys):
+    model, unrelated = nn.Linear(64, 64), torch.optim.Adam([nn.Parameter(torch.ones(10_000))])
+    optimizer = torch.optim.Adagrad(model.parameters())
+    with Recorder("study", "run", warmup_steps=1, profile_steps=1) as recorder:
+        for _ in range(7):
+            model(torch.ones(64)).sum().backward()
+            recorder.step()
+    optimizer.step()
+    unrelated.step()
+    memory = memory_of(as_json(capsys, "explain", "run"))
+    assert memory["dense weights"] == 4 * 65 * 64
+    assert memory["optimizer state"] == pytest.approx(4 * 65 * 64, rel=0.001)
+
+
 def test_a_compiled_model_is_not_compiled_again(capsys):
     model = Stranger()
     model.head = torch.compile(model.head, backend="aot_eager")
@@ -183,7 +197,7 @@ def test_a_users_count_is_shown_and_a_faulty_one_does_not_end_the_training(capsy
     model = Stranger()
 
     def forward(ids):
-        with counted(HOSTILE, lambda: Count(bytes=1e15)):
+        with counted(HOSTILE, lambda: Count(bytes=torch.tensor(1e15))):
             out = model.head(torch.ones(4, WIDTH))
         with counted("faulty", lambda: 1 / 0):
             return out * 2

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C._profiler import _RecordFunctionFast  # A tenth of the cost of `record_function`.
+from torch._C._profiler import _RecordFunctionFast  # `record_function` would slow the host far more.
 from torch.autograd import _get_sequence_nr
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from recbench.counts import LOOKUP, UPDATE, Count, TableGroup, counting
 from recbench.errors import say
-from recbench.monitor.inventory import FbgemmTables, ModuleNames, TorchTable, memory_held, optimizer_count, tables_in
+from recbench.monitor.inventory import FbgemmTables, Inventory, TorchTable, optimizer_count, tables_in
 from recbench.tracking.operators import PRODUCTS, count_of
 from recbench.tracking.traces import ANNOTATION
 
@@ -35,12 +35,11 @@ class Annotations:
         """In the step before the traced ones, where a count may wait for the device."""
         self._device = device
         self._details: dict[int, dict[str, Any]] = {}
-        self._names = ModuleNames()
+        self._model = Inventory()
         self._open: dict[int, list[dict[str, Any]]] = defaultdict(list)
         """Each thread's spans, the innermost last."""
         self._torch_tables: dict[int, TorchTable | FbgemmTables] = {}
         self._tables: dict[int, TableGroup] = {}
-        self._optimizers: set[Optimizer] = set()
         self._stepping: Optimizer | None = None
         self._update, self._updating = ExitStack(), dict[str, Any]()
         self._sampled: dict[object, list[tuple[int, Count]]] = defaultdict(list)
@@ -78,13 +77,13 @@ class Annotations:
 
     def memory(self) -> dict[str, float] | None:
         with self._guarded():
-            return memory_held(self._device, self._names.roots, self._tables.values(), self._optimizers)
+            return self._model.memory(self._device, self._tables.values())
         return None
 
     def _call(self, real: Callable[..., Any], module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         name, tables = None, None
         with self._guarded():
-            name = self._names.of(module, any("module" in each for each in self._open[threading.get_ident()]))
+            name = self._model.name_of(module, any("module" in each for each in self._open[threading.get_ident()]))
             if tables := self._torch_tables.get(id(module)) or tables_in(module, name or type(module).__name__):
                 self._torch_tables[id(module)] = tables
         if name is None and tables is None:
@@ -99,7 +98,7 @@ class Annotations:
     def _lookup(self, tables: TorchTable | FbgemmTables, out: Any, args: tuple, kwargs: dict[str, Any]) -> dict:
         self._tables[id(tables)] = tables
         ids = tables.ids_of(*args, **kwargs).numel()
-        forward, backward = tables.counts(out, *args, **kwargs) if self.rehearsing else (Count(), Count())
+        forward, backward = tables.counts(out, *args, **kwargs) if self._may_wait() else (Count(), Count())
         details: dict[str, Any] = {"kind": LOOKUP, "tables": list(tables.table_names)}
         details["backward_kind"] = tables.backward_kind
         details["count"] = self._for_ids((id(tables), LOOKUP), lambda: forward, ids)
@@ -116,11 +115,17 @@ class Annotations:
                 around = [each.get("tables", each.get("module")) for each in self._open[threading.get_ident()]]
                 details["count"] = self._for_ids((str(details.get("tables") or around[-1:]), kind), count, ids)
             elif count:
-                details["count"] = count()._asdict()
+                counted = count()  # A user's may hold tensors, which JSON cannot.
+                details["count"] = {name: float(getattr(counted, name)) for name in ("bytes", "flops", "bus_bytes")}
+                details["count"]["dtype"] = str(counted.dtype).removeprefix("torch.")
         return self._span(details)
 
+    def _may_wait(self) -> bool:
+        """A wait would ruin the capture of a CUDA graph."""
+        return self.rehearsing and not (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
     def _for_ids(self, key: object, count: Callable[[], Count], ids: int) -> dict[str, float] | None:
-        if self.rehearsing:
+        if self._may_wait():
             self._sampled[key].append((ids, count()))
         if not (sampled_ids := sum(each for each, _ in self._sampled[key])):
             return None
@@ -146,7 +151,7 @@ class Annotations:
         return (args[0], forward_and_backward, *args[2:]), kwargs
 
     def _begin_update(self, optimizer: Optimizer) -> None:
-        self._optimizers.add(optimizer)
+        self._model.optimizers.add(optimizer)
         self._updating = self._update.enter_context(self._span({"optimizer": type(optimizer).__name__}))
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:

@@ -17,25 +17,33 @@ _WRAPPED |= {"_forward_module"}
 _WEIGHT_BUFFERS, _STATE_BUFFERS = ("weights_", "lxu_cache_weights"), ("momentum", "prev_iter", "row_counter")
 
 
-class ModuleNames:
+class Inventory:
     """A module goes by its path from the outermost one that holds it, whether or not that one is ever called."""
 
     def __init__(self) -> None:
-        self.roots: list[nn.Module] = []
+        self.optimizers: set[Optimizer] = set()
+        """Those that were seen to step."""
+        self._roots: list[nn.Module] = []
         self._names: dict[int, str] = {}
-        # Of a LightningModule, say, only the children are called.
-        modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-        self._holders = {id(child): module for module in modules for _, child in _children(module)}
+        # Of a LightningModule only the children are called, and under accumulation no optimizer may step for long.
+        found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module | Optimizer)]
+        self._holders = {id(child): module for module in found for _, child in _children(module)}
+        self._all_optimizers = [each for each in found if isinstance(each, Optimizer) and "param_groups" in vars(each)]
 
-    def of(self, module: nn.Module, within_another: bool) -> str | None:
+    def name_of(self, module: nn.Module, within_another: bool) -> str | None:
         """None for one that is no part of the model that calls it, such as an activation that was made on the spot."""
         if id(module) not in self._names and not within_another:
             lineage = [module]
             while (holder := self._holders.get(id(lineage[-1]))) is not None and holder not in lineage:
                 lineage.append(holder)
-            self.roots.append(root := lineage[-1])
+            self._roots.append(root := lineage[-1])
             self._name(root, "")
         return self._names.get(id(module))
+
+    def memory(self, device: torch.device, tables: Iterable[TableGroup]) -> dict[str, float]:
+        weights = {id(weight) for root in self._roots for weight in _weights(root)}
+        its_own = {each for each in self._all_optimizers if not weights.isdisjoint(map(id, _trained_by(each)))}
+        return _memory_held(device, self._roots, tables, self.optimizers | its_own)
 
     def _name(self, module: nn.Module, path: str) -> None:
         if id(module) in self._names:
@@ -62,6 +70,10 @@ def _parts(module: nn.Module) -> Iterator[nn.Module]:
 
 def _weights(module: nn.Module) -> list[Tensor]:
     return [weight for part in _parts(module) for weight in part._parameters.values() if weight is not None]
+
+
+def _trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _labelled(children: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module]]:
@@ -142,13 +154,12 @@ def tables_in(module: nn.Module, name: str) -> TorchTable | FbgemmTables | None:
 
 def optimizer_count(optimizer: Optimizer) -> Count:
     """Each weight and its state are read and written once, and its gradient is read."""
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    dense = [weight for weight in weights if weight.grad is not None and not weight.grad.is_sparse]
+    dense = [weight for weight in _trained_by(optimizer) if weight.grad is not None and not weight.grad.is_sparse]
     state = [optimizer.state.get(weight) for weight in dense]
     return Count(3 * sum(each.nbytes for each in _tensors(dense)) + 2 * sum(each.nbytes for each in _tensors(state)))
 
 
-def memory_held(
+def _memory_held(
     device: torch.device, roots: Iterable[nn.Module], tables: Iterable[TableGroup], optimizers: Iterable[Optimizer]
 ) -> dict[str, float]:
     """Bytes on the device. Tensors that share their memory count once, as the first of these that they are."""
@@ -168,7 +179,7 @@ def memory_held(
         for tensor in _tensors([*part._parameters.values(), *part._buffers.values()]):
             add(tensor, "tables" if isinstance(part, nn.Embedding | nn.EmbeddingBag) else "dense weights")
     for optimizer in optimizers:
-        for weight in _tensors([weight for each in optimizer.param_groups for weight in each["params"]]):
+        for weight in _tensors(_trained_by(optimizer)):
             add(weight, "dense weights")
         for tensor in _tensors(list(optimizer.state.values())):
             add(tensor, "optimizer state")
