@@ -234,14 +234,14 @@ def test_strict_fails_what_is_inconclusive_and_a_new_variant_passes_unless_it_fa
 
 @pytest.mark.slow
 def test_repeats_are_added_only_where_they_are_needed_also_after_a_resume(repo, tmp_path):
-    variants = {"clear": {"plan": "clear"}, "noisy": {"plan": "noisy 0.9 1.1 1 1"}}
+    variants = {"clear": {"plan": "clear"}, "noisy": {"plan": "noisy 0.9 1.1 1"}}
     speed = {"command": ["python", "train.py", "{plan}"], "variants": variants}
     base = commit({"train.py": TRAIN, "model.py": OLD, "speed.yaml": speed})
-    put({"model.py": NEW, tmp_path / "noisy-1000-fails-3": ""})
-    flags = "run", "speed.yaml", "--against=main", "--until-decided", "--max-repeats=4"
-    assert "Going on to 4 with noisy@" in recbench(*flags, "--repeats=2", "--threshold=0.1", status=1)[1]
-    assert "in --threshold" in recbench(*flags, "--resume", status=2)[1]
-    printed, said = recbench(*flags, "--resume", "--threshold=0.1", "--strict", "--best=step_ms", status=1)
+    put({"model.py": NEW, tmp_path / "noisy-1000-fails-2": ""})
+    flags = "run", "speed.yaml", "--against=main", "--until-decided", "--max-repeats=3"
+    assert "Going on to 3 with noisy@" in recbench(*flags, "--repeats=2", "--threshold=0.1", status=1)[1]
+    assert "in --best or --within, --threshold" in recbench(*flags, "--resume", "--best=step_ms", status=2)[1]
+    printed, said = recbench(*flags, "--resume", "--threshold=0.1", "--strict", status=1)
     assert "The gate fails: noisy is slower in step_ms." in said
 
     runs = stored_runs("speed")
@@ -249,10 +249,10 @@ def test_repeats_are_added_only_where_they_are_needed_also_after_a_resume(repo, 
     assert Counter(sides) == {
         ("clear", base, "False"): 2,
         ("clear", None, "True"): 2,
-        ("noisy", base, "False"): 5,
-        ("noisy", None, "True"): 4,
+        ("noisy", base, "False"): 4,
+        ("noisy", None, "True"): 3,
     }
-    assert all(first[0] == second[0] for first, second in zip(sides[:12:2], sides[1::2], strict=True))
+    assert all(first[0] == second[0] for first, second in zip(sides[:10:2], sides[1::2], strict=True))
     for each in json.loads(recbench("compare", "speed", "--json")[0])["comparisons"]:
         assert (each["baseline"], each["verdict"]) == (f"{each['candidate']}@{base[:7]}", "slower")
         assert (each["paired"], each["threshold"]) == (True, 0.1)
@@ -268,8 +268,9 @@ def test_a_lightning_experiment_is_gated_and_nothing_is_left_behind(repo, tmp_pa
     os.utime("speed.yaml", (0, 0))  # A `git status` would now write to the index.
     os.environ["PYTHONPATH"] = str(repo)
     before = contents(repo)
-    printed, said = recbench("run", "speed.yaml", "--against=HEAD", "--strict", "--repeats=2", "--size=small")
-    assert "speed: 1 faster" in printed
+    flags = "--against=HEAD", "--strict", "--repeats=2", "--size=small", "--best=step_ms"
+    printed, said = recbench("run", "speed.yaml", *flags)
+    assert all(words in printed for words in ("speed: 1 faster", "Best in step_ms: base\n", "not the working tree's"))
     assert "The gate passes." in said
     assert [run.data.tags["git.commit"] for run in stored_runs("speed")] == [base] * 4
     assert {path: data for path, data in contents(repo).items() if path.suffix != ".pyc"} == before

@@ -37,10 +37,20 @@ def main(args: Namespace) -> int:
     require_threshold("--threshold", args.threshold)
     most = DEFAULT_MAX_REPEATS if args.until_decided and args.max_repeats is None else args.max_repeats
     gated, terminal = args.fail_on_regression or args.strict, _RunTerminal(args)
+    seeks_best = args.best is not None or bool(args.within)
     request = Request(
-        options, names, args.repeats, args.resume, args.dry_run, args.against, most, args.threshold, gated
+        options,
+        names,
+        args.repeats,
+        args.resume,
+        args.dry_run,
+        against=args.against,
+        max_repeats=most,
+        threshold=args.threshold,
+        gated=gated,
+        seeks_best=seeks_best,
     )
-    if (args.best is not None or args.within) and (goal := terminal.criteria().goal):
+    if seeks_best and (goal := terminal.criteria().goal):
         goal.check()  # Before any run.
     try:
         succeeded = run_experiment(args.experiment, request, terminal)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from recbench.credentials import HIDDEN, without_credentials
 from recbench.errors import UsageError
-from recbench.records import StudyTag, dotted_items
+from recbench.records import StudyTag, at_commit, dotted_items
 from recbench.runner.config import Config, Scientific
 from recbench.tracking.disk import make_store_folder, write_whole
 from recbench.tracking.location import spool_root, sqlite_file
@@ -193,7 +193,7 @@ class ResumeState:
             raise UsageError(f"The latest runs of {experiment} have no {SETTINGS_ARTIFACT}.json. Leave out --resume.")
         note(f"Resuming the study of {origin}.")
         settings = StudySettings(stored["variants"], stored["repeats"], stored["settings"])
-        finished = {(int(run.tags[StudyTag.REPEAT]), run.name): run for run in runs if run.status == "FINISHED"}
+        finished = {(int(run.tags[StudyTag.REPEAT]), _variant_of(run)): run for run in runs if run.status == "FINISHED"}
         return cls(str(runs[0].invocation), origin, settings.variants, settings.repeats, settings, finished)
 
     def check_code(self, now: Origin, variants: list[str], repeats: int) -> list[str]:
@@ -211,6 +211,10 @@ class ResumeState:
         if self.origin.changes not in (None, now.changes):
             return ["The uncommitted changes are not those that the study's finished runs had."]
         return []
+
+
+def _variant_of(run: "Run") -> str:
+    return at_commit(run.name, commit) if (commit := run.tags.get(StudyTag.AGAINST)) else run.name
 
 
 def _origin_of(runs: "list[Run]", stored: dict[str, Any]) -> Origin:

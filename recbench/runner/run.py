@@ -44,6 +44,7 @@ class Request:
     """With it, repeats are added until the verdicts are decided."""
     threshold: float | None = None
     gated: bool = False
+    seeks_best: bool = False
 
     @property
     def needs_verdicts(self) -> bool:
@@ -52,6 +53,8 @@ class Request:
     def flags(self, against: str | None) -> dict[str, object]:
         """Those that were given, of the ones that a resumed study must keep and that no config holds."""
         flags = {"--against": against, "--until-decided and its limit": self.max_repeats, "--threshold": self.threshold}
+        if self.max_repeats is not None and self.seeks_best:  # It has a say in which variants go on.
+            flags["--best or --within"] = True
         return {flag: value for flag, value in flags.items() if value is not None}
 
 
