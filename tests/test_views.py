@@ -8,6 +8,7 @@ import sys
 import zlib
 from contextlib import ExitStack
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from helpers import child_environment, stored_runs
@@ -17,6 +18,7 @@ from spools import dead_spool
 from recbench import load_runs
 from recbench.analysis.best import Goal, TypedLimit
 from recbench.analysis.comparison import Criteria, compare_study
+from recbench.analysis.output.charts import Charts
 from recbench.analysis.selection import by_variant
 from recbench.analysis.tradeoff import tradeoff_of
 from recbench.cli.ui import study_links
@@ -144,6 +146,22 @@ def test_the_chart_has_no_frontier_across_workloads_and_uses_the_hosts_memory_wi
     found = tradeoff({name: taking(10, {"tokens": tokens, "rss_gib": 1.0}) for name, tokens in [("a", 1), ("b", 9)]})
     assert (found.rate_label, found.memory_label, found.frontier) == ("Steps/s", "Host memory GiB", [])
     assert "workloads differ" in found.note
+
+
+def test_no_chart_shows_a_part_of_a_number_in_a_long_name():
+    sizes = {f"data.batch_size={size},model.tables.dim=12288,{'x' * 90}=98765": size for size in (16384, 32768)}
+    Shelf().study({name: taking(10, {"samples": size, "rss_gib": 1.0}) for name, size in sizes.items()}, repeats=1)
+    verdicts = compare_study("study", by_variant(Catalog(tracking_uri()).runs("study")))
+    pictures = Charts(verdicts).pictures(tradeoff_of(verdicts))
+
+    def labels(image):
+        return [text.text for text in ElementTree.fromstring(base64.b64decode(image[26:])).findall(".//{*}text")]
+
+    for image in (*pictures["distributions"], *pictures["heat_map"]):
+        names = [label for label in labels(image) if re.search("[a-z,]", label) and "Step" not in label]
+        numbers = {number for name in names for number in re.findall(r"\d+", name)}
+        assert {"16384", "32768", "12288"} <= numbers <= {"16384", "32768", "12288", "98765"}
+    assert {"#1", "#2"} <= set(labels(pictures["tradeoff"].narrow))
 
 
 def test_there_is_no_chart_of_one_point():

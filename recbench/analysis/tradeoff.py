@@ -11,6 +11,7 @@ from recbench.analysis.runsets import RunSet
 from recbench.columns import column, heading, split_statistic
 
 _PEAKS = ("gpu_alloc_gib.max", "rss_gib.max")
+_MOST_NAMED, _LONGEST_NAME = 10, 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Tradeoff:
     """The best and its ties first."""
     limit: float | None
     one_workload: bool
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether the points are too many, or their names too long, for a chart to name them."""
+        return len(self.points) > _MOST_NAMED or any(len(point.run_set.name) > _LONGEST_NAME for point in self.points)
 
     @property
     def frontier(self) -> list[Point]:

@@ -7,7 +7,7 @@ a set of small panels, which the page arranges, or is drawn in two widths.
 import base64
 import io
 import math
-import textwrap
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -50,6 +50,7 @@ _WIDE, _NARROW = 8.0, 3.9
 """In inches. At these, text stays legible from MLflow's pane to a whole window, and on a phone or in a panel."""
 _LETTER, _LINE = 0.076, 0.16
 """The inches that a label takes, in a wide font."""
+_MOST_LINES = 6
 _GREY, _LIMIT = "#94a3b8", "#b91c1c"
 _POINTS_IN_A_CHART = 20_000
 _STYLE = {
@@ -226,13 +227,17 @@ class Charts:
             axes.annotate(words, place, (4 * way, 5), textcoords="offset points", ha=side, color=_LIMIT)
         _ticks_across(axes)
         _ticks_up(axes, 5)
-        _name_points(axes, [(point.label, point.memory, point.rate) for point in tradeoff.points], tradeoff.limit)
+        named = [
+            (f"#{place}" if tradeoff.is_numbered else point.label, point.memory, point.rate)
+            for place, point in enumerate(tradeoff.points, start=1)
+        ]
+        _name_points(axes, named, tradeoff.limit)
         return figure
 
     def _row_labels(self, width: float) -> tuple[list[str], float, float]:
         """The variants' names, the margin that they need, and a row's height."""
         letters = 28 if width == _WIDE else 16
-        lines = [textwrap.wrap(_label(each.name, 3 * letters), letters) or [""] for each in self._runs]
+        lines = [_wrap(each.name, letters, _MOST_LINES) for each in self._runs]
         left = _LETTER * max(len(line) for own in lines for line in own) + 0.25
         return ["\n".join(own) for own in lines], left, _LINE * max(map(len, lines)) + 0.14
 
@@ -268,7 +273,7 @@ def _name_points(axes: Axes, points: list[tuple[str, float, float]], line: float
     if line is not None:
         taken.append(Bbox.from_bounds(to_inches.transform((line, 0))[0], frame.y0, 0.01, frame.height))
     for (name, *point), (x, y) in zip(points, places, strict=True):
-        length, gap = _LETTER * len(name := _label(name, 32)), 0.11
+        length, gap = _LETTER * len(name := _wrap(name, 32, 1)[0]) + 0.08, 0.11
         starts = {"center": -length / 2, "left": gap, "right": -gap - length}
         sides = [("center", gap), ("left", -_LINE / 2), ("right", -_LINE / 2), ("center", -gap - _LINE)]
         for align, rise in [*sides, *((align, rise) for rise in (0.03, -0.03 - _LINE) for align in ("left", "right"))]:
@@ -341,9 +346,14 @@ def _tick(value: float, _: float = 0) -> str:
     return f"{value / 1e6:,g}M" if value >= 1e6 else f"{value / 1e3:g}k" if value >= 1e4 else f"{value:,g}"
 
 
-def _label(name: str, most: int) -> str:
-    name = "".join(character if character.isprintable() else " " for character in name)
-    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+def _wrap(name: str, letters: int, most_lines: int) -> list[str]:
+    """It breaks and cuts a name only between words and numbers, as a part of a number would read as another."""
+    name, lines = "".join(character if character.isprintable() else " " for character in name), [""]
+    for word in re.findall(rf"[\d.]{{1,{letters}}}[^\w]?|[^\W\d_]{{1,{letters - 1}}}[\W_]?|.", name):
+        if lines[-1] and len(lines[-1] + word) > letters:
+            lines.append("")
+        lines[-1] += word
+    return lines if len(lines) <= most_lines else [*lines[: most_lines - 1], f"{lines[most_lines - 1]}…"]
 
 
 def _data_uri(figure: Figure) -> str:
