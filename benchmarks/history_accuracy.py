@@ -27,6 +27,9 @@ NOISES: dict[str, Noise] = {
     "normal": lambda rng, count: rng.normal(size=count),
     "heavy tails (t, 3 degrees)": lambda rng, count: rng.standard_t(3, count) / np.sqrt(3),
     "normal, and 5% of runs 30% slower": lambda rng, count: rng.normal(size=count) + 13 * (rng.random(count) < 0.05),
+    "tripled for a quarter of the commits": lambda rng, count: rng.normal(
+        0, np.where(4 * np.arange(count) // count == 1, 3, 1)
+    ),
     "correlated by 0.6": lingering(0.6),
     "correlated by 0.9": lingering(0.9),
 }

@@ -138,7 +138,7 @@ class SqlSearch:
     def _condition(column: sql.ColumnElement, wanted: Wanted) -> sql.ColumnElement:
         if isinstance(wanted, bool):
             return column.is_not(None) if wanted else column.is_(None)
-        storable = wanted.encode(errors="replace").decode()  # An argument's bytes need not be UTF-8.
+        storable = wanted.encode(errors="replace").decode().replace("\0", "?")  # A driver would raise on these.
         return column.startswith(storable, autoescape=True) if isinstance(wanted, Prefix) else column == storable
 
 

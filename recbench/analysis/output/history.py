@@ -28,7 +28,7 @@ class Finding(NamedTuple):
 
 
 def title(history: History) -> str:
-    return f"{history.path}: {history.metric.label} over {len(history.points):,} commit(s)"
+    return f"{history.path}: {history.metric.label} over {_count(len(history.points), 'commit')}"
 
 
 def facts(history: History) -> str:
@@ -37,7 +37,7 @@ def facts(history: History) -> str:
     days = " to ".join(dict.fromkeys(map(_day, (min(times), max(times)))))
     size = StudyTag.SIZE in tags and f"{tags[StudyTag.SIZE]} size"
     order = "in git's order" if history.in_git_order else "in the order of their first runs"
-    parts = [tags.get("hardware.gpu") or tags.get("hardware.cpu"), size, f"{len(runs):,} run(s)", days, order]
+    parts = [tags.get("hardware.gpu") or tags.get("hardware.cpu"), size, _count(len(runs), "run"), days, order]
     return ", ".join(part for part in parts if part)
 
 
@@ -48,12 +48,10 @@ def summary(history: History) -> str:
         return f"It takes {LEAST_VALUES} commits to tell a change from noise.{advice}"
     steps = sum(change.shift.move.is_step for change in history.changes)
     counts = [
-        f"{count} {word}{'s' * (count > 1)}"
-        for count, word in ((steps, "change"), (len(history.changes) - steps, "drift"))
-        if count
+        _count(count, word) for count, word in ((steps, "change"), (len(history.changes) - steps, "drift")) if count
     ]
     noise = f"{fit.noise:.1%}" if fit.is_relative else _figure(history, fit.noise)
-    words = f"{' and '.join(counts) or 'No change and no drift was found'}. The noise is {noise}."
+    words = f"{' and '.join(counts) or 'No change or drift was found'}. The noise is {noise}."
     if fit.correlation >= 0.5:
         words += " It lingers from one commit to the next, which can hide a change, or pass for one."
     elif len(history.points) < _FEW_COMMITS:
@@ -148,6 +146,10 @@ def _levels(history: History, change: Change) -> str:
 def _others(change: Change) -> list[str]:
     each = [f"{key} ({before} to {after})" for _, key, before, after in change.differences]
     return [f"These changed too: {_some(each)}."] * bool(each) + change.doubts
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _some(items: list[str]) -> str:
