@@ -87,7 +87,9 @@ def save_breakdown(name, run):
     ]
     cut = cut_down({"traceEvents": events, "recbench": content["recbench"]}, WITH_ARGS, READ_ARGS, digits=3)
     (folder / "trace.json.gz").write_bytes(gzip.compress(json.dumps(cut).encode(), mtime=0))
-    rows = run.rows[["step", "rank", "warmup", "traced"]].join(run.rows.filter(regex="^(?!table/).*(_ms|_gib|flops)$"))
+    rows = run.rows[["step", "rank", "warmup", "traced"]].join(
+        run.rows.filter(regex="^(?!table/).*(_ms|_gib|_mhz|flops)$")
+    )
     rows.to_csv(folder / "steps.csv", index=False, float_format="%.5g")
     (folder / "ceilings.json").write_text(json.dumps(run.json("ceilings")))
 

@@ -349,14 +349,35 @@ def test_hstus_counts_add_up_to_its_formula_and_the_lines_have_their_bounds(caps
 
 def test_a_step_that_the_host_bounds_says_so_first(capsys):
     shelve("torchrec")
-    shelve("hstu", change=lambda frame: frame.assign(step_ms=frame["step_ms"] * np.where(frame["traced"], 1, 1.5)))
+    shelve("kvzch", change=lambda frame: frame.assign(step_ms=frame["step_ms"] * np.where(frame["traced"], 1, 1.5)))
     profile = as_json(capsys, "explain", "torchrec")["profile"]
     assert profile["idle_share"] > 0.8
     sentence = call(capsys, "explain", "torchrec").out.splitlines()[1]
     assert sentence.startswith(f"The host bounds this step. It makes {profile['launches']:.0f} launches")
     assert f"idle for {profile['idle_share']:.0%}" in sentence
-    # Its untraced steps are longer, as under a lower clock, but its trace has no gaps.
-    assert as_json(capsys, "explain", "hstu")["profile"]["host_bound"] is False
+    # Its untraced steps are longer, but its trace has no gaps.
+    assert as_json(capsys, "explain", "kvzch")["profile"]["host_bound"] is False
+
+
+def test_a_higher_clock_in_the_traced_steps_is_no_idle_time(capsys):
+    def throttled(frame):
+        return frame.assign(gpu_clock_mhz=np.where(frame["traced"], 2000, 1000))
+
+    shelve("dlrm", change=lambda frame: frame.assign(gpu_clock_mhz=2000))
+    shelve("dlrm", "throttled", change=throttled)
+    assert as_json(capsys, "explain", "dlrm")["profile"]["idle_share"] > 0.1
+    assert as_json(capsys, "explain", "throttled")["profile"]["idle_share"] == 0
+
+
+def test_the_report_has_the_lines_of_each_profiled_variant(capsys):
+    shelve("dlrm")
+    shelve("torchrec", HOSTILE)
+    call(capsys, "compare", "study", "--html=report.html")
+    page = Path("report.html").read_text()
+    assert "model.interaction.crossnet: elementwise" in page
+    assert "The host bounds this step." in page
+    assert page.count("by module, table and kernel") == 2
+    assert "<img src=x" not in page
 
 
 def test_against_a_baseline_the_two_are_side_by_side(capsys):

@@ -169,10 +169,8 @@ def _profile(run: Run, data_ms: float) -> Profile | None:
     step_ms = untraced_ms(run, trace.steps.index) or float(trace.steps["ms"].mean())
     busy_ms = (intervals.length(spans_of(work)) if trace.on_gpu else float(work["ms"].sum())) / steps
     if trace.on_gpu:
-        # An untraced step may also be longer for a lower clock. It is no more idle than one that a profiler slows.
-        traced_ms = max(work["end"].max() - work["start"].min(), trace.steps["ms"].sum()) / steps
-        step_ms = min(step_ms, float(traced_ms))
-        rest = [Line(IDLE, None, max(step_ms - busy_ms, 0), bound="host")]
+        step_ms = busy_ms + _idle_ms(run, trace, work, step_ms, busy_ms)
+        rest = [Line(IDLE, None, step_ms - busy_ms, bound="host")]
         work = _with_overlaps(work, rest[0].ms * steps)
     else:
         waits = trace.named(WAIT_SPAN).query("step >= 0")
@@ -201,6 +199,16 @@ def _profile(run: Run, data_ms: float) -> Profile | None:
 
 def _computing_ms(trace: Trace) -> float:
     return float((trace.compute if trace.on_gpu else trace.operators).query("step >= 0")["ms"].sum())
+
+
+def _idle_ms(run: Run, trace: Trace, work: pd.DataFrame, step_ms: float, busy_ms: float) -> float:
+    """What the kernels leave of an untraced step, which is no more idle than one that the profiler slows."""
+    slowdown = 1.0
+    if "gpu_clock_mhz" in run.timed_steps:  # The profiler's start lets a GPU cool, and so run faster for a while.
+        ratio = run.steps["gpu_clock_mhz"].reindex(trace.steps.index).mean() / run.timed_steps["gpu_clock_mhz"].mean()
+        slowdown = max(slowdown, ratio)
+    traced_ms = max(work["end"].max() - work["start"].min(), trace.steps["ms"].sum()) / len(trace.steps)
+    return float(max(min(step_ms - slowdown * busy_ms, traced_ms - busy_ms), 0))
 
 
 def _with_overlaps(work: pd.DataFrame, idle_ms: float) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""The commits that runs were made at, and what a git repository knows of them. It only reads."""
+"""The commits that runs were made at, and what a git repository knows of them."""
 
 import os
 import re
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from recbench.tracking.runs import Run
 
 COMMIT_TAG = "git.commit"
-_POINTS_ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+POINTS_ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 
 def commit_of(run: "Run") -> str | None:
@@ -32,20 +32,20 @@ def short(commit: str) -> str:
     return commit[:SHORT_COMMIT]
 
 
-def _ask(folder: Path, *arguments: str, given: str = "") -> str:
-    variables = {name: value for name, value in os.environ.items() if name not in _POINTS_ELSEWHERE}
+def git(folder: Path, *arguments: str | Path, given: str = "") -> str:
+    """Runs no hook, and refreshes no index."""
+    variables = {name: value for name, value in os.environ.items() if name not in POINTS_ELSEWHERE}
     # A partial clone would fetch each commit that it lacks. And `problem` reads git's English.
-    variables |= {"GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
+    variables |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
+    command = ["git", "-C", str(folder), "-c", f"core.hooksPath={os.devnull}", *map(str, arguments)]
     try:
-        done = subprocess.run(
-            ["git", "-C", folder, *arguments], input=given.encode(), capture_output=True, env=variables
-        )
+        done = subprocess.run(command, input=given.encode(), env=variables, capture_output=True, check=True)
     except FileNotFoundError:
         raise UsageError("git is not installed.") from None
-    if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip().partition("\n")[0].rstrip(".")
-        raise UsageError(f"git cannot read {folder}: {cause}.")
-    return done.stdout.decode(errors="replace").strip()
+    except subprocess.CalledProcessError as error:
+        words = error.stderr.decode(errors="replace").strip()
+        raise UsageError(f"git {arguments[0]} failed in {folder}: {words}") from None
+    return os.fsdecode(done.stdout).strip()
 
 
 class CommitGraph:
@@ -56,7 +56,7 @@ class CommitGraph:
     def problem(self) -> str | None:
         """Why it cannot be read, as a sentence."""
         try:
-            _ask(self.folder, "rev-parse", "--git-dir")
+            git(self.folder, "rev-parse", "--git-dir")
         except UsageError as error:
             return f"{self.folder} is in no git repository." if "not a git repository" in str(error) else str(error)
         return None
@@ -64,7 +64,7 @@ class CommitGraph:
     def commit(self, revision: str) -> str | None:
         """The full hash, if the repository has it."""
         with suppress(UsageError):
-            found = _ask(self.folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+            found = git(self.folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
             return found if found.isalnum() else None  # Git takes ^REV too.
         return None
 
@@ -81,7 +81,7 @@ class CommitGraph:
         """Of those that the repository has."""
         asked = [] if self.problem else [commit for commit in commits if commit.isalnum()]
         lines = "".join(f"{commit}\n" for commit in asked)
-        answers = _ask(self.folder, "cat-file", "--batch-check", given=lines).splitlines() if asked else []
+        answers = git(self.folder, "cat-file", "--batch-check", given=lines).splitlines() if asked else []
         found = {commit: answer.split() for commit, answer in zip(asked, answers, strict=True)}
         return {commit: full for commit, (full, kind, *_) in found.items() if kind == "commit"}
 
@@ -92,7 +92,7 @@ class CommitGraph:
         """
         counts: dict[str, int] = {}
         before: dict[str, str | None] = {}
-        for line in _ask(self.folder, "rev-list", "--topo-order", "--reverse", "--parents", tip, "--").splitlines():
+        for line in git(self.folder, "rev-list", "--topo-order", "--reverse", "--parents", tip, "--").splitlines():
             commit, *parents = line.split()
             before[commit] = parent = max(parents, key=lambda each: counts.get(each, 0), default=None)
             counts[commit] = counts.get(parent or "", 0) + (commit in commits)
@@ -104,7 +104,8 @@ class CommitGraph:
 
     def count_between(self, earlier: str, later: str) -> int:
         """How many commits `later` has that `earlier` lacks, itself among them."""
-        return int(_ask(self.folder, "rev-list", "--count", later, f"^{earlier}", "--"))
+        return int(git(self.folder, "rev-list", "--count", later, f"^{earlier}", "--"))
 
     def subject(self, commit: str) -> str:
-        return hide(_ask(self.folder, "log", "-1", "--no-show-signature", "--format=%s", commit, "--"))
+        subject = git(self.folder, "log", "-1", "--no-show-signature", "--format=%s", commit, "--")
+        return hide(os.fsencode(subject).decode(errors="replace"))

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from recbench.analysis.breakdown import Breakdown, break_down, by_phase
-from recbench.analysis.breakdown import by_phase as breakdown  # noqa: F401
 from recbench.analysis.causes.cost import NEVER_HEALTHY, Cause, Cost
 from recbench.analysis.causes.ranks import has_waits
 from recbench.analysis.causes.run_costs import changes, costs_of, untraced_ms

@@ -2,14 +2,13 @@
 
 import json
 from argparse import Namespace
-from pathlib import Path
 
 from recbench.analysis.comparison import Criteria, Verdicts, compare_study, compare_with_first
 from recbench.analysis.explanation import explain_all
 from recbench.analysis.output import formats
 from recbench.analysis.selection import select_each, select_study
 from recbench.cli.results import criteria_of, passes_gate, print_comparison, warn
-from recbench.cli.terminal import log
+from recbench.cli.terminal import write_page
 from recbench.errors import UsageError
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
@@ -53,15 +52,6 @@ def _keep_report(verdicts: Verdicts, catalog: Catalog, args: Namespace) -> None:
 
     explanations = explain_all(verdicts)
     if args.html:
-        _write(args.html, report.render(verdicts, explanations))
+        write_page(args.html, report.render(verdicts, explanations))
     if args.log:
         report.publish(catalog.store, verdicts, explanations)
-
-
-def _write(path: Path, page: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-    log.print(f"The report is in {path}.")

@@ -22,7 +22,7 @@ def main(args: Namespace) -> int:
     run_set, *baseline = select_each(Catalog(tracking_uri()), typed)
     explanation = explain(run_set, baseline[0] if baseline else None, args.threshold)
     if args.json:
-        print(json.dumps(formats.explanation_json(explanation) | breakdown.as_json(explanation), indent=2))
+        print(json.dumps(formats.explanation_json(explanation), indent=2))
     else:
         print_explanation(explanation)
     warn(explanation.warnings)

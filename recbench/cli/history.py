@@ -9,9 +9,8 @@ from recbench.analysis.commits import CommitGraph
 from recbench.analysis.history import History, history_of
 from recbench.analysis.output import history as output
 from recbench.analysis.selection import select_name
-from recbench.cli.compare import _write
 from recbench.cli.results import warn
-from recbench.cli.terminal import results, text
+from recbench.cli.terminal import results, text, write_page
 from recbench.errors import UsageError
 from recbench.tracking.catalog import Catalog
 from recbench.tracking.location import tracking_uri
@@ -36,7 +35,7 @@ def main(args: Namespace) -> int:
         warn(history.warnings)
     finally:  # Even if the output's reader has left.
         if args.html:
-            _write(args.html, output.page(history))
+            write_page(args.html, output.page(history))
     return 0
 
 

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Container, Iterable, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from recbench.errors import UsageError
 
 _COLUMN_GAP = 2
 
@@ -60,3 +63,12 @@ def table_width(columns: Iterable[Sequence[str]]) -> int:
     """What `print_table` takes, unfolded, for columns that are each a header and its cells."""
     widths = [max(text(line).cell_len for line in (*header.split("\n"), *cells)) for header, *cells in columns]
     return sum(widths) + _COLUMN_GAP * (len(widths) - 1)
+
+
+def write_page(path: Path, page: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    log.print(f"The report is in {path}.")

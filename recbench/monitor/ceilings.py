@@ -43,7 +43,7 @@ def measure_ceilings(device: torch.device, dtypes: Collection[str]) -> dict[str,
         try:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 for name in missing:
-                    known[name] = max(amount / _seconds(call, device) for amount, call in _trials(name, device))
+                    known[name] = _rate(name, device)
         except (_Disturbed, torch.OutOfMemoryError) as error:
             cause = "other work is using it" if isinstance(error, _Disturbed) else "it has too little free memory"
             say(f"the GPU's ceilings could not all be measured, as {cause}. The data sheet's stand in.")
@@ -69,8 +69,21 @@ def _cache_bytes(device: torch.device) -> int:
     return 1024 * max((int(size.read_text().strip().removesuffix("K")) for size in sizes), default=0)
 
 
+def _rate(name: str, device: torch.device) -> float:
+    """The fastest trial's. A CPU and the bus are seldom ours alone, so there it is of the best call."""
+    rates = []
+    for amount, call in _trials(name, device):
+        times = _seconds(call, device)
+        if device.type == "cpu" or name == BUS:
+            rates.append(amount / min(times))
+        elif fmean(times) <= _MOST_SPREAD * min(times):
+            rates.append(amount / fmean(times))
+        else:
+            raise _Disturbed
+    return max(rates)
+
+
 def _trials(name: str, device: torch.device) -> Iterator[_Trial]:
-    """The fastest sets the ceiling."""
     size = _BYTES[device.type]
     generator = torch.Generator(device)  # The user's own random numbers stay as they would be.
     if name == MEMORY:
@@ -78,7 +91,7 @@ def _trials(name: str, device: torch.device) -> Iterator[_Trial]:
         yield 3 * size, lambda: first.add_(second)
         yield size, lambda: first.fill_(1)
     elif name == BUS:
-        host = torch.ones(size // 4, dtype=torch.uint8, device="cpu", pin_memory=True)
+        host = torch.ones(size // 2, dtype=torch.uint8, device="cpu", pin_memory=True)
         there = torch.empty_like(host, device=device)
         yield host.nbytes, lambda: there.copy_(host, non_blocking=True)
         yield host.nbytes, lambda: host.copy_(there, non_blocking=True)
@@ -98,8 +111,8 @@ def _shapes(device: torch.device) -> list[tuple[int, int, int]]:
     return [(128 * torch.cuda.get_device_properties(device).multi_processor_count, 4096, 4096), (4096, 4096, 4096)]
 
 
-def _seconds(call: Callable[[], object], device: torch.device) -> float:
-    """On a GPU, a call's mean time under unbroken load. On a CPU, which is seldom ours alone, the least."""
+def _seconds(call: Callable[[], object], device: torch.device) -> list[float]:
+    """Of each call, under unbroken load."""
     call()
     until = time.monotonic() + _SECONDS[device.type]
     if device.type == "cpu":
@@ -107,7 +120,7 @@ def _seconds(call: Callable[[], object], device: torch.device) -> float:
         while len(marks) < 3 or marks[-1] < until:
             call()
             marks.append(time.monotonic())
-        return min(end - start for start, end in pairwise(marks))
+        return [end - start for start, end in pairwise(marks)]
 
     events: list[torch.Event] = []
     while len(events) < 9 or time.monotonic() < until:
@@ -117,7 +130,4 @@ def _seconds(call: Callable[[], object], device: torch.device) -> float:
         if len(events) > 32:  # Far enough ahead that the GPU never waits, and no further.
             events[-32].synchronize()
     events[-1].synchronize()
-    times = [start.elapsed_time(end) / 1000 for start, end in pairwise(events[len(events) // 2 :])]
-    if fmean(times) > _MOST_SPREAD * min(times):
-        raise _Disturbed
-    return fmean(times)
+    return [start.elapsed_time(end) / 1000 for start, end in pairwise(events[len(events) // 2 :])]

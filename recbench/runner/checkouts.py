@@ -3,36 +3,22 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from recbench.analysis.commits import POINTS_ELSEWHERE, git
 from recbench.errors import UsageError
 from recbench.runner import from_worktree
 from recbench.runner.config import Config, merge
 from recbench.runner.forkserver_client import PythonEnv
 from recbench.runner.resolve import ResolvedVariant, names_files
 
-_POINTS_ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 _PLACEHOLDERS = (":!*.gitignore", ":!*.gitkeep", ":!*README*")  # All that git has of a folder of data.
 _SCRIPTS = (".py", ".sh")
 _CODE = (*_SCRIPTS, ".pyc", ".so")
 _MARKS_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
-
-
-def git(folder: Path, *arguments: str | Path) -> str:
-    variables = {name: value for name, value in os.environ.items() if name not in _POINTS_ELSEWHERE}
-    command = ["git", "-C", str(folder), "-c", f"core.hooksPath={os.devnull}", *map(str, arguments)]
-    try:
-        done = subprocess.run(command, env=variables | {"GIT_OPTIONAL_LOCKS": "0"}, capture_output=True, check=True)
-    except FileNotFoundError:
-        raise UsageError("git is not installed.") from None
-    except subprocess.CalledProcessError as error:
-        words = error.stderr.decode(errors="replace").strip()
-        raise UsageError(f"git {arguments[0]} failed in {folder}: {words}") from None
-    return os.fsdecode(done.stdout).strip()
 
 
 class Repository:
@@ -80,7 +66,7 @@ class Tree:
 
     def env(self, env: PythonEnv, for_command: bool = False) -> PythonEnv:
         """What would be imported from the user's checkout comes from this tree, even if a copy of it is installed."""
-        changes = dict(env.changes) | dict.fromkeys(_POINTS_ELSEWHERE & os.environ.keys())
+        changes = dict(env.changes) | dict.fromkeys(POINTS_ELSEWHERE & os.environ.keys())
         changes["GIT_OPTIONAL_LOCKS"] = "0"  # Or the `git status` of a run's record would write to the index.
         own = env.own_paths()
         searched = [*own, env.folder.resolve(), *(Path(entry).resolve() for entry in sys.path)]

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from recbench.columns import HEADLINE_METRICS, TIMED_STEPS_SERIES
-from recbench.records import DIVERGED_TAG, SHORT_COMMIT, StudyTag
+from recbench.records import DIVERGED_TAG, StudyTag, at_commit
 
 VIEW_NAME = "recbench"
 VIEW_TAG_PREFIX = "mlflow.sharedViewState."
@@ -29,7 +29,7 @@ _MOST_FOLDED = 50  # Their names have to fit into a tag.
 
 def variant_name(run_name: str, tags: Mapping[str, str]) -> str:
     """What a run shares with its repeats."""
-    return f"{run_name}@{commit[:SHORT_COMMIT]}" if (commit := tags.get(StudyTag.AGAINST)) else run_name
+    return at_commit(run_name, commit) if (commit := tags.get(StudyTag.AGAINST)) else run_name
 
 
 def study_name(invocation: str, start_time: float) -> str:

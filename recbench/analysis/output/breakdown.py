@@ -10,6 +10,9 @@ from recbench.analysis.output.tables import ABSENT, Cell, Table
 from recbench.tracking import operators
 from recbench.tracking.ceilings import BUS, MEMORY, ON_RANDOM
 
+BY_PHASE = "By phase"
+NEEDS_PROFILE = "For modules, tables and kernels, run with --profile, or set profile_steps."
+
 _LINES_SHOWN, _KINDS_SHOWN = 12, 6
 _LEAST_SHARE_TO_FUSE, _LEAST_SHARE_HIDDEN = 0.1, 0.02
 _LOWER_BY_POWER = 0.95
@@ -42,18 +45,18 @@ def parts(explanation: Explanation) -> list[Part]:
     found = []
     if before and explanation.comparison:
         names = explanation.comparison.baseline.name, explanation.run_set.name
-        found.append(Part("By phase", _side_by_side("Phase", names, "ms", before.phases, own.phases), []))
+        found.append(Part(BY_PHASE, _side_by_side("Phase", names, "ms", before.phases, own.phases), []))
         found += _lines_side_by_side(before, own, names)
         memory = _side_by_side("Part", names, "GiB", before.memory, own.memory)
         if before.memory.keys() != own.memory.keys():
             memory = _shares("Part", "GiB", own.memory)
     else:
-        found.append(Part("By phase", _shares("Phase", "ms a step", own.phases), []))
+        found.append(Part(BY_PHASE, _shares("Phase", "ms a step", own.phases), []))
         memory = _shares("Part", "GiB", own.memory)
     if own.profile:
         found.append(_lines(own.profile, explanation.run_set.name if before else None))
     elif own.phases:
-        found[0].notes.append("For modules, tables and kernels, run with --profile, or set profile_steps.")
+        found[0].notes.append(NEEDS_PROFILE)
     if len(own.memory) > 1:
         found.append(_memory(own, memory))
     return [part for part in found if part.table.rows]
@@ -71,7 +74,7 @@ def _lines(profile: Profile, name: str | None) -> Part:
     rows = []
     for line in shown:
         figures = _ms(line.ms), f"{line.ms / profile.step_ms:.0%}", _scaled(line.flops, 1e9)
-        moved = _scaled((line.bytes or 0) + (line.bus_bytes or 0), 1e6)
+        moved = _scaled(line.bus_bytes if line.bound == "bus" else line.bytes, 1e6)
         cells = line.name, *figures, moved, _ms(_floor_ms(line)), _ms(line.gain_ms), _BOUNDS[line.bound]
         rows.append(list(map(Cell, cells)))
     if rest:

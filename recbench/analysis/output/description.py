@@ -3,7 +3,7 @@
 from recbench.analysis.comparison import Verdicts
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.output import tables
-from recbench.analysis.output.formats import _escape, _markdown_table
+from recbench.analysis.output.formats import escape, markdown_table
 from recbench.analysis.output.sections import best_sections
 from recbench.analysis.output.tables import Cell, Table
 from recbench.analysis.runsets import RunSet
@@ -27,8 +27,8 @@ def describe(verdicts: Verdicts, explanations: dict[RunSet, Explanation]) -> Des
     if (checks := tables.check_table(verdicts)).rows:
         parts += ["Other checks, where less is better and ? is inconclusive:", _spaced(checks)]
     for section in best_sections(verdicts):
-        parts += [f"{_escape(section.title)}:", _spaced(section.table)]
-    return Description(" · ".join(summary), "\n\n".join(filter(None, [*parts, _escape(tables.method(verdicts))])))
+        parts += [f"{escape(section.title)}:", _spaced(section.table)]
+    return Description(" · ".join(summary), "\n\n".join(filter(None, [*parts, escape(tables.method(verdicts))])))
 
 
 def _changes(verdicts: Verdicts) -> list[str]:
@@ -36,7 +36,7 @@ def _changes(verdicts: Verdicts) -> list[str]:
     changes = []
     for each in sorted(verdicts.comparisons, key=lambda each: (not each.main.regressed, not each.regressed)):
         if each.main.estimate and tables.tone(each.main) in ("bad", "good"):
-            changes.append(f"{_name(each.candidate)} {_escape(tables.change(each.main))} {each.main.verdict}")
+            changes.append(f"{_name(each.candidate)} {escape(tables.change(each.main))} {each.main.verdict}")
         elif worse := [check.metric.label for check in each.checks if check.regressed]:
             changes.append(f"{_name(each.candidate)} worse in {' and '.join(worse)}")
     return changes
@@ -64,11 +64,11 @@ def _first_few(items: list[str]) -> str:
 
 
 def _name(run_set: RunSet) -> str:
-    return _escape(run_set.name[:_LONGEST_NAME]) + "…" * (len(run_set.name) > _LONGEST_NAME)
+    return escape(run_set.name[:_LONGEST_NAME]) + "…" * (len(run_set.name) > _LONGEST_NAME)
 
 
 def _spaced(table: Table) -> str:
     """MLflow leaves no room between cells, and trims plain spaces."""
-    header, rule, *rows = _markdown_table(table).split("\n")
+    header, rule, *rows = markdown_table(table).split("\n")
     header, *rows = (line.replace(" | ", "&emsp; | ") for line in (header, *rows))
     return "\n".join([header, rule, *rows])

@@ -12,7 +12,7 @@ from recbench.analysis.best import Best, Standing
 from recbench.analysis.causes.cost import ADVICE, Cost
 from recbench.analysis.comparison import DIVERGED, Comparison, Judgement, Verdicts
 from recbench.analysis.explanation import Explanation
-from recbench.analysis.output import tables
+from recbench.analysis.output import breakdown, tables
 from recbench.analysis.output.sections import all_sections
 from recbench.analysis.output.tables import Table, run_count
 from recbench.analysis.runsets import RunSet
@@ -28,42 +28,37 @@ _CSV_COLUMNS = (
 )
 
 
-def summary_markdown(verdicts: Verdicts, explanations: dict[RunSet, Explanation] | None = None) -> str:
-    return "\n\n".join(
-        [_escape(tables.method(verdicts)), _markdown_table(tables.verdict_table(verdicts, explanations))]
-    )
-
-
 def verdicts_markdown(verdicts: Verdicts) -> str:
-    parts = [f"### {_escape(verdicts.title)}: {tables.headline(verdicts)}", summary_markdown(verdicts)]
+    parts = [f"### {escape(verdicts.title)}: {tables.headline(verdicts)}", escape(tables.method(verdicts))]
+    parts.append(markdown_table(tables.verdict_table(verdicts)))
     if verdicts.gate:
-        failures = [f"- **The gate fails:** {_escape(failure)}." for failure in verdicts.gate_failures]
+        failures = [f"- **The gate fails:** {escape(failure)}." for failure in verdicts.gate_failures]
         parts.insert(1, "\n".join(failures) or "The gate passes.")
     if (checks := tables.check_table(verdicts)).rows:
-        parts += ["Other checks, where less is better and ? is inconclusive:", _markdown_table(checks)]
+        parts += ["Other checks, where less is better and ? is inconclusive:", markdown_table(checks)]
     for section in all_sections(verdicts):
-        parts += [f"{_escape(section.title)}:", _markdown_table(section.table), _escape(section.note)]
+        parts += [f"{escape(section.title)}:", markdown_table(section.table), escape(section.note)]
     if verdicts.warnings:
-        parts.append("\n".join(f"- **Warning:** {_escape(warning)}" for warning in verdicts.warnings))
+        parts.append("\n".join(f"- **Warning:** {escape(warning)}" for warning in verdicts.warnings))
     if (differences := tables.difference_table(verdicts)).rows:
-        parts += ["What differs:", _markdown_table(differences)]
+        parts += ["What differs:", markdown_table(differences)]
     return "\n\n".join(parts)
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     """So that it makes no markup, link, mention or emoji. Entities are what every renderer agrees on."""
     text = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", html.escape(text, quote=False))
     text = _MARKUP.sub(lambda found: f"&#{ord(found[0])};", text)
     return re.sub(r"(@|:(?=\S)|(?i:www)(?=\.))", r"\1&#8288;", text)  # A word joiner, which does not show.
 
 
-def _markdown_table(table: Table) -> str:
+def markdown_table(table: Table) -> str:
     rule = ["---:" if at in table.numeric else "---" for at in range(len(table.headers))]
     rows = [
-        [f"**{_escape(cell.text)}**" if cell.tone in ("bad", "good") else _escape(cell.text) for cell in row]
+        [f"**{escape(cell.text)}**" if cell.tone in ("bad", "good") else escape(cell.text) for cell in row]
         for row in table.rows
     ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [list(map(_escape, table.headers)), rule, *rows])
+    return "\n".join(f"| {' | '.join(row)} |" for row in [list(map(escape, table.headers)), rule, *rows])
 
 
 def verdicts_json(verdicts: Verdicts) -> dict[str, Any]:
@@ -91,6 +86,7 @@ def explanation_json(explanation: Explanation) -> dict[str, Any]:
         "unchecked": [{"cause": cause, "reason": reason} for cause, reason in explanation.unchecked.items()],
         "warnings": explanation.warnings,
     }
+    result |= breakdown.as_json(explanation)
     if comparison := explanation.comparison:
         result |= {
             "against": comparison.baseline.name,

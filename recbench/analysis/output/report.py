@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from recbench.analysis.breakdown import by_phase
 from recbench.analysis.causes.cost import ADVICE
 from recbench.analysis.comparison import Comparison, Verdicts
-from recbench.analysis.explanation import Explanation, breakdown
-from recbench.analysis.output import sections, tables
+from recbench.analysis.explanation import Explanation
+from recbench.analysis.output import breakdown, sections, tables
 from recbench.analysis.output.charts import Charts
 from recbench.analysis.output.description import describe
 from recbench.analysis.output.tables import Table
@@ -46,12 +47,13 @@ def render(verdicts: Verdicts, explanations: dict[RunSet, Explanation]) -> str:
     )
     templates.filters |= {"letters": _letters, "parts": _parts}
     charts, tradeoff = Charts(verdicts), tradeoff_of(verdicts)
-    phases = {run_set: parts for run_set in verdicts.run_sets if run_set.usable and (parts := breakdown(run_set))}
+    phases = {run_set: parts for run_set in verdicts.run_sets if run_set.usable and (parts := by_phase(run_set))}
     about_traces = [problem for run_set in verdicts.run_sets for run in run_set.usable for problem in run.traces[1]]
     return templates.get_template("report.html.jinja").render(
         verdicts=verdicts,
         explanations=explanations,
         tables=tables,
+        breakdown=breakdown,
         advice=ADVICE,
         sections=sections.all_sections(verdicts),
         heat_maps=sections.heat_maps(verdicts.run_sets),

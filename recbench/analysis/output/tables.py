@@ -214,7 +214,12 @@ def asides(explanation: Explanation) -> list[str]:
     }
     sentences = [f"{title}: {', '.join(items)}." for title, items in lists.items() if items]
     busy, step_ms = explanation.gpu_busy_ms, explanation.like_traced_ms
-    if busy and step_ms and busy < _HOST_BOUND_BELOW * step_ms and not explanation.findings:
+    if (
+        busy
+        and step_ms
+        and busy < _HOST_BOUND_BELOW * step_ms
+        and not (explanation.findings or explanation.run_set.traces)
+    ):
         sentences.append(f"The GPU works for only {number(busy)} ms of a traced step, and waits for the rest.")
     return sentences + [f"Not checked: {', '.join(causes)} ({reason})." for reason, causes in reasons.items()]
 
