@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
-from recbench.analysis.attribution import COMMUNICATION, NO_MODULE, UNREAD_ID_WEIGHTS, attribute
+from recbench.analysis.attribution import BUS_COPY, COMMUNICATION, NO_MODULE, UNREAD_ID_WEIGHTS, attribute
 from recbench.analysis.causes.cost import StepMatrix
 from recbench.analysis.causes.run_costs import costs_of, untraced_ms
 from recbench.analysis.runsets import RunSet
@@ -207,14 +207,19 @@ def _idle_ms(run: Run, trace: Trace, work: pd.DataFrame, step_ms: float, busy_ms
     if "gpu_clock_mhz" in run.timed_steps:  # The profiler's start lets a GPU cool, and so run faster for a while.
         ratio = run.steps["gpu_clock_mhz"].reindex(trace.steps.index).mean() / run.timed_steps["gpu_clock_mhz"].mean()
         slowdown = max(slowdown, ratio)
-    traced_ms = max(work["end"].max() - work["start"].min(), trace.steps["ms"].sum()) / len(trace.steps)
+    main = work[_on_compute_stream(work)]
+    traced_ms = max(main["end"].max() - main["start"].min(), trace.steps["ms"].sum()) / len(trace.steps)
     return float(max(min(step_ms - slowdown * busy_ms, traced_ms - busy_ms), 0))
+
+
+def _on_compute_stream(work: pd.DataFrame) -> pd.Series:
+    computing = work["ms"].where(~work["kind"].isin((COMMUNICATION, BUS_COPY)), 0)
+    return work["thread"] == computing.groupby(work["thread"]).sum().idxmax()
 
 
 def _with_overlaps(work: pd.DataFrame, idle_ms: float) -> pd.DataFrame:
     """The profiler slows the host, so the trace's gaps tell only where the GPU waits. `idle_ms` tells how long."""
-    computing = work[work["kind"] != COMMUNICATION]
-    on_main = work["thread"] == (computing if len(computing) else work).groupby("thread")["ms"].sum().idxmax()
+    on_main = _on_compute_stream(work)
     hidden = intervals.covered(spans_of(work), spans_of(work[on_main]))
     gaps = (work["start"] - work["end"].cummax().shift()).clip(lower=0).fillna(0)
     exposed = work["ms"].where(on_main, (work["ms"] - hidden).clip(lower=0))
