@@ -167,18 +167,16 @@ def _profile(run: Run, data_ms: float) -> Profile | None:
         return None
     steps, ceilings = len(trace.steps), Ceilings.of(run.json(CEILINGS_ARTIFACT), run.tags.get("hardware.gpu", ""))
     step_ms = untraced_ms(run, trace.steps.index) or float(trace.steps["ms"].mean())
-    busy_ms = (intervals.length(spans_of(work)) if trace.on_gpu else float(work["ms"].sum())) / steps
     if trace.on_gpu:
-        step_ms = busy_ms + _idle_ms(run, trace, work, step_ms, busy_ms)
-        rest = [Line(IDLE, None, step_ms - busy_ms, bound="host")]
-        work = _with_overlaps(work, rest[0].ms * steps)
+        work, busy_ms, idle_ms = _timeline(run, trace, work, step_ms)
+        step_ms, rest = busy_ms + idle_ms, [Line(IDLE, None, idle_ms, bound="host")]
     else:
         waits = trace.named(WAIT_SPAN).query("step >= 0")
         rest = [
             Line("other ranks", COMMUNICATION, float(waits["ms"].sum()) / steps),
             Line(DATA, None, data_ms, bound="host"),
         ]
-        busy_ms += sum(line.ms for line in rest)
+        busy_ms = float(work["ms"].sum()) / steps + sum(line.ms for line in rest)
         rest.append(Line(PYTHON, None, max(step_ms - busy_ms, 0), bound="host"))
 
     # An operator that is known only by its name gets a line if it matters.
@@ -201,29 +199,26 @@ def _computing_ms(trace: Trace) -> float:
     return float((trace.compute if trace.on_gpu else trace.operators).query("step >= 0")["ms"].sum())
 
 
-def _idle_ms(run: Run, trace: Trace, work: pd.DataFrame, step_ms: float, busy_ms: float) -> float:
-    """What the kernels leave of an untraced step, which is no more idle than one that the profiler slows."""
+def _timeline(run: Run, trace: Trace, work: pd.DataFrame, step_ms: float) -> tuple[pd.DataFrame, float, float]:
+    """The work with its `exposed_ms` and `waited_ms`, and how long the GPU is busy and idle in a step of `step_ms`."""
+    computing = work["ms"].where(~work["kind"].isin((COMMUNICATION, BUS_COPY)), 0)
+    on_main = work["thread"] == computing.groupby(work["thread"]).sum().idxmax()
+    main, steps = spans_of(work[on_main]), len(trace.steps)
+    # What other streams do before and after this runs beside steps that were not traced.
+    window = main.min(), main.max()
+    spans = spans_of(work).clip(*window)
+    busy_ms = intervals.length(spans) / steps
+    exposed = work["ms"].where(on_main, (spans[:, 1] - spans[:, 0] - intervals.covered(spans, main)).clip(min=0))
+
     slowdown = 1.0
     if "gpu_clock_mhz" in run.timed_steps:  # The profiler's start lets a GPU cool, and so run faster for a while.
         ratio = run.steps["gpu_clock_mhz"].reindex(trace.steps.index).mean() / run.timed_steps["gpu_clock_mhz"].mean()
         slowdown = max(slowdown, ratio)
-    main = work[_on_compute_stream(work)]
-    traced_ms = max(main["end"].max() - main["start"].min(), trace.steps["ms"].sum()) / len(trace.steps)
-    return float(max(min(step_ms - slowdown * busy_ms, traced_ms - busy_ms), 0))
-
-
-def _on_compute_stream(work: pd.DataFrame) -> pd.Series:
-    computing = work["ms"].where(~work["kind"].isin((COMMUNICATION, BUS_COPY)), 0)
-    return work["thread"] == computing.groupby(work["thread"]).sum().idxmax()
-
-
-def _with_overlaps(work: pd.DataFrame, idle_ms: float) -> pd.DataFrame:
-    """The profiler slows the host, so the trace's gaps tell only where the GPU waits. `idle_ms` tells how long."""
-    on_main = _on_compute_stream(work)
-    hidden = intervals.covered(spans_of(work), spans_of(work[on_main]))
+    # The profiler slows the host, so the trace's gaps tell where the GPU waits, but only the most that it does.
+    traced_ms = max(window[1] - window[0], trace.steps["ms"].sum()) / steps
+    idle_ms = float(max(min(step_ms - slowdown * busy_ms, traced_ms - busy_ms), 0))
     gaps = (work["start"] - work["end"].cummax().shift()).clip(lower=0).fillna(0)
-    exposed = work["ms"].where(on_main, (work["ms"] - hidden).clip(lower=0))
-    return work.assign(exposed_ms=exposed, waited_ms=gaps * idle_ms / (gaps.sum() or 1))
+    return work.assign(exposed_ms=exposed, waited_ms=gaps * idle_ms * steps / (gaps.sum() or 1)), busy_ms, idle_ms
 
 
 def _line(place: str, kind: str, kernels: pd.DataFrame, steps: int, ceilings: Ceilings) -> Line:
