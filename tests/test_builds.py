@@ -16,10 +16,10 @@ import yaml
 from helpers import child_environment, recbench, stored_runs
 from launching import wait_until
 
+from recbench.analysis.commits import git
 from recbench.errors import UsageError
 from recbench.runner import experiment, forkserver
 from recbench.runner.bisect import BisectClone, CommitRange
-from recbench.runner.checkouts import git
 from recbench.runner.forkserver_client import ForkServer, PythonEnv
 from recbench.runner.study import in_random_blocks
 
@@ -133,7 +133,7 @@ def test_a_shallow_clone_can_be_searched_and_a_partial_one_is_refused(tmp_path):
     commits = make_repository(repo := tmp_path / "repo", list("abcde"))
     git(repo, "config", "uploadpack.allowFilter", "true")
     for name, flag in (("shallow", "--depth=3"), ("partial", "--filter=blob:none")):
-        git(tmp_path, "clone", flag, repo.as_uri(), name)
+        git(tmp_path, "clone", "--no-checkout", flag, repo.as_uri(), name)
         (tmp_path / f"{name}-scratch").mkdir()
     git(tmp_path / "shallow", "reset", "--hard", "HEAD~2")
     scratch = BisectClone(CommitRange(tmp_path / "shallow", "HEAD", "origin/HEAD"), tmp_path / "shallow-scratch")

@@ -23,6 +23,7 @@ from launching import srun_variables
 from made_up import HOSTILE, Shelf, as_json, call, taking
 from test_builds import FAST, SLOW, contents, write_experiment
 
+from recbench.analysis.commits import git
 from recbench.analysis.statistics import looks
 from recbench.cli import run as run_command
 from recbench.cli.main import build_parser
@@ -30,7 +31,6 @@ from recbench.errors import UsageError
 from recbench.micro.selfcheck import calibration
 from recbench.runner import experiment
 from recbench.runner.against import checked_out
-from recbench.runner.checkouts import git
 from recbench.runner.resolve import Options
 from recbench.runner.study import Study
 
