@@ -110,6 +110,7 @@ def test_a_strangers_model_is_split_by_module_and_kind(device, capsys):
     assert lines["head.1: elementwise"]["bytes"] == (2 + 3) * tokens * 64 * 4
     assert lines["table items: lookup"]["bytes"] == tokens * (8 + 4 * WIDTH) + 10 * 4 * WIDTH
     assert lines["table items: gradient"]["backward_ms"] == lines["table items: gradient"]["ms_per_step"]
+    assert lines["table items: gradient"]["bytes"] == tokens * (8 + 4 * WIDTH) + ROWS * 4 * WIDTH
     assert "blocks.*.norm: normalization" in lines
     assert "outside any module: reductions" in lines
 
@@ -191,6 +192,33 @@ def test_a_compiled_model_is_not_compiled_again(capsys):
     compiles = stored_rows(stored_runs("study")[0]).compiles
     assert (compiles[0] > 0, compiles[1:].sum()) == (True, 0)
     assert lines_of(as_json(capsys, "explain", "run"))["head: matrix products"]["backward_ms"] > 0
+
+
+def test_what_is_compiled_within_the_traced_steps_is_not_compiled_again(capsys):
+    head, shapes = Stranger().head, iter([4] * 3 + [5] * 6)
+    torch.compiler.reset()
+    compiled = torch.compile(head, backend="eager", dynamic=False)
+    train(head, forward=lambda _: compiled(torch.ones(next(shapes), WIDTH)))
+    assert stored_rows(stored_runs("study")[0]).compiles.tolist() == [1, 0, 0, 1, 0, 0, 0, 0, 0]
+
+
+def test_separate_models_of_one_class_have_separate_lines(capsys):
+    towers = [nn.Sequential(nn.Linear(4, width)) for width in (2, 3)]
+    scripted = torch.jit.script(nn.Linear(5, 1))
+    train(scripted, forward=lambda _: scripted(torch.cat([nn.ReLU()(tower(torch.ones(1, 4))) for tower in towers], 1)))
+    assert "will lack" not in capsys.readouterr().err
+    lines = lines_of(as_json(capsys, "explain", "run"))
+    assert [lines[f"{name}.0: matrix products"]["flops"] for name in ("Sequential", "Sequential#2")] == [32, 48]
+    assert {line["place"] for line in lines.values() if "ReLU" in line["place"]} == {"ReLU"}
+
+
+def test_traced_steps_that_are_far_slower_than_the_others_get_a_warning(capsys):
+    shelve("dlrm")
+    shelve(
+        "dlrm", "slowed", change=lambda frame: frame.assign(step_ms=frame["step_ms"] / np.where(frame["traced"], 1, 3))
+    )
+    assert "Warning: an untraced step takes only" in call(capsys, "explain", "slowed").out
+    assert [as_json(capsys, "explain", name)["profile"]["distorted"] for name in ("dlrm", "slowed")] == [False, True]
 
 
 def test_a_users_count_is_shown_and_a_faulty_one_does_not_end_the_training(capsys):

@@ -150,6 +150,14 @@ def test_a_new_script_in_a_new_folder_times_the_commit_on_untracked_data(repo, t
     assert contents(repo) == before
 
 
+def test_the_commit_can_clear_an_untracked_folder_and_leaves_the_users_alone(repo):
+    script = "import os, shutil, model; model.OLD and shutil.rmtree('out'); print(os.path.exists('out/deep/log'))"
+    files = {"model.py": "OLD = True", "clean.py": script, ".gitignore": "out"}
+    commit(files | {"speed.yaml": {"command": ["python", "clean.py"]}})
+    put({"model.py": "OLD = False", "out/deep/log": "kept"})
+    assert outputs()[0] == {"base@": "False", "base": "True"}
+
+
 def test_each_side_has_its_own_experiment_file(repo):
     commit({"speed.yaml": {"command": ["echo", "--old={x}"], "variants": {"a": {"x": 1}, "gone": {"x": 2}}}})
     assert "the same code runs on both sides" in outputs()[1]

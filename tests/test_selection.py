@@ -97,6 +97,14 @@ def test_a_commits_runs_are_those_of_its_own_code_on_one_machine():
             ids(f"study/base@{revision}")
 
 
+def test_a_trial_with_other_settings_is_no_repeat_of_its_commit():
+    shelf, commit = Shelf(), "abcd" + "0" * 36
+    made = [shelf.add("base", rows(), tags=at(commit), params={"width": width}) for width in "3311"]
+    found = select(Catalog(tracking_uri()), "study/base@abcd")
+    assert [run.id for run in found.runs] == made[2:]
+    assert found.remarks == ["2 run(s) of base@abcd are left out, as their settings are not its latest run's."]
+
+
 def test_the_other_side_of_against_is_a_variant_of_its_own():
     shelf, (base,) = Shelf(), commits(1)
     made = {}

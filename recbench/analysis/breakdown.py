@@ -26,6 +26,7 @@ HOST_BOUND_FROM = 0.2
 """The share of a step for which the GPU is idle."""
 
 _OTHER = "other"
+_MOST_DISTORTION = 1.25
 _LEAST_SHARE_BY_NAME = 0.005
 _WITHOUT_ARITHMETIC = (
     operators.ELEMENTWISE,
@@ -91,6 +92,8 @@ class Profile:
     ceilings: Ceilings
     dtypes: frozenset[str]
     has_modules: bool
+    untraced_ms: float | None
+    """What an untraced step takes for as much work."""
 
     @property
     def idle_share(self) -> float | None:
@@ -99,6 +102,11 @@ class Profile:
     @property
     def is_host_bound(self) -> bool:
         return (self.idle_share or 0) >= HOST_BOUND_FROM
+
+    @property
+    def is_distorted(self) -> bool:
+        """Whether the traced work alone takes far longer than a whole untraced step."""
+        return self.untraced_ms is not None and self.step_ms > _MOST_DISTORTION * self.untraced_ms
 
     @property
     def named_share(self) -> float:
@@ -166,7 +174,8 @@ def _profile(run: Run, data_ms: float) -> Profile | None:
     if (work := attribute(trace)).empty:
         return None
     steps, ceilings = len(trace.steps), Ceilings.of(run.json(CEILINGS_ARTIFACT), run.tags.get("hardware.gpu", ""))
-    step_ms = untraced_ms(run, trace.steps.index) or float(trace.steps["ms"].mean())
+    untraced = untraced_ms(run, trace.steps.index)
+    step_ms = untraced or float(trace.steps["ms"].mean())
     if trace.on_gpu:
         work, busy_ms, idle_ms = _timeline(run, trace, work, step_ms)
         step_ms, rest = busy_ms + idle_ms, [Line(IDLE, None, idle_ms, bound="host")]
@@ -192,6 +201,7 @@ def _profile(run: Run, data_ms: float) -> Profile | None:
         ceilings,
         frozenset(count.dtype for count in work["work"].dropna() if count.flops),
         not trace.of(ANNOTATION).empty,
+        untraced,
     )
 
 
@@ -267,7 +277,9 @@ def _mean(profiles: list[Profile]) -> Profile:
         means: Any = {name: None if None in each else sum(each) / len(profiles) for name, each in figures.items()}
         lines.append(replace(alike[-1], **means))
     step_ms, launches = np.mean([(each.step_ms, each.launches) for each in profiles], axis=0).tolist()
+    untraced = [each.untraced_ms for each in profiles if each.untraced_ms]
     mean = replace(latest, lines=_ranked(lines), step_ms=step_ms, launches=launches)
+    mean = replace(mean, untraced_ms=fmean(untraced) if untraced else None)
     if not mean.is_host_bound:
         return mean
     waiting = (replace(line, bound="host") if (line.waited_ms or 0) > line.ms else line for line in mean.lines)

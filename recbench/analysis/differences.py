@@ -49,7 +49,12 @@ def differences(baseline: RunSet, candidate: RunSet) -> list[Difference]:
 
 def incomparable(baseline: RunSet, candidate: RunSet, found: list[Difference]) -> list[str]:
     reasons = []
-    if hardware := [each for each in found if each.key in _HARDWARE]:
+    # A run that failed at its start has noted none.
+    noted = all(
+        any(key in run.tags for run in side.usable_or_all for key in _HARDWARE) for side in (baseline, candidate)
+    )
+    hardware = [each for each in found if each.key in _HARDWARE]
+    if hardware and (noted or (baseline.usable and candidate.usable)):
         parts = "; ".join(f"{each.key.partition('.')[2]}: {each.baseline} and {each.candidate}" for each in hardware)
         reasons.append(f"their hardware differs ({parts})")
     sizes = baseline.tag(StudyTag.SIZE), candidate.tag(StudyTag.SIZE)

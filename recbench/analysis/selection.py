@@ -60,7 +60,11 @@ def _of_commit(catalog: Catalog, experiment: str, name: str, revision: str) -> R
         sentence = f"All runs of {path!r} at {short(digits)} had uncommitted changes. To take them, give their ids:"
         raise UsageError(_listing(sentence, [run.id for run in reversed(commits)]))
     sound = [run for run in clean if not known_flaw(run)]
-    unlike = Setups(sound).unlike(sound[-1]) if sound else {}
+    setups = Setups(sound)
+    tried = [run for run in sound if setups.settings(run) != setups.settings(sound[-1])]
+    unlike = dict.fromkeys(tried, "their settings are not its latest run's") | (
+        setups.unlike(sound[-1]) if sound else {}
+    )
     reasons = [*unlike.values(), *["their tree had uncommitted changes"] * (len(commits) - len(clean))]
     title = at_commit(name, digits) if revision == digits else f"{name}@{revision}"
     remarks = [f"{reasons.count(each)} run(s) of {title} are left out, as {each}." for each in dict.fromkeys(reasons)]

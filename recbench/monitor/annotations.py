@@ -46,6 +46,7 @@ class Annotations:
         self._warned = False
 
     def watch(self, resources: ExitStack) -> None:
+        from torch._dynamo.callback import callback_handler as compiles
         from torch._dynamo.eval_frame import skip_code
 
         real = nn.Module._call_impl
@@ -55,10 +56,18 @@ class Annotations:
                 return real(module, *args, **kwargs)
             return self._call(real, module, args, kwargs)
 
-        # A hook, or a frame that Dynamo looked at, would have `torch.compile` recompile.
+        def wrap(_: object = None) -> None:
+            nn.Module._call_impl = call  # type: ignore[method-assign,assignment]
+
+        def unwrap(_: object = None) -> None:
+            nn.Module._call_impl = real  # type: ignore[method-assign]
+
+        # `torch.compile` would recompile for a hook, for a frame of ours, or once a wrapper that it had seen was gone.
         skip_code(call.__code__)
-        nn.Module._call_impl = call  # type: ignore[method-assign,assignment]
-        resources.callback(setattr, nn.Module, "_call_impl", real)
+        resources.callback(unwrap)
+        resources.callback(compiles.remove_start_callback, compiles.register_start_callback(unwrap))
+        resources.callback(compiles.remove_end_callback, compiles.register_end_callback(wrap))
+        wrap()
         resources.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
         resources.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
         resources.enter_context(self._update)
@@ -102,7 +111,8 @@ class Annotations:
         details: dict[str, Any] = {"kind": LOOKUP, "tables": list(tables.table_names)}
         details["backward_kind"] = tables.backward_kind
         details["count"] = self._for_ids((id(tables), LOOKUP), lambda: forward, ids)
-        details["backward_count"] = self._for_ids((id(tables), tables.backward_kind), lambda: backward, ids)
+        if count := self._for_ids((id(tables), tables.backward_kind), lambda: backward, ids):
+            details["backward_count"] = count | {"bytes": count["bytes"] + tables.gradient_bytes}
         weights = kwargs.get("per_sample_weights", args[2] if len(args) > 2 else None)
         return details | {"learns_weights": weights is not None and weights.requires_grad}
 

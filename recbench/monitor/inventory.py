@@ -14,6 +14,7 @@ from recbench.counts import UPDATE, Count, TableGroup
 
 _WRAPPED = {"module", "_dmp_wrapped_module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _WRAPPED |= {"_forward_module"}
+_PLAIN_LOOKUPS = nn.Embedding.forward, nn.EmbeddingBag.forward
 _WEIGHT_BUFFERS, _STATE_BUFFERS = ("weights_", "lxu_cache_weights"), ("momentum", "prev_iter", "row_counter")
 
 
@@ -37,7 +38,11 @@ class Inventory:
             while (holder := self._holders.get(id(lineage[-1]))) is not None and holder not in lineage:
                 lineage.append(holder)
             self._roots.append(root := lineage[-1])
-            self._name(root, "")
+            # Two towers of one class need two names. A loss that is made anew in every step does not.
+            alike = (
+                sum(type(each) is type(root) and bool(_weights(each)) for each in self._roots) if _weights(root) else 1
+            )
+            self._name(root, f"{type(root).__name__}#{alike}" if alike > 1 else "")
         return self._names.get(id(module))
 
     def memory(self, device: torch.device, tables: Iterable[TableGroup]) -> dict[str, float]:
@@ -95,6 +100,8 @@ class TorchTable:
 
     def __init__(self, module: nn.Embedding | nn.EmbeddingBag, name: str) -> None:
         self._module, self.table_names = module, [name]
+        self.gradient_bytes = 0 if module.sparse else module.weight.nbytes
+        """What the backward pass writes, however few the ids."""
 
     def table_memory(self) -> Iterator[tuple[Tensor, float]]:
         yield self._module.weight, 0
@@ -105,13 +112,13 @@ class TorchTable:
     def counts(self, out: Tensor, input: Tensor, *_: Any, **__: Any) -> tuple[Count, Count]:
         weight, streamed = self._module.weight, input.nbytes + out.nbytes
         rows = len(np.unique(input.cpu().numpy())) * weight.shape[1] * weight.itemsize
-        return Count(streamed + rows), Count(streamed + rows)
+        return Count(streamed + rows), Count(streamed)
 
 
 class FbgemmTables:
     """One of FBGEMM's table-batched kernels, which hold TorchRec's sharded tables and update them in backward."""
 
-    backward_kind = UPDATE
+    backward_kind, gradient_bytes = UPDATE, 0
 
     def __init__(self, module: Any, name: str) -> None:
         self._module, self.table_names = module, module.table_names or [name]
@@ -147,8 +154,8 @@ class FbgemmTables:
 
 
 def tables_in(module: nn.Module, name: str) -> TorchTable | FbgemmTables | None:
-    if type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward):
-        return TorchTable(module, name)  # type: ignore[arg-type]
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and type(module).forward in _PLAIN_LOOKUPS:
+        return TorchTable(module, name)
     return FbgemmTables(module, name) if type(module).__name__ == "SplitTableBatchedEmbeddingBagsCodegen" else None
 
 

@@ -1,5 +1,6 @@
 """Traces a window of one rank's steps with torch.profiler, and stores it among the run's artifacts."""
 
+import ctypes
 import gzip
 import json
 import math
@@ -12,7 +13,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
@@ -107,6 +108,7 @@ class TraceWindow:
             self._began.pop(f"{STEP_PREFIX}{self._step}", None)
             if self._began:
                 self._store(snapshot)
+                _trim_heap()
         finally:
             self._tracing = None
             del self._annotations  # It refers to every module.
@@ -183,6 +185,12 @@ class TraceWindow:
                 if entry["action"] in ("segment_alloc", "segment_free")
             ),
         ]
+
+
+def _trim_heap() -> None:
+    """The records of shapes pin the holes between them, which would count as resident in every later step."""
+    with suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class LineSample(NamedTuple):

@@ -6,6 +6,7 @@ import shutil
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from recbench.analysis.commits import POINTS_ELSEWHERE, git
@@ -16,6 +17,7 @@ from recbench.runner.forkserver_client import PythonEnv
 from recbench.runner.resolve import ResolvedVariant, names_files
 
 _PLACEHOLDERS = (":!*.gitignore", ":!*.gitkeep", ":!*README*")  # All that git has of a folder of data.
+_MOST_LINKS = 1000
 _SCRIPTS = (".py", ".sh")
 _CODE = (*_SCRIPTS, ".pyc", ".so")
 _MARKS_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
@@ -129,7 +131,12 @@ class Tree:
             inside = [child.name for child in source.iterdir()] if source.is_dir() else []
             if any(mark in inside for mark in _MARKS_AN_ENVIRONMENT) or self.folder.is_relative_to(source):
                 return
-            if not source.is_symlink() and (target.is_dir() or any(each.endswith(_CODE) for each in inside)):
+            # A folder of links can be cleared, as one for output often is. A large one is taken for data.
+            is_small = source.is_dir() and len(list(islice(source.rglob("*"), _MOST_LINKS))) < _MOST_LINKS
+            if not source.is_symlink() and (
+                is_small or target.is_dir() or any(each.endswith(_CODE) for each in inside)
+            ):
+                self._make_folder(target)
                 for child in inside:
                     self._link(name / child)
             elif not os.path.lexists(target) and self._make_folder(target.parent):

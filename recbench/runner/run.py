@@ -296,8 +296,11 @@ def _unsettled(study: Study, runs: "list[Run]", going: list[str], display: RunDi
     from recbench.analysis.comparison import compare_study  # Late, so that servers start before pandas loads.
     from recbench.analysis.selection import by_variant
 
-    unsettled = {each.name for each in compare_study(study.experiment, by_variant(runs), display.criteria()).unsettled}
-    return [variant for variant in going if variant in unsettled]
+    try:
+        verdicts = compare_study(study.experiment, by_variant(runs), display.criteria())
+    except UsageError:  # More runs would not bring a metric that these lack. The results say so.
+        return []
+    return [variant for variant in going if variant in {each.name for each in verdicts.unsettled}]
 
 
 def _show_results(study: Study, earlier: "list[Run]", copies: "list[Run]", display: RunDisplay) -> None:

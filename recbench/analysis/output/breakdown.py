@@ -95,6 +95,8 @@ def _notes(profile: Profile) -> list[str]:
             to_fuse[line.place] += line.ms  # type: ignore[assignment]
     kinds = ", ".join(f"{kind} {_ms(ms)}" for kind, ms in by_kind.most_common(_KINDS_SHOWN))
     notes = [f"The largest kinds, in ms: {kinds}."]
+    if profile.is_distorted:
+        notes.insert(0, _distortion(profile))
     if profile.has_modules and to_fuse.total() >= _LEAST_SHARE_TO_FUSE * profile.step_ms:
         ((place, ms),) = to_fuse.most_common(1)
         notes.append(
@@ -110,6 +112,13 @@ def _notes(profile: Profile) -> list[str]:
     if not profile.has_modules:
         return [*notes, "The trace has no modules and no shapes. Profile the run again to get them."]
     return [*notes, _ceilings(profile)]
+
+
+def _distortion(profile: Profile) -> str:
+    return (
+        f"Warning: an untraced step takes only {_ms(profile.untraced_ms)} ms. The profiler or other work has slowed "
+        "the traced ones, so these times and gains are too large, and their order may be wrong."
+    )
 
 
 def _ceilings(profile: Profile) -> str:
@@ -142,6 +151,8 @@ def _lines_side_by_side(before: Breakdown, own: Breakdown, names: tuple[str, str
         for side, whole in zip(sides, (old, new), strict=True):
             side[others] = sum(whole.get(name, 0) for name in rest)
     note = "These are of a few traced steps, and so rougher than the verdict. What other work hides is left out."
+    for name, profile in zip(names, (before.profile, own.profile), strict=True):
+        note += f" Those of {name} ran far slower than its others." * profile.is_distorted
     return [
         Part("By line, the largest change first", _side_by_side("Line", names, "ms", sides[0], sides[1], shown), [note])
     ]
@@ -186,9 +197,10 @@ def _json(breakdown: Breakdown) -> dict[str, Any]:
         "profile": None,
     }
     if profile := breakdown.profile:
-        facts = ("step_ms", "rank", "named_share", "idle_share")
+        facts = ("step_ms", "untraced_ms", "rank", "named_share", "idle_share")
         ceilings = profile.ceilings
         result["profile"] = {name: getattr(profile, name) for name in facts} | {
+            "distorted": profile.is_distorted,
             "host_bound": profile.is_host_bound if profile.on_gpu else None,
             "launches": profile.launches if profile.on_gpu else None,
             "ceilings": [
