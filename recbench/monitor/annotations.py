@@ -31,8 +31,8 @@ class Annotations:
     """A span's details are kept here, and joined to its event afterwards. No fault in them reaches the training."""
 
     def __init__(self, device: torch.device) -> None:
-        self.rehearsing = True
-        """In the step before the traced ones, where a count may wait for the device."""
+        self.before_traced_steps = True
+        """Only then may a count wait for the device."""
         self._device = device
         self._details: dict[int, dict[str, Any]] = {}
         self._model = Inventory()
@@ -132,7 +132,9 @@ class Annotations:
 
     def _may_wait(self) -> bool:
         """A wait would ruin the capture of a CUDA graph."""
-        return self.rehearsing and not (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        return self.before_traced_steps and not (
+            self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        )
 
     def _for_ids(self, key: object, count: Callable[[], Count], ids: int) -> dict[str, float] | None:
         if self._may_wait():

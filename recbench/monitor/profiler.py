@@ -84,7 +84,7 @@ class TraceWindow:
 
     def begin_step(self) -> None:
         if self._tracing and self._step in self._steps:
-            self._annotations.rehearsing = False
+            self._annotations.before_traced_steps = False
             name = f"{STEP_PREFIX}{self._step}"
             self._step_span.enter_context(record_function(name))
             self._began[name] = time.time_ns()

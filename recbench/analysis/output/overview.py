@@ -180,4 +180,4 @@ def _lack_of_verdicts(verdicts: Verdicts, repeats: int) -> Iterator[str]:
         flag = "--max-repeats" if verdicts.run_sets[0].tag(StudyTag.LOOKS) else "--repeats"
         yield f"To decide {which} inconclusive, try {flag} {max(*needed, repeats + 1)}."
     elif undecided:
-        yield f"What is inconclusive lies so near the threshold that it would take over {MOST_REPEATS} repeats."
+        yield f"What is inconclusive would take over {MOST_REPEATS} repeats: it is noisy, or near the threshold."

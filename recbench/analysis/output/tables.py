@@ -5,6 +5,7 @@ from collections import Counter
 from statistics import stdev
 from typing import NamedTuple
 
+from recbench.analysis.breakdown import HOST_BOUND_FROM
 from recbench.analysis.causes.cost import Cost
 from recbench.analysis.comparison import DIVERGED, INCONCLUSIVE, Judgement, Verdicts
 from recbench.analysis.explanation import Explanation
@@ -41,7 +42,6 @@ FIGURES_NOTE = (
     "Memory is the worst rank's peak in any repeat. The spread is the standard deviation of the repeats' step times."
 )
 
-_HOST_BOUND_BELOW = 0.8
 _UNUSABLE = {"FAILED": "failed", "KILLED": "killed", "FINISHED": "unusable"}
 _TONES = {"slower": "bad", "worse": "bad", DIVERGED: "bad", "faster": "good", "better": "good", INCONCLUSIVE: "unsure"}
 
@@ -217,7 +217,7 @@ def asides(explanation: Explanation) -> list[str]:
     if (
         busy
         and step_ms
-        and busy < _HOST_BOUND_BELOW * step_ms
+        and busy < (1 - HOST_BOUND_FROM) * step_ms
         and not (explanation.findings or explanation.run_set.traces)
     ):
         sentences.append(f"The GPU works for only {number(busy)} ms of a traced step, and waits for the rest.")
