@@ -30,6 +30,7 @@ COMMANDS = {
     "compare NAME~1 NAME": ("compare", "smoke/dlrm~1", "smoke/dlrm"),
     "compare NAME@REV NAME": ("compare", "smoke/dlrm@HEAD~50", "smoke/dlrm"),
     "history": ("history", "smoke/dlrm"),
+    "history of the tail": ("history", "smoke/dlrm", "--metric=step_ms.p99"),
     "run": STUDY,
 }
 DAY_MS = 86_400_000
@@ -73,7 +74,7 @@ def fill(database: Path, runs: int, repository: Path) -> None:
                         row |= {key: row[key] - days * DAY_MS for key in ("start_time", "end_time")}
                     elif table == "tags":
                         row["value"] = tags.get(row["key"], row["value"])
-                    elif row["key"] == "step_ms.mean":
+                    elif row["key"] in ("step_ms.mean", "step_ms.p99"):
                         row["value"] *= factor
                 if table == "tags":
                     of_git = {"git.commit": commit, "git.dirty": "False"}.items()
@@ -133,7 +134,7 @@ def main() -> None:
                 for runs in args.runs[:: -1 if repeat % 2 else 1]:
                     *seconds, printed = recbench(*stores[runs], *arguments)
                     timings[runs].append(seconds)
-                    if label == "history" and "1 change." not in printed:
+                    if arguments[0] == "history" and "1 change." not in printed:
                         sys.exit(f"The history is not the one that was planted:\n{printed}")
             pairs = ([median(each[clock] for each in timings[runs]) for runs in args.runs] for clock in (0, 1))
             print(f"{label:24}" + "".join(f"{a:12.2f}{b:8.2f}{b / a:8.2f}" for a, b in pairs), flush=True)

@@ -66,6 +66,12 @@ def test_ranks_combine_as_worst_time_and_summed_work():
     assert "mfu" not in summarize(steps, ranks=2, peak_tflops=None)
 
 
+def test_the_steps_tail_is_logged_so_that_a_history_of_it_reads_no_steps():
+    rows = [row(step, 0, step_ms=step, cpu_ms=step) for step in range(102)]
+    summary = summarize(across_ranks(to_frame(rows)), ranks=1, peak_tflops=None)
+    assert {name: value for name, value in summary.items() if name.endswith(".p99")} == {"step_ms.p99": 100}
+
+
 def test_long_series_are_thinned_but_keep_their_spikes():
     rows = [row(step, step_ms=99 if step == 77_777 else 1) for step in range(100_000)]
     points = {step: value for _, value, _, step in series_points(across_ranks(to_frame(rows)))}

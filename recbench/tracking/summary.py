@@ -18,6 +18,7 @@ from recbench.tracking.spool import Spool, StepReader
 STEPS_LOGGED_SINGLY = 2000
 _WINDOWS_PER_DOUBLING = 250
 _LOGGED_STATISTICS = ("mean", "p50", "p90", "max")
+_STEP_STATISTICS = (*_LOGGED_STATISTICS, "p99")  # With the tail that `compare` checks.
 _STEPS_TO_DIVERGE = 3
 _MEASURED = {"gpu_alloc_gib": "measured_gpu_alloc_gib", "rss_gib": "measured_rss_gib"}
 
@@ -34,7 +35,7 @@ def with_index_types(rows: pd.DataFrame) -> pd.DataFrame:
     flags = {flag: rows[flag].eq(True) if flag in rows else False for flag in ("warmup", "traced", "loss_not_finite")}
     if "loss" in rows and "loss_not_finite" not in rows:
         flags["loss_not_finite"] = _infer_not_finite(rows)
-    return rows.assign(**flags).astype({"rank": "int32", "step": "int64"})
+    return rows.assign(**flags, rank=rows["rank"].astype("int32"), step=rows["step"].astype("int64"))
 
 
 def _infer_not_finite(rows: pd.DataFrame) -> pd.Series:
@@ -102,7 +103,7 @@ def summarize(steps: pd.DataFrame, ranks: int, peak_tflops: float | None) -> dic
     summary = {
         f"{column}.{statistic}": value
         for column in _measured(steps)
-        for statistic in _LOGGED_STATISTICS
+        for statistic in (_STEP_STATISTICS if column == "step_ms" else _LOGGED_STATISTICS)
         if not column.startswith("throttled/")
         and column != "loss"
         and (value := statistic_of(steps, column, statistic)) is not None
