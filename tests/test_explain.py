@@ -177,8 +177,8 @@ def test_two_ranks(source, loop, capsys):
         ("slow-loader", "data_wait", ""),
     ]:
         for flags in ([], ["--against=healthy-ranks"]):
-            (finding,) = as_json(capsys, "explain", name, *flags)["findings"]
-            assert (finding["cause"], finding["rank"]) == (cause, 1)
+            finding, *others = as_json(capsys, "explain", name, *flags)["findings"]
+            assert (finding["cause"], finding["rank"], others) == (cause, 1, [])
             assert finding["ms_per_step"] == pytest.approx(1000 * planted.LATE_SECONDS, rel=0.3)
             assert (finding["where"] or "").startswith(where)
     if source == "cuda":  # Its rows have the waits. The recorded ones are older.
