@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import tiny
 import torch
@@ -301,6 +302,22 @@ def test_ceilings_are_measured_once_and_leave_the_random_numbers_alone():
     (cached,) = Path(os.environ["RECBENCH_CACHE_DIR"], "ceilings").iterdir()
     cached.write_text("{cut sh")
     assert ceilings.measure_ceilings(cpu, [])["rates"].keys() == {"memory"}
+
+
+@on_an_idle_device
+def test_ceilings_leave_no_memory_for_the_next_run_to_be_blamed_for(device, monkeypatch, tmp_path):
+    def measure(cache):
+        monkeypatch.setenv("RECBENCH_CACHE_DIR", str(tmp_path / cache))
+        assert "memory" in ceilings.measure_ceilings(torch.device(device), ["float32"])["rates"]
+
+    measure("first")  # Which loads the libraries' kernels for good.
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()
+    resident, reserved = psutil.Process().memory_info().rss, torch.cuda.memory_reserved()
+    measure("second")
+    assert psutil.Process().memory_info().rss - resident < 2**25
+    assert torch.cuda.memory_reserved() == reserved
 
 
 def test_without_a_profile_the_rows_give_the_phases_and_the_slack(capsys):

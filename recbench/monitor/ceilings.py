@@ -47,6 +47,9 @@ def measure_ceilings(device: torch.device, dtypes: Collection[str]) -> dict[str,
         except (_Disturbed, torch.OutOfMemoryError) as error:
             cause = "other work is using it" if isinstance(error, _Disturbed) else "it has too little free memory"
             say(f"the GPU's ceilings could not all be measured, as {cause}. The data sheet's stand in.")
+        if device.type == "cuda":  # Or the trials' memory would count towards the next run of this process.
+            torch.cuda.empty_cache()
+            torch._C._host_emptyCache()
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, json.dumps(known))
