@@ -66,6 +66,24 @@ def test_a_worker_survives_the_gpu_garbage_that_it_inherits():
         gc.enable()
 
 
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("loader", ["ours", "a user's own"])
+def test_a_worker_survives_the_process_group_of_an_earlier_fit(loader, monkeypatch):
+    monkeypatch.setattr("recbench.data.module._has_workers", False)  # As an earlier test may have had some.
+    gc.disable()
+    try:
+        fit(tiny.module("dlrm"), tiny.data("dlrm"), "cpu")
+        torch.distributed.destroy_process_group()
+        if loader == "ours":
+            batches = tiny.data("dlrm", CollectingClicks, workers=1).train_dataloader()
+        else:
+            torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+            batches = torch.utils.data.DataLoader(range(6), num_workers=1, collate_fn=lambda _: gc.collect())
+        assert len(list(batches)) == 6
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_seeds_and_pipelines_give_the_same_losses(kind, device):
     def losses(**settings):

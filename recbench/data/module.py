@@ -37,6 +37,9 @@ Split = Literal["train", "val", "test", "predict"]
 _BATCHES_DESCRIBED = 8
 _IDS_DESCRIBED = 10_000_000
 
+_has_workers = False
+"""Whether this process has made a loader that forks."""
+
 
 class RecData(LightningDataModule, ABC):
     thread_safe: ClassVar[bool] = False
@@ -210,6 +213,8 @@ class RecData(LightningDataModule, ABC):
             )
 
     def _loader(self, split: Split) -> DataLoader:
+        global _has_workers
+        _has_workers |= self.workers > 0
         count = self.batch_count(split)
         pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         make: Callable[[int, int], Batch] = partial(self.checked_batch, split)
@@ -229,8 +234,11 @@ class RecData(LightningDataModule, ABC):
 
 
 def _leave_garbage_to_parent() -> None:
-    """A forked worker cannot use CUDA, and would abort on collecting one of its parent's dead tensors or events."""
-    if torch.cuda._is_in_bad_fork():
+    """A forked worker would abort on collecting a dead CUDA tensor, and wait for ever for a dead group's threads.
+
+    A rank from the fork server meets none of these conditions, and so collects as a new process would.
+    """
+    if torch.cuda._is_in_bad_fork() or dist.is_initialized() or _has_workers:
         gc.freeze()
 
 
