@@ -234,7 +234,7 @@ class RecData(LightningDataModule, ABC):
 
 
 def _leave_garbage_to_parent() -> None:
-    """A forked worker would abort on collecting a dead CUDA tensor, and wait for ever for a dead group's threads.
+    """A forked worker must not collect its parent's garbage: a CUDA tensor would abort it, and a process group hang it.
 
     A rank from the fork server meets none of these conditions, and so collects as a new process would.
     """
