@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from fbgemm_gpu.split_embedding_configs import SparseType
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -45,12 +46,12 @@ class _BagSharder(_Fused, EmbeddingBagCollectionSharder):
     pass
 
 
-def make_sharders(codecs: Codecs = None, deduplicate: bool = False) -> list[ModuleSharder]:
+def make_sharders(
+    codecs: Codecs = None, deduplicate: bool = False, lookup_dtype: torch.dtype = torch.float32
+) -> list[ModuleSharder]:
     # fp16 rows round to nearest everywhere, so that runs repeat and placements agree.
-    return [
-        _SequenceSharder({"stochastic_rounding": False}, codecs, use_index_dedup=deduplicate),
-        _BagSharder({"stochastic_rounding": False}, codecs),
-    ]
+    options = {"stochastic_rounding": False, "output_dtype": SparseType.from_dtype(lookup_dtype)}
+    return [_SequenceSharder(dict(options), codecs, use_index_dedup=deduplicate), _BagSharder(dict(options), codecs)]
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ class ReplicatedCollection(nn.Module):
     TorchRec's own would leave these tables to the dense optimizer, and cannot look sequences up on a CPU.
     """
 
+    lookup_dtype = torch.float32
+
     def __init__(self, specs: list[TableSpec], pooled: bool, optimizer: TableOptimizer) -> None:
         super().__init__()
         self.specs, self._pooled, self.optimizer = specs, pooled, optimizer
@@ -110,7 +113,9 @@ class ReplicatedCollection(nn.Module):
     def forward(self, features: KeyedJaggedTensor) -> Any:
         with counted(LOOKUP, tables=self):
             pairs = zip(self.table_names, self.weights, strict=True)
-            return NoWait({name: self._look_up(features[name], weights) for name, weights in pairs})
+            return NoWait(
+                {name: self._look_up(features[name], weights).to(self.lookup_dtype) for name, weights in pairs}
+            )
 
     def _look_up(self, jagged: JaggedTensor, weights: Tensor) -> Tensor:
         ids, offsets, factors = jagged.values(), jagged.offsets(), jagged.weights_or_none()
