@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torchrec import KeyedJaggedTensor
+from torchrec import KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.sharding.rw_sequence_sharding import RwSequenceEmbeddingDist
@@ -88,11 +88,11 @@ class _Pending(NamedTuple):
     sizes: list[int] | None
     """None for bags."""
 
-    def wait(self) -> dict[str, Tensor]:
+    def wait(self) -> KeyedTensor | dict[str, Tensor]:
         values = self.exchange.wait()
-        if len(self.names) == 1:  # Splitting would cost a copy in the backward pass.
-            return {self.names[0]: values}
-        parts = values.chunk(len(self.names), dim=1) if self.sizes is None else values.split(self.sizes)
+        if self.sizes is None:
+            return KeyedTensor(self.names, [values.shape[1] // len(self.names)] * len(self.names), values)
+        parts = values.split(self.sizes) if len(self.names) > 1 else [values]  # A split costs its backward pass a copy.
         return dict(zip(self.names, parts, strict=True))
 
 

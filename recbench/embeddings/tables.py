@@ -1,13 +1,12 @@
 """All of a model's embedding tables, behind one lookup."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torchrec import (
     DataType,
     EmbeddingBagCollection,
@@ -15,49 +14,19 @@ from torchrec import (
     EmbeddingCollection,
     EmbeddingConfig,
     KeyedJaggedTensor,
-    KeyedTensor,
 )
 
 from recbench.data.batch import Batch
+from recbench.data.lookups import Embeddings
 from recbench.embeddings.config import Table, TableOptimizer, TableSpec
 from recbench.embeddings.routing import Codecs
 from recbench.embeddings.sharded_collection import StoredCollection
 from recbench.embeddings.static import ReplicatedCollection, fused_kernels, local_shards
 from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
-from recbench.kernels.jagged import joined
 
 Holder = Literal["fbgemm", "store", "replica"]
-
-
-class Embeddings(Mapping[str, Tensor]):
-    """Looked-up rows by feature: [ids, dim] for sequences, [samples, dim] for bags.
-
-    They are awaited on first use, so that whatever a model computes before that overlaps their exchange.
-    """
-
-    def __init__(self, pending: list[Any], blanks: KeyedJaggedTensor | None = None) -> None:
-        self._pending, self._blanks = pending, blanks
-
-    @cached_property
-    def _arrived(self) -> dict[str, Tensor]:
-        slices = defaultdict(list)
-        for result in (lookup.wait() for lookup in self._pending):
-            for name, part in (result.to_dict() if isinstance(result, KeyedTensor) else result).items():
-                slices[name].append(part if isinstance(part, Tensor) else part.values())
-        rows = {name: joined(parts, dim=1) for name, parts in slices.items()}
-        for name, is_blank in ({} if self._blanks is None else self._blanks.to_dict()).items():
-            rows[name] = rows[name].masked_fill(is_blank.values().bool()[:, None], 0)
-        return rows
-
-    def __getitem__(self, feature: str) -> Tensor:
-        return self._arrived[feature]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrived)
-
-    def __len__(self) -> int:
-        return len(self._arrived)
+TableKernelsName = Literal["fbgemm", "recbench"]
 
 
 @torch.fx.wrap  # The sparse-dist pipeline traces Tables.forward, and must not look inside this.
@@ -77,12 +46,15 @@ class Tables(nn.Module):
         device: torch.device,
         ranks: int,
         batches_per_step: int = 1,
+        table_kernels: TableKernelsName = "fbgemm",
+        lookup_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         self.specs = {spec.name: spec for spec in specs}
         self.pooled, self.optimizer, self.seed = pooled, optimizer, seed
-        self.batches_per_step = batches_per_step
-        self.holders = {spec.name: _holder(spec.table, optimizer, device, batches_per_step > 1) for spec in specs}
+        self.batches_per_step, self.lookup_dtype = batches_per_step, lookup_dtype
+        ours = table_kernels == "recbench" or batches_per_step > 1  # FBGEMM cannot hold an update back.
+        self.holders = {spec.name: _holder(spec.table, optimizer, device, ours) for spec in specs}
         self.members = self._group(ranks)
         self.collections = nn.ModuleDict({name: self._build(alike) for name, alike in self.members.items()})
         self._steps, self._lr = 0, optimizer.lr
@@ -214,9 +186,9 @@ class Tables(nn.Module):
         return dict(members)
 
 
-def _holder(table: Table, optimizer: TableOptimizer, device: torch.device, accumulates: bool) -> Holder:
+def _holder(table: Table, optimizer: TableOptimizer, device: torch.device, ours: bool) -> Holder:
     if table.sharding == "data_parallel":
         return "replica"
-    # FBGEMM cannot hold an update back. It has no Adam for the CPU, and its Adam fails on fp16 rows.
-    beyond_fbgemm = accumulates or (optimizer.name == "adam" and (device.type != "cuda" or table.dtype == "fp16"))
+    # FBGEMM has no Adam for the CPU, and its Adam fails on fp16 rows.
+    beyond_fbgemm = ours or (optimizer.name == "adam" and (device.type != "cuda" or table.dtype == "fp16"))
     return "store" if table.dynamic or table.placement != "device" or beyond_fbgemm else "fbgemm"

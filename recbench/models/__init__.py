@@ -1,5 +1,5 @@
 """Single-device modules that take a batch and its looked-up embeddings."""
 
-from recbench.models.base import Model, Output, SampleWork, Work
+from recbench.models.base import Model, Output, Padded, SampleWork, Work
 
-__all__ = ["Model", "Output", "SampleWork", "Work"]
+__all__ = ["Model", "Output", "Padded", "SampleWork", "Work"]

@@ -1,7 +1,7 @@
 """What training asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from recbench.errors import UsageError
 
 class Output(NamedTuple):
     loss_sum: Tensor
-    loss_terms: int
+    loss_terms: int | Tensor
     """How many terms that sum has. Training divides by their number over all ranks."""
     logits: Tensor | None = None
     labels: Tensor | None = None
@@ -34,6 +34,15 @@ class SampleWork(NamedTuple):
     tokens: np.ndarray
 
 
+class Padded(NamedTuple):
+    """A batch in the form that a CUDA graph and torch.compile need."""
+
+    batch: Any
+    """What `forward` gets: a dataclass of tensors and constants. Each set of shapes and constants has its own graph."""
+    rows: Mapping[str, int]
+    """How many rows each feature's embeddings are to have. Zeros follow the real ones."""
+
+
 class Model(nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Any, embeddings: Mapping[str, Tensor]) -> Output:
@@ -46,6 +55,13 @@ class Model(nn.Module, ABC):
     def sample_work(self, batch: Any) -> SampleWork | None:
         """For the balancer and for `recbench plan`. None if all samples take the same."""
         return None
+
+    def pad(self, batch: Any, room: Callable[[int], int]) -> Padded:
+        """Before each step that is compiled or replayed. `room` rounds a number of items up to one of a few sizes.
+
+        By default nothing is padded, which suits batches of one shape or a few.
+        """
+        return Padded(batch, {})
 
 
 def common_dim(dims: Mapping[str, int], model: str) -> int:

@@ -12,7 +12,9 @@ from torchrec.models.dlrm import DenseArch, InteractionArch, OverArch
 from torchrec.modules.crossnet import LowRankCrossNet
 
 from recbench.data import ClickBatch
+from recbench.data.lookups import side_by_side
 from recbench.errors import UsageError, require_at_least
+from recbench.kernels.jagged import joined
 from recbench.models.base import Model, Output, Work, common_dim
 
 
@@ -44,15 +46,28 @@ class DLRMConfig:
             raise UsageError("With the interaction `concat`, model.network.bottom needs at least one layer.")
 
 
+class CrossNet(LowRankCrossNet):
+    """TorchRec's adds each float32 bias by itself, which under autocast widens every sum and product after it."""
+
+    def forward(self, x0: Tensor) -> Tensor:
+        x = x0
+        for down, up, bias in zip(self.V_kernels, self.W_kernels, self.bias, strict=True):
+            x = x0 * F.linear(F.linear(x, down), up, bias) + x
+        return x
+
+
 class DLRMModel(Model):
-    def __init__(self, config: DLRMConfig, dense_features: int, dims: Mapping[str, int], tasks: int = 1) -> None:
+    def __init__(
+        self, config: DLRMConfig, dense_features: int, dims: Mapping[str, int], tasks: int = 1, narrow: bool = False
+    ) -> None:
+        """With `narrow`, the cross network stays in the type of its matrix products."""
         super().__init__()
         self.features = list(dims)
-        joined, vectors = config.interaction == "concat", len(dims) + 1
-        dim = config.bottom[-1] if joined else common_dim(dims, f"DLRM's {config.interaction} interaction")
-        self.bottom = DenseArch(dense_features, config.bottom if joined else [*config.bottom, dim])
+        concat, vectors = config.interaction == "concat", len(dims) + 1
+        dim = config.bottom[-1] if concat else common_dim(dims, f"DLRM's {config.interaction} interaction")
+        self.bottom = DenseArch(dense_features, config.bottom if concat else [*config.bottom, dim])
         self.interaction: nn.Module = nn.Identity()
-        if joined:
+        if concat:
             width, interaction_products = dim + sum(dims.values()), 0
         elif config.interaction == "dot":
             width = dim + vectors * (vectors - 1) // 2
@@ -61,7 +76,7 @@ class DLRMModel(Model):
         else:
             width = vectors * dim
             # Not TorchRec's wrapper of it, which fails on an empty batch.
-            crossnet = LowRankCrossNet(width, config.cross_layers, config.cross_rank)
+            crossnet = (CrossNet if narrow else LowRankCrossNet)(width, config.cross_layers, config.cross_rank)
             self.interaction = nn.Sequential(OrderedDict(crossnet=crossnet))
             interaction_products = config.cross_layers * 2 * width * config.cross_rank
         self.top = OverArch(width, [*config.top, tasks])
@@ -72,11 +87,12 @@ class DLRMModel(Model):
 
     def forward(self, batch: ClickBatch, embeddings: Mapping[str, Tensor]) -> Output:
         dense = self.bottom(batch.dense)  # [samples, dim]
-        sparse = torch.cat([embeddings[name] for name in self.features], dim=1).to(dense.dtype)
+        sparse = side_by_side(embeddings, self.features)
         if isinstance(self.interaction, InteractionArch):
-            features = self.interaction(dense, sparse.unflatten(1, (len(self.features), dense.shape[1])))
+            vectors = joined(sparse, dim=1).to(dense.dtype).unflatten(1, (len(self.features), dense.shape[1]))
+            features = self.interaction(dense, vectors)
         else:
-            features = self.interaction(torch.cat([dense, sparse], dim=1))
+            features = self.interaction(torch.cat([dense, *(each.to(dense.dtype) for each in sparse)], dim=1))
         logits = self.top(features).float()  # [samples, tasks]
         labels, weights = batch.labels.view_as(logits), None if batch.weights is None else batch.weights[:, None]
         loss = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
