@@ -1,7 +1,7 @@
 """Batches, in the form that TorchRec's pipelines move between devices, and as samples that can be sent one by one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -10,14 +10,20 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
+from recbench.data.packing import Packer, Place, buffer_of, note_copy, packed_size, transfer
 from recbench.data.schema import SequenceSchema
 from recbench.errors import UsageError
 from recbench.records import span
 
+_KEYED_TENSORS = ("_values", "_lengths", "_offsets", "_weights")
+
 
 @dataclass
 class TensorBundle(Pipelineable):
-    """A dataclass whose tensors move together. Its NumPy arrays stay on the host."""
+    """A dataclass whose tensors move together, in one buffer. Its NumPy arrays stay on the host.
+
+    A part that cannot lie in a buffer, such as a sparse tensor or a Pipelineable of another kind, moves by itself.
+    """
 
     def to(
         self, device: torch.device, non_blocking: bool = False, data_copy_stream: torch.Stream | None = None
@@ -26,43 +32,106 @@ class TensorBundle(Pipelineable):
 
         The copy stream then needs no pool of its own in the caching allocator.
         """
-        if data_copy_stream is None:
-            return self._map(lambda part: part.to(device, non_blocking=non_blocking))
-        copies: list[tuple[Any, Any]] = []
-        moved = self._allocate(device, copies)
-        data_copy_stream.wait_stream(torch.accelerator.current_stream(device))  # It may still be using that memory.
-        with data_copy_stream:
-            for target, source in copies:
-                target.copy_(source, non_blocking=non_blocking)
-        return moved
+        device, tensors = torch.device(device), self._parts()[0]
+        buffer = buffer_of(tensors)
+        if buffer is None and device.type == "cuda" and tensors and all(tensor.is_cpu for tensor in tensors):
+            return TensorBundle.to(self._packed(pin=True), device, non_blocking, data_copy_stream)
+        note_copy(device, data_copy_stream)
+
+        def move_alone(part: Any) -> Any:
+            if data_copy_stream is None:
+                return part.to(device, non_blocking=non_blocking)
+            with data_copy_stream:
+                part = part.to(device, non_blocking=non_blocking)
+            part.record_stream(torch.accelerator.current_stream(device))
+            return part
+
+        if buffer is None or buffer.device == device:
+            return self._map(move_alone, move_alone)
+        moved = transfer(buffer, device, non_blocking, data_copy_stream)
+        return self._map(lambda tensor: Place.of(tensor).within(moved), move_alone)
 
     def pin_memory(self) -> Self:
-        return self._map(lambda part: part.pin_memory())
+        buffer = buffer_of(self._parts()[0])
+        pinned = self if buffer is not None and buffer.is_pinned() else self._packed(pin=True)
+        return pinned._map(lambda tensor: tensor, lambda part: part.pin_memory())
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for part in self._movable().values():
+        tensors, others = self._parts()
+        for part in (*{tensor.untyped_storage(): tensor for tensor in tensors}.values(), *others):
             part.record_stream(stream)
 
     def nbytes(self) -> int:
         """Of its tensors and ids, without the ids' lengths and weights."""
-        parts = [part.values() if isinstance(part, KeyedJaggedTensor) else part for part in self._movable().values()]
-        return sum(part.nbytes() if isinstance(part, TensorBundle) else part.nbytes for part in parts)
+        parts = [part.values() if isinstance(part, KeyedJaggedTensor) else part for part in vars(self).values()]
+        return sum(part.nbytes() for part in parts if isinstance(part, TensorBundle)) + sum(
+            part.nbytes for part in parts if isinstance(part, Tensor)
+        )
 
-    def _allocate(self, device: torch.device, copies: list[tuple[Any, Any]]) -> Self:
-        def allocate(part: Any) -> Any:
-            if isinstance(part, TensorBundle):
-                return part._allocate(device, copies)
-            empty_like: Any = KeyedJaggedTensor.empty_like if isinstance(part, KeyedJaggedTensor) else torch.empty_like
-            copies.append((empty_like(part, device=device), part))
-            return copies[-1][0]
+    def _packed(self, pin: bool = False) -> Self:
+        """A copy whose tensors lie in one new buffer on the host."""
+        size = packed_size(self._parts()[0])
+        return self._map(Packer(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pin)).add)
 
-        return self._map(allocate)
+    def _parts(self) -> tuple[list[Tensor], list[Any]]:
+        """The tensors that can lie in a buffer, at any depth, and the parts that move by themselves."""
+        tensors: list[Tensor] = []
+        others: list[Any] = []
+        self._map(tensors.append, others.append)
+        return tensors, others
 
-    def _movable(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, Tensor | Pipelineable)}
+    def _map(self, change: Callable[[Any], Any], change_other: Callable[[Any], Any] = lambda part: part) -> Self:
+        """A copy with both kinds of `_parts` changed. A Place counts as the tensor that it stands for."""
+        mapped = self.__copy__()
+        for name, part in vars(self).items():
+            if part is None:
+                continue
+            if _is_packable(part):
+                part = change(part)
+            elif type(part) is KeyedJaggedTensor and part._inverse_indices is None:
+                part = _map_keyed(part, change, change_other)
+            elif isinstance(part, TensorBundle) and part._moves_as_one():
+                part = part._map(change, change_other)
+            elif isinstance(part, Tensor | Pipelineable):
+                part = change_other(part)
+            vars(mapped)[name] = part
+        return mapped
 
-    def _map(self, change: Callable[[Any], Any]) -> Self:
-        return replace(self, **{name: change(part) for name, part in self._movable().items()})
+    def _moves_as_one(self) -> bool:
+        """Not so for a class with a `to` of its own, which may copy its tensors in any way."""
+        return type(self).to in (TensorBundle.to, Batch.to)
+
+    def __copy__(self) -> Self:
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        for name in getattr(self, "__slots__", ()):
+            setattr(copied, name, getattr(self, name))
+        return copied
+
+    def __getstate__(self) -> object:
+        """Unpacked, as `torch.save` refuses tensors of several types in one buffer."""
+        tensors = [tensor for tensor in self._parts()[0] if isinstance(tensor, Tensor)]
+        is_shared = len({tensor.untyped_storage() for tensor in tensors}) < len(tensors)
+        return object.__getstate__(self._map(torch.clone) if is_shared else self)
+
+
+def _is_packable(part: object) -> bool:
+    if type(part) is Tensor:
+        return part.layout is torch.strided and not (part.requires_grad or part.is_nested or part.is_quantized)
+    return type(part) is Place
+
+
+def _map_keyed(
+    keyed: KeyedJaggedTensor, change: Callable[[Any], Any], change_other: Callable[[Any], Any]
+) -> KeyedJaggedTensor:
+    """It keeps the sizes that the host knows, but not the cached features, which are views of the old tensors."""
+    mapped = object.__new__(KeyedJaggedTensor)
+    state = vars(mapped)
+    state.update(vars(keyed), _jt_dict=None)
+    for name in _KEYED_TENSORS:
+        if (tensor := state[name]) is not None:
+            state[name] = change(tensor) if _is_packable(tensor) else change_other(tensor)
+    return mapped
 
 
 @dataclass(kw_only=True)
