@@ -33,8 +33,12 @@ class Recommender(nn.Module):
         super().__init__()
         self.tables = tables
         self.model = model
+        self.fast_path: Callable[[Batch], Output] | None = None
+        """Compiles or replays the training steps."""
 
     def forward(self, batch: Batch) -> Output:
+        if self.fast_path and self.training and torch.is_grad_enabled() and not isinstance(batch, torch.fx.Proxy):
+            return self.fast_path(batch)
         with span("embedding"):
             embeddings = self.tables(batch)
         with span("dense forward"):
@@ -63,13 +67,14 @@ class ShardedRecommender(DistributedModelParallel):
         transit: Transit,
     ) -> None:
         several, codecs = mesh.ranks > 1, _codecs(transit)
+        deduplicate = several and device.type == "cuda"  # A CPU has no kernel for it.
         # TorchRec fills the shards at random. Dropout's random numbers should not depend on their sizes.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             super().__init__(
                 recommender,
                 device=device,
                 plan=plan.fused,
-                sharders=make_sharders(codecs, deduplicate=several and device.type == "cuda"),  # No kernel for a CPU.
+                sharders=make_sharders(codecs, deduplicate, recommender.tables.lookup_dtype),
                 init_data_parallel=several,
                 data_parallel_wrapper=replication,
             )
@@ -121,7 +126,8 @@ def _average_in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Futur
 
 def _share_of_global_mean(output: Output, group: RankGroup | None) -> tuple[Tensor, int | Tensor]:
     """Scaled so that its average over the ranks, which is what gradients get, is the mean of all terms; their count."""
+    terms = output.loss_terms
     if group is None:
-        return output.loss_sum / max(output.loss_terms, 1), output.loss_terms
-    terms = group.start_all_reduce(torch.full((), output.loss_terms, device=output.loss_sum.device))()
+        return output.loss_sum / (terms.clamp(min=1) if isinstance(terms, Tensor) else max(terms, 1)), terms
+    terms = group.start_all_reduce(output.loss_sum.new_empty((), dtype=torch.int64).fill_(terms))()
     return output.loss_sum * group.size / terms.clamp(min=1), terms

@@ -38,7 +38,7 @@ class DLRM(RecModule):
         self.network = network
 
     def build_model(self, schema: ClickSchema, dims: dict[str, int], device: torch.device) -> DLRMModel:
-        return DLRMModel(self.network, schema.dense, dims, schema.tasks)
+        return DLRMModel(self.network, schema.dense, dims, schema.tasks, narrow=self.fast.compile)
 
     def predictions(self, batch: ClickBatch) -> dict[str, Tensor]:
         return super().predictions(batch) | ({} if batch.weights is None else {"weights": batch.weights})

@@ -19,9 +19,11 @@ from recbench.data import Batch, RecData, Schema, SequenceSchema
 from recbench.data.vocabulary import Vocabulary
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.config import resolve_tables
+from recbench.embeddings.tables import TableKernelsName
 from recbench.errors import UsageError
 from recbench.models import Model
 from recbench.parallel.balancer import Balancer
+from recbench.parallel.config import DTYPES
 from recbench.parallel.mesh import gather_objects
 from recbench.parallel.recommender import Recommender, ShardedRecommender
 from recbench.records import report
@@ -35,6 +37,7 @@ from recbench.training.checkpoint import (
     restore_random_state,
 )
 from recbench.training.checks import check_balancing, check_trainer, limited
+from recbench.training.fast_path import FastPath, FastSettings, GraphedPath
 from recbench.training.hooks import KeepsHooks, essential
 from recbench.training.optimizers import Accumulation, BuildOptimizer, DenseOptimizer
 from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
@@ -65,6 +68,11 @@ class RecModule(KeepsHooks, ABC):
         select_better: Literal["less", "more"] | None = None,
         schedule: Schedule | None = None,
         table_schedule: Schedule | None = None,
+        compile: bool = False,
+        cuda_graph: bool = False,
+        graph_sizes: list[int] | None = None,
+        table_kernels: TableKernelsName | None = None,
+        lookup_dtype: Literal["fp32", "bf16"] = "fp32",
     ) -> None:
         """Trains a model with its tables. Subclasses set `schema_type` and give `build_model`.
 
@@ -81,6 +89,13 @@ class RecModule(KeepsHooks, ABC):
             select_better: Which way `select_by` is better. It is needed unless the name tells, as AUC or RMSE do.
             schedule: A warm-up and a decay of the learning rate.
             table_schedule: The same for the tables. Leave it out for their rate to rise and fall with the dense one.
+            compile: Train the dense model under torch.compile.
+            cuda_graph: Replay the dense passes and the optimizer from CUDA graphs, with the lookups where they can be.
+            graph_sizes: The numbers of items or ids that batches are padded to for that. Leave it out for four sizes
+                to each doubling.
+            table_kernels: Whose kernels train the static tables on the device. Leave it out for recbench's where they
+                can go inside the CUDA graphs, and otherwise FBGEMM's.
+            lookup_dtype: The type in which the model gets its rows. They are summed and trained in fp32 either way.
         """
         super().__init__()
         self.automatic_optimization = False
@@ -90,12 +105,16 @@ class RecModule(KeepsHooks, ABC):
         self.table_optimizer = table_optimizer
         self.inplace_copy = inplace_copy
         self.balance = balance
+        self.fast = FastSettings(compile, cuda_graph, graph_sizes)
+        self.table_kernels, self.lookup_dtype = table_kernels, lookup_dtype
         if select_better and not select_by:
             raise UsageError("model.select_better is the direction of model.select_by. Set that too, or neither.")
         self.selection = quality.Selection(select_by, select_better) if select_by else None
         self.learning_rates = LearningRates(schedule, table_schedule)
         self._accumulation: Accumulation | None = None
         self._balancer: Balancer | None = None
+        self._fast_path: FastPath | None = None
+        self._ran_fast: dict[str, Any] = {}
         self._pipeline: Pipeline | None = None
         self._batches: Iterator[Batch] | None = None
         self._ran_ahead: dict[str, Any] = {}
@@ -147,7 +166,9 @@ class RecModule(KeepsHooks, ABC):
                 f"{type(self.data).__name__} has a {type(schema).__name__}. Change the model or the data."
             )
         specs = resolve_tables(self.tables, schema, ranks)
-        tables = Tables(specs, schema.pooled, self.table_optimizer, seed, device, ranks, batches_per_step)
+        in_graphs = self.fast.cuda_graph and ranks == 1 and not self._runs_ahead
+        choices = self.table_kernels or ("recbench" if in_graphs else "fbgemm"), DTYPES[self.lookup_dtype]
+        tables = Tables(specs, schema.pooled, self.table_optimizer, seed, device, ranks, batches_per_step, *choices)
         PIPELINES[self.pipeline_name].check(tables)
         return tables
 
@@ -167,6 +188,8 @@ class RecModule(KeepsHooks, ABC):
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer, self.data, stage)
         if stage == "fit":
+            strategy: Any = self.trainer.strategy
+            self.fast.check(strategy.root_device, splits_layers=strategy.parallelism.group_size > 1)
             self.learning_rates.check(endless=self.trainer.max_epochs == self.trainer.max_steps == -1)
         if self.selection and stage == "fit":
             self.selection.check(self.trainer, self.data)
@@ -216,7 +239,9 @@ class RecModule(KeepsHooks, ABC):
             **self._ran_ahead,
             "inplace_copy": self.inplace_copy and self.device.type == "cuda",
             **({"balancer": "karmarkar_karp"} if self._balances else {}),
+            **(self._fast_path.describe() if self._fast_path else self._ran_fast),
             "table_optimizer": self.table_optimizer.name,
+            **({"lookup_dtype": self.lookup_dtype} if self.lookup_dtype != "fp32" else {}),
             **({"stores": stores[0].kernels.name} if stores else {}),
         }
 
@@ -226,6 +251,7 @@ class RecModule(KeepsHooks, ABC):
         # Lightning's wrapper of the optimizer, through which it counts steps.
         optimizer: Any = self.optimizers()
         self._clips = bool(self.trainer.gradient_clip_val) or is_overridden("configure_gradient_clipping", self)
+        self._start_fast_path()
         self._accumulation = None
         if self.trainer.accumulate_grad_batches > 1:
             self.recommender.tables.check_accumulation()
@@ -271,6 +297,7 @@ class RecModule(KeepsHooks, ABC):
         if self.selection:
             self.selection.warn_if_none_chosen()
         self.learning_rates.after_training()
+        self._end_fast_path()
         self._pipeline = self._batches = self._balancer = None
         del self.train_loader  # Stops its workers now. Left to the garbage collector, each takes five seconds.
 
@@ -375,6 +402,24 @@ class RecModule(KeepsHooks, ABC):
     @property
     def _balances(self) -> bool:
         return self.balance and self.trainer.world_size > 1
+
+    @property
+    def _runs_ahead(self) -> bool:
+        """Whether the pipeline starts the lookups, which then cannot be inside a graph."""
+        return self.pipeline_name != "base"
+
+    def _start_fast_path(self) -> None:
+        if self.fast.cuda_graph:
+            self._fast_path = GraphedPath(self.recommender, self.fast, self.trainer.optimizers[0], self._runs_ahead)
+        elif self.fast.compile:
+            self._fast_path = FastPath(self.recommender, self.fast)
+        self.recommender.fast_path = self._fast_path
+
+    def _end_fast_path(self) -> None:
+        if self._fast_path:
+            self._ran_fast = self._fast_path.describe()
+            self._fast_path.close()
+        self._fast_path = self.recommender.fast_path = None
 
     def _start_epoch_at(self, batch_idx: int) -> None:
         assert self._pipeline is not None
