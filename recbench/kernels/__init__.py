@@ -8,7 +8,7 @@ from recbench.kernels.attention import (
     TritonAttention,
     default_attention,
 )
-from recbench.kernels.jagged import JaggedMask
+from recbench.kernels.jagged import JaggedMask, PaddedMask
 from recbench.kernels.layer import FusedOps, LayerOps, PlainOps, default_ops
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "FusedOps",
     "JaggedMask",
     "LayerOps",
+    "PaddedMask",
     "PlainOps",
     "ReferenceAttention",
     "TritonAttention",

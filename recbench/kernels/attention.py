@@ -18,6 +18,9 @@ from recbench.kernels.jagged import TIGHT_PADDING, JaggedMask, Padding, attend_p
 class Attention(ABC):
     """An implementation of the attention. Subclass it, and name it in `model.attention`, to try your own."""
 
+    compilable = True
+    """Whether torch.compile can trace it. If not, the layers run as they are within a compiled model."""
+
     @abstractmethod
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
         """q, k, v and the result are [tokens, heads, head_dim]."""
@@ -39,6 +42,8 @@ class Attention(ABC):
 
 class ReferenceAttention(Attention):
     """The definition, one sequence at a time. The others are tested against it."""
+
+    compilable = False
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
         indices = torch.arange(len(mask.lengths), device=q.device).split(1)
@@ -94,6 +99,7 @@ class ChunkedAttention(Attention):
 
 class TritonAttention(Attention):
     MAX_HEAD_DIM = 256
+    compilable = False
     _FIX = "Set model.attention to BucketedAttention"
 
     def __init__(self, portable: bool = False) -> None:

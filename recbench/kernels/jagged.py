@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from recbench.counts import Count, counted
+from recbench.errors import UsageError
 from recbench.kernels.devices import to_device
 
 BEYOND_ANY_LENGTH = 2**30
+_ALIGNED_SIZE = 8
+
+_Kept = TypeVar("_Kept")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,14 @@ class JaggedMask:
         """The context, window and group, within what a kernel's 32-bit sums can take."""
         window = None if self.window is None or self.window >= BEYOND_ANY_LENGTH else self.window
         return self.context, window, min(self.target_group, BEYOND_ANY_LENGTH)
+
+    def kept(self, key: Any, make: Callable[[], _Kept]) -> _Kept:
+        """What `make` gives, worked out once for all layers."""
+        if torch.compiler.is_compiling():  # It merges the repeats itself, and allows no side effect in a checkpoint.
+            return make()
+        if key not in self.schedules:
+            self.schedules[key] = make()
+        return self.schedules[key]
 
     def visible_pairs(self) -> int:
         """How many keys all queries see together, but for what targets see of each other."""
@@ -85,6 +97,34 @@ class JaggedMask:
         sees = sees & ((j < history_end) | same_group)
         sees |= (i < self.context) & (j < history_end)
         return sees & (i < length) & (j < length)
+
+
+def _refuse_lengths(mask: JaggedMask) -> NoReturn:
+    raise UsageError(
+        "The attention reads mask.lengths on the host, which a compiled or replayed step does not know. "
+        "Set model.attention to TritonAttention or BucketedAttention, or turn off model.cuda_graph and model.compile."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedMask(JaggedMask):
+    """For a step that is compiled or replayed: only the device knows the lengths, and padding follows the last token.
+
+    An attention gives the padding zeros, as its output and as its gradients.
+    """
+
+    lengths: ClassVar[Any] = property(_refuse_lengths)  # type: ignore[misc]
+    tokens: int
+    """With the padding."""
+    longest: int
+    """No sequence has more tokens."""
+
+
+def enumerate_jagged(lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """For each of `total` elements, its sequence and its place in it. The last sequence takes any that are left."""
+    index, ends = torch.arange(total, device=lengths.device), lengths.cumsum(0)
+    sequence = torch.searchsorted(ends, index, right=True).clamp(max=len(ends) - 1)
+    return sequence, index - (ends - lengths)[sequence]
 
 
 class Block(NamedTuple):
@@ -132,6 +172,8 @@ class _Layout(NamedTuple):
     """For each padded place, its token. Padding repeats the sequence's last."""
     places: Tensor
     """For each token, its padded place."""
+    is_padding: Tensor | None = None
+    """[tokens, 1, 1]: those after the last sequence of a `PaddedMask`."""
 
 
 def attend_padded(
@@ -145,9 +187,7 @@ def attend_padded(
     """`attend` takes a bucket's Q, K and V as [sequences, size, heads, head_dim], and the sequences' indices."""
     if not len(q):
         return q + k + v
-    if padding not in mask.schedules:
-        mask.schedules[padding] = _lay_out(mask, padding)
-    layout: _Layout = mask.schedules[padding]
+    layout = mask.kept(padding, lambda: _one_bucket(mask) if isinstance(mask, PaddedMask) else _lay_out(mask, padding))
     shapes = [(len(sequences), size) for sequences, size in zip(layout.sequences, layout.sizes, strict=True)]
     # One gather for all buckets: one each would cost a full-size gradient each.
     gathered = [x.index_select(0, layout.tokens) for x in (q, k, v)]
@@ -156,7 +196,18 @@ def attend_padded(
     for sequences, shape, *inputs in zip(layout.sequences, shapes, *padded, strict=True):
         q_b, k_b, v_b = (x.unflatten(0, shape) for x in inputs)
         outputs.append(attend(q_b, k_b, v_b, sequences).flatten(0, 1))
-    return joined(outputs).index_select(0, layout.places)
+    out = joined(outputs).index_select(0, layout.places)
+    return out if layout.is_padding is None else out.masked_fill(layout.is_padding, 0)
+
+
+def _one_bucket(mask: PaddedMask) -> _Layout:
+    """With room for the longest sequence that there can be, so that its shape is the same for any lengths."""
+    size, lengths = -(-mask.longest // _ALIGNED_SIZE) * _ALIGNED_SIZE, mask.offsets.diff()
+    steps, sequences = (torch.arange(count, device=lengths.device) for count in (size, len(lengths)))
+    tokens = torch.minimum(mask.offsets[:-1, None] + steps, mask.offsets[1:, None] - 1).clamp(min=0)
+    sequence, place = enumerate_jagged(lengths, mask.tokens)
+    is_padding = place >= lengths[sequence]
+    return _Layout((sequences,), [size], tokens.flatten(), sequence * size + place % size, is_padding[:, None, None])
 
 
 def _lay_out(mask: JaggedMask, padding: Padding) -> _Layout:

@@ -4,27 +4,29 @@
 `hstu_tokens.py`, and the heads and losses are in `hstu_tasks.py`.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from recbench.data import SequenceBatch, SequenceSchema
 from recbench.data.schema import ACTION, ITEM
 from recbench.errors import UsageError, require_at_least
-from recbench.kernels import Attention, JaggedMask, LayerOps
+from recbench.kernels import Attention, JaggedMask, LayerOps, PaddedMask
 from recbench.kernels.jagged import TIGHT_PADDING, Padding, attend_padded, joined
 from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights
+from recbench.kernels.layer.ops import recomputed
 from recbench.models.base import SampleWork, Work, common_dim
-from recbench.models.hstu_tokens import PositionEncoding, TokenLayout
+from recbench.models.hstu_tokens import PaddedSequences, PositionEncoding, Sequences, TokenLayout, most_tokens
 
 Recompute = Literal["none", "selective", "layer"]
 
+FEWEST_ROWS = 2
+"""Of any tensor of a padded batch, as torch.compile would compile anew for 0 and for 1."""
 _PAPER_DEVIATION = 0.02
 _LAST_TIME_BUCKET = 128
 _TIME_BUCKET_WIDTH = 0.301
@@ -96,7 +98,7 @@ class HSTU(nn.Module):
         self.event_lifts = nn.ModuleList(nn.Linear(dims[name], config.width, bias=False) for name in schema.of_events)
 
         # Fixed by the data's limit, not by the batch, so that a sequence's output does not depend on its batch.
-        max_tokens = max(1, schema.max_items * schema.tokens_per_item + len(schema.context))
+        max_tokens = most_tokens(schema)
         scale = 1 / (config.attention_divisor or max_tokens)
         self.encoding = None
         if config.encoding != "none":
@@ -108,14 +110,34 @@ class HSTU(nn.Module):
             for _ in range(config.layers)
         )
 
-    def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
+    def forward(self, batch: Sequences, embeddings: Mapping[str, Tensor]) -> Tensor:
         """The output at each candidate's item token, or without candidates at every item's: [items, width]."""
-        layout = TokenLayout(batch, self.schema, self.config.window, self.config.target_group)
+        config = self.config
+        layout = TokenLayout(batch, len(embeddings[ITEM]), self.schema, config.window, config.target_group, self.timed)
         x = self._tokens(layout, embeddings)
         if self.encoding is not None:
             x = self.encoding(x, layout, batch.timestamps)
-        mask = replace(layout.mask, seconds=batch.timestamps) if self.timed else layout.mask
-        return layout.outputs(self.layers(self.dropout(x), mask))
+        x = self.dropout(x)
+        if torch.compiler.is_compiling() and not self.layers.compilable():
+            return layout.outputs(_uncompiled(self.layers, x, layout.mask))
+        return layout.outputs(self.layers(x, layout.mask))
+
+    def pad(self, batch: SequenceBatch, room: Callable[[int], int]) -> tuple[PaddedSequences, dict[str, int]]:
+        """The part of the batch that the encoder reads, and each feature's rows."""
+        schema, counts = self.schema, batch.host_item_counts
+        if (longest := counts.max(initial=0)) > schema.max_items:
+            raise UsageError(
+                f"A sequence has {longest} items, but the data's schema allows {schema.max_items}, and padding relies "
+                "on that. Raise its max_items, or turn off model.cuda_graph and model.compile."
+            )
+        items, sequences = room(max(int(counts.sum()), FEWEST_ROWS)), max(len(counts), FEWEST_ROWS)
+        rows = dict.fromkeys([*self.per_item, *schema.of_events], items) | dict.fromkeys(schema.context, sequences)
+        timestamps = batch.timestamps if self.timed or self.config.encoding == "time" else None
+        return PaddedSequences(
+            with_zeros(batch.item_counts, sequences),
+            with_zeros(batch.candidate_counts, sequences),
+            None if timestamps is None else with_zeros(timestamps, items),
+        ), rows
 
     def work(self, batch: SequenceBatch) -> Work:
         flops, tokens = self.sample_work(batch)
@@ -130,12 +152,31 @@ class HSTU(nn.Module):
         return SampleWork(hstu_flops(self.config, context, history, targets), context + history + targets)
 
     def _tokens(self, layout: TokenLayout, embeddings: Mapping[str, Tensor]) -> Tensor:
+        # Rows may be in bf16. Autocast fits them to a lift, but the paper's go straight into the residual stream.
+        if self.config.variant == "paper" or not torch.is_autocast_enabled(embeddings[ITEM].device.type):
+            embeddings = {name: _widened(rows) for name, rows in embeddings.items()}
         lifted = [self.item_lift(joined([embeddings[name] for name in self.per_item]))]
         for name, lift in zip(self.schema.of_events, self.event_lifts, strict=True):
             added = lift(embeddings[name])
             lifted[0] = lifted[0] + F.pad(added, (0, 0, 0, len(lifted[0]) - len(added)))  # Not to the actions.
         lifted += [lift(embeddings[name]) for name, lift in zip(self.schema.context, self.context_lifts, strict=True)]
         return layout.arrange(joined(lifted))
+
+
+def with_zeros(values: Tensor, size: int) -> Tensor:
+    return values if len(values) == size else F.pad(values, (0, size - len(values)))
+
+
+def _widened(rows: Tensor) -> Tensor:
+    return rows.float() if rows.dtype == torch.bfloat16 else rows
+
+
+@torch.compiler.disable
+def _uncompiled(layers: nn.Module, x: Tensor, mask: JaggedMask) -> Tensor:
+    """One graph break for all layers. A break within their loop would make torch.compile give up on the caller."""
+    x = layers(x, mask)
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    return x
 
 
 class HSTULayers(nn.ModuleList):
@@ -145,6 +186,9 @@ class HSTULayers(nn.ModuleList):
         for layer in self:
             x = layer(x, mask)
         return x
+
+    def compilable(self) -> bool:
+        return all(layer.ops.compilable and layer.attention.compilable for layer in self)
 
 
 class HSTULayer(nn.Module):
@@ -170,7 +214,7 @@ class HSTULayer(nn.Module):
 
     def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
         """[tokens, width] to the same. `PlainOps` spells out both ops in ordinary PyTorch."""
-        weights, settings = self._weights(), self._settings()
+        weights, settings = self._weights(), self._settings(mask)
 
         def layer(x: Tensor) -> Tensor:
             # U, V, Q, K = SiLU(LN(X)·W1 + b1)
@@ -182,7 +226,7 @@ class HSTULayer(nn.Module):
             return self.ops.output(attended.flatten(1), projection, weights, settings)
 
         if self.recompute == "layer" and torch.is_grad_enabled():
-            return checkpoint(layer, x, use_reentrant=False)
+            return recomputed(layer, settings, x)
         return layer(x)
 
     def _weights(self) -> LayerWeights:
@@ -191,10 +235,12 @@ class HSTULayer(nn.Module):
             first.weight, first.bias, uvqk.weight, uvqk.bias, second.weight, second.bias, self.output.weight
         )
 
-    def _settings(self) -> LayerSettings:
+    def _settings(self, mask: JaggedMask) -> LayerSettings:
         dropout = self.dropout if self.training else 0
         selective = self.recompute == "selective" and torch.is_grad_enabled()
-        return LayerSettings(self.heads, self.input_norm.eps, dropout, selective, self.exchange)
+        return LayerSettings(
+            self.heads, self.input_norm.eps, dropout, selective, self.exchange, isinstance(mask, PaddedMask)
+        )
 
     def _start_as_in_the_paper(self) -> None:
         """It has no weights in its norms and no b1. They stay at 1 and 0, so that the same ops serve."""
@@ -221,7 +267,8 @@ class RelativeAttention(nn.Module, Attention):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Tensor) -> Tensor:
-            sees, distances, gaps = self._pairs(mask, sequences, q.shape[1])
+            size = q.shape[1]
+            sees, distances, gaps = mask.kept((RelativeAttention, size), lambda: self._pairs(mask, sequences, size))
             bias = _look_up(self.by_position, distances)
             if self.by_time is not None:
                 bias = bias + _look_up(self.by_time, gaps)
@@ -236,22 +283,20 @@ class RelativeAttention(nn.Module, Attention):
         bias = "position" if self.by_time is None else "position and time"
         return super().describe(device, dtype) | {"attention_bias": bias}
 
-    def _pairs(self, mask: JaggedMask, sequences: Tensor, size: int) -> tuple[Tensor, ...]:
-        """The mask and both biases' indices, to broadcast to [sequences, heads, size, size]. All layers share them."""
-        if (key := (RelativeAttention, size)) not in mask.schedules:
-            places = torch.arange(size + 1, device=sequences.device)
-            distances = places[:-1, None] - places[:-1]
-            # There is no context or target. Padding comes last, so no token sees it.
-            sees = distances >= 0 if mask.window is None else (distances >= 0) & (distances <= min(mask.window, size))
-            gaps = None
-            if self.by_time is not None:
-                assert mask.seconds is not None
-                # The last time repeats: that of the item to predict is not known.
-                tokens = torch.minimum(mask.offsets[sequences, None] + places, mask.offsets[sequences + 1, None] - 1)
-                times = mask.seconds[tokens]
-                gaps = _time_buckets(times[:, 1:, None] - times[:, None, :-1])[:, None]
-            mask.schedules[key] = sees, distances.clamp(0, len(self.by_position) - 1), gaps
-        return mask.schedules[key]
+    def _pairs(self, mask: JaggedMask, sequences: Tensor, size: int) -> tuple[Any, ...]:
+        """The mask and both biases' indices, to broadcast to [sequences, heads, size, size]."""
+        places = torch.arange(size + 1, device=sequences.device)
+        distances = places[:-1, None] - places[:-1]
+        # There is no context or target. Padding comes last, so no token sees it.
+        sees = distances >= 0 if mask.window is None else (distances >= 0) & (distances <= min(mask.window, size))
+        gaps = None
+        if self.by_time is not None:
+            assert mask.seconds is not None
+            # The last time repeats: that of the item to predict is not known.
+            tokens = torch.minimum(mask.offsets[sequences, None] + places, mask.offsets[sequences + 1, None] - 1)
+            times = mask.seconds[tokens]
+            gaps = _time_buckets(times[:, 1:, None] - times[:, None, :-1])[:, None]
+        return sees, distances.clamp(0, len(self.by_position) - 1), gaps
 
 
 def _time_buckets(seconds: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """HSTU's two tasks: ranking, and retrieval with the negatives of its softmax."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +13,9 @@ from torchrec.modules.mlp import MLP
 from recbench.data import SequenceBatch, keyed_ids
 from recbench.data.schema import ITEM
 from recbench.errors import UsageError
-from recbench.models.base import Model, Output, SampleWork, Work
-from recbench.models.hstu import HSTU
+from recbench.models.base import Model, Output, Padded, SampleWork, Work
+from recbench.models.hstu import FEWEST_ROWS, HSTU, with_zeros
+from recbench.models.hstu_tokens import PaddedSequences, Sequences, distinct_rows
 
 LARGEST_POOL = 4096
 _NEVER_CHOSEN = -5e4
@@ -49,12 +50,23 @@ class RankingModel(_Task):
         widths = [encoder.config.width, *head]
         self.head = nn.Sequential(MLP(widths[0], head), nn.Linear(widths[-1], encoder.schema.tasks))
 
-    def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Output:
+    def forward(self, batch: Sequences, embeddings: Mapping[str, Tensor]) -> Output:
         assert batch.labels is not None
         logits = self.head(unit_rows(self.encoder(batch, embeddings))).float()  # [predictions, tasks]
         labels = (batch.labels[:, None] >> torch.arange(logits.shape[1], device=logits.device) & 1).float()
-        loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        return Output(loss, labels.numel(), logits, labels)
+        counts = batch.candidate_counts if self.encoder.schema.candidates else batch.item_counts
+        is_real = _real_rows(batch, counts, len(labels))
+        weights = None if is_real is None else is_real[:, None].float()
+        loss = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+        return Output(loss, labels.numel() if is_real is None else counts.sum() * labels.shape[1], logits, labels)
+
+    def pad(self, batch: SequenceBatch, room: Callable[[int], int]) -> Padded:
+        assert batch.labels is not None
+        padded, rows = self.encoder.pad(batch, room)
+        size = rows[ITEM]
+        if self.encoder.schema.candidates:  # Coarsely, as each pair of sizes has its own graph.
+            size = min(size, 1 << (max(len(batch.labels), FEWEST_ROWS) - 1).bit_length())
+        return Padded(replace(padded, labels=with_zeros(batch.labels, size)), rows)
 
 
 class RetrievalModel(_Task):
@@ -76,30 +88,16 @@ class RetrievalModel(_Task):
         self.item_dim = width if encoder.config.variant == "paper" else item_dim
         self.to_item_space = nn.Identity() if width == self.item_dim else nn.Linear(width, item_dim, bias=False)
 
-    def forward(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Output:
-        assert batch.ids is not None
-        count, ids, rows = int(batch.host_item_counts.sum()), batch.ids[ITEM].values(), embeddings[ITEM]
-        pooled = len(ids) > count
-        queries = self._queries(batch, {**embeddings, ITEM: rows[:count]} if pooled else embeddings)
-        if not count:
-            return Output(queries.sum(), 0)
-        items = self._items(rows)
-        with torch.autocast(ids.device.type, enabled=False):  # The temperature magnifies rounding.
-            queries = queries / self.temperature
-            if pooled:
-                (items, pool), (ids, pool_ids) = (x.split([count, len(x) - count]) for x in (items, ids))
-                drawn = torch.randint(len(pool), (count, self.negatives), device=ids.device)
-                negative, negative_ids = (queries @ pool.T).gather(1, drawn), pool_ids[drawn]
-            else:
-                drawn = sample_distinct(ids, self.negatives)
-                negative, negative_ids = queries @ items.index_select(0, drawn).T, ids[drawn]
-            positive = (queries * items.roll(-1, 0)).sum(dim=1)  # [items]
-            negative = negative.masked_fill_(ids.roll(-1)[:, None] == negative_ids, _NEVER_CHOSEN)  # [items, negatives]
-            losses = torch.logaddexp(positive, negative.logsumexp(dim=1)) - positive
+    def forward(self, batch: Sequences, embeddings: Mapping[str, Tensor]) -> Output:
+        (ids, pool_size), rows = _item_ids(batch), embeddings[ITEM]
+        size = len(ids) - pool_size
+        queries = self._queries(batch, {**embeddings, ITEM: rows[:size]} if pool_size else embeddings)
+        return self._loss(batch, queries, self._items(rows), ids) if len(queries) else Output(queries.sum(), 0)
 
-        # A sequence's last item has no next one. An empty sequence points to the last item of another.
-        last = (batch.item_counts.cumsum(0) - 1) % count
-        return Output(losses.index_fill(0, last, 0).sum(), int((batch.host_item_counts - 1).clip(min=0).sum()))
+    def pad(self, batch: SequenceBatch, room: Callable[[int], int]) -> Padded:
+        (padded, rows), (ids, pool_size) = self.encoder.pad(batch, room), _item_ids(batch)
+        rows[ITEM] += pool_size
+        return Padded(replace(padded, item_ids=with_zeros(ids, rows[ITEM]), pool=pool_size), rows)
 
     def score(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor], catalog: Tensor) -> Tensor:
         """[sequences, catalog items]: how well each item would follow. An empty sequence scores all alike."""
@@ -108,11 +106,55 @@ class RetrievalModel(_Task):
         with torch.autocast(last.device.type, enabled=False):
             return last @ self._items(catalog).T
 
-    def _queries(self, batch: SequenceBatch, embeddings: Mapping[str, Tensor]) -> Tensor:
+    def _loss(self, batch: Sequences, queries: Tensor, items: Tensor, ids: Tensor) -> Output:
+        size, is_real = len(queries), _real_rows(batch, batch.item_counts, len(queries))
+        with torch.autocast(ids.device.type, enabled=False):  # The temperature magnifies rounding.
+            queries = queries / self.temperature
+            if len(ids) > size:
+                (items, pool), (ids, pool_ids) = (_without_pool(batch, x, size) for x in (items, ids))
+                drawn = torch.randint(len(pool), (size, self.negatives), device=ids.device)
+                negative, negative_ids = (queries @ pool.T).gather(1, drawn), pool_ids[drawn]
+            else:
+                # As repeats of the first item, the padding is never drawn.
+                drawn = sample_distinct(ids if is_real is None else ids.where(is_real, ids[0]), self.negatives)
+                negative, negative_ids = queries @ items.index_select(0, drawn).T, ids[drawn]
+            positive = (queries * items.roll(-1, 0)).sum(dim=1)  # [items]
+            negative = negative.masked_fill_(ids.roll(-1)[:, None] == negative_ids, _NEVER_CHOSEN)  # [items, negatives]
+            losses = torch.logaddexp(positive, negative.logsumexp(dim=1)) - positive
+
+        # A sequence's last item has no next one. An empty sequence points to the last item of another, or to padding.
+        losses = losses.index_fill(0, (batch.item_counts.cumsum(0) - 1) % size, 0)
+        if isinstance(batch, SequenceBatch):
+            return Output(losses.sum(), int((batch.host_item_counts - 1).clip(min=0).sum()))
+        return Output((losses * is_real).sum(), (batch.item_counts - 1).clip(min=0).sum())
+
+    def _queries(self, batch: Sequences, embeddings: Mapping[str, Tensor]) -> Tensor:
         return _unit(self.to_item_space(self.encoder(batch, embeddings)))
 
     def _items(self, rows: Tensor) -> Tensor:
         return _unit(rows[:, : self.item_dim])
+
+
+def _real_rows(batch: Sequences, counts: Tensor, size: int) -> Tensor | None:
+    """[size]: which are not padding, if the batch has any."""
+    return torch.arange(size, device=counts.device) < counts.sum() if isinstance(batch, PaddedSequences) else None
+
+
+def _item_ids(batch: Sequences) -> tuple[Tensor, int]:
+    """With how many of them are the pool."""
+    if isinstance(batch, PaddedSequences):
+        assert batch.item_ids is not None
+        return batch.item_ids, batch.pool
+    assert batch.ids is not None
+    ids = batch.ids[ITEM].values()
+    return ids, len(ids) - int(batch.host_item_counts.sum())
+
+
+def _without_pool(batch: Sequences, x: Tensor, size: int) -> tuple[Tensor, ...]:
+    """The first `size` rows, and the pool's. The pool follows the real items, so it may double as their padding."""
+    if isinstance(batch, SequenceBatch):
+        return x.split([size, len(x) - size])
+    return x[:size], distinct_rows(x, batch.item_counts.sum() + torch.arange(batch.pool, device=x.device))
 
 
 def sample_distinct(ids: Tensor, count: int) -> Tensor:

@@ -1,6 +1,6 @@
 """The order of an HSTU sequence's tokens, and the encoding of their places. Nothing here waits for the device."""
 
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,74 +8,108 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recbench.data import SequenceBatch, SequenceSchema
-from recbench.kernels import JaggedMask
+from recbench.kernels import JaggedMask, PaddedMask
+from recbench.kernels.jagged import enumerate_jagged
 
 _MAX_POSITIONS = 8192
 _MAX_AGE_BUCKET = 2048
 
 
+@dataclass(frozen=True)
+class PaddedSequences:
+    """What the tasks read of a `SequenceBatch`, with zeros after its items and labels. Only the device knows where."""
+
+    item_counts: Tensor
+    candidate_counts: Tensor
+    timestamps: Tensor | None
+    labels: Tensor | None = None
+    """For ranking."""
+    item_ids: Tensor | None = None
+    """For retrieval. Like their rows, they are the items, then the pool, then zeros."""
+    pool: int = 0
+    """How many ids that has."""
+
+
+Sequences = SequenceBatch | PaddedSequences
+
+
+def most_tokens(schema: SequenceSchema) -> int:
+    """In one sequence."""
+    return max(1, schema.max_items * schema.tokens_per_item + len(schema.context))
+
+
 class TokenLayout:
     """Each sequence is its contextual tokens, then item₁, action₁, item₂, action₂, and so on.
 
-    What not every model needs is worked out on demand, as a small model's step is bound by its launches.
+    Padding is laid out as more items of the last sequence, which its mask leaves out. What not every model needs is
+    worked out on demand, as a small model's step is bound by its launches.
     """
 
-    def __init__(self, batch: SequenceBatch, schema: SequenceSchema, window: int | None, target_group: int) -> None:
+    def __init__(
+        self, batch: Sequences, items: int, schema: SequenceSchema, window: int | None, target_group: int, timed: bool
+    ) -> None:
+        """`items` includes any padding. If `timed`, the mask has the items' times."""
         context, per_item = len(schema.context), schema.tokens_per_item
         self._batch, self._candidates, self._context, self._per_item = batch, schema.candidates, context, per_item
         self._items_alone = per_item == 1 and not context
-        host_lengths = batch.host_item_counts * per_item + context
         self._lengths = batch.item_counts if self._items_alone else batch.item_counts * per_item + context
-        targets, host_targets = batch.candidate_counts * per_item, (batch.host_candidate_counts * per_item).tolist()
-        offsets = _offsets(self._lengths)
-        seeing = 0 if schema.causal_context else context
-        self.mask = JaggedMask(offsets, targets, host_lengths.tolist(), seeing, window, target_group, host_targets)
-        self._sequence, self.places = _enumerate_jagged(offsets, self._lengths, int(host_lengths.sum()))
+        tokens = items * per_item + context * len(self._lengths)
+        offsets, targets = _offsets(self._lengths), batch.candidate_counts * per_item
+        rules = 0 if schema.causal_context else context, window, target_group
+        seconds = batch.timestamps if timed else None
+        self.mask: JaggedMask
+        if isinstance(batch, PaddedSequences):
+            longest = most_tokens(schema)
+            self.mask = PaddedMask(offsets, targets, *rules, seconds=seconds, tokens=tokens, longest=longest)
+        else:
+            lengths, host_targets = batch.host_item_counts * per_item + context, batch.host_candidate_counts * per_item
+            self.mask = JaggedMask(offsets, targets, lengths.tolist(), *rules, host_targets.tolist(), seconds)
+        self._sequence, self.places = enumerate_jagged(self._lengths, tokens)
         """[tokens]: each one's index within its sequence."""
+        self._item_offsets = offsets
+        if not self._items_alone:
+            self._item_offsets, self._after_context = _offsets(batch.item_counts), (self.places - context).clamp(min=0)
+            self._items = self._item_offsets[self._sequence] + self._after_context // per_item
 
-    @cached_property
     def history_ends(self) -> Tensor:
         """[tokens]: the index of its sequence's first target."""
         return (self._lengths - self.mask.targets)[self._sequence]
 
-    @cached_property
-    def items(self) -> Tensor:
-        """[tokens]: the batch's index of its item."""
-        return self._item_offsets[self._sequence] + self._after_context // self._per_item
-
-    @property
-    def last_items(self) -> Tensor:
-        """[tokens]: the same of its sequence's last item."""
-        return self._item_offsets[self._sequence + 1] - 1
+    def ages(self, timestamps: Tensor) -> Tensor:
+        """[tokens]: the time from its item to its sequence's last."""
+        times = F.pad(timestamps, (0, 1))  # A sequence without items points just outside the batch's.
+        own = timestamps if self._items_alone else times[self._items]
+        return times[self._item_offsets[self._sequence + 1] - 1] - own
 
     def arrange(self, rows: Tensor) -> Tensor:
         """The tokens, from the rows of the batch's items, then its actions, then each contextual feature."""
         if self._items_alone:
             return rows
-        item_count = int(self._batch.host_item_counts.sum())
-        contextual = self._per_item * item_count + self.places * len(self._lengths) + self._sequence
-        of_items = self.items + self._after_context % self._per_item * item_count
+        sequences, item_count = len(self._lengths), self._item_count(rows)
+        contextual = self._per_item * item_count + self.places * sequences + self._sequence
+        of_items = self._items + self._after_context % self._per_item * item_count
         return distinct_rows(rows, torch.where(self.places < self._context, contextual, of_items))
 
     def outputs(self, tokens: Tensor) -> Tensor:
         """Those that predictions are made from: the candidates' items, or without candidates all items."""
         batch = self._batch
-        if self._candidates:
-            kept, host_kept = batch.candidate_counts, batch.host_candidate_counts
-        elif self._items_alone:
-            return tokens
-        else:
-            kept, host_kept = batch.item_counts, batch.host_item_counts
-        sequence, place = _enumerate_jagged(_offsets(kept), kept, int(host_kept.sum()))
-        return distinct_rows(tokens, (self.mask.offsets[1:] - kept * self._per_item)[sequence] + place * self._per_item)
+        if not self._candidates:
+            if self._items_alone:
+                return tokens
+            return distinct_rows(tokens, self._last_item_tokens(batch.item_counts, self._item_count(tokens)))
+        if isinstance(batch, SequenceBatch):
+            total = int(batch.host_candidate_counts.sum())
+            return distinct_rows(tokens, self._last_item_tokens(batch.candidate_counts, total))
+        assert batch.labels is not None
+        # The candidates may have more padding than the tokens.
+        return tokens.index_select(0, self._last_item_tokens(batch.candidate_counts, len(batch.labels)) % len(tokens))
 
-    @cached_property
-    def _after_context(self) -> Tensor:
-        return (self.places - self._context).clamp(min=0)
+    def _item_count(self, tokens: Tensor) -> int:
+        return (len(tokens) - self._context * len(self._lengths)) // self._per_item
 
-    @cached_property
-    def _item_offsets(self) -> Tensor:
-        return _offsets(self._batch.item_counts)
+    def _last_item_tokens(self, counts: Tensor, total: int) -> Tensor:
+        sequence, place = enumerate_jagged(counts, total)
+        return (self.mask.offsets[1:] - counts * self._per_item)[sequence] + place * self._per_item
 
 
 class PositionEncoding(nn.Module):
@@ -88,13 +122,13 @@ class PositionEncoding(nn.Module):
 
     def forward(self, x: Tensor, layout: TokenLayout, timestamps: Tensor | None) -> Tensor:
         x = x * x.shape[1] ** 0.5
-        position = torch.minimum(layout.places, layout.history_ends)
+        history_ends = layout.history_ends()
+        position = torch.minimum(layout.places, history_ends)
         if self.ages is not None:
             assert timestamps is not None
             is_context = layout.places < layout.mask.context
-            position = torch.where(is_context, layout.places, layout.history_ends - position + layout.mask.context)
-            times = F.pad(timestamps, (0, 1))  # A sequence without items points just outside the batch's.
-            age = (times[layout.last_items] - times[layout.items]).clamp(min=0).masked_fill(is_context, 0)
+            position = torch.where(is_context, layout.places, history_ends - position + layout.mask.context)
+            age = layout.ages(timestamps).clamp(min=0).masked_fill(is_context, 0)
             x = x + self.ages.index_select(0, (age / 60).sqrt().long().clamp(max=_MAX_AGE_BUCKET)).to(x.dtype)
         return x + self.positions.index_select(0, position.clamp(max=len(self.positions) - 1)).to(x.dtype)
 
@@ -118,12 +152,6 @@ class _DistinctRows(torch.autograd.Function):
 
 def _offsets(lengths: Tensor) -> Tensor:
     return F.pad(lengths.cumsum(0), (1, 0))
-
-
-def _enumerate_jagged(offsets: Tensor, lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
-    """For each of `total` elements, its sequence and its index within it."""
-    sequence = torch.repeat_interleave(lengths, output_size=total)
-    return sequence, torch.arange(total, device=lengths.device) - offsets[sequence]
 
 
 def _learned_rows(rows: int, width: int) -> nn.Parameter:

@@ -119,6 +119,7 @@ def _kernel(name: str) -> Any:
 class FusedOps(LayerOps):
     """Three Triton kernels in each direction. Its `output` takes only what its own `project` made."""
 
+    compilable = False
     launch = Launcher()
 
     def project(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:

@@ -8,12 +8,16 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from recbench.errors import UsageError
 
 
 class Exchange:
@@ -64,6 +68,8 @@ class LayerSettings(NamedTuple):
     selective: bool
     """Whether to rebuild in the backward pass what takes no matrix product, and not keep it."""
     exchange: Exchange
+    keeps_draws: bool = False
+    """Whether recomputing has to keep its random numbers. In a CUDA graph, the generator cannot be wound back."""
 
 
 @dataclass
@@ -75,12 +81,15 @@ class Projection:
     v: Tensor
     q: Tensor
     k: Tensor
-    saving: AbstractContextManager[Any] = nullcontext()  # noqa: RUF009
+    saving: AbstractContextManager[Any] = field(default_factory=nullcontext)
     """The attention runs inside it. Selective recompute uses it to drop the V, Q and K that the attention saves."""
 
 
 class LayerOps(ABC):
     """An implementation of the ops. Subclass it, and name it in `model.ops`, to try your own."""
+
+    compilable = True
+    """Whether torch.compile can trace them. If not, the layers run as they are within a compiled model."""
 
     @abstractmethod
     def project(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
@@ -94,6 +103,22 @@ class LayerOps(ABC):
 
     def check(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:  # noqa: B027
         """Raise UsageError if this cannot run so. `inner` is heads × head_dim. Called before training."""
+
+
+def recomputed(function: Callable[..., Tensor], settings: LayerSettings, *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`, run again in the backward pass with the same random numbers."""
+    if not settings.keeps_draws:
+        return checkpoint(function, *inputs, use_reentrant=False)
+    contexts = partial(create_selective_checkpoint_contexts, _keep_draws)
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
+
+
+def _keep_draws(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return CheckpointPolicy.PREFER_RECOMPUTE
+    if op._schema.is_mutable:
+        raise UsageError(f"A padded step cannot recompute {op}, which draws in place. Set model.recompute to none.")
+    return CheckpointPolicy.MUST_SAVE
 
 
 def rebuilding(tensor: Tensor, rebuild: Callable[[], Tensor]) -> saved_tensors_hooks:

@@ -7,9 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from recbench.kernels.layer.ops import Exchange, LayerOps, LayerSettings, LayerWeights, Projection, rebuilding
+from recbench.kernels.layer.ops import (
+    Exchange,
+    LayerOps,
+    LayerSettings,
+    LayerWeights,
+    Projection,
+    rebuilding,
+    recomputed,
+)
 
 
 class PlainOps(LayerOps):
@@ -21,10 +28,12 @@ class PlainOps(LayerOps):
             return F.linear(settings.exchange.gather(normed), weights.uvqk_weight, weights.uvqk_bias)
 
         uvqk = _run(product, settings, x)
-        activated = F.silu(uvqk)
+        # torch.compile cannot follow `rebuilding`. It rebuilds what a checkpoint made, whoever saves it.
+        compiling = torch.compiler.is_compiling()
+        activated = _run(F.silu, settings, uvqk) if compiling else F.silu(uvqk)
         u, v, q, k = activated.unflatten(1, (4, settings.heads, -1)).unbind(1)
         projection = Projection(x, u.flatten(1), v, q, k)
-        if settings.selective:
+        if settings.selective and not compiling:
             projection.saving = rebuilding(activated, partial(F.silu, uvqk.detach()))
         return projection
 
@@ -45,9 +54,7 @@ class PlainOps(LayerOps):
 
 def _run(product: Callable[..., Tensor], settings: LayerSettings, *inputs: Tensor) -> Tensor:
     """A checkpoint's second run stops once the last op has saved its inputs, so the product is not repeated."""
-    if settings.selective:
-        return checkpoint(product, *inputs, use_reentrant=False)
-    return product(*inputs)
+    return recomputed(product, settings, *inputs) if settings.selective else product(*inputs)
 
 
 def _norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
