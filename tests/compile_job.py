@@ -8,7 +8,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, jit
 
-from recbench.kernels import JaggedMask
+from recbench.kernels import JaggedMask, PaddedMask
 from recbench.kernels.tables import triton_kernels
 from recbench.kernels.tables.arguments import (
     Bags,
@@ -44,6 +44,7 @@ def attention():
         x = torch.zeros(1, 4, head_dim, dtype=torch.bfloat16)
         launch.output(x, x, x, mask, 1.0, 1.0)
         launch.gradients(x, x, x, x, mask, 1.0, 1.0)
+    launch.output(x, x, x, PaddedMask(mask.offsets, mask.targets, tokens=1, longest=1), 1.0, 1.0)
 
 
 def tables():

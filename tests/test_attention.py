@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 from triton_tools import KERNEL_DEVICE, poisoned_memory, quick_interpreter  # noqa: F401
 
 from recbench.errors import UsageError
-from recbench.kernels import BucketedAttention, ChunkedAttention, JaggedMask, ReferenceAttention, TritonAttention
+from recbench.kernels import (
+    BucketedAttention,
+    ChunkedAttention,
+    JaggedMask,
+    PaddedMask,
+    ReferenceAttention,
+    TritonAttention,
+)
 from recbench.kernels.jagged import length_buckets
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
@@ -33,6 +40,11 @@ def make_mask(lengths, device="cpu", targets=0, **rules):
     return JaggedMask(offsets, room.clamp(max=targets), lengths, **rules)
 
 
+def pad_mask(mask, tokens, longest):
+    rules = mask.context, mask.window, mask.target_group
+    return PaddedMask(mask.offsets, mask.targets, *rules, tokens=tokens, longest=longest)
+
+
 def results(attention, qkv, d_out, mask):
     qkv = qkv.detach().requires_grad_()
     out = attention(*qkv.unbind(1), mask, 0.1)
@@ -51,6 +63,18 @@ def assert_matches_reference(attention, mask, heads, head_dim, dtype, tolerance)
         # By sequence, so that a wrong short one cannot hide among the long ones.
         for got_rows, want_rows in zip(got.split(mask.lengths), want.split(mask.lengths), strict=True):
             assert (got_rows - want_rows).norm() <= tolerance * want_rows.norm(), (name, len(got_rows))
+
+
+def assert_padding_changes_nothing(attention, mask, spare, heads, head_dim, dtype):
+    """The padding's inputs are random, and its results must be zeros."""
+    torch.manual_seed(0)
+    tokens = sum(mask.lengths)
+    *inputs, d_out = torch.randn(4, tokens + spare, heads, head_dim, device=mask.offsets.device).to(dtype)
+    qkv = torch.stack(inputs, dim=1)
+    found = results(attention, qkv, d_out, pad_mask(mask, tokens + spare, max(mask.lengths) + 3))
+    for got, want in zip(found, results(attention, qkv[:tokens], d_out[:tokens], mask), strict=True):
+        torch.testing.assert_close(got[:tokens], want)
+        assert not got[tokens:].any()
 
 
 @given(st.integers(0, 3), st.integers(0, 6), st.integers(0, 5), st.none() | st.integers(0, 6), st.integers(1, 3))
@@ -129,6 +153,14 @@ def test_kernel_skips_only_blocks_that_are_masked_out(lengths, **rules):
         # Owned tiles span several streamed blocks here, as they do on Hopper.
         patch.setattr(triton_attention, "choose_tiling", lambda *_: triton_attention.Tiling(64, 16, 4, 1))
         assert_matches_reference(TritonAttention(), make_mask(lengths, **rules), 1, 16, torch.float32, 1e-5)
+
+
+@pytest.mark.parametrize("attention", [BucketedAttention(), ChunkedAttention(32), TritonAttention()])
+@pytest.mark.parametrize(("name", "spare"), [("causal", 0), ("everything", 300)])
+@pytest.mark.usefixtures("poisoned_memory")
+def test_padding_changes_nothing(attention, name, spare):
+    mask = make_mask([0, 1, 70, 32, 0], KERNEL_DEVICE, **MASKS[name])
+    assert_padding_changes_nothing(attention, mask, spare, 2, 16, torch.float32)
 
 
 def test_kernel_takes_rules_beyond_32_bits():

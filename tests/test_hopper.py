@@ -6,7 +6,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_attention import MASKS, RAGGED, TOLERANCES, assert_matches_reference, make_mask, results
+from test_attention import (
+    MASKS,
+    RAGGED,
+    TOLERANCES,
+    assert_matches_reference,
+    assert_padding_changes_nothing,
+    make_mask,
+    pad_mask,
+    results,
+)
 from triton_tools import compile_for_an_h100, poisoned_memory  # noqa: F401
 
 from recbench.kernels import TritonAttention
@@ -64,10 +73,50 @@ def test_schedules_visit_just_the_blocks_that_are_seen(lengths, context, window,
     assert sorted(visited) == needed
 
 
-def test_tiles_of_a_zipf_batch_end_together(monkeypatch):
+@settings(max_examples=200)
+@given(
+    lengths=st.lists(st.integers(0, 50), min_size=1, max_size=5),
+    context=st.integers(0, 12),
+    window=st.none() | st.integers(0, 30),
+    sizes=st.sampled_from([BlockSizes(4, 4), BlockSizes(4, 8), BlockSizes(8, 4)]),
+    slot_limit=st.integers(1, 1000),
+    spare=st.integers(0, 9),
+)
+def test_padded_schedules_add_only_tiles_that_store_nothing(lengths, context, window, sizes, slot_limit, spare):
+    def apart(tiles):
+        is_spare = tiles[:, 1] == 0
+        assert (tiles[:, 2] < len(lengths)).all()
+        return tiles[~is_spare], tiles[is_spare]
+
+    mask = make_mask(lengths, context=context, window=window)
+    needed = pairs_by_queries(query_tiles(mask, HEADS, sizes), sizes) if any(lengths) else []
+    needed = sorted(pair for pair, _ in needed)
+    mask = pad_mask(mask, sum(lengths) + spare, max(lengths) + spare)
+    real, rest = apart(query_tiles(mask, HEADS, sizes))
+    assert sorted(pair for pair, _ in pairs_by_queries(real, sizes)) == needed
+    assert rest[:, 4:].unique(dim=0).tolist() == [[0, 0, 1, 0, 0, 0, 0]]  # As for a sequence of one token.
+
+    with patch("recbench.kernels.schedule.WORKSPACE_BYTES", slot_limit * 2 * sizes.queries * sizes.keys):
+        plan, visited = backward_plan(mask, HEADS, sizes), []
+    assert plan.slot_count <= slot_limit or len(plan.rounds) == HEADS
+    for by_keys, by_queries in plan.rounds:
+        written, lost = (sorted(pairs_by_keys(x, plan.slots.tolist(), sizes)) for x in apart(plan.key_tiles[by_keys]))
+        read, ignored = (sorted(pairs_by_queries(x, sizes)) for x in apart(plan.query_tiles[by_queries]))
+        assert written == read
+        assert sorted(slot for _, slot in written) == list(range(len(written)))
+        assert {(*pair[2:], slot) for pair, slot in lost + ignored} == {(0, 0, len(written))}
+        assert len(lost) == len(apart(plan.key_tiles[by_keys])[1])
+        assert len(written) < plan.slot_count
+        visited += [pair for pair, _ in written]
+    assert sorted(visited) == needed
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_tiles_of_a_zipf_batch_end_together(padded, monkeypatch):
     monkeypatch.setattr("recbench.kernels.schedule.multiprocessors", lambda _: 132)
     lengths = (2 * np.random.default_rng(0).zipf(1.2, 32).clip(max=4096) + 3).tolist()
-    tiles = query_tiles(make_mask(lengths, context=3), 4, BlockSizes(64, 64)).numpy()
+    mask = make_mask(lengths, context=3)
+    tiles = query_tiles(pad_mask(mask, sum(lengths) + 5000, 8195) if padded else mask, 4, BlockSizes(64, 64)).numpy()
     ends = np.zeros(132)
     for work in tiles[:, [6, 9]].max(axis=1) - tiles[:, 5]:
         ends[ends.argmin()] += work
@@ -76,7 +125,8 @@ def test_tiles_of_a_zipf_batch_end_together(monkeypatch):
 
 @pytest.mark.slow
 def test_the_kernels_compile_for_an_h100():
-    assert compile_for_an_h100("attention") == {"attend", "key_gradients", "query_gradients", "attention_pass"}
+    kernels = {"attend", "key_gradients", "query_gradients", "attention_pass", "clear_padding"}
+    assert compile_for_an_h100("attention") == kernels
 
 
 @on_hopper
@@ -103,6 +153,17 @@ def test_results_are_the_same_whatever_the_workspace(head_dim, monkeypatch):
     monkeypatch.setattr("recbench.kernels.schedule.WORKSPACE_BYTES", 2**23)
     actual = results(TritonAttention(), qkv, d_out, make_mask(lengths, "cuda", context=3))
     assert all(map(torch.equal, actual, expected))
+
+
+@on_hopper
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("workspace", [2**20, 2**30])
+def test_padding_changes_nothing(head_dim, workspace, monkeypatch):
+    monkeypatch.setattr("recbench.kernels.schedule.WORKSPACE_BYTES", workspace)
+    for name, spare in ("causal", 0), ("everything", 777):
+        mask = make_mask(RAGGED, "cuda", **MASKS[name])
+        assert_padding_changes_nothing(TritonAttention(), mask, spare, 4, head_dim, torch.bfloat16)
 
 
 @on_hopper

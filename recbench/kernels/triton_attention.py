@@ -24,8 +24,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from recbench.kernels.devices import is_hopper
-from recbench.kernels.jagged import Block, JaggedMask, aligned, pad_heads
+from recbench.kernels.devices import is_hopper, multiprocessors
+from recbench.kernels.jagged import Block, JaggedMask, PaddedMask, aligned, pad_heads
 from recbench.kernels.schedule import BlockSizes, key_tiles
 from recbench.kernels.triton_common import is_seen, sees, tanh
 
@@ -110,7 +110,7 @@ def run_pass(
     `stripes` is their number, the owned one and the streamed one.
     """
     a, b = owned
-    out = torch.empty(a.shape, dtype=a.dtype, device=a.device) if add_to is None else add_to
+    out = new_result(a, mask) if add_to is None else add_to
     tokens, heads, head_dim = a.shape
     if not tokens:
         return out
@@ -144,6 +144,24 @@ def run_pass(
         num_stages=tiling.stages,
     )
     return out
+
+
+def new_result(like: Tensor, mask: JaggedMask) -> Tensor:
+    """The kernels store only the sequences' rows, so any padding after them is cleared here."""
+    out = like.new_empty(like.shape)
+    if isinstance(mask, PaddedMask) and len(out):
+        programs = 4 * multiprocessors(out.device)
+        clear_padding[(programs,)](out, mask.offsets[-1:], len(out), ROW=out.stride(0), BLOCK=4096)
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["end"])
+def clear_padding(out: tl.tensor, end: tl.tensor, tokens: tl.tensor, ROW: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    first = tl.load(end).to(tl.int64)
+    padding, size = out + first * ROW, (tokens - first) * ROW
+    for block in range(tl.program_id(0), tl.cdiv(size, BLOCK).to(tl.int32), tl.num_programs(0)):
+        at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(padding + at, 0.0, mask=at < size)
 
 
 def _descriptor(x: Tensor, rows: int) -> TensorDescriptor:
@@ -185,7 +203,7 @@ def attention_pass(
     streamed_row, streamed_place = _first_in_stripe(start, streamed_stripe, STRIPES)
     owned_row += tile * OWNED
     first = owned_place + tile * OWNED * STRIPES
-    if first >= length:
+    if (first >= length) | (length == 0):
         return
     history_end = length - tl.load(targets + sequence).to(tl.int32)
 

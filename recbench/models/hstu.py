@@ -25,8 +25,8 @@ from recbench.models.hstu_tokens import PaddedSequences, PositionEncoding, Seque
 
 Recompute = Literal["none", "selective", "layer"]
 
-FEWEST_ROWS = 2
-"""Of any tensor of a padded batch, as torch.compile would compile anew for 0 and for 1."""
+FEWEST_ROWS = 3
+"""Of a padded batch's tensors. torch.compile compiles anew for a size of 0 or 1, and some ops drop a row."""
 _PAPER_DEVIATION = 0.02
 _LAST_TIME_BUCKET = 128
 _TIME_BUCKET_WIDTH = 0.301

@@ -37,7 +37,7 @@ _QUERY_GRADIENT_SLOTS = {128: 3, 256: 4}
 def output(q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, alpha: float, scale: float) -> Tensor:
     _, heads, head_dim = q.shape
     (sizes, slots), _ = TILINGS[head_dim]
-    tiles, out = query_tiles(mask, heads, sizes), q.new_empty(q.shape)
+    tiles, out = query_tiles(mask, heads, sizes), portable.new_result(q, mask)
     inputs = _rows(q, sizes.queries), _rows(k, sizes.keys), _rows(v, sizes.keys)
     attend[(len(tiles),)](*inputs, out, tiles, alpha, scale, *_rules(mask), heads, slots)
     return out
@@ -48,7 +48,7 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, heads, head_dim = q.shape
     _, (sizes, slots) = TILINGS[head_dim]
-    dk, dv = q.new_empty(q.shape), q.new_empty(q.shape)
+    dk, dv = portable.new_result(q, mask), portable.new_result(q, mask)
     own, streamed = partial(_rows, rows=_GROUP_KEYS), partial(_rows, rows=sizes.queries)
     tensors = streamed(q), own(k), own(v), streamed(d_out), dk, dv
     settings = alpha, scale, *_rules(mask), heads, slots, sizes.keys == _GROUP_KEYS
@@ -58,7 +58,7 @@ def gradients(
         key_gradients[(len(tiles),)](*tensors, None, None, tiles, 0, *settings)
         return portable.run_pass((q, d_out), (k, v), mask, alpha, alpha * scale, owns_keys=False), dk, dv
 
-    plan, dq = backward_plan(mask, heads, sizes), q.new_empty(q.shape)
+    plan, dq = backward_plan(mask, heads, sizes), portable.new_result(q, mask)
     d_scores = q.new_empty(plan.slot_count * sizes.keys, 1, sizes.queries)
     for_keys = *tensors, own(d_scores), plan.slots, plan.key_tiles
     for_queries = _rows(k, sizes.keys), _rows(d_scores, sizes.keys), dq, plan.query_tiles
