@@ -1,6 +1,6 @@
 """The rows that tables hand a model, kept in the tensors that their lookups wrote."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -58,6 +58,16 @@ class Embeddings(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._by_feature())
+
+    # Mapping's own views cannot be compiled by torch 2.11.
+    def keys(self) -> KeysView[str]:
+        return self._by_feature().keys()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._by_feature().values()
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._by_feature().items()
 
     def _by_feature(self) -> dict[str, Tensor]:
         if self._rows is None:

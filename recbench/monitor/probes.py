@@ -6,14 +6,16 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Protocol
 
 import torch
 
 from recbench.errors import say
+from recbench.monitor.wrapping import wrapping
 from recbench.records import StepRow
 
 _GIB = 2**30
@@ -103,18 +105,21 @@ class GarbageCollection:
 
 
 class Compilations:
-    """Graphs from torch.compile, and kernels that Triton compiled or loaded from its disk cache."""
+    """Graphs from torch.compile, captures of CUDA graphs, and kernels that Triton compiled or loaded from its disk."""
 
-    _triton_kernels = _counted = 0
-    _triton_started = _triton_ms = _counted_ms = 0.0
+    _watched = _counted = 0
+    _started = _watched_ms = _counted_ms = 0.0
 
     def __init__(self, resources: ExitStack, device: torch.device) -> None:
+        if device.type == "cuda":
+            resources.enter_context(wrapping(torch.cuda.CUDAGraph, "capture_begin", self._begin))
+            resources.enter_context(wrapping(torch.cuda.CUDAGraph, "capture_end", self._end))
         if device.type == "cuda" and find_spec("triton"):
             resources.enter_context(self._counting_triton())
 
     def read(self, row: StepRow) -> None:
         dynamo = sys.modules.get("torch._dynamo.utils")  # Slow to import, and unused if nobody has.
-        total, total_ms = self._triton_kernels, self._triton_ms
+        total, total_ms = self._watched, self._watched_ms
         if dynamo:
             total += dynamo.counters["stats"]["unique_graphs"]
             spent = dynamo.cumulative_time_spent_ns
@@ -123,6 +128,16 @@ class Compilations:
         row["compile_ms"] = total_ms - self._counted_ms if total_ms > self._counted_ms else 0.0
         self._counted, self._counted_ms = total, total_ms
 
+    def _begin(self, real: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+        self._started = time.perf_counter()
+        return real(*args, **kwargs) if real else None
+
+    def _end(self, real: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+        result = real(*args, **kwargs) if real else None
+        self._watched += 1
+        self._watched_ms += (time.perf_counter() - self._started) * 1000
+        return result
+
     @contextmanager
     def _counting_triton(self) -> Iterator[None]:
         from triton import knobs
@@ -130,16 +145,7 @@ class Compilations:
         hooks = knobs.runtime
         before, after = hooks.jit_cache_hook, hooks.jit_post_compile_hook
 
-        def start(**details: Any) -> Any:
-            self._triton_started = time.perf_counter()
-            return before(**details) if before else None
-
-        def count(**details: Any) -> Any:
-            self._triton_kernels += 1
-            self._triton_ms += (time.perf_counter() - self._triton_started) * 1000
-            return after(**details) if after else None
-
-        hooks.jit_cache_hook, hooks.jit_post_compile_hook = start, count
+        hooks.jit_cache_hook, hooks.jit_post_compile_hook = partial(self._begin, before), partial(self._end, after)
         try:
             yield
         finally:
@@ -149,8 +155,11 @@ class Compilations:
 class CudaMemory:
     _retries = _mallocs = _reserved = 0
     _used_gib, _asked = 0.0, -math.inf
+    _has_replayed = False
+    """A CUDA graph's tensors take memory that the allocator counts as free."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, resources: ExitStack) -> None:
+        resources.enter_context(wrapping(torch.cuda.CUDAGraph, "replay", self._replay))
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self._counts_mallocs = torch.cuda.get_allocator_backend() == "native"
         self._runtime = torch.cuda.cudart()
@@ -164,13 +173,18 @@ class CudaMemory:
         if reserved["current"] != self._reserved or now - self._asked > _SECONDS_BETWEEN_ASKING_THE_DRIVER:
             free, total = self._runtime.cudaMemGetInfo(self._index)
             self._used_gib, self._reserved, self._asked = (total - free) / _GIB, reserved["current"], now
-        row["gpu_alloc_gib"] = stats["allocated_bytes"]["all"]["peak"] / _GIB
+        if not self._has_replayed:
+            row["gpu_alloc_gib"] = stats["allocated_bytes"]["all"]["peak"] / _GIB
         row["gpu_reserved_gib"] = reserved["peak"] / _GIB
         row["gpu_used_gib"] = self._used_gib
         if self._counts_mallocs:
             retries, mallocs = stats["num_alloc_retries"], stats["num_device_alloc"]
             row["malloc_retries"], row["device_mallocs"] = retries - self._retries, mallocs - self._mallocs
             self._retries, self._mallocs = retries, mallocs
+
+    def _replay(self, replay: Callable[..., None], graph: torch.cuda.CUDAGraph) -> None:
+        self._has_replayed = True
+        replay(graph)
 
 
 def open_probes(device: torch.device, run: str, resources: ExitStack) -> list[Probe]:
@@ -184,7 +198,7 @@ def open_probes(device: torch.device, run: str, resources: ExitStack) -> list[Pr
     if device.type == "cuda":
         from recbench.monitor.gpu_state import GpuState, nvml
 
-        probes.append(CudaMemory(device))
+        probes.append(CudaMemory(device, resources))
         try:
             probes.append(GpuState(device, run, resources))
         except nvml.NVMLError as error:

@@ -80,7 +80,7 @@ class StepRecorder:
                 read(row)
             while self._before_pauses:
                 for name, value in self._before_pauses.pop().items():
-                    if name.endswith("_gib"):
+                    if name.endswith("_gib") and name in row:
                         row[name] = max(row[name], value)
                     elif name.endswith("_ms") or name in EVENT_COLUMNS:
                         row[name] += value

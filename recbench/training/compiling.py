@@ -63,7 +63,7 @@ class CompiledDense(Dense):
             raise self._refusal(str(error).partition("\nSet TORCHDYNAMO_VERBOSE")[0].strip()) from error
         self._check_breaks(utils.counters["graph_break"] - breaks)
         if (new := utils.counters["stats"]["unique_graphs"] - graphs) > 0:
-            self._count(new, (each.reason for failures in utils.guard_failures.values() for each in failures))
+            self._count(new, (failures[-1] for failures in utils.guard_failures.values() if failures))
         return output
 
     def describe(self) -> dict[str, Any]:
@@ -77,12 +77,12 @@ class CompiledDense(Dense):
                 raise self._refusal(f"{cause}. {advice} shows where it is")
             self._left_out += 1
 
-    def _count(self, graphs: int, reasons: Iterable[str]) -> None:
+    def _count(self, graphs: int, reasons: Iterable[object]) -> None:
         self._graphs += graphs
         self._steps_that_compiled += 1
         if self._steps_that_compiled > _MOST_STEPS_THAT_COMPILE:
             *_, reason = "", *reasons
-            failed = reason.partition("\n")[0]
+            failed = str(reason).partition("\n")[0]
             raise self._refusal(f"It keeps being compiled again, last because this no longer held: {failed}")
 
     def _refusal(self, cause: str) -> UsageError:
