@@ -57,6 +57,33 @@ def test_shuffling_permutes_and_needs_only_the_places_asked_for(size, seed):
     assert shuffled(np.arange(0, size, 7), size, np.random.default_rng(seed)).tolist() == whole[::7].tolist()
 
 
+@pytest.mark.parametrize("max_ids", [None, 5])
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_batch_has_each_rows_ids_under_the_models_numbers(split, max_ids):
+    rng, tables = np.random.default_rng(0), {}
+    for name, ids in {"train": 9, "val": 14}.items():  # So some of the validation's are unknown.
+        bags = {bag: [rng.integers(ids, size=rng.integers(20)) for _ in range(150)] for bag in ("words", "tags")}
+        singles = {single: rng.integers(ids, size=150) for single in ("ad", "site")}
+        rest = {"label": np.arange(150) % 2, "number": np.arange(150.0), "w": [each / 4 for each in bags["words"]]}
+        tables[name] = pd.DataFrame(singles | bags | rest)
+        tables[name].to_parquet(f"{name}.parquet")
+    columns = ClickColumns("label", ("number",), ("ad", "site"), ("words", "tags"), id_weights={"words": "w"})
+    data = ClickLog("train.parquet", columns, 0, 0, max_ids, False, val_path="val.parquet", batch_size=75, workers=1)
+    with pytest.warns(UserWarning, match="no row for"):
+        known = {name: [int(each) for each in ids.to_pylist()] for name, ids in data.id_vocabulary().ids.items()}
+
+    batches = list(data.train_dataloader() if split == "train" else data.val_dataloader())
+    assert sorted(numbers(batches)) == list(range(150))
+    for batch in batches:
+        for name, found in (batch.ids.to_dict() | batch.weighted_ids.to_dict()).items():
+            cells = [np.atleast_1d(cell) for cell in tables[split][name][numbers([batch])]]
+            kept = [[each for each in cell if each in known[name]] for cell in cells]
+            flat = [each for cell in kept for each in cell]
+            assert found.lengths().tolist() == list(map(len, kept))
+            assert found.values().tolist() == [known[name].index(each) % (max_ids or 99) for each in flat]
+            assert name != "words" or found.weights().tolist() == [each / 4 for each in flat]
+
+
 def test_a_batch_is_spread_evenly_over_a_huge_log():
     rows = shuffled(np.arange(10_000), 4 * 10**9, np.random.default_rng(0))
     assert np.bincount(rows // (4 * 10**8)) == pytest.approx(np.full(10, 1000), rel=0.12)

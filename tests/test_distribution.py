@@ -1,3 +1,4 @@
+import hypothesis
 import numpy as np
 import pytest
 from hypothesis import given
@@ -87,6 +88,24 @@ def test_seeded_draws_stay_as_they_were():
     """Runs of different releases can be compared only on the same batches."""
     laws = [Distribution(2**62, 0, 1.05, "truncate"), Distribution(4096, 1, 1.2, "clamp"), Distribution(99)]
     assert [int((draw(law) % 1000).sum()) for law in laws] == [144256273, 38832527, 19799972]
+
+
+@hypothesis.settings(deadline=None, max_examples=60)
+@given(
+    st.integers(0, 61),
+    st.one_of(st.sampled_from([0, 1, 1.05]), st.floats(0, 40)),
+    st.one_of(st.just(0), st.floats(0, 10**9)),
+    st.booleans(),
+)
+def test_the_compiled_sampler_draws_the_very_same_values(bits, exponent, shift, clamp):
+    tail = "clamp" if clamp and exponent > 1.01 else "truncate"
+    law = Distribution(3 + 2**bits, 3, exponent, tail, shift)
+    found = []
+    for compiled in (False, True):
+        rng = np.random.default_rng(bits)
+        rng.random(dtype=np.float32)  # It leaves half a word in the generator.
+        found.append(np.append(law.sample(rng, 50_000, compiled), rng.integers(2**31, size=3, dtype=np.int32)))
+    assert np.array_equal(*found)
 
 
 def test_the_reference_lengths_have_their_published_shape():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
-from recbench.data.packing import Packer, Place, buffer_of, note_copy, packed_size, transfer
+from recbench.data.packing import Packer, Place, buffer_of, empty_ids, note_copy, packed_size, transfer
 from recbench.data.schema import SequenceSchema
 from recbench.errors import UsageError
 from recbench.records import span
@@ -94,7 +95,7 @@ class TensorBundle(Pipelineable):
                 part = part._map(change, change_other)
             elif isinstance(part, Tensor | Pipelineable):
                 part = change_other(part)
-            vars(mapped)[name] = part
+            mapped.__dict__[name] = part
         return mapped
 
     def _moves_as_one(self) -> bool:
@@ -103,7 +104,7 @@ class TensorBundle(Pipelineable):
 
     def __copy__(self) -> Self:
         copied = object.__new__(type(self))
-        vars(copied).update(vars(self))
+        copied.__dict__.update(vars(self))
         for name in getattr(self, "__slots__", ()):
             setattr(copied, name, getattr(self, name))
         return copied
@@ -216,13 +217,26 @@ def keyed_ids(
     for name, parts in features.items():
         if wrong := [dtype for part in parts if (dtype := np.asarray(part).dtype).kind not in "iub"]:
             raise UsageError(f"The lengths and the ids of the feature {name!r} must be integers, not {wrong[0]}.")
-    return KeyedJaggedTensor(
-        keys=list(features),
-        lengths=torch.from_numpy(np.concatenate([lengths for lengths, _ in features.values()], dtype=np.int32)),
-        values=torch.from_numpy(np.concatenate([ids for _, ids in features.values()], dtype=np.int64)),
+    lengths = np.concatenate([lengths for lengths, _ in features.values()], dtype=np.int32)
+    keyed, targets = unfilled_ids({name: len(ids) for name, (_, ids) in features.items()}, lengths, weights)
+    for target, (_, ids) in zip(targets, features.values(), strict=True):
+        target[:] = ids
+    return keyed
+
+
+def unfilled_ids(
+    counts: Mapping[str, int], lengths: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[KeyedJaggedTensor, list[np.ndarray]]:
+    """With room for that many ids of each feature, and where to write them. `lengths` are all features', in int32."""
+    keyed = KeyedJaggedTensor(
+        keys=list(counts),
+        lengths=torch.from_numpy(lengths),
+        values=empty_ids(sum(counts.values())),
         weights=None if weights is None else torch.from_numpy(weights),
-        length_per_key=[len(ids) for _, ids in features.values()],
+        length_per_key=list(counts.values()),
     ).sync()
+    ids = keyed.values().numpy()
+    return keyed, [ids[start:end] for start, end in pairwise(keyed.offset_per_key())]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Real clicks, from a log of labels with dense values, categories and bags of ids, for DLRM."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from torchrec import KeyedJaggedTensor
 
-from recbench.data.batch import ClickBatch, keyed_ids, ranges
+from recbench.data.batch import ClickBatch, keyed_ids, unfilled_ids
 from recbench.data.checks import TableRows
 from recbench.data.files import ClickColumns, Clicks, ColumnsError, read_clicks
 from recbench.data.files.columns import Format1Columns, plain_name
 from recbench.data.files.source import Paths
 from recbench.data.log import Log, feature_names, warn_of_one_outcome
 from recbench.data.module import Split
+from recbench.data.packing import filling
 from recbench.data.schema import CLICK_GROUP, ClickSchema, Feature
 from recbench.data.vocabulary import UNKNOWN, Vocabulary
 from recbench.errors import UsageError, require_at_least
@@ -90,27 +93,15 @@ class ClickLog(Log[Clicks]):
     def batch(self, split: Split, epoch: int, index: int) -> ClickBatch:
         file, rows = self._splits[split][0], self.rows(split, epoch, index)
         log = self._files[file]
-        dense = np.nan_to_num(log.dense[rows])
+        dense = np.nan_to_num(np.asarray(log.dense).take(rows, axis=0), copy=False)
         if self.log_dense:
             dense = np.sign(dense) * np.log1p(np.abs(dense))
-
-        ones = np.ones(len(rows), np.int32)
-        found: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]]
-        found = [(ones, codes, None) for codes in log.categorical[rows].T]
-        for bag in log.bags.values():
-            lengths = bag.offsets[rows + 1] - bag.offsets[rows]
-            places = ranges(bag.offsets[rows], lengths)
-            found.append((lengths, bag.codes[places], None if bag.weights is None else bag.weights[places]))
-        bags = {each: self._bag(file, each, *parts) for each, parts in zip(self.schema.features, found, strict=True)}
-        plain = {each.name: (lengths, ids) for each, (lengths, ids, _) in bags.items() if not each.weighted}
-        weighted = {each.name: (lengths, ids) for each, (lengths, ids, _) in bags.items() if each.weighted}
-        id_weights = [weights for _, _, weights in bags.values() if weights is not None]
 
         tasks = len(self._ordered_columns()["label"])
         labels = np.zeros((len(rows), tasks) if tasks > 1 else len(rows)) if self._predicting else log.labels[rows]
         return ClickBatch(
-            ids=keyed_ids(plain) if plain else None,
-            weighted_ids=keyed_ids(weighted, np.concatenate(id_weights)) if weighted else None,
+            ids=self._ids(file, rows, weighted=False),
+            weighted_ids=self._ids(file, rows, weighted=True),
             dense=torch.from_numpy(dense),
             labels=torch.from_numpy(labels.astype(np.float32)),
             weights=None if log.weights is None else torch.from_numpy(log.weights[rows]),
@@ -144,17 +135,36 @@ class ClickLog(Log[Clicks]):
             split["rule"] = f"a split with a file of its own is all of it. The others are {split['rule']}"
         return super().run_artifacts() | {"split": split}
 
-    def _bag(
-        self, file: Split, feature: Feature, lengths: np.ndarray, codes: np.ndarray, weights: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """Under the model's numbers. An id that it does not know is left out of the sum, and so reads as zeros."""
-        ids = self._numbers(file, feature.name, codes)
-        if ids is not codes and not (known := ids != UNKNOWN).all():
-            lengths = np.bincount(np.repeat(np.arange(len(lengths)), lengths)[known], minlength=len(lengths))
-            ids, weights = ids[known], None if weights is None else weights[known]
-        if feature.id_count == self.max_ids:
-            ids = ids % self.max_ids  # Values are numbered as they appear, so the commonest seldom collide.
-        return lengths, ids, weights
+    def _ids(self, file: Split, rows: np.ndarray, weighted: bool) -> KeyedJaggedTensor | None:
+        """Under the model's numbers. The codes are gathered straight into their places, and renumbered there."""
+        from recbench.data import loops  # Only now, as models import this package, and need no Numba.
+
+        log, features = self._files[file], [each for each in self.schema.features if each.weighted == weighted]
+        if not features:
+            return None
+        bags = [bag for bag in log.bags.values() if (bag.weights is not None) == weighted]
+        singles, lengths = len(features) - len(bags), np.ones((len(features), len(rows)), np.int32)
+        starts = [loops.find_bags(bag.offsets, rows, own) for bag, own in zip(bags, lengths[singles:], strict=True)]
+        counts = dict(zip([each.name for each in features], lengths.sum(axis=1).tolist(), strict=True))
+        weights = np.empty(sum(counts.values()), np.float32) if weighted else None
+        renumbered = any(self._numbering.numbers[file, name] is not None for name in counts)
+        with filling(None) if renumbered else nullcontext():  # Some may be dropped, which would leave a hole.
+            keyed, parts = unfilled_ids(counts, lengths.ravel(), weights)
+        ids, ends = keyed.values().numpy(), keyed.offset_per_key()
+
+        if singles:
+            loops.gather_columns(log.categorical, rows, ids[: ends[singles]].reshape(singles, len(rows)))
+        for place, (bag, own) in enumerate(zip(bags, starts, strict=True), singles):
+            loops.gather_bags(bag.codes, own, lengths[place], parts[place])
+            if weights is not None:
+                loops.gather_bags(bag.weights, own, lengths[place], weights[ends[place] :])
+
+        for feature, part in zip(features, parts, strict=True):
+            if renumbered:
+                part[:] = self._numbers(file, feature.name, part)
+            if feature.id_count == self.max_ids:
+                loops.fold(part, self.max_ids)  # Values are numbered as they appear, so the commonest seldom collide.
+        return _without_unknown(keyed) if renumbered and UNKNOWN in ids else keyed
 
     def _read_files(self) -> dict[Split, Clicks]:
         paths = self._own_paths()
@@ -239,6 +249,17 @@ class ClickLog(Log[Clicks]):
         parts = {"train": range(train), "val": range(train, train + val), "test": range(train + val, rows)}
         splits |= {split: ("train", part) for split, part in parts.items()}
         return splits | {split: (split, range(len(self._files[split].dense))) for split in self._own_paths()}
+
+
+def _without_unknown(keyed: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    """An id that the model does not know is left out of the sum, and so reads as zeros."""
+    ids, lengths, weights = keyed.values().numpy(), keyed.lengths().numpy(), keyed.weights_or_none()
+    known = ids != UNKNOWN
+    lengths -= np.bincount(lengths.cumsum().searchsorted(np.flatnonzero(~known), "right"), minlength=len(lengths))
+    by_feature = lengths.reshape(len(keyed.keys()), -1)
+    parts = np.split(ids[known], by_feature.sum(axis=1).cumsum()[:-1])
+    features = dict(zip(keyed.keys(), zip(by_feature, parts, strict=True), strict=True))
+    return keyed_ids(features, None if weights is None else weights.numpy()[known])
 
 
 def _columns_of(log: Clicks) -> dict[str, list[str]]:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from inspect import ismethod
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -19,12 +20,13 @@ import pyarrow as pa
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recbench.data.batch import Batch
 from recbench.data.checks import TableRows, check_batch, check_ids, in_schema_order
 from recbench.data.files.cache import Unchecked, check_together
+from recbench.data.loader import Batches, SlotLoader
 from recbench.data.schema import Schema
 from recbench.data.vocabulary import Vocabulary
 from recbench.data.workloads.fitting import Skew
@@ -190,7 +192,7 @@ class RecData(LightningDataModule, ABC):
     def check_loader(self, loader: object) -> None:
         """Of one that the Trainer was given beside this source, to which alone the model's ids have been told."""
         batches, own = getattr(loader, "dataset", None), self.id_vocabulary()
-        if own and isinstance(batches, _Batches) and (other := batches.data.id_vocabulary()) and other.ids != own.ids:
+        if own and isinstance(batches, Batches) and (other := batches.data.id_vocabulary()) and other.ids != own.ids:
             raise UsageError("This loader's log numbers its ids for itself. Give the log to the Trainer as datamodule.")
 
     def run_artifacts(self) -> dict[str, Any]:
@@ -216,19 +218,24 @@ class RecData(LightningDataModule, ABC):
         global _has_workers
         _has_workers |= self.workers > 0
         count = self.batch_count(split)
-        pin = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        pin = device.type == "cuda"
         make: Callable[[int, int], Batch] = partial(self.checked_batch, split)
         if self.pool and split == "train":
             make = partial(_replay, [each.pin_memory() if pin else each for each in self.make_pool(self.pool)], count)
             pin = False
-        return DataLoader(
-            _Batches(self, make),
+        # A user's own method might keep a batch of ours, to give it again.
+        is_ours = all(
+            ismethod(each) and each.__module__.startswith("recbench.") for each in (self.batch, self.checked_batch)
+        )
+        return SlotLoader(
+            Batches(self, make, device if pin else None, in_place=is_ours),
             batch_size=None,
             sampler=_Positions(count),
             num_workers=self.workers,
             persistent_workers=self.persistent_workers and self.workers > 0,
             multiprocessing_context="fork" if self.workers else None,
-            pin_memory=pin,
+            pin_memory=pin and not self.workers,
             generator=torch.Generator(),  # Or starting the loader would shift dropout's random numbers.
         )
 
@@ -253,14 +260,6 @@ def _gather(own: Any) -> list[Any]:
 
 def _replay(pool: list[Batch], batches_per_epoch: int, epoch: int, index: int) -> Batch:
     return pool[(epoch * batches_per_epoch + index) % len(pool)]
-
-
-class _Batches(Dataset[Batch]):
-    def __init__(self, data: RecData, make: Callable[[int, int], Batch]) -> None:
-        self.data, self.make = data, make
-
-    def __getitem__(self, position: tuple[int, int]) -> Batch:
-        return self.make(*position)
 
 
 class _Positions(DistributedSampler):

@@ -3,7 +3,9 @@
 Nothing notes that they are packed. It is read from the tensors each time, so no change to them can outdate it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,7 +15,7 @@ _ALIGNMENT = 256
 """In bytes, as from cudaMalloc. Vectorised and compiled kernels count on aligned inputs."""
 
 copy_streams: dict[int, set[Any]] = {}
-"""For each of a loader's slots that is in use, by its address: the streams that may be copying from it."""
+"""For each of a loader's slots that is in use: the streams that may be copying from it."""
 
 
 class Place(NamedTuple):
@@ -70,6 +72,31 @@ class Packer:
 
     def add(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.dtype, tensor.shape).copy_(tensor)
+
+    def place(self, tensor: Tensor) -> Place:
+        return Place.of(tensor if self.holds(tensor) else self.add(tensor))
+
+    def has_room(self, size: int) -> bool:
+        return self.used + size <= len(self.buffer)
+
+
+_packer: ContextVar[Packer | None] = ContextVar("packer", default=None)
+
+
+@contextmanager
+def filling(packer: Packer | None) -> Iterator[None]:
+    token = _packer.set(packer)
+    try:
+        yield
+    finally:
+        _packer.reset(token)
+
+
+def empty_ids(count: int) -> Tensor:
+    """For a source to write into. While a buffer is being filled, they lie in that, which saves copying them."""
+    if (packer := _packer.get()) and packer.has_room(count * torch.int64.itemsize):
+        return packer.empty(torch.int64, (count,))
+    return torch.empty(count, dtype=torch.int64, device="cpu")
 
 
 def transfer(buffer: Tensor, device: torch.device, non_blocking: bool, stream: torch.Stream | None) -> Tensor:

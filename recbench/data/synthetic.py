@@ -10,7 +10,7 @@ import torch
 from scipy.special import expit
 from torchrec import KeyedJaggedTensor
 
-from recbench.data.batch import ClickBatch, Holdout, SequenceBatch, keyed_ids
+from recbench.data.batch import ClickBatch, Holdout, SequenceBatch, keyed_ids, unfilled_ids
 from recbench.data.module import RecData, Split
 from recbench.data.schema import ACTION, ITEM, ClickSchema, Feature, SequenceSchema
 from recbench.data.workloads.distribution import Distribution
@@ -19,6 +19,7 @@ from recbench.errors import UsageError, require_at_least
 _MAX_TASKS = 32
 _SAMPLES_WEIGHED = 256
 _MEAN_SECONDS_BETWEEN_ITEMS = 3600
+_ONE_ID = Distribution(min=1, max=1)
 
 
 class SyntheticData(RecData):
@@ -119,16 +120,29 @@ class SyntheticClicks(SyntheticData):
         )
 
     def _bags(self, rng: np.random.Generator, weighted: bool) -> KeyedJaggedTensor | None:
-        bags = {}
-        for group_name, group in self.features.items():
-            if group.weighted == weighted:
-                for name in group.names(group_name):
-                    lengths = (group.lengths or Distribution(min=1, max=1)).sample(rng, self.batch_size)
-                    bags[name] = lengths, group.ids.sample(rng, lengths.sum())
-        if not bags:
+        laws = {
+            name: (group.lengths or _ONE_ID, group.ids)
+            for group_name, group in self.features.items()
+            if group.weighted == weighted
+            for name in group.names(group_name)
+        }
+        if not laws:
             return None
-        total = sum(len(ids) for _, ids in bags.values())
-        return keyed_ids(bags, rng.random(total, dtype=np.float32) if weighted else None)
+        if all(lengths.family == "constant" for lengths, _ in laws.values()):  # So the ids can be drawn in place.
+            sizes = {name: lengths.min for name, (lengths, _) in laws.items()}
+            counts = {name: size * self.batch_size for name, size in sizes.items()}
+            keyed, parts = unfilled_ids(counts, np.array([*sizes.values()], np.int32).repeat(self.batch_size))
+            for (_, ids), part in zip(laws.values(), parts, strict=True):
+                ids.fill(rng, part, compiled=True)
+        else:
+            bags = {}
+            for name, (lengths, ids) in laws.items():
+                drawn = lengths.sample(rng, self.batch_size, compiled=True)
+                bags[name] = drawn, ids.sample(rng, drawn.sum(), compiled=True)
+            keyed = keyed_ids(bags)
+        if weighted:
+            keyed._weights = torch.from_numpy(rng.random(len(keyed.values()), dtype=np.float32))
+        return keyed
 
 
 class SyntheticSequences(SyntheticData):
@@ -179,7 +193,8 @@ class SyntheticSequences(SyntheticData):
         candidates = (self.candidates or Distribution(max=0)).sample(rng, size)
         counts = histories + candidates
         features = {name: (np.ones_like(counts), ids.sample(rng, size)) for name, ids in self.context.items()}
-        features |= {name: (counts, ids.sample(rng, counts.sum())) for name, ids in self.per_item.items()}
+        for name, ids in self.per_item.items():
+            features[name] = counts, ids.sample(rng, counts.sum(), compiled=True)
 
         items = features[ITEM][1]
         is_candidate = np.arange(len(items)) >= np.repeat(counts.cumsum() - candidates, counts)

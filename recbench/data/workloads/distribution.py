@@ -1,6 +1,7 @@
 """Random integers, for lengths and ids."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,9 @@ LARGEST = 2**62
 # Beyond this rank, rejection would change a probability by less than rounding does.
 _ALWAYS_ACCEPTED = 2**20
 _RANKS_SUMMED = 64
+_FEWEST_LOOKED_UP = 2048
+# A table's margins: so many times the largest error that was seen, and this share of each value for rounding.
+_SAFETY, _ROUNDING = 4, 1e-13
 
 
 @dataclass(frozen=True)
@@ -76,15 +80,28 @@ class Distribution:
         """What a config has to say for it."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def sample(self, rng: np.random.Generator, size: int) -> np.ndarray:
-        if self.family in ("constant", "uniform"):
+    def sample(self, rng: np.random.Generator, size: int, compiled: bool = False) -> np.ndarray:
+        """With `compiled`, which needs Numba, a power law gives the same values several times as fast."""
+        self.fill(rng, values := np.empty(size, np.int64), compiled)
+        return values
+
+    def fill(self, rng: np.random.Generator, out: np.ndarray, compiled: bool = False) -> None:
+        """Like `sample`, into a contiguous array of int64."""
+        if self.family == "constant":
+            out[:] = self.min
+        elif self.exponent is None:
+            out[:] = self._sample_directly(rng, len(out))
+        elif self.tail == "truncate":
+            _sampler(self.exponent, self.shift or 0, self.min, self.max).fill(rng, out, compiled)
+        else:
+            sampler = _sampler(self.exponent, self.shift or 0, self.min, self.max - 1)
+            clamped = rng.random(len(out)) < sampler.law.share_from(sampler.count + 1)
+            sampler.fill(rng, out, compiled)
+            np.putmask(out, clamped, self.max)
+
+    def _sample_directly(self, rng: np.random.Generator, size: int) -> np.ndarray:
+        if self.family == "uniform":
             return rng.integers(self.min, self.max, size, endpoint=True)
-        if self.exponent is not None:
-            law, count = _PowerLaw(self.exponent, self.shift or 0), self.max - self.min + 1
-            if self.tail == "truncate":
-                return self.min - 1 + law.ranks(rng, count, size)
-            clamped = rng.random(size) < law.share_from(count)
-            return np.where(clamped, self.max, self.min - 1 + law.ranks(rng, count - 1, size))
         if self.median and self.sigma:
             above_min, above_max = self._log_normal_ends()
             above = above_min + np.log1p(rng.random(size) * np.expm1(above_max - above_min))
@@ -145,25 +162,6 @@ class _PowerLaw:
     exponent: float
     shift: float
 
-    def ranks(self, rng: np.random.Generator, count: int, size: int) -> np.ndarray:
-        """Draws from [1, count], by rejection-inversion (Hörmann and Derflinger, 1996).
-
-        It needs no table and cannot overflow, which matters near exponent 1, where the tail is very long.
-        """
-        area = rng.uniform(self._area_to(1.5) - 1, self._area_to(count + 0.5), size)
-        x = self._end_of(area)
-        ranks = np.rint(x).clip(1, count)
-
-        # Rank k owns as much as its weight of the area over [k − 0.5, k + 0.5]. What it leaves is widest at k = 2.
-        surely_owned = 2 - self._end_of(self._area_to(2.5) - self._weight(2))
-        doubtful = np.flatnonzero((ranks - x > surely_owned) & (ranks < _ALWAYS_ACCEPTED))
-        k = ranks[doubtful]
-        rejected = doubtful[area[doubtful] < self._area_to(k + 0.5) - self._weight(k)]
-        result = np.minimum(ranks.astype(np.int64), count)
-        if len(rejected):
-            result[rejected] = self.ranks(rng, count, len(rejected))
-        return result
-
     def share_from(self, ranks: np.ndarray | int) -> np.ndarray:
         """Of the uncut law, which needs an exponent above 1."""
         return zeta(self.exponent, ranks + float(self.shift)) / zeta(self.exponent, 1 + self.shift)
@@ -171,15 +169,75 @@ class _PowerLaw:
     def weight_to(self, ranks: np.ndarray) -> np.ndarray:
         """Summed over the first ranks, and integrated over the rest."""
         summed = np.minimum(ranks, _RANKS_SUMMED).astype(np.int64)
-        head = np.cumsum(self._weight(np.arange(1, _RANKS_SUMMED + 1)))
-        return head[summed - 1] + (self._area_to(ranks + 0.5) - self._area_to(summed + 0.5))
+        head = np.cumsum(self.weight(np.arange(1, _RANKS_SUMMED + 1)))
+        return head[summed - 1] + (self.area_to(ranks + 0.5) - self.area_to(summed + 0.5))
 
-    def _weight(self, x: np.ndarray | float) -> np.ndarray | float:
+    def weight(self, x: np.ndarray | float) -> np.ndarray | float:
         return ((x + self.shift) / (1 + self.shift)) ** -self.exponent
 
-    def _area_to(self, x: np.ndarray | float) -> np.ndarray:
+    def area_to(self, x: np.ndarray | float) -> np.ndarray:
         """The weight's integral from 1."""
         return (1 + self.shift) * boxcox((x + self.shift) / (1 + self.shift), 1 - self.exponent)
 
-    def _end_of(self, area: np.ndarray) -> np.ndarray:
+    def end_of(self, area: np.ndarray) -> np.ndarray:
         return (1 + self.shift) * inv_boxcox(area / (1 + self.shift), 1 - self.exponent) - self.shift
+
+
+class _Sampler:
+    """Draws a power law's values by rejection-inversion (Hörmann and Derflinger, 1996).
+
+    It cannot overflow, which matters near exponent 1, where the tail is very long. Its formula is slow, so many draws
+    are first looked up in a table that approximates it. Those too close to call are left to the formula, and so the
+    table changes no value.
+    """
+
+    def __init__(self, law: _PowerLaw, first: int, count: int) -> None:
+        self.law, self.first, self.count = law, first, count
+        self._least_area = law.area_to(1.5) - 1
+        self._areas = law.area_to(count + 0.5) - self._least_area
+        # Rank k owns as much as its weight of the area over [k − 0.5, k + 0.5]. What it leaves is widest at k = 2.
+        self._surely_owned = 2 - law.end_of(self._owned_from(2))
+
+    def fill(self, rng: np.random.Generator, out: np.ndarray, compiled: bool) -> None:
+        if compiled and len(out) >= _FEWEST_LOOKED_UP and type(rng.bit_generator) is np.random.PCG64:
+            from recbench.data.loops import look_up_draws  # Only now, as `describe` runs without Numba.
+
+            left, uniforms = look_up_draws(rng, self._table, self.first - 1, out)
+            out[left] = self._by_formula(rng, uniforms)
+        else:
+            out[:] = self._by_formula(rng, rng.random(len(out)))
+
+    def _by_formula(self, rng: np.random.Generator, uniforms: np.ndarray) -> np.ndarray:
+        area = self._least_area + self._areas * uniforms
+        x = self.law.end_of(area)
+        ranks = np.minimum(np.maximum(np.rint(x), 1), self.count)
+        values = np.minimum(ranks.astype(np.int64), self.count) + (self.first - 1)
+        doubtful = ((ranks - x > self._surely_owned) & (ranks < _ALWAYS_ACCEPTED)).nonzero()[0]
+        if len(doubtful) and len(rejected := doubtful[area[doubtful] < self._owned_from(ranks[doubtful])]):
+            values[rejected] = self._by_formula(rng, rng.random(len(rejected)))
+        return values
+
+    def _owned_from(self, ranks: np.ndarray | int) -> np.ndarray:
+        return self.law.area_to(ranks + 0.5) - self.law.weight(ranks)
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        """For each equal part of [0, 1): a cubic for x + 0.5, and between which fractions of that its floor is sure."""
+        from recbench.data.loops import TABLE_BITS
+
+        fitted, checked = (1 - np.cos(np.pi * np.arange(1, 8, 2) / 8)) / 2, np.linspace(0, 1, 9)
+        with np.errstate(all="ignore"):  # Where the formula overflows, the bounds are NaN, and no draw is sure.
+            uniforms = (np.arange(2**TABLE_BITS)[:, None] + np.append(fitted, checked)) / 2**TABLE_BITS
+            at_fitted, x = np.hsplit(self.law.end_of(self._least_area + self._areas * uniforms), [len(fitted)])
+            cubics = np.einsum("rp,cp->rc", at_fitted + 0.5, np.linalg.inv(np.vander(fitted)))
+            error = np.abs(np.einsum("rc,pc->rp", cubics, np.vander(checked, 4)) - 0.5 - x).max(axis=1)
+            slope = (abs(self._least_area) + self._areas) / self.law.weight(x[:, -1])
+            margin = _SAFETY * error + _ROUNDING * (x[:, -1] + self.law.shift + 1 + slope)
+            least = np.maximum(np.floor(x[:, 0]), 2)  # The first rank is never rejected, and later ones ever less.
+            rejected = np.maximum(self.law.end_of(self._owned_from(least)) - (least - 0.5), 0)
+            return np.column_stack([cubics, rejected + 2 * margin, 1 - margin])
+
+
+@lru_cache(maxsize=1024)
+def _sampler(exponent: float, shift: float, first: int, last: int) -> _Sampler:
+    return _Sampler(_PowerLaw(exponent, shift), first, last - first + 1)
