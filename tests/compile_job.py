@@ -14,10 +14,11 @@ from recbench.kernels.tables.arguments import (
     Bags,
     Cutoffs,
     FirstValues,
-    Gradient,
     Layout,
     MapState,
     Rows,
+    Staged,
+    StaticRows,
     TableOffsets,
     UpdateRule,
 )
@@ -49,19 +50,23 @@ def attention():
 
 def tables():
     kernels, cpu = triton_kernels(), torch.device("cpu")
-    ids, offsets = torch.arange(64), TableOffsets([64], torch.tensor([0, 64], dtype=torch.int32))
-    distinct, state = kernels.deduplicate(ids, offsets), MapState.empty(1, 100, cpu)
-    kernels.find(state, ids, distinct.sightings, offsets)
-    rows, status, evicted, _ = kernels.assign(state, ids, distinct.sightings, offsets, Cutoffs(1, 1), torch.clone)
+    ids, offsets = torch.arange(64), TableOffsets(torch.tensor([0, 64], dtype=torch.int32))
+    state, clock = MapState.empty([100], cpu), torch.ones(4, dtype=torch.float64)
+    kernels.locate(StaticRows(state.first_rows_on_device, ids, 1, state.overflow), ids, offsets)
+    for counting, step in [(True, 1), (False, clock[0])]:
+        wanted = kernels.deduplicate(ids, offsets, counting).sightings
+        kernels.find(state, ids, wanted, offsets)
+        rows, status, evicted, _ = kernels.assign(state, ids, wanted, offsets, Cutoffs(step, step), torch.clone)
     layouts = [(128, torch.float32, "adam"), (12, torch.float16, "rowwise_adagrad"), (16, torch.float32, "adagrad")]
     for layout in map(Layout._make, layouts):
-        home, weights = Rows.empty(layout, 100, cpu), torch.ones(64)
-        kernels.initialize(home, rows, status, ids, offsets, FirstValues(ids, 0.1))
+        home, bags = Rows.empty(layout, 100, cpu), Bags(offsets.bounds, 1, torch.ones(64))
+        kernels.initialize(home, rows, status, ids, offsets, FirstValues(ids, bags.weights))
         kernels.exchange(home, rows, home, save=evicted, load=rows)
         rule = UpdateRule(layout.optimizer, 0.1, 1e-8, 1)
-        kernels.update(home, rows, Gradient(kernels.gather(home, rows, distinct.inverse), distinct), rule)
-        sums, bag_of = kernels.pool(home, rows, distinct.inverse, Bags(offsets.bounds, 1, weights))
-        kernels.update(home, rows, Gradient(sums, distinct, bag_of, weights), rule, home)
+        kernels.update(home, kernels.group(rows), kernels.gather(home, rows, torch.float32), rule, Staged(home, rows))
+        groups = kernels.group(rows, kernels.number_bags(bags, 64), bags.weights)
+        sums = kernels.pool(home, rows, bags, torch.bfloat16)
+        kernels.update(home, groups, sums, rule._replace(on_device=clock[1:]))
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ def held_values(tables):
         if store.ownership.rank not in store.ownership.owners:
             continue
         store.placement.flush()
-        for table, weights in enumerate(store.placement.home.weights.chunk(len(store.specs))):
+        for table, weights in enumerate(store.placement.home.weights.split(store.directory.capacities)):
             spec = store.specs[table]
             dynamic = spec.table.dynamic
             ids = (

@@ -236,11 +236,11 @@ def test_hits_and_bytes_are_counted_exactly(device):
 def test_empty_bags_and_an_empty_batch(placement, device):
     store = make_store(device, "ab", rows=16, **placement)
     sums = store.train(request(store, [[], [7, 7]], [[0, 0], [0, 2]]))
-    assert np.array_equal(sums.detach().cpu(), [*np.zeros((3, 8)), 2 * first_row(7, "b")])
-    for lengths, count in [([[0, 0], [0, 0]], 4), ([[], []], 0), (None, 0)]:
+    assert np.array_equal(sums.detach().cpu().view(4, 8), [*np.zeros((3, 8)), 2 * first_row(7, "b")])
+    for lengths, shape in [([[0, 0], [0, 0]], (2, 16)), ([[], []], (0, 16)), (None, (0, 8))]:
         for look_up in (store.evaluate, store.train):
             values = look_up(request(store, [[], []], lengths))
-            assert torch.equal(values.cpu(), torch.zeros(count, 8))
+            assert torch.equal(values.cpu(), torch.zeros(shape))
         values.backward(torch.ones_like(values))
     store.synchronize()
 

@@ -40,7 +40,6 @@ def test_deduplication(triton_device):
     for name in ("ids", "sightings", "inverse"):
         assert torch.equal(getattr(actual, name).cpu(), getattr(expected, name))
     assert torch.equal(expected.ids[expected.inverse], request(plain, ids).ids)
-    assert torch.equal(actual.segments.order.cpu(), expected.inverse.argsort(stable=True))
 
 
 CASES = {

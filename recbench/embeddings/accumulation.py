@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from recbench.kernels.tables import TableKernels
-from recbench.kernels.tables.arguments import Gradient, Rows, TableOffsets, UpdateRule
+from recbench.kernels.tables.arguments import Groups, Rows, UpdateRule
 
 
 class _Held(NamedTuple):
-    rows: Tensor
-    """For each id of the batch."""
     values: Tensor
-    bag_of: Tensor | None
-    weights: Tensor | None
+    """[ids or bags, dim]"""
+    rows: Tensor
+    sources: Tensor
+    factors: Tensor | None
 
 
 class HeldGradients:
@@ -27,23 +27,17 @@ class HeldGradients:
         self._kernels = kernels
         self._batches: list[_Held] = []
 
-    def add(self, target: Rows, rows: Tensor, gradient: Gradient) -> None:
+    def add(self, target: Rows, groups: Groups, gradient: Tensor) -> None:
         """In place of the kernels' `update`."""
-        self._target = target
-        self._batches.append(_Held(rows[gradient.distinct.inverse], gradient.values, gradient.bag_of, gradient.weights))
+        self._target, values = target, gradient.reshape(-1, target.layout.dim)
+        self._batches.append(_Held(values, groups.term_rows, groups.sources, groups.factors))
 
     def apply(self, scale: Tensor, rule: UpdateRule) -> None:
-        """Joins the batches into one, whose ids are the rows' numbers, and updates with its gradient times `scale`."""
+        """Joins the batches' terms, and updates with their gradient times `scale`."""
         if not self._batches:
             return
-        (rows, values, bag_of, weights), self._batches = zip(*self._batches, strict=True), []
-        keys = torch.cat(rows).long()
-        bounds = torch.arange(2, dtype=torch.int32, device=keys.device) * len(keys)  # A copy from the host would wait.
-        distinct = self._kernels.deduplicate(keys, TableOffsets([len(keys)], bounds))
-        gradient = Gradient(torch.cat(values).mul_(scale), distinct)
-        if bag_of[0] is not None:
-            firsts = accumulate(map(len, values[:-1]), initial=0)
-            gradient = gradient._replace(bag_of=torch.cat([*map(torch.add, bag_of, firsts)]))
-        if weights[0] is not None:
-            gradient = gradient._replace(weights=torch.cat(weights))
-        self._kernels.update(self._target, torch.where(distinct.sightings > 0, distinct.ids, -1).int(), gradient, rule)
+        (values, rows, sources, factors), self._batches = zip(*self._batches, strict=True), []
+        firsts = accumulate(map(len, values[:-1]), initial=0)
+        weights = None if factors[0] is None else torch.cat(factors)
+        groups = self._kernels.group(torch.cat(rows), torch.cat([*map(torch.add, sources, firsts)]), weights)
+        self._kernels.update(self._target, groups, torch.cat(values).float().mul_(scale), rule)

@@ -180,6 +180,10 @@ class TableSpec:
         return f"model.tables.{self.entry}"
 
     @property
+    def metric_prefix(self) -> str:
+        return "table/" + re.sub(r"\W", lambda odd: f"-{ord(odd[0]):x}", self.entry, flags=re.ASCII) + "/"
+
+    @property
     def rows_setting(self) -> str:
         return self.setting_of("rows_per_rank" if self.table.rows_per_rank else "rows")
 

@@ -141,10 +141,9 @@ class DynamicTables:
         parts = features.split([group.features for group in groups]) if len(groups) > 1 else [features]
         with torch.cuda.device_of(features.values()):  # Triton launches on the current device.
             for group, part in zip(groups, parts, strict=True):
-                store, request = group.store, Request.of(part, pooled, group.features_per_table)
+                store, request = group.store, Request.of(part, pooled, len(group.store.specs))
                 store.optimizer = optimizer
-                values = store.train(request) if trains else store.evaluate(request)
-                results.append(values.view(part.stride(), group.features * store.layout.dim) if pooled else values)
+                results.append(store.train(request) if trains else store.evaluate(request))
         return joined(results, dim=int(pooled))
 
     def spread_over(self, ranks: Ranks) -> None:

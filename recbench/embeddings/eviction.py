@@ -71,6 +71,11 @@ class Frequency(Eviction):
         return f"{super().describe()} with a half-life of {self.half_life:g}"
 
 
+def is_built_in(eviction: Eviction) -> bool:
+    """These are known to be alike if their settings are, and to take the step's number as a tensor too."""
+    return type(eviction) in (Recency, TimeToLive, Frequency)
+
+
 class ExpiryCount:
     """Counts the rows that a time to live ends, without visiting the table.
 
@@ -81,8 +86,9 @@ class ExpiryCount:
     def __init__(self, state: MapState, ttl: int, step: int) -> None:
         """From the map as it is after the batch `step`."""
         self._ttl, self._bins = ttl, ttl + 2
-        in_use = torch.arange(state.capacity, device=state.keys.device) < state.cursors[:, :1]
-        stamps = torch.where(in_use.flatten(), state.last_used, -1)
+        first_rows, rows = state.first_rows_on_device, torch.arange(len(state.keys), device=state.keys.device)
+        in_use = rows < (first_rows[:-1] + state.cursors[:, 0]).repeat_interleave(first_rows.diff())
+        stamps = torch.where(in_use, state.last_used, -1)
         self._stamps = torch.cat([stamps, stamps.new_full((1,), -1)])  # The last takes the writes for the row -1.
         live = stamps[stamps >= max(step - ttl, 0)]
         self._by_step = torch.bincount(live % self._bins, minlength=self._bins + _SPARE_BINS)

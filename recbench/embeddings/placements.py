@@ -4,6 +4,7 @@ import mmap
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,18 +12,17 @@ from torch import Tensor
 
 from recbench.counts import Count, counted
 from recbench.embeddings.directory import Counts
-from recbench.embeddings.id_map import IdMap
+from recbench.embeddings.id_map import IdMap, Step
 from recbench.errors import UsageError
 from recbench.kernels.tables import TableKernels
 from recbench.kernels.tables.arguments import (
     Distinct,
     FirstValues,
-    Gradient,
     Layout,
     Rows,
+    Staged,
     Status,
     TableOffsets,
-    UpdateRule,
 )
 
 _PORTABLE_AND_MAPPED = 3
@@ -31,9 +31,9 @@ _PORTABLE_AND_MAPPED = 3
 
 @dataclass
 class Lookup:
-    """A training batch whose ids have their rows."""
+    """A training batch whose distinct ids have their rows."""
 
-    step: int
+    step: Step
     in_flight: int
     """1, or 2 if the batch before may still be computing."""
     accumulated: bool
@@ -48,8 +48,18 @@ class Lookup:
     """The batch reads `source` at these."""
     late: Tensor | None = None
     """Rows that cannot be brought in until the batch before has updated them."""
-    flagged: torch.Event | None = None
-    """By then, the device has flagged what did not fit."""
+
+    def for_each_id(self, lanes: Tensor) -> Tensor:
+        return lanes.index_select(0, self.distinct.inverse)
+
+
+class Trained(NamedTuple):
+    """Where a batch is updated."""
+
+    target: Rows
+    rows: Tensor
+    """For each id."""
+    staged: Staged | None = None
 
 
 class OnDevice:
@@ -69,16 +79,13 @@ class OnDevice:
         """A source and its slots, for evaluation. Changes nothing."""
         return self.home, rows
 
-    def update(self, lookup: Lookup, gradient: Gradient, rule: UpdateRule) -> None:
-        self._kernels.update(lookup.source, lookup.slots, gradient, rule)
+    def trained_at(self, lookup: Lookup, read_at: Tensor) -> Trained:
+        """For a batch whose ids read these slots. Its rows stay there until its step is over."""
+        return Trained(lookup.source, read_at)
 
-    def update_rows(self, rows: Tensor, offsets: TableOffsets, gradient: Gradient, rule: UpdateRule) -> None:
-        """Wherever they are now, for a batch whose slots may be out of date."""
-        self._kernels.update(self.home, rows, gradient, rule)
-
-    def trained_at(self, lookup: Lookup) -> tuple[Rows, Tensor]:
-        """Where the batch's rows are updated. They stay there until its step is over."""
-        return self.home, lookup.rows
+    def places_of(self, rows: Tensor, offsets: TableOffsets) -> list[tuple[Rows, Tensor]]:
+        """Wherever the rows are now, for a batch whose slots may be out of date."""
+        return [(self.home, rows)]
 
     def flush(self) -> None:
         """Makes `home` current."""
@@ -124,8 +131,8 @@ class OnHost(OnDevice):
         self._kernels.exchange(staged, slots, self.home, load=rows)
         return staged, slots
 
-    def update(self, lookup: Lookup, gradient: Gradient, rule: UpdateRule) -> None:
-        self._kernels.update(self.home, lookup.rows, gradient, rule, staged=lookup.source)
+    def trained_at(self, lookup: Lookup, read_at: Tensor) -> Trained:
+        return Trained(self.home, lookup.for_each_id(lookup.rows), Staged(lookup.source, read_at))
 
     def _transfer(self, near: Rows, slots: Tensor, load: Tensor, save: Tensor | None = None) -> None:
         def count() -> Count:
@@ -174,16 +181,12 @@ class Cached(OnHost):
         self._kernels.exchange(staged, slots, self.home, load=torch.where(cached < 0, rows, -1))
         return staged, slots
 
-    def update(self, lookup: Lookup, gradient: Gradient, rule: UpdateRule) -> None:
-        self._kernels.update(self.cache, lookup.slots, gradient, rule)
+    def trained_at(self, lookup: Lookup, read_at: Tensor) -> Trained:
+        return Trained(self.cache, read_at)
 
-    def update_rows(self, rows: Tensor, offsets: TableOffsets, gradient: Gradient, rule: UpdateRule) -> None:
+    def places_of(self, rows: Tensor, offsets: TableOffsets) -> list[tuple[Rows, Tensor]]:
         cached = self._slots_of(rows, offsets)
-        self._kernels.update(self.cache, cached, gradient, rule)
-        self._kernels.update(self.home, torch.where(cached < 0, rows, -1), gradient, rule)
-
-    def trained_at(self, lookup: Lookup) -> tuple[Rows, Tensor]:
-        return self.cache, lookup.slots
+        return [(self.cache, cached), (self.home, torch.where(cached < 0, rows, -1))]
 
     def flush(self) -> None:
         for slots, rows in self._contents():

@@ -90,11 +90,12 @@ def route_sequences(features: KeyedJaggedTensor, owner_of: OwnerOf, ranks: int) 
 
     Under a power law, the owner of the commonest id would otherwise get many times the mean, and all would wait for it.
     """
-    ids, offsets, count = features.values().long().contiguous(), table_offsets(features), len(features.keys())
+    ids, count = features.values().long().contiguous(), len(features.keys())
+    offsets = table_offsets(features.offsets(), count)
     with torch.cuda.device_of(ids):  # Triton launches on the current device.
         distinct = kernels_for(ids.device).deduplicate(ids, offsets)
     feature = torch.repeat_interleave(offsets.bounds.diff(), output_size=len(ids))
-    # The lanes of padding go last, and nowhere.
+    # The lanes of repeats go last, and nowhere.
     keys = torch.where(distinct.sightings > 0, owner_of(distinct.ids) * count + feature, ranks * count).int()
     keys, order = keys.sort(stable=True)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))[distinct.inverse]
@@ -107,11 +108,10 @@ def route_sequences(features: KeyedJaggedTensor, owner_of: OwnerOf, ranks: int) 
     return KeyedJaggedTensor(features.keys() * ranks, values, counts, lengths, stride=1, length_per_key=sizes), places
 
 
-def table_offsets(features: KeyedJaggedTensor, features_per_table: int = 1) -> TableOffsets:
-    offsets, samples, counts = features.offsets().int(), features.stride(), features.length_per_key()
-    sizes = [sum(counts[at : at + features_per_table]) for at in range(0, len(counts), features_per_table)]
-    bounds = offsets[:: samples * features_per_table] if samples else offsets.expand(len(sizes) + 1)
-    return TableOffsets(sizes, bounds.contiguous())
+def table_offsets(offsets: Tensor, tables: int) -> TableOffsets:
+    """From the offsets of as many bags or sequences for each table."""
+    each = (len(offsets) - 1) // tables
+    return TableOffsets((offsets[::each] if each else offsets.expand(tables + 1)).int().contiguous())
 
 
 def keep_ids_local(collection: Any) -> None:
@@ -156,6 +156,14 @@ def select_features(features: KeyedJaggedTensor, names: list[str]) -> KeyedJagge
     """Unlike KeyedJaggedTensor.permute, it sends nothing to the device, and copies nothing if they are adjacent."""
     if features.keys() == names:
         return features
+    (ids, lengths, weights), sizes = select_tensors(features, names)
+    return KeyedJaggedTensor(names, ids, weights, lengths, stride=features.stride(), length_per_key=sizes)
+
+
+def select_tensors(features: KeyedJaggedTensor, names: list[str]) -> tuple[tuple[Tensor, Tensor, Any], list[int]]:
+    """Those features' ids, lengths and weights, if they have any; and how many ids each has."""
+    if features.keys() == names:
+        return (features.values(), features.lengths(), features.weights_or_none()), features.length_per_key()
     place = {name: index for index, name in enumerate(features.keys())}
     runs: list[list[int]] = []
     for index in (place[name] for name in names):
@@ -168,11 +176,6 @@ def select_features(features: KeyedJaggedTensor, names: list[str]) -> KeyedJagge
         return joined([tensor[starts[first] : starts[last]] for first, last in runs])
 
     weights, starts, samples = features.weights_or_none(), features.offset_per_key(), features.stride()
-    return KeyedJaggedTensor(
-        keys=names,
-        values=join(features.values(), starts),
-        weights=None if weights is None else join(weights, starts),
-        lengths=join(features.lengths(), [index * samples for index in range(len(starts))]),
-        stride=samples,
-        length_per_key=[features.length_per_key()[place[name]] for name in names],
-    )
+    lengths = join(features.lengths(), [index * samples for index in range(len(starts))])
+    tensors = join(features.values(), starts), lengths, None if weights is None else join(weights, starts)
+    return tensors, [features.length_per_key()[place[name]] for name in names]

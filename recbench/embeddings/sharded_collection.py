@@ -1,8 +1,10 @@
 """Row stores as TorchRec's sharded modules, so that its exchanges and pipelines serve them too."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +19,24 @@ from torchrec.distributed.sharding.sequence_sharding import SequenceShardingCont
 from torchrec.distributed.types import Awaitable, NoWait, ShardedModule
 from torchrec.streamable import Multistreamable
 
+from recbench.data.lookups import Block
 from recbench.embeddings.config import TableOptimizer, TableSpec
-from recbench.embeddings.routing import Codecs, OwnerOf, PaddedSums, Routing, RowOwnership, select_features
+from recbench.embeddings.routing import (
+    Codecs,
+    OwnerOf,
+    PaddedSums,
+    Routing,
+    RowOwnership,
+    select_features,
+    select_tensors,
+    table_offsets,
+)
 from recbench.embeddings.store import Request, RowStore
+from recbench.kernels.jagged import joined
+from recbench.kernels.tables.arguments import Bags, TableOffsets
+
+GraphInputs = dict[str, tuple[Tensor, int]]
+"""By name: a tensor of the batch, and the length of the buffer that a graph reads it from."""
 
 
 @dataclass
@@ -87,9 +104,10 @@ class _Pending(NamedTuple):
     names: list[str]
     sizes: list[int] | None
     """None for bags."""
+    dtype: torch.dtype
 
     def wait(self) -> KeyedTensor | dict[str, Tensor]:
-        values = self.exchange.wait()
+        values = self.exchange.wait().to(self.dtype)
         if self.sizes is None:
             return KeyedTensor(self.names, [values.shape[1] // len(self.names)] * len(self.names), values)
         parts = values.split(self.sizes) if len(self.names) > 1 else [values]  # A split costs its backward pass a copy.
@@ -101,17 +119,21 @@ class StoredCollection(RoutedCollection):
 
     store: RowStore
 
-    def __init__(self, specs: list[TableSpec], pooled: bool) -> None:
+    def __init__(self, specs: list[TableSpec], pooled: bool, dtype: torch.dtype) -> None:
         super().__init__(pooled)
-        self.specs = specs
+        self.specs, self._dtype = specs, dtype
         self._names = [spec.name for spec in specs]
+        self._key = f"{specs[0].name}'s store"
 
     def allocate(
         self, optimizer: TableOptimizer, seed: int, device: torch.device, owners: range, codecs: Codecs
     ) -> None:
         ownership, spec = RowOwnership(owners, dist.get_rank()), self.specs[0]
-        self.store = RowStore(self.specs, optimizer, seed, device, ownership)
-        if dist.get_world_size() > 1:
+        # Over several ranks, a bag's parts and a common id's gradients are yet to be summed, so the cast comes last.
+        several = dist.get_world_size() > 1
+        dtype = torch.float32 if several else self._dtype
+        self.store = RowStore(self.specs, optimizer, seed, device, ownership, result_dtype=dtype)
+        if several:
             owner_of = partial(ownership.owner_of, dynamic=spec.table.dynamic)
             self.connect(dist.group.WORLD, [spec.dim] * len(self.specs), owner_of, device, codecs)
 
@@ -126,9 +148,44 @@ class StoredCollection(RoutedCollection):
         self.store.prefetch(Request.of(dist_input[0], self._pooled))
 
     def look_up(self, features: KeyedJaggedTensor) -> Tensor:
-        store = self.store
-        values = (store.train if self.training else store.evaluate)(Request.of(features, self._pooled))
-        return values.view(features.stride(), len(self.specs) * store.layout.dim) if self._pooled else values
+        return (self.store.train if self.training else self.store.evaluate)(Request.of(features, self._pooled))
 
     def output_dist(self, ctx: Context, output: Tensor) -> _Pending:
-        return _Pending(self.send_back(ctx, output), self._names, None if self._pooled else ctx.sizes)
+        return _Pending(self.send_back(ctx, output), self._names, None if self._pooled else ctx.sizes, self._dtype)
+
+    def begin_captured_step(
+        self, features: KeyedJaggedTensor, room: Callable[[int], int], rows: Mapping[str, int]
+    ) -> GraphInputs:
+        """Bags are padded after all of their ids, and sequences after those of each feature."""
+        (ids, lengths, weights), sizes = select_tensors(features, self._names)
+        self.store.begin_captured_step(sizes)
+        inputs = {f"lengths of {self._key}": (lengths, len(lengths))}
+        if self._pooled:
+            parts = {"ids": ids} if weights is None else {"ids": ids, "weights": weights}
+            return inputs | {f"{kind} of {self._key}": (part, room(len(ids))) for kind, part in parts.items()}
+        for name, own in zip(self._names, ids.split(sizes), strict=True):
+            inputs[f"ids of {name}"] = own, rows.get(name, len(own))
+        return inputs
+
+    def captured_lookup(self, inputs: Mapping[str, Tensor]) -> list[Block]:
+        names, dim, lengths = self._names, self.specs[0].dim, inputs[f"lengths of {self._key}"]
+        if self._pooled:
+            offsets, weights = (
+                torch.ops.fbgemm.asynchronous_complete_cumsum(lengths),
+                inputs.get(f"weights of {self._key}"),
+            )
+            bags = Bags(offsets.int(), len(names), None if weights is None else weights.float())
+            request = Request(inputs[f"ids of {self._key}"].long(), table_offsets(offsets, len(names)), bags)
+            return [Block(tuple(names), (dim,) * len(names), self.store.train_captured(request))]
+        ids = [inputs[f"ids of {name}"] for name in names]
+        bounds = _bounds(sizes := tuple(map(len, ids)), lengths.device)
+        ends = bounds[:-1] + lengths.view(len(names), len(lengths) // len(names)).sum(dim=1, dtype=torch.int32)
+        values = self.store.train_captured(Request(joined(ids).long(), TableOffsets(bounds, ends), None))
+        parts = values.split(sizes) if len(names) > 1 else [values]
+        return [Block((name,), (dim,), part) for name, part in zip(names, parts, strict=True)]
+
+
+@cache
+def _bounds(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    """Made by a shape's first step, which runs eagerly, and kept for its graph."""
+    return torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)

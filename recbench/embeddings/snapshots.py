@@ -55,10 +55,10 @@ def save(store: RowStore, folder: Path, save_id: str) -> None:
     store.synchronize()
     if store.ownership.rank not in store.ownership.owners:
         return
-    directory, placement, capacity = store.directory, store.placement, store.directory.capacity
+    directory, placement = store.directory, store.placement
     folder.mkdir(parents=True, exist_ok=True)
     for table, spec in enumerate(store.specs):
-        saved, used = {}, slice(table * capacity, (table + 1) * capacity)
+        saved, used = {}, slice(*store.first_rows[table : table + 2])
         if isinstance(directory, DynamicDirectory):
             saved["map"], used = _saved_map(directory.id_map, table), directory.id_map.rows_in_use(table)
             if admission := directory.admission:
@@ -66,7 +66,7 @@ def save(store: RowStore, folder: Path, save_id: str) -> None:
                 saved["waiting"] = _saved_map(admission.id_map, table) | {"seen": seen}
         if isinstance(placement, Cached):
             saved["cache"] = cache = _saved_map(placement.index, table)
-            cache["keys"] = cache["keys"] - table * capacity
+            cache["keys"] = cache["keys"] - store.first_rows[table]
         counts = store.ahead.counts if store.ahead else store.restored_counts
         pending = [(list(names), values.tolist()) for names, values in counts] if counts and not table else None
         records = _alone(placement.home.records[used])
@@ -93,22 +93,19 @@ def load(
             source.open(save_id)
     for source in sources:
         source.exchange_ids()
-    directory, capacity = store.directory, store.directory.capacity
+    directory, capacities = store.directory, store.directory.capacities
     with on_all_ranks():
         if isinstance(directory, DynamicDirectory):
             _load_maps(directory, sources)
-        if directory.capacity != capacity:
+        if directory.capacities != capacities:
             store.place()
     for table, source in enumerate(sources):
-        source.copy_records(store.placement.home.records[table * directory.capacity :])
+        source.copy_records(store.placement.home.records[store.first_rows[table] :])
     if isinstance(store.placement, Cached):
-        _load_cache(store.placement, sources, directory.capacity)
+        _load_cache(store.placement, sources, store.first_rows)
 
     store.resume_at(sources[0].step, described[_key(store.spec)].get("batches_counted", 0))
-    if pending := sources[0].own_file.get("counts"):
-        store.restored_counts = [
-            Counts(tuple(names), torch.tensor(values, device=store.device)) for names, values in pending
-        ]
+    store.restored_counts = [counts for source in sources for counts in source.pending_counts()] or None
     store.synchronize()
 
 
@@ -153,6 +150,12 @@ class _Source:
     def own_file(self) -> Saved:
         """Empty unless this rank has the same rows as before."""
         return self._files.get(self._store.ownership.rank, {}) if self._same_owners else {}
+
+    def pending_counts(self) -> Iterator[Counts]:
+        for names, values in self.own_file.get("counts") or ():
+            # Files from when a store had only one entry leave it out of the names.
+            whole = tuple(name if "/" in name else self.spec.metric_prefix + name for name in names)
+            yield Counts(whole, torch.tensor(values, device=self._store.device))
 
     def exchange_ids(self) -> None:
         if not self.spec.table.dynamic:
@@ -238,10 +241,10 @@ def _require_sound(own: dict[tuple[str, str], int], folder: Path, ranks: Ranks) 
 def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
     """Hashing does not split a full table exactly evenly. A rank that gets more than its share grows to hold it."""
     tables = [source.entries("map") for source in sources]
-    for source, entries in zip(sources, tables, strict=True):
-        if source.shrunk and len(entries.keys) > directory.capacity:
+    for source, entries, capacity in zip(sources, tables, directory.capacities, strict=True):
+        if source.shrunk and len(entries.keys) > capacity:
             raise UsageError(
-                f"Table {source.spec.name!r} has {len(entries.keys):,} ids for the {directory.capacity:,} rows of "
+                f"Table {source.spec.name!r} has {len(entries.keys):,} ids for the {capacity:,} rows of "
                 f"this rank. Raise {source.spec.rows_setting}."
             )
     directory.id_map.restore(tables, [source.clock_hand("map") for source in sources])
@@ -254,13 +257,13 @@ def _load_maps(directory: DynamicDirectory, sources: list[_Source]) -> None:
         )
 
 
-def _load_cache(placement: Cached, sources: list[_Source], capacity: int) -> None:
+def _load_cache(placement: Cached, sources: list[_Source], first_rows: list[int]) -> None:
     """It starts empty unless the rank has the same rows as before, and the cache has room for what it held."""
     tables, clock_hands = [], []
     for table, source in enumerate(sources):
         saved = source.own_file.get("cache")
-        if saved and len(saved["keys"]) <= placement.index.capacity:
-            tables.append(Entries(saved["keys"] + table * capacity, *(saved[name] for name in Entries._fields[1:])))
+        if saved and len(saved["keys"]) <= placement.index.capacities[table]:
+            tables.append(Entries(saved["keys"] + first_rows[table], *(saved[name] for name in Entries._fields[1:])))
             clock_hands.append(saved["hand"])
         else:
             tables.append(Entries(*(column[:0] for column in placement.index.entries(table))))

@@ -1,12 +1,12 @@
 """All of a model's embedding tables, behind one lookup."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchrec import (
     DataType,
     EmbeddingBagCollection,
@@ -19,8 +19,9 @@ from torchrec import (
 from recbench.data.batch import Batch
 from recbench.data.lookups import Embeddings
 from recbench.embeddings.config import Table, TableOptimizer, TableSpec
+from recbench.embeddings.eviction import Recency, is_built_in
 from recbench.embeddings.routing import Codecs
-from recbench.embeddings.sharded_collection import StoredCollection
+from recbench.embeddings.sharded_collection import GraphInputs, StoredCollection
 from recbench.embeddings.static import ReplicatedCollection, fused_kernels, local_shards
 from recbench.embeddings.store import RowStore
 from recbench.errors import UsageError
@@ -52,7 +53,7 @@ class Tables(nn.Module):
         super().__init__()
         self.specs = {spec.name: spec for spec in specs}
         self.pooled, self.optimizer, self.seed = pooled, optimizer, seed
-        self.batches_per_step, self.lookup_dtype = batches_per_step, lookup_dtype
+        self.batches_per_step, self.lookup_dtype, self._ranks = batches_per_step, lookup_dtype, ranks
         ours = table_kernels == "recbench" or batches_per_step > 1  # FBGEMM cannot hold an update back.
         self.holders = {spec.name: _holder(spec.table, optimizer, device, ours) for spec in specs}
         self.members = self._group(ranks)
@@ -67,12 +68,54 @@ class Tables(nn.Module):
         ]
         return _collect(lookups, batch.blanks)
 
+    def why_not_captured(self) -> str | None:
+        """What keeps the lookups and their updates out of a CUDA graph, if anything does."""
+        if self._ranks > 1:
+            return "they are exchanged between ranks"
+        if self.batches_per_step > 1:
+            return "their gradients are accumulated"
+        for name, holder in self.holders.items():
+            if holder != "store":
+                kind = "held by FBGEMM" if holder == "fbgemm" else "data_parallel"
+                return f"{self.specs[name].setting} is {kind}"
+        return next(filter(None, map(RowStore.why_not_captured, self.stores())), None)
+
+    def begin_captured_step(self, batch: Batch, room: Callable[[int], int], rows: Mapping[str, int]) -> GraphInputs:
+        """The host's part of a training step, before its graphs. Returns the inputs of `captured_lookup`.
+
+        `room` rounds up a number of ids in bags. `rows` has the length to which each feature's sequences are padded.
+        """
+        inputs: GraphInputs = {}
+        for stored in self.stored().values():
+            features = batch.weighted_ids if stored.specs[0].weighted else batch.ids
+            inputs |= stored.begin_captured_step(features, room, rows)
+        if batch.blanks is not None:
+            for name, own in zip(
+                batch.blanks.keys(), batch.blanks.values().split(batch.blanks.length_per_key()), strict=True
+            ):
+                inputs[f"blanks of {name}"] = own, rows.get(name, len(own))
+        return inputs
+
+    def captured_lookup(self, inputs: Mapping[str, Tensor], rows: Mapping[str, int]) -> Embeddings:
+        """The device's part, on padded inputs. Each store's result has a new leaf, whose backward pass updates it."""
+        blocks = [block for stored in self.stored().values() for block in stored.captured_lookup(inputs)]
+        for at, block in enumerate(blocks):
+            if (is_blank := inputs.get(f"blanks of {block.features[0]}")) is not None:
+                blocks[at] = block._replace(values=block.values.masked_fill(is_blank.bool()[:, None], 0))
+        return Embeddings.of(blocks)
+
+    def join(self) -> None:
+        """Ends the work that `captured_lookup` has forked to other streams."""
+        for store in self.stores():
+            store.join()
+
     def initialize(self, device: torch.device, owners: Mapping[str, range], codecs: Codecs = None) -> None:
         """Once TorchRec has sharded its collections. `owners` has the ranks of each stored one."""
         for collection in self.fused():
             for shard in local_shards(collection, self.specs, self.seed):
                 shard.fill()
         for replicated in self._replicated():
+            replicated.lookup_dtype = self.lookup_dtype
             replicated.initialize(self.seed)
         for name, stored in self.stored().items():
             stored.allocate(self.optimizer, self.seed, device, owners[name], codecs)
@@ -151,7 +194,7 @@ class Tables(nn.Module):
 
     def _build(self, specs: list[TableSpec]) -> nn.Module:
         if self.holders[specs[0].name] == "store":
-            return StoredCollection(specs, self.pooled)
+            return StoredCollection(specs, self.pooled, self.lookup_dtype)
         if self.holders[specs[0].name] == "replica":
             return ReplicatedCollection(specs, self.pooled, self.optimizer)
         config, meta = EmbeddingBagConfig if self.pooled else EmbeddingConfig, torch.device("meta")
@@ -168,7 +211,7 @@ class Tables(nn.Module):
 
     def _group(self, ranks: int) -> dict[str, list[TableSpec]]:
         members: defaultdict[str, list[TableSpec]] = defaultdict(list)
-        leaders: dict[tuple[str, int, bool], str] = {}
+        leaders: dict[Hashable, str] = {}
         # Stores come first, as a prefetch starts with their lookup. It slows least the long kernels of the others.
         for spec in sorted(self.specs.values(), key=lambda spec: self.holders[spec.name] != "store"):
             holder, sharding = self.holders[spec.name], spec.table.sharding
@@ -182,8 +225,17 @@ class Tables(nn.Module):
             elif sharding == "table_wise" and ranks > 1:
                 members[f"stored_{spec.name}"].append(spec)
             else:
-                members["stored_" + leaders.setdefault((spec.entry, spec.rows, spec.weighted), spec.name)].append(spec)
+                members["stored_" + leaders.setdefault(_kind_of_store(spec), spec.name)].append(spec)
         return dict(members)
+
+
+def _kind_of_store(spec: TableSpec) -> Hashable:
+    """Tables of one kind share a store. Offloaded and expiring ones are counted by the store, so need their own."""
+    table, eviction = spec.table, spec.table.eviction or Recency()
+    if table.placement != "device" or eviction.ttl:
+        return spec.entry, spec.rows, spec.weighted
+    policy = (type(eviction), *vars(eviction).items()) if is_built_in(eviction) else id(eviction)
+    return spec.weighted, table.dim, table.dtype, table.dynamic, policy, table.admit_after
 
 
 def _holder(table: Table, optimizer: TableOptimizer, device: torch.device, ours: bool) -> Holder:

@@ -28,10 +28,11 @@ _WARMUP_BATCHES = 3
 
 
 def ours(capacity: int) -> Remap:
-    id_map, steps = IdMap(["ids"], capacity, Recency(), CPU, plain_kernels(), "--capacity"), iter(range(1, 2**31))
+    id_map = IdMap(["ids"], [capacity], Recency(), CPU, plain_kernels(), ["--capacity"])
+    steps = iter(range(1, 2**31))
 
     def remap(ids: Tensor) -> Tensor:
-        offsets = TableOffsets([len(ids)], torch.tensor([0, len(ids)]))
+        offsets = TableOffsets(torch.tensor([0, len(ids)]))
         distinct = plain_kernels().deduplicate(ids, offsets)
         rows = id_map.assign(distinct.ids, distinct.sightings, offsets, next(steps), in_flight=1).rows
         id_map.check()

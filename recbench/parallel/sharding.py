@@ -6,6 +6,7 @@ The plan comes with estimates of each shard's memory and time, also for the tabl
 import logging
 import math
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
 from statistics import fmean
@@ -186,10 +187,15 @@ def _room_left(machine: _Machine, planned: list[PlannedTable], tables: Tables) -
             f"The tables do not fit on the GPU: they take {max(hbm) / GIB:,.1f} GiB of the {room / GIB:,.1f} that "
             f"it can spare. Lower {spec.rows_setting} or its cache, set its placement to cached, or add ranks."
         )
+    stored: Counter[tuple[str, int]] = Counter()
     for table, shard in shards:
-        specs = tables.members[table.collection]
-        if len(specs) * max(shard.shape[0], specs[0].waiting_rows // len(table.shards)) > _MAX_ROWS_IN_A_STORE:
-            raise UsageError(f"{specs[0].setting} has over 2^31 rows on one rank. Lower its rows, or add ranks.")
+        spec = tables.specs[table.name]
+        stored[table.collection, shard.rank] += max(shard.shape[0], spec.waiting_rows // len(table.shards))
+        if stored[table.collection, shard.rank] > _MAX_ROWS_IN_A_STORE:
+            raise UsageError(
+                f"{spec.setting} has over 2^31 rows on one rank, with the tables that share its store. "
+                "Lower its rows, or add ranks."
+            )
     # The planner keeps its share of whatever it is given, so what is taken here is scaled to match.
     scale = 1 / (1 - SHARE_KEPT_FOR_THE_MODEL)
     return machine._replace(

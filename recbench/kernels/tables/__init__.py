@@ -1,4 +1,4 @@
-"""The kernels of dynamic and offloaded tables: a plain set for the CPU, and the same set in Triton."""
+"""The kernels of row stores: a plain set for the CPU, and the same set in Triton."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recbench.kernels.tables.arguments import Assignment, Distinct
+from recbench.kernels.tables.arguments import Assignment, Distinct, Groups
 
 
 class TableKernels(NamedTuple):
@@ -15,12 +15,15 @@ class TableKernels(NamedTuple):
 
     name: str
     deduplicate: Callable[..., Distinct]
+    locate: Callable[..., Tensor]
     find: Callable[..., Tensor]
     assign: Callable[..., Assignment]
     initialize: Callable[..., None]
     exchange: Callable[..., None]
     gather: Callable[..., Tensor]
-    pool: Callable[..., tuple[Tensor, Tensor]]
+    pool: Callable[..., Tensor]
+    number_bags: Callable[..., Tensor]
+    group: Callable[..., Groups]
     update: Callable[..., None]
 
 
@@ -31,12 +34,15 @@ def plain_kernels() -> TableKernels:
     return TableKernels(
         "plain",
         plain_ids.deduplicate,
+        plain_ids.locate,
         plain_ids.find,
         plain_ids.assign,
         plain_rows.initialize,
         plain_rows.exchange,
         plain_rows.gather,
         plain_rows.pool,
+        plain_rows.number_bags,
+        plain_rows.group,
         plain_rows.update,
     )
 
@@ -48,12 +54,15 @@ def triton_kernels() -> TableKernels:
     return TableKernels(
         "triton",
         triton_ids.deduplicate,
+        triton_ids.locate,
         triton_ids.find,
         triton_ids.assign,
         triton_rows.initialize,
         triton_rows.exchange,
         triton_rows.gather,
         triton_rows.pool,
+        triton_rows.number_bags,
+        triton_rows.group,
         triton_rows.update,
     )
 

@@ -4,8 +4,9 @@ A batch holds the ids of several tables, one table after the other. Its size is 
 its distinct ids is not. So every array has a lane for each id of the batch, and lanes without work hold a row of -1.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
+from itertools import accumulate
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -17,40 +18,55 @@ SAMPLES = 32
 MAP_BYTES_PER_ROW = 36
 """The memory of a `MapState`."""
 ADAM_BETAS = 0.9, 0.999
+PAST_ALL_ROWS = 2**31 - 1
 
 OptimizerName = Literal["sgd", "rowwise_adagrad", "adagrad", "adam"]
 
 
 class TableOffsets(NamedTuple):
-    """Which of a batch's lanes belong to which table."""
+    """Which of a batch's lanes belong to which table. Those past the last bound are padding."""
 
-    sizes: list[int]
     bounds: Tensor
-    """[tables + 1], on the device: the sizes, accumulated."""
+    """[tables + 1]"""
+    padded_from: Tensor | None = None
+    """[tables]: where each table's ids end, if there is padding between the tables too."""
 
+    @property
+    def tables(self) -> int:
+        return self.bounds.shape[0] - 1
 
-class Segments(NamedTuple):
-    """For each distinct id, its places in the batch are `order[starts:ends]`."""
-
-    order: Tensor
-    starts: Tensor
-    ends: Tensor
+    @property
+    def ends(self) -> Tensor:
+        return self.bounds[1:] if self.padded_from is None else self.padded_from
 
 
 class Distinct(NamedTuple):
+    """A batch's ids. Where each first appears, its lane stands for all of its repeats."""
+
     ids: Tensor
-    """Each table's distinct ids, by first appearance, and then padding."""
     sightings: Tensor
-    """How often each appears. 0 in the padding."""
+    """In that lane, how often it appears. 0 in the others."""
     inverse: Tensor
-    """For each id of the batch, its lane in `ids`."""
-    segments: Segments | None = None
+    """For each id, that lane."""
+
+
+class StaticRows(NamedTuple):
+    """Tables in which an id's row is the id divided by `ranks`. Row numbers run on through the tables."""
+
+    first_rows: Tensor
+    """[tables + 1]"""
+    id_counts: Tensor
+    ranks: int
+    strayed: Tensor
+    """[tables], in host memory: 1 once a batch has had an id that is negative, or not below the table's count."""
 
 
 class MapState(NamedTuple):
-    """A chained hash index over `capacity` rows for each table. Row numbers run on through the tables."""
+    """A chained hash index over each table's rows. Row numbers run on through the tables."""
 
-    capacity: int
+    first_rows: np.ndarray
+    """[tables + 1]"""
+    first_rows_on_device: Tensor
     keys: Tensor
     last_used: Tensor
     born: Tensor
@@ -63,15 +79,18 @@ class MapState(NamedTuple):
     """[tables], in host memory: the distinct keys of a batch that did not fit, else 0."""
 
     @classmethod
-    def empty(cls, tables: int, capacity: int, device: torch.device) -> Self:
+    def empty(cls, capacities: Sequence[int], device: torch.device) -> Self:
+        tables, first_rows = len(capacities), [0, *accumulate(capacities)]
+
         def column(dtype: str, per_row: int = 1) -> Tensor:
-            count = per_row * tables * capacity
+            count = per_row * first_rows[-1]
             if device.type == "cpu":  # NumPy asks for huge pages, which random reads need.
                 return torch.from_numpy(np.zeros(count, dtype))
             return torch.zeros(count, dtype=getattr(torch, dtype), device=device)
 
         return cls(
-            capacity,
+            np.array(first_rows),
+            torch.tensor(first_rows, dtype=torch.int32, device=device),
             keys=column("int64"),
             last_used=column("int32"),
             born=column("int32"),
@@ -81,20 +100,17 @@ class MapState(NamedTuple):
             overflow=torch.zeros(tables, dtype=torch.int32, pin_memory=device.type == "cuda"),
         )
 
-    @property
-    def buckets(self) -> int:
-        return 2 * self.capacity
-
-    def first_bucket(self, table: int) -> int:
-        return len(self.keys) + table * self.buckets
+    def buckets(self, table: int) -> range:
+        """Their places in `links`."""
+        return range(*(len(self.keys) + 2 * self.first_rows[table : table + 2]))
 
 
 class Cutoffs(NamedTuple):
-    """The steps against which a batch judges each row's last use."""
+    """The steps against which a batch judges each row's last use. A CUDA graph has to read them from tensors."""
 
-    step: int
+    step: int | Tensor
     """The number of the batch's step, from 1."""
-    protected_from: int
+    protected_from: int | Tensor
     """Rows last used at this step or later are in flight, and cannot be evicted."""
     expired_before: int = 0
     """Rows last used before this step have outlived their time to live."""
@@ -136,8 +152,12 @@ class Layout(NamedTuple):
     optimizer: OptimizerName
 
     @property
+    def weight_bytes(self) -> int:
+        return self.dim * self.dtype.itemsize
+
+    @property
     def weight_words(self) -> int:
-        return _round_up(self.dim * self.dtype.itemsize // 4, 4)
+        return _round_up(self.weight_bytes // 4, 4)
 
     @property
     def state_words(self) -> int:
@@ -173,11 +193,11 @@ class FirstValues(NamedTuple):
     """With an id, all that its new row depends on."""
 
     salts: Tensor
-    """[tables]"""
-    init_range: float
+    init_ranges: Tensor
+    """Both are [tables]."""
     first_column: int = 0
     center: float = 0.0
-    """The values lie within `init_range` of this."""
+    """The values lie within their range of this."""
 
 
 class Bags(NamedTuple):
@@ -193,15 +213,28 @@ class Bags(NamedTuple):
         return (len(self.offsets) - 1) // self.tables
 
 
-class Gradient(NamedTuple):
-    """The gradient of a lookup's result, and which id each part of it belongs to."""
+class Groups(NamedTuple):
+    """A batch's ids, sorted by their rows. Each is a term of its row's gradient. Those without a row come first."""
 
-    values: Tensor
-    """[ids or bags, dim]"""
-    distinct: Distinct
-    bag_of: Tensor | None = None
-    """For each id of a pooled batch, its row in `values`."""
-    weights: Tensor | None = None
+    rows: Tensor
+    """The distinct rows, ascending, and then `PAST_ALL_ROWS`."""
+    size: Tensor
+    """[1]: how many they are."""
+    starts: Tensor
+    """The terms of `rows[i]` are those from `starts[i]` to `starts[i + 1]`."""
+    term_rows: Tensor
+    places: Tensor
+    """Each term's place in the batch."""
+    sources: Tensor
+    """Each term's vector in the lookup's result: its bag, or its place."""
+    factors: Tensor | None
+
+
+class Staged(NamedTuple):
+    """A nearer copy of the weights that a batch reads, and each id's slot in it."""
+
+    source: Rows
+    slots: Tensor
 
 
 class UpdateRule(NamedTuple):
@@ -211,10 +244,15 @@ class UpdateRule(NamedTuple):
     lr: float
     eps: float
     step: int
+    on_device: Tensor | None = None
+    """For a CUDA graph: the rate and the two bias corrections, which count in place of `lr` and `step`."""
 
     @property
-    def bias_corrections(self) -> tuple[float, float]:
-        return 1 - ADAM_BETAS[0] ** self.step, 1 - ADAM_BETAS[1] ** self.step
+    def rates(self) -> Sequence[float]:
+        """The learning rate, and Adam's bias corrections of the mean and the square."""
+        if self.on_device is not None:
+            return self.on_device.tolist()
+        return self.lr, 1 - ADAM_BETAS[0] ** self.step, 1 - ADAM_BETAS[1] ** self.step
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -31,7 +31,7 @@ def table_salt(seed: int, table: str) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}/{table}".encode(), digest_size=8).digest(), signed=True)
 
 
-def initial_rows(salt: int | Tensor, ids: Tensor, columns: range, init_range: float) -> Tensor:
+def initial_rows(salt: int | Tensor, ids: Tensor, columns: range, init_range: float | Tensor) -> Tensor:
     """[len(ids), len(columns)], uniform within ±init_range: a pure function of the salt, the id and the column."""
     pairs = torch.arange(columns.start // 2 + 1, columns.stop // 2 + 1, device=ids.device) * GOLDEN
     bits = mix(mix(ids ^ salt)[:, None] + pairs).view(torch.int32)

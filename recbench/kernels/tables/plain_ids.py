@@ -18,6 +18,7 @@ from recbench.kernels.tables.arguments import (
     Distinct,
     MapState,
     Rescore,
+    StaticRows,
     Status,
     TableOffsets,
 )
@@ -26,11 +27,25 @@ from recbench.kernels.tables.hashing import MULTIPLIERS
 Array = np.ndarray
 Arrays = Any
 """A MapState or an Assignment, with NumPy views in place of its tensors."""
+Steps = Any
+"""Cutoffs that are all numbers."""
 
 
-def deduplicate(ids: Tensor, offsets: TableOffsets) -> Distinct:
-    distinct, sightings, inverse = map(torch.from_numpy, _deduplicate(ids.numpy(), offsets.bounds.long().numpy()))
-    return Distinct(distinct, sightings, inverse)
+def deduplicate(ids: Tensor, offsets: TableOffsets, counting: bool = True) -> Distinct:
+    """Without `counting`, no id is sighted more than once."""
+    found = _deduplicate(ids.numpy(), offsets.bounds.long().numpy(), offsets.ends.long().numpy())
+    sightings, inverse = map(torch.from_numpy, found)
+    return Distinct(ids, sightings if counting else sightings.clamp_(max=1), inverse)
+
+
+def locate(static: StaticRows, ids: Tensor, offsets: TableOffsets) -> Tensor:
+    """Each id's row, or -1."""
+    rows = torch.full_like(ids, -1, dtype=torch.int32)
+    for table, lanes in enumerate(map(slice, offsets.bounds.tolist(), offsets.ends.tolist())):
+        known = (ids[lanes] >= 0) & (ids[lanes] < static.id_counts[table])
+        rows[lanes] = torch.where(known, static.first_rows[table] + ids[lanes] // static.ranks, -1)
+        static.strayed[table] |= ~known.all()
+    return rows
 
 
 def find(state: MapState, keys: Tensor, wanted: Tensor, offsets: TableOffsets) -> Tensor:
@@ -43,9 +58,10 @@ def assign(
 ) -> Assignment:
     """Gives each wanted key a row. The keys of a table must be distinct."""
     status, evicted = np.zeros(len(keys), np.int8), np.full(len(keys), -1)
-    rest = map(torch.from_numpy, (status, evicted, np.zeros((len(offsets.sizes), 4), np.int32)))
+    rest = map(torch.from_numpy, (status, evicted, np.zeros((offsets.tables, 4), np.int32)))
     result = Assignment(find(state, keys, wanted, offsets), *rest)
     held, out = _arrays(state), _arrays(result)
+    cutoffs = cutoffs._replace(step=int(cutoffs.step), protected_from=int(cutoffs.protected_from))
     previous = _assign(held, keys.numpy(), wanted.numpy(), offsets.bounds.long().numpy(), cutoffs, out)
     _store_scores(held, out, rescore(torch.from_numpy(previous)).numpy())
     return result
@@ -72,28 +88,27 @@ def _bucket_of(key: int, buckets: int) -> Any:
 
 
 @_compiled
-def _deduplicate(ids: Array, bounds: Array) -> tuple[Array, Array, Array]:
-    distinct, sightings, inverse = np.zeros_like(ids), np.zeros(len(ids), np.int32), np.empty(len(ids), np.int32)
-    for table in range(len(bounds) - 1):
-        fresh, slots = bounds[table], 3 * (bounds[table + 1] - bounds[table])
+def _deduplicate(ids: Array, bounds: Array, ends: Array) -> tuple[Array, Array]:
+    sightings, inverse = np.zeros(len(ids), np.int32), np.arange(len(ids), dtype=np.int32)
+    for table in range(len(ends)):
+        slots = 3 * (ends[table] - bounds[table])
         lanes = np.full(slots, -1, np.int32)
-        for at in range(bounds[table], bounds[table + 1]):
+        for at in range(bounds[table], ends[table]):
             slot = _bucket_of(ids[at], slots)
-            while lanes[slot] >= 0 and distinct[lanes[slot]] != ids[at]:
+            while lanes[slot] >= 0 and ids[lanes[slot]] != ids[at]:
                 slot = slot + 1 if slot + 1 < slots else 0
             if lanes[slot] < 0:
-                lanes[slot], distinct[fresh] = fresh, ids[at]
-                fresh += 1
+                lanes[slot] = at
             inverse[at] = lanes[slot]
             sightings[lanes[slot]] += 1
-    return distinct, sightings, inverse
+    return sightings, inverse
 
 
 @_compiled
 def _first_links(state: Arrays, table: int, keys: Array) -> Array:
-    links = np.empty_like(keys)
+    links, (first_row, end) = np.empty_like(keys), state.first_rows[table : table + 2]
     for at in range(len(keys)):
-        links[at] = len(state.keys) + 2 * state.capacity * table + _bucket_of(keys[at], 2 * state.capacity)
+        links[at] = len(state.keys) + 2 * first_row + _bucket_of(keys[at], 2 * (end - first_row))
     return links
 
 
@@ -116,14 +131,15 @@ def _find(state: Arrays, keys: Array, wanted: Array, bounds: Array) -> Array:
 
 
 @_compiled
-def _assign(state: Arrays, keys: Array, wanted: Array, bounds: Array, cutoffs: Cutoffs, out: Arrays) -> Array:
+def _assign(state: Arrays, keys: Array, wanted: Array, bounds: Array, cutoffs: Steps, out: Arrays) -> Array:
     """Completes `out`, which has the rows that were found. Returns the scores so far."""
     previous = np.full(len(keys), -np.inf)
     for table in range(len(bounds) - 1):
         lanes = bounds[table] + np.flatnonzero(wanted[bounds[table] : bounds[table + 1]])
         missing, renewed = _touch(state, lanes, cutoffs, out, previous)
         size, hand = state.cursors[table]
-        free, first_row = state.capacity - size, table * state.capacity
+        first_row = state.first_rows[table]
+        free = state.first_rows[table + 1] - first_row - size
         added, evicting = missing[:free], missing[free:]
         victims = _victims(state, first_row, size, hand, len(evicting), cutoffs)
         placed, homeless = _split(evicting, victims >= 0)
@@ -151,7 +167,7 @@ def _split(lanes: Array, chosen: Array) -> tuple[Array, Array]:
 
 
 @_compiled
-def _touch(state: Arrays, lanes: Array, cutoffs: Cutoffs, out: Arrays, previous: Array) -> tuple[Array, int]:
+def _touch(state: Arrays, lanes: Array, cutoffs: Steps, out: Arrays, previous: Array) -> tuple[Array, int]:
     """Stamps the rows that were found, which protects them. Returns the other lanes, and how many had expired."""
     found, missing = _split(lanes, out.rows[lanes] >= 0)
     renewed = 0
@@ -170,7 +186,7 @@ def _touch(state: Arrays, lanes: Array, cutoffs: Cutoffs, out: Arrays, previous:
 
 
 @_compiled
-def _victims(state: Arrays, first_row: int, size: int, hand: int, count: int, cutoffs: Cutoffs) -> Array:
+def _victims(state: Arrays, first_row: int, size: int, hand: int, count: int, cutoffs: Steps) -> Array:
     """Each key takes the lowest score among its own samples, which are spread over the table and no one else's."""
     last_used, scores = state.last_used[first_row : first_row + size], state.scores[first_row : first_row + size]
     victims, lowest = np.full(count, -1), np.zeros(count)
@@ -192,7 +208,7 @@ def _victims(state: Arrays, first_row: int, size: int, hand: int, count: int, cu
 
 
 @_compiled
-def _prefer(last_used: Array, scores: Array, first: int, victims: Array, lowest: Array, cutoffs: Cutoffs) -> None:
+def _prefer(last_used: Array, scores: Array, first: int, victims: Array, lowest: Array, cutoffs: Steps) -> None:
     """Offers each key the next of the rows from `first` on. Without branches, so that it is vectorised."""
     last_used, scores = last_used[first:], scores[first:]
     for turn in range(len(victims)):
@@ -215,7 +231,7 @@ def _unlink(state: Arrays, table: int, rows: Array) -> None:
 
 @_compiled
 def _link(
-    state: Arrays, table: int, rows: Array, keys: Array, lanes: Array, status: Status, cutoffs: Cutoffs, out: Arrays
+    state: Arrays, table: int, rows: Array, keys: Array, lanes: Array, status: Status, cutoffs: Steps, out: Arrays
 ) -> None:
     links = _first_links(state, table, keys[lanes])
     for turn in range(len(rows)):

@@ -4,15 +4,14 @@ import triton
 import triton.language as tl
 
 from recbench.kernels.tables import hashing
-from recbench.kernels.tables.arguments import TableOffsets
 
 _FIRST_MULTIPLIER = tl.constexpr(hashing.MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(hashing.MULTIPLIERS[1])
 
 
-def grid_over(offsets: TableOffsets, block: int) -> tuple[int, int]:
-    """A program for each block of each table's lanes."""
-    return max(1, -(-max(offsets.sizes) // block)), len(offsets.sizes)
+def grid_over(lanes: int, tables: int, block: int) -> tuple[int]:
+    """Enough programs for each block of each table's lanes, however the lanes are shared out."""
+    return (lanes // block + tables,)
 
 
 def columns_for(width: int) -> int:
@@ -20,11 +19,31 @@ def columns_for(width: int) -> int:
 
 
 @triton.jit
-def own_lanes(bounds: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Under `grid_over`: this program's lanes, and the range of its table's."""
-    start = tl.load(bounds + tl.program_id(1)).to(tl.int32)
-    end = tl.load(bounds + tl.program_id(1) + 1).to(tl.int32)
-    return start + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), start, end
+def own_lanes(
+    bounds: tl.tensor, lanes: tl.tensor, tables: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Under `grid_over`: this program's lanes, its table, and the range of that table's lanes."""
+    table, beyond = tables * 0, tables
+    while beyond - table > 1:
+        middle = (table + beyond) // 2
+        reached = first_program(tl.load(bounds + middle), middle, BLOCK) <= tl.program_id(0)
+        table, beyond = tl.where(reached, middle, table), tl.where(reached, beyond, middle)
+    start, end = lanes_of(table, bounds, lanes, tables)
+    block = tl.program_id(0) - first_program(start, table, BLOCK)
+    return start + block * BLOCK + tl.arange(0, BLOCK), table, start, end
+
+
+@triton.jit
+def lanes_of(table: tl.tensor, bounds: tl.tensor, lanes: tl.tensor, tables: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The last table's include the padding after it."""
+    end = tl.where(table + 1 < tables, tl.load(bounds + table + 1).to(tl.int32), lanes)
+    return tl.load(bounds + table).to(tl.int32), end
+
+
+@triton.jit
+def first_program(start: tl.tensor, table: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Of the table whose lanes begin at `start`. Each table has one program to spare, for its last, partial block."""
+    return start // BLOCK + table
 
 
 @triton.jit
