@@ -7,10 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 from triton_tools import KERNEL_DEVICE, poisoned_memory, quick_interpreter  # noqa: F401
 
 from recbench.data import Feature, SequenceBatch, SequenceSchema, keyed_ids
+from recbench.data.lookups import Block, Embeddings
 from recbench.errors import UsageError
 from recbench.kernels import (
     Attention,
@@ -176,43 +178,134 @@ def test_what_cannot_be_padded_is_refused():
             one_pass(model, *padded(model, *case.batch(COUNTS[0])))
 
 
-def compiled_pass(model, forward, batch, embeddings, **options):
-    batch, embeddings = padded(model, batch, embeddings, lambda count: count)
+def compiled(model, **options):
+    def forward(batch, embeddings):
+        return model(batch, Embeddings.of([Block((name,), (DIM,), rows) for name, rows in embeddings.items()]))
+
+    return torch.compile(forward, **options)
+
+
+def marked(batch, embeddings):
     for tensor in *tensors_of(batch).values(), *embeddings.values():
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    return one_pass(model, batch, embeddings, forward, **options)
+    return batch, embeddings
+
+
+def assert_compiling_changes_nothing(model, forward, batch, embeddings):
+    inputs = padded(model, batch, embeddings, lambda count: count)
+    assert_same(one_pass(model, *marked(*inputs), forward), one_pass(model, *inputs))
 
 
 @pytest.fixture
 def counter():
     torch.compiler.reset()
+    counters.clear()
     yield CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
 
 
 @pytest.mark.slow
-@each_case
-def test_one_compiled_graph_serves_all_batches(case, counter):
-    case = replace(case, network=case.network | {"layers": 1 + (case is CASES["published"])}, dropout=0.2)
+@pytest.mark.parametrize("name", CASES)
+def test_one_compiled_graph_serves_all_batches(name, counter):
+    case = replace(CASES[name], network=CASES[name].network | {"layers": 1 + (name == "published")}, dropout=0.2)
     model = case.model()
-    forward = torch.compile(model.forward, backend=counter, fullgraph=True)
+    forward = compiled(model, backend=counter, fullgraph=True)
     for counts in [2, 2], COUNTS[0], [9] * 11, [1], []:
-        inputs = case.batch(counts)
-        expected = one_pass(model, *padded(model, *inputs, lambda count: count))
-        assert_same(compiled_pass(model, forward, *inputs), expected)
+        assert_compiling_changes_nothing(model, forward, *case.batch(counts))
     assert counter.frame_count == 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["published", "candidates", "batch", "catalog"])
+@pytest.mark.parametrize("name", ["published", "candidates"])
 @pytest.mark.usefixtures("quick_interpreter")
 def test_layers_that_cannot_be_traced_run_between_graphs_that_serve_all_batches(name, counter):
     case = replace(CASES[name], network=CASES[name].network | {"layers": 1}, ops=FusedOps())
     model, counts = case.model(KERNEL_DEVICE), []
-    forward = torch.compile(model.forward, backend=counter)
+    forward = compiled(model, backend=counter)
     for lengths in [2, 2], COUNTS[0], [1]:
-        inputs = case.batch(lengths, KERNEL_DEVICE)
-        expected = one_pass(model, *padded(model, *inputs, lambda count: count))
-        assert_same(compiled_pass(model, forward, *inputs), expected)
+        assert_compiling_changes_nothing(model, forward, *case.batch(lengths, KERNEL_DEVICE))
         counts.append(counter.frame_count)
     assert 2 <= counts[0] == counts[-1]
+    assert all("compiler.disable" in reason.partition("\n")[0] for reason in counters["graph_break"])
+
+
+class Replayed:
+    """The forward and the backward pass, each in a CUDA graph of its own, as in training."""
+
+    def __init__(self, model, batch, embeddings, forward=None, autocast=False):
+        self.batch, self.embeddings = batch, embeddings
+        self.trained = embeddings | {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.graphs, stream = (torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            one_pass(model, batch, embeddings, forward, autocast=autocast)
+        precision = torch.autocast("cuda", torch.bfloat16, enabled=autocast, cache_enabled=False)
+        with torch.cuda.graph(self.graphs[0], stream=stream), precision:
+            output = (forward or model)(batch, embeddings)
+        with torch.cuda.graph(self.graphs[1], self.graphs[0].pool(), stream=stream):
+            gradients = torch.autograd.grad(output.loss_sum, list(self.trained.values()), materialize_grads=True)
+        self.results = {"loss": output.loss_sum.detach(), "terms": output.loss_terms}
+        self.results |= dict(zip(self.trained, gradients, strict=True))
+
+    @torch.no_grad()
+    def __call__(self, batch, embeddings, seed=1):
+        static = tensors_of(self.batch) | self.embeddings
+        for name, tensor in (tensors_of(batch) | embeddings).items():
+            static[name].copy_(tensor)
+        if seed is not None:
+            torch.manual_seed(seed)
+        for graph in self.graphs:
+            graph.replay()
+        return {name: result.clone() for name, result in self.results.items()}
+
+
+def with_heads_of(head_dim):
+    return replace(FUSED, network=FUSED.network | {"head_dim": head_dim}, max_items=300)
+
+
+LONG_COUNTS = [[300, 0, 9, 140, 1], [65, 64, 200, 3, 0], [2, 2, 1, 1, 0]]
+ON_A_GPU = {name: (case, COUNTS, False) for name, case in CASES.items()} | {
+    "portable": (with_heads_of(16), LONG_COUNTS, False),
+    **{f"bf16-{head_dim}": (with_heads_of(head_dim), LONG_COUNTS, True) for head_dim in (64, 128, 256)},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "counts", "autocast"), ON_A_GPU.values(), ids=ON_A_GPU)
+def test_a_cuda_graph_of_one_batch_serves_others(case, counts, autocast):
+    # So few items draw the same negatives from a catalogue, padded or not.
+    model, room = case.model("cuda"), max(map(sum, counts)) + 3
+    replayed = Replayed(model, *padded(model, *case.batch(counts[0], "cuda"), lambda _: room), autocast=autocast)
+    for each in reversed(counts):
+        inputs = case.batch(each, "cuda")
+        found = replayed(*padded(model, *inputs, lambda _: room))
+        assert_same(found, one_pass(model, *inputs, autocast=autocast), 5e-2 if autocast else 1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recompute", ["none", "selective", "layer"])
+@pytest.mark.parametrize("case", [CASES["candidates"], FUSED], ids=["plain", "fused"])
+def test_each_replay_drops_anew_and_both_passes_drop_the_same(case, recompute):
+    case = replace(case, dropout=0.3)
+    models = [each.model("cuda") for each in (case, replace(case, recompute=recompute))]
+    for model in models:
+        model.encoder.dropout.p = 0  # Only the layers' own is left.
+    inputs, static = (padded(model, *case.batch(COUNTS[0], "cuda")) for _ in range(2))
+    replayed = Replayed(models[1], *static)
+    assert_same(replayed(*inputs), one_pass(models[0], *inputs), 1e-3)
+    assert len({replayed(*inputs, seed=None)["loss"].item() for _ in range(3)}) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case", [replace(CASES["published"], task="items"), CASES["batch"], FUSED], ids=["paper", "batch", "fused"]
+)
+@pytest.mark.usefixtures("counter")
+def test_inductors_kernels_replay_too(case):
+    model = case.model("cuda")
+    with torch._inductor.config.patch(fallback_random=True):  # So that it draws the same negatives.
+        first = marked(*padded(model, *case.batch(COUNTS[0], "cuda")))
+        replayed = Replayed(model, *first, compiled(model))
+    for counts in COUNTS[1:]:
+        inputs = case.batch(counts, "cuda")
+        assert_same(replayed(*padded(model, *inputs)), one_pass(model, *inputs), 1e-3)

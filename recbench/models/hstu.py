@@ -6,7 +6,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 import torch
@@ -188,7 +188,8 @@ class HSTULayers(nn.ModuleList):
         return x
 
     def compilable(self) -> bool:
-        return all(layer.ops.compilable and layer.attention.compilable for layer in self)
+        layer = cast(HSTULayer, self[0])
+        return layer.ops.compilable and layer.attention.compilable
 
 
 class HSTULayer(nn.Module):

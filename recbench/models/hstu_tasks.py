@@ -124,9 +124,10 @@ class RetrievalModel(_Task):
 
         # A sequence's last item has no next one. An empty sequence points to the last item of another, or to padding.
         losses = losses.index_fill(0, (batch.item_counts.cumsum(0) - 1) % size, 0)
+        loss = (losses if is_real is None else losses * is_real).sum()
         if isinstance(batch, SequenceBatch):
-            return Output(losses.sum(), int((batch.host_item_counts - 1).clip(min=0).sum()))
-        return Output((losses * is_real).sum(), (batch.item_counts - 1).clip(min=0).sum())
+            return Output(loss, int((batch.host_item_counts - 1).clip(min=0).sum()))
+        return Output(loss, (batch.item_counts - 1).clip(min=0).sum())
 
     def _queries(self, batch: Sequences, embeddings: Mapping[str, Tensor]) -> Tensor:
         return _unit(self.to_item_space(self.encoder(batch, embeddings)))

@@ -55,15 +55,14 @@ class TokenLayout:
         self._lengths = batch.item_counts if self._items_alone else batch.item_counts * per_item + context
         tokens = items * per_item + context * len(self._lengths)
         offsets, targets = _offsets(self._lengths), batch.candidate_counts * per_item
-        rules = 0 if schema.causal_context else context, window, target_group
-        seconds = batch.timestamps if timed else None
+        rules: dict[str, Any] = {"context": 0 if schema.causal_context else context, "window": window}
+        rules |= {"target_group": target_group, "seconds": batch.timestamps if timed else None}
         self.mask: JaggedMask
         if isinstance(batch, PaddedSequences):
-            longest = most_tokens(schema)
-            self.mask = PaddedMask(offsets, targets, *rules, seconds=seconds, tokens=tokens, longest=longest)
+            self.mask = PaddedMask(offsets, targets, tokens=tokens, longest=most_tokens(schema), **rules)
         else:
             lengths, host_targets = batch.host_item_counts * per_item + context, batch.host_candidate_counts * per_item
-            self.mask = JaggedMask(offsets, targets, lengths.tolist(), *rules, host_targets.tolist(), seconds)
+            self.mask = JaggedMask(offsets, targets, lengths.tolist(), host_targets=host_targets.tolist(), **rules)
         self._sequence, self.places = enumerate_jagged(self._lengths, tokens)
         """[tokens]: each one's index within its sequence."""
         self._item_offsets = offsets
