@@ -11,6 +11,8 @@ Each owning rank writes a file for each table, which `torch.load` reads:
 
 With the same owners, each reads its own files. With others, each rank checks and reads an equal part of a table's
 files, and sends the rows to their new owners.
+
+A `portable` store has no files here, as its rows go where FBGEMM's would.
 """
 
 import hashlib
@@ -44,6 +46,8 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of what lies b
 
 def describe(store: RowStore) -> dict[str, Saved]:
     """For each table, what `load` needs to know beside its files. It is the same on every rank."""
+    if store.portable:
+        return {}
     owners = [store.ownership.owners.start, store.ownership.owners.stop]
     progress = {"step": store.step, "batches_counted": store.batches_counted}
     return {_key(spec): {**progress, "owners": owners, "rows": spec.rows, "form": _form(store)} for spec in store.specs}
@@ -53,12 +57,13 @@ def save(store: RowStore, folder: Path, save_id: str) -> None:
     store.synchronize()
     store.placement.flush()
     store.synchronize()
-    if store.ownership.rank not in store.ownership.owners:
+    store.lent = []
+    if store.portable or store.ownership.rank not in store.ownership.owners:
         return
     directory, placement = store.directory, store.placement
     folder.mkdir(parents=True, exist_ok=True)
     for table, spec in enumerate(store.specs):
-        saved, used = {}, slice(*store.first_rows[table : table + 2])
+        saved, used = {}, store.rows_of(table)
         if isinstance(directory, DynamicDirectory):
             saved["map"], used = _saved_map(directory.id_map, table), directory.id_map.rows_in_use(table)
             if admission := directory.admission:
@@ -83,6 +88,10 @@ def load(
     on_all_ranks: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> None:
     """All `ranks` call it together. `on_all_ranks` has them all raise what one does, so that none is left waiting."""
+    if store.portable:
+        while store.lent:
+            store.lent.pop(0)()
+        return
     with on_all_ranks():
         store.synchronize()
         sources = [_Source(store, spec, folder, described[_key(spec)], ranks) for spec in store.specs]
@@ -100,7 +109,7 @@ def load(
         if directory.capacities != capacities:
             store.place()
     for table, source in enumerate(sources):
-        source.copy_records(store.placement.home.records[store.first_rows[table] :])
+        source.copy_records(store.placement.home.records[store.rows_of(table)])
     if isinstance(store.placement, Cached):
         _load_cache(store.placement, sources, store.first_rows)
 

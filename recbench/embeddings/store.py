@@ -1,7 +1,7 @@
 """The row store: one rank's rows of some tables, and their forward and backward passes."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -110,6 +110,10 @@ class RowStore:
         """The batch that was prefetched."""
         self.restored_counts: list[Counts] | None = None
         """What prefetching the next batch counted, before the checkpoint. Doing it again will only find its rows."""
+        self.portable = False
+        """Whether it stands in for FBGEMM, and so is saved in its form."""
+        self.lent: list[Callable[[], None]] = []
+        """Each takes back a copy of some rows, which `portable.lend` has given to a checkpoint."""
         self._batches_prepared = 0
         self._held: HeldGradients | None = None
         self._ends_step = True
@@ -169,7 +173,7 @@ class RowStore:
         self._report_sizes(request.sizes if request.counts is None else ())
         for names, values in batch.counts:
             report_each(names, values)
-        return _Trained.apply(self._trainable, self, batch, request.bags)
+        return _Trained.apply(self._trainable, self, batch)
 
     def why_not_captured(self) -> str | None:
         table, setting = self.spec.table, self.spec.setting
@@ -195,7 +199,7 @@ class RowStore:
                 for names, values in batch.counts:
                     report_each(names, values)
         # A new leaf, as autograd ties each to the stream that it was first used on.
-        return _Trained.apply(self._trainable.detach().requires_grad_(), self, batch, request.bags)
+        return _Trained.apply(self._trainable.detach().requires_grad_(), self, batch)
 
     def join(self) -> None:
         self._side.join_fork()
@@ -265,6 +269,9 @@ class RowStore:
         records = rows * 4 * (layout.weight_words + layout.state_words)
         on_host = self.spec.table.placement == "host" and self.device.type == "cuda"
         return Count(streamed, bus_bytes=records) if on_host else Count(streamed + 2 * records)
+
+    def rows_of(self, table: int) -> slice:
+        return slice(*self.first_rows[table : table + 2])
 
     def place(self) -> None:
         """Allocates the rows that the directory has room for, in place of any others."""
@@ -391,10 +398,10 @@ class RowStore:
 
 class _Trained(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: Tensor, store: RowStore, batch: Prepared, bags: Bags | None) -> Tensor:
+    def forward(ctx: Any, _: Tensor, store: RowStore, batch: Prepared) -> Tensor:
         ctx.pending = store, batch
         with counted(LOOKUP, partial(store.count, batch, updating=False), len(batch.slots), store):
-            return store.read(batch.source, batch.slots, bags)
+            return store.read(batch.source, batch.slots, batch.request.bags)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
@@ -402,12 +409,13 @@ class _Trained(torch.autograd.Function):
             raise UsageError("A lookup's backward pass updates its rows, so it runs once. Sum the losses first.")
         (store, batch), ctx.pending = ctx.pending, None
         store.update(batch, gradient)
-        return None, None, None, None
+        return None, None, None
 
 
 def _made_for(batch: Prepared) -> Iterator[Tensor]:
-    """What the side stream may have allocated, and the compute stream will use."""
-    yield from _tensors([batch.source.records, batch.slots, *batch.groups, *(each.values for each in batch.counts)])
+    """What another stream may have allocated, and the compute stream will use."""
+    yield from _tensors([batch.source.records, batch.slots, *batch.groups, *(batch.request.bags or ())])
+    yield from (counts.values for counts in batch.counts)
     if batch.lookup and batch.lookup.late is not None:
         yield from (batch.lookup.late, batch.lookup.slots)
 

@@ -20,6 +20,7 @@ from recbench.data.batch import Batch
 from recbench.data.lookups import Embeddings
 from recbench.embeddings.config import Table, TableOptimizer, TableSpec
 from recbench.embeddings.eviction import Recency, is_built_in
+from recbench.embeddings.portable import lend
 from recbench.embeddings.routing import Codecs
 from recbench.embeddings.sharded_collection import GraphInputs, StoredCollection
 from recbench.embeddings.static import ReplicatedCollection, fused_kernels, local_shards
@@ -54,8 +55,11 @@ class Tables(nn.Module):
         self.specs = {spec.name: spec for spec in specs}
         self.pooled, self.optimizer, self.seed = pooled, optimizer, seed
         self.batches_per_step, self.lookup_dtype, self._ranks = batches_per_step, lookup_dtype, ranks
-        ours = table_kernels == "recbench" or batches_per_step > 1  # FBGEMM cannot hold an update back.
-        self.holders = {spec.name: _holder(spec.table, optimizer, device, ours) for spec in specs}
+        self.holders = {spec.name: _holder(spec.table, optimizer, device, batches_per_step > 1) for spec in specs}
+        self._taken_over = [
+            name for name in self.specs if (table_kernels, self.holders[name]) == ("recbench", "fbgemm")
+        ]
+        self.holders.update(dict.fromkeys(self._taken_over, "store"))
         self.members = self._group(ranks)
         self.collections = nn.ModuleDict({name: self._build(alike) for name, alike in self.members.items()})
         self._steps, self._lr = 0, optimizer.lr
@@ -119,6 +123,7 @@ class Tables(nn.Module):
             replicated.initialize(self.seed)
         for name, stored in self.stored().items():
             stored.allocate(self.optimizer, self.seed, device, owners[name], codecs)
+            stored.store.portable = stored.specs[0].name in self._taken_over
 
     def stored(self) -> dict[str, StoredCollection]:
         return {name: each for name, each in self.collections.items() if isinstance(each, StoredCollection)}
@@ -162,11 +167,11 @@ class Tables(nn.Module):
     def after_evaluation(self) -> None:
         for store in self.stores():
             store.synchronize()
-        self.set_optimizer_step(self._steps)  # FBGEMM has counted each evaluation batch as a step.
+        self._set_fbgemms_step()  # FBGEMM has counted each evaluation batch as a step.
 
     def sharded_state(self) -> dict[str, Any]:
-        """The live rows and optimizer state of the tables in no store, as tensors that know their place."""
-        state: dict[str, Any] = {}
+        """The rows and optimizer state of the tables that FBGEMM can hold, as tensors that know their place."""
+        state: dict[str, Any] = lend([store for store in self.stores() if store.portable])
         for collection in self.fused():
             optimizer = collection.fused_optimizer.state_dict()["state"]
             for key, weights in collection.state_dict().items():
@@ -179,15 +184,21 @@ class Tables(nn.Module):
 
     def set_optimizer_step(self, step: int) -> None:
         """Adam corrects its bias by the step, which is counted outside the optimizer's state."""
-        for collection in self.fused():
-            for _, kernel in fused_kernels(collection):
-                kernel.set_optimizer_step(step)
-                kernel.iter_cpu.fill_(step)
         self._steps = step
+        self._set_fbgemms_step()
+        for store in self.stores():
+            if store.portable:
+                store.resume_at(step)
 
     def fused(self) -> list[Any]:
         ours = StoredCollection | ReplicatedCollection
         return [each for each in self.collections.values() if not isinstance(each, ours)]
+
+    def _set_fbgemms_step(self) -> None:
+        for collection in self.fused():
+            for _, kernel in fused_kernels(collection):
+                kernel.set_optimizer_step(self._steps)
+                kernel.iter_cpu.fill_(self._steps)
 
     def _replicated(self) -> list[ReplicatedCollection]:
         return [each for each in self.collections.values() if isinstance(each, ReplicatedCollection)]
@@ -238,9 +249,9 @@ def _kind_of_store(spec: TableSpec) -> Hashable:
     return spec.weighted, table.dim, table.dtype, table.dynamic, policy, table.admit_after
 
 
-def _holder(table: Table, optimizer: TableOptimizer, device: torch.device, ours: bool) -> Holder:
+def _holder(table: Table, optimizer: TableOptimizer, device: torch.device, accumulates: bool) -> Holder:
     if table.sharding == "data_parallel":
         return "replica"
-    # FBGEMM has no Adam for the CPU, and its Adam fails on fp16 rows.
-    beyond_fbgemm = ours or (optimizer.name == "adam" and (device.type != "cuda" or table.dtype == "fp16"))
+    # FBGEMM cannot hold an update back. It has no Adam for the CPU, and its Adam fails on fp16 rows.
+    beyond_fbgemm = accumulates or (optimizer.name == "adam" and (device.type != "cuda" or table.dtype == "fp16"))
     return "store" if table.dynamic or table.placement != "device" or beyond_fbgemm else "fbgemm"

@@ -136,7 +136,7 @@ def pool(source: Rows, rows: Tensor, bags: Bags, dtype: torch.dtype) -> Tensor:
     out = rows.new_empty((samples, bags.tables * dim), dtype=dtype)
     _pool[-(-samples // tile), bags.tables](
         source.weights, rows, bags.offsets, bags.weights, out, samples, dim, source.weights.stride(0), columns, tile,
-        _POOL_AHEAD, num_warps=warps,
+        _POOL_AHEAD, min(_WIDTH, columns), num_warps=warps,
     )  # fmt: skip
     return out
 
@@ -151,10 +151,11 @@ def _tiling(dim: int, values_a_warp: int) -> tuple[int, int, int]:
 def _pool(
     weights: tl.tensor, rows: tl.tensor, offsets: tl.tensor, id_weights: tl.tensor, out: tl.tensor, samples: tl.tensor,
     DIM: tl.constexpr, STRIDE: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     # Two-dimensional throughout, so that each thread reads what it needs itself.
     bag, place, end, inside = _own_bags(offsets, samples, TILE)
-    column, total = tl.arange(0, COLUMNS)[None, :], tl.zeros([TILE, COLUMNS], tl.float32)
+    column, total = tl.max_contiguous(tl.arange(0, COLUMNS), WIDTH)[None, :], tl.zeros([TILE, COLUMNS], tl.float32)
     left = tl.max(end - place)
     while left > 0:
         for ahead in tl.static_range(AHEAD):
@@ -271,7 +272,7 @@ def update(target: Rows, groups: Groups, gradient: Tensor, rule: UpdateRule, sta
         *terms, groups.rows, groups.size, groups.starts, target.weights, target.records, *near, rule.on_device,
         *rule._replace(on_device=None).rates, rule.eps, rule.name, *shape, target.weights.stride(0),
         staged and staged.source.weights.stride(0), layout.weight_words, layout.words, columns, tile, _UPDATE_AHEAD,
-        _WIDTH, _EVICT, num_warps=warps,
+        min(_WIDTH, columns), _EVICT, num_warps=warps,
     )  # fmt: skip
 
 
