@@ -25,3 +25,7 @@ small:
 
 variants:
   dlrm: {}
+  fast:
+    model: {compile: true, cuda_graph: true, table_kernels: recbench}
+    data.workers: 6
+    small: {model.cuda_graph: false, data.workers: 0}

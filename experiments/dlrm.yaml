@@ -50,3 +50,6 @@ small:
 variants:
   base: {}
   sparse-dist: {model.pipeline: sparse_dist}
+  fast:
+    model: {compile: true, cuda_graph: true, table_kernels: recbench, lookup_dtype: bf16}
+    small: {model.cuda_graph: false}

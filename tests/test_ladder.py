@@ -2,8 +2,10 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -131,6 +133,13 @@ def test_variants_that_branch_are_no_ladder_but_list_the_skipped(empty_store, ca
     assert re.search(r"big +It has no small size", call(capsys, "compare", "study").out)
 
 
+def test_variations_of_the_last_rung_are_no_rungs(empty_store, capsys):
+    parents = {"b": "a", "c": "b", "c1": "c", "c2": "c"}
+    heirs = {name: taking(10, tags={"recbench.extends": parent}) for name, parent in parents.items()}
+    Shelf().study({"a": taking(10), **heirs}, repeats=1)
+    assert [each["name"] for each in as_json(capsys, "compare", "study")["ladder"]] == ["a", "b", "c"]
+
+
 @pytest.mark.slow
 def test_a_study_goes_on_past_a_variant_that_runs_out_of_memory(capsys):
     Path("greedy.py").write_text(
@@ -220,3 +229,26 @@ def test_every_rung_trains_to_the_same_loss_on_two_ranks():
     assert losses["baseline"][-1] < 0.999 * losses["baseline"][0]
     for rung, own in losses.items():
         assert own == pytest.approx(losses["baseline"], rel=1e-5), rung  # The small size trains in float32.
+
+
+@pytest.mark.slow
+def test_every_rung_of_dlrm_but_the_stale_one_follows_the_first(device, monkeypatch):
+    """The tables learn the pool by heart, so the losses depend on their updates too."""
+    ladder, steps = experiment.load(experiment.find("dlrm-ladder")), 200 if device == "cuda" else 24
+    ladder = ladder.without_unrunnable(list(ladder.variants), "small", [], lambda _: Resources(1, device == "cuda"))
+    learning = {"data": {"batches": steps, "pool": 8}, "model": {"optimizer.lr": 0.001, "table_optimizer.lr": 0.002}}
+    if device == "cpu":  # Inductor's C++ would take a minute.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+
+    def train(rung, *overrides):
+        Path("config.yaml").write_text(yaml.safe_dump(ladder.config(rung, "small", [learning, *overrides])))
+        built = DryRun(["fit", "--config=config.yaml"])
+        return np.array(fit(built.model, built.datamodule, device, precision="bf16-mixed")[1])
+
+    first, *rungs = (name for name in ladder.variants if name not in (*ladder.skipped, "semi-sync", "fresh-batches"))
+    losses = train(first)
+    errors = {rung: np.abs(train(rung) - losses).max() for rung in rungs}
+    untrained_tables = np.abs(train(first, {"model.table_optimizer.lr": 0}) - losses).max()
+    print(losses[[0, -1]], errors, untrained_tables)
+    assert len(errors) == 4 + (device == "cuda")
+    assert max(errors.values()) < min(0.02 * losses[0], untrained_tables / 5)

@@ -33,8 +33,15 @@ class Rung:
 
 
 def ladder_of(verdicts: Verdicts) -> list[Rung]:
-    """Empty unless all the variants, skipped or not, form one chain on one workload."""
+    """Empty unless all the variants, skipped or not, form one chain on one workload.
+
+    Several that all extend its last rung may follow. They are variations of that, and no rungs.
+    """
     run_sets = verdicts.run_sets
+    for at, top in enumerate(run_sets[:-2]):
+        if at and all(each.tag(StudyTag.EXTENDS) == top.name for each in run_sets[at + 1 :]):
+            run_sets = run_sets[: at + 1]
+            break
     names = [run_set.name for run_set in run_sets]
     chained = all(upper.tag(StudyTag.EXTENDS) == lower.name for lower, upper in pairwise(run_sets))
     in_line = all(not skip.position or skip.extends in names[skip.position - 1 :][:1] for skip in verdicts.skipped)

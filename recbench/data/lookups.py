@@ -44,7 +44,7 @@ class Embeddings(Mapping[str, Tensor]):
         if self._blocks is None:
             blanks = {} if self._blanks is None else self._blanks.to_dict()
             self._blocks = []
-            for block in (each for lookup in self._pending for each in _blocks_of(lookup.wait())):
+            for block in (each for lookup in self._pending for each in blocks_of(lookup.wait())):
                 if (is_blank := blanks.get(block.features[0])) is not None:
                     block = block._replace(values=block.values.masked_fill(is_blank.values().bool()[:, None], 0))
                 self._blocks.append(block)
@@ -96,7 +96,7 @@ def side_by_side(embeddings: Mapping[str, Tensor], features: Sequence[str]) -> l
     return columns
 
 
-def _blocks_of(result: Any) -> list[Block]:
+def blocks_of(result: Any) -> list[Block]:
     if isinstance(result, KeyedTensor):
         return [Block(tuple(result.keys()), tuple(result.length_per_key()), result.values())]
     rows = {name: part if isinstance(part, Tensor) else part.values() for name, part in result.items()}

@@ -78,6 +78,8 @@ class Prepared:
     counts: list[Counts]
     trained: Trained = field(init=False)
     groups: Groups = field(init=False)
+    optimizer: TableOptimizer | None = None
+    """For a batch that was read ahead. As in FBGEMM, it keeps the learning rate of its lookup."""
     flagged: torch.Event | None = None
     """By then, the device has flagged what did not fit."""
 
@@ -108,6 +110,8 @@ class RowStore:
         """How many batches of the next step have been given rows. A run that resumes within it sends them again."""
         self.ahead: Prepared | None = None
         """The batch that was prefetched."""
+        self.reads_ahead = False
+        """Whether `train` leaves `begin_step` to its caller."""
         self.restored_counts: list[Counts] | None = None
         """What prefetching the next batch counted, before the checkpoint. Doing it again will only find its rows."""
         self.portable = False
@@ -156,11 +160,21 @@ class RowStore:
 
     def train(self, request: Request) -> Tensor:
         """[ids, dim], or [samples, features × dim] for bags. Its backward pass updates the rows."""
-        batch, self.ahead = self.ahead or self._prepare(request, in_flight=1), None
+        batch = self.ahead = self.ahead or self._prepare(request, in_flight=1 + self.reads_ahead)
         self._side.join(_made_for(batch))
         if batch.lookup:
             with counted(_MAPPING, tables=self):
                 self.placement.catch_up(batch.lookup)
+        if self.reads_ahead:  # The batch before may yet change its rows, so it cannot update from a copy of them.
+            batch.trained, batch.optimizer = batch.trained._replace(staged=None), self.optimizer
+        else:
+            self.begin_step()
+        return _Trained.apply(self._trainable, self, batch)
+
+    def begin_step(self) -> None:
+        """Counts the batch that was looked up. Until then, to a checkpoint, it is one that was prefetched."""
+        assert self.ahead is not None
+        batch, self.ahead = self.ahead, None
         # For the batch before, so an error is never more than a step late, and the device has that step to work on.
         if self._flagged:
             self._flagged.synchronize()
@@ -170,10 +184,9 @@ class RowStore:
         if self._ends_step:
             self.step = self._undisturbed = batch.step
             self.batches_counted = self._batches_prepared = 0
-        self._report_sizes(request.sizes if request.counts is None else ())
+        self._report_sizes(batch.request.sizes if batch.request.counts is None else ())
         for names, values in batch.counts:
             report_each(names, values)
-        return _Trained.apply(self._trainable, self, batch)
 
     def why_not_captured(self) -> str | None:
         table, setting = self.spec.table, self.spec.setting
@@ -346,7 +359,7 @@ class RowStore:
 
     def _update(self, batch: Prepared, gradient: Tensor) -> None:
         (target, _, staged), lookup, captured = batch.trained, batch.lookup, batch.step is self._clock.step
-        rule = self._clock.rule(self.optimizer) if captured else self.optimizer.rule(batch.step)
+        rule = self._clock.rule(self.optimizer) if captured else (batch.optimizer or self.optimizer).rule(batch.step)
         if self._held:
             self._held.add(target, batch.groups, gradient)
         elif captured or not lookup or batch.step == self._undisturbed:

@@ -1,7 +1,8 @@
 """All of a model's embedding tables, behind one lookup."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -71,6 +72,15 @@ class Tables(nn.Module):
             for name, collection in self.collections.items()
         ]
         return _collect(lookups, batch.blanks)
+
+    @contextmanager
+    def reading_ahead(self) -> Iterator[None]:
+        """Within a step, around the next one's lookups. That step then starts with each store's `begin_step`."""
+        self._read_ahead(True)
+        try:
+            yield
+        finally:
+            self._read_ahead(False)
 
     def why_not_captured(self) -> str | None:
         """What keeps the lookups and their updates out of a CUDA graph, if anything does."""
@@ -167,7 +177,7 @@ class Tables(nn.Module):
     def after_evaluation(self) -> None:
         for store in self.stores():
             store.synchronize()
-        self._set_fbgemms_step()  # FBGEMM has counted each evaluation batch as a step.
+        self._set_fbgemms_step(self._steps)  # FBGEMM has counted each evaluation batch as a step.
 
     def sharded_state(self) -> dict[str, Any]:
         """The rows and optimizer state of the tables that FBGEMM can hold, as tensors that know their place."""
@@ -185,7 +195,7 @@ class Tables(nn.Module):
     def set_optimizer_step(self, step: int) -> None:
         """Adam corrects its bias by the step, which is counted outside the optimizer's state."""
         self._steps = step
-        self._set_fbgemms_step()
+        self._set_fbgemms_step(step)
         for store in self.stores():
             if store.portable:
                 store.resume_at(step)
@@ -194,11 +204,17 @@ class Tables(nn.Module):
         ours = StoredCollection | ReplicatedCollection
         return [each for each in self.collections.values() if not isinstance(each, ours)]
 
-    def _set_fbgemms_step(self) -> None:
+    def _read_ahead(self, reading: bool) -> None:
+        for store in self.stores():
+            store.reads_ahead = reading
+        if self.optimizer.name == "adam":  # FBGEMM counts a step at its lookup.
+            self._set_fbgemms_step(self._steps + 1)
+
+    def _set_fbgemms_step(self, step: int) -> None:
         for collection in self.fused():
             for _, kernel in fused_kernels(collection):
-                kernel.set_optimizer_step(self._steps)
-                kernel.iter_cpu.fill_(self._steps)
+                kernel.set_optimizer_step(step)
+                kernel.iter_cpu.fill_(step)
 
     def _replicated(self) -> list[ReplicatedCollection]:
         return [each for each in self.collections.values() if isinstance(each, ReplicatedCollection)]

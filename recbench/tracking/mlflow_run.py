@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tempfile
+from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
 from typing import TypeVar
@@ -122,6 +123,8 @@ class RunWriter:
 
     def _warn_of_gaps(self, record: RunRecord) -> None:
         self._warnings = warnings = [record.tags[WARNING_TAG]] if WARNING_TAG in record.tags else []
+        with suppress(OSError, ValueError, LookupError, TypeError):  # A user's module may write any, or none.
+            warnings.append(str(json.loads((self._spool.artifacts / "kernels.json").read_bytes())["warning"]))
         if 0 < self._spooled.ranks < record.ranks:
             warnings.append(f"Only {self._spooled.ranks} of {record.ranks} ranks left rows.")
         counts = self._spooled.rows["rank"].value_counts()

@@ -3,18 +3,30 @@
 from recbench.training.models import DLRM, HSTURanking, HSTURetrieval
 from recbench.training.module import RecModule
 from recbench.training.optimizers import DenseOptimizer
+from recbench.training.pipelines import (
+    BasePipeline,
+    FusedPipeline,
+    PrefetchPipeline,
+    SemiSyncPipeline,
+    SparseDistPipeline,
+)
 from recbench.training.schedules import Schedule
 from recbench.training.strategy import ShardedStrategy
 from recbench.training.writers import Exporter, PredictionWriter
 
 __all__ = [
     "DLRM",
+    "BasePipeline",
     "DenseOptimizer",
     "Exporter",
+    "FusedPipeline",
     "HSTURanking",
     "HSTURetrieval",
     "PredictionWriter",
+    "PrefetchPipeline",
     "RecModule",
     "Schedule",
+    "SemiSyncPipeline",
     "ShardedStrategy",
+    "SparseDistPipeline",
 ]

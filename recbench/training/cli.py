@@ -39,6 +39,7 @@ from recbench.training.checks import check_monitor, check_precision, check_seed
 from recbench.training.devices import resolve_devices, warn_of_few_cores
 from recbench.training.module import RecModule
 from recbench.training.optimizers import DenseOptimizer, state_per_weight
+from recbench.training.pipelines import PIPELINES
 from recbench.training.strategy import RankStrategy, ShardedStrategy, match_data
 from recbench.training.writers import Exporter, PredictionWriter
 
@@ -322,13 +323,16 @@ def explain_config_error(error: BaseException, parser: ArgumentParser) -> str:
 
     if unknown := _UNKNOWN_KEY.search(message):
         key = ".".join(filter(None, unknown.groups()))
-        if owners := re.findall(r"given class_path '([\w.]+)'", message[: unknown.start()]):
+        owners = re.findall(r"given class_path '([\w.]+)'", message[: unknown.start()])
+        if owners := re.findall(r"^\. Got value: Namespace\(class_path='([\w.]+)'", message[unknown.end() :]) or owners:
             parser = ArgumentParser()
             parser.add_class_arguments(resolve_name(owners[-1]), fail_untyped=False)
         valid = {action.dest for action in parser._actions if not action.dest.endswith("help")}
         place = f" under {'.'.join(path)}" if path else ""
         return f"Unknown key {key!r}{place}. {suggest(key, valid)}"
-    if unknown := _UNKNOWN_CLASS.search(cause):
+    if path[1:2] == ["pipeline"]:
+        cause = _pipeline_problem(message)
+    elif unknown := _UNKNOWN_CLASS.search(cause):
         bases = RecModule, RecData, Attention, Eviction, Optimizer, LRScheduler
         names = [name for base in bases for name in _concrete_subclasses(base)]
         cause = f"There is no class {unknown[1]!r}. {suggest(unknown[1], names)} Give your own by its import path."
@@ -338,6 +342,17 @@ def explain_config_error(error: BaseException, parser: ArgumentParser) -> str:
         cause = "A group of settings was given one value. Name the setting within it, as in tensor_parallel.size=2."
     cause = re.sub(r"<class '([\w.]+)'>", r"\1", cause).replace("typing.Literal", "choice of ")
     return f"{'.'.join(path)}: {cause}" if path else cause
+
+
+def _pipeline_problem(message: str) -> str:
+    if problem := re.search(
+        r'a callable class: (?:Parser key "\w+":\s+)*(.*?)\.*( Got value: Namespace.*)?$', message, re.MULTILINE
+    ):
+        return f"{problem[1]}."
+    name = "".join(re.findall(r"dot import path string: (.*)", message)[:1])
+    if name in PIPELINES:
+        return f"A pipeline's name takes no arguments. Give its class, {PIPELINES[name].__name__}, as class_path."
+    return f"There is no pipeline {name!r}. {suggest(name, PIPELINES)} Give your own by its import path."
 
 
 def _telling_branch(union_error: str) -> str:

@@ -52,7 +52,10 @@ class CompiledDense(Dense):
                 maybe_mark_dynamic(tensor, 0)
         graphs, breaks = utils.counters["stats"]["unique_graphs"], Counter(utils.counters["graph_break"])
         # torch's own limit counts every model that this process has compiled.
-        limits = {"recompile_limit": config.accumulated_recompile_limit, "fail_on_recompile_limit_hit": True}
+        limits: dict[str, Any] = {
+            "recompile_limit": config.accumulated_recompile_limit,
+            "fail_on_recompile_limit_hit": True,
+        }
         try:
             with (
                 config.patch(optimize_ddp=False, suppress_errors=False, **limits),

@@ -102,7 +102,8 @@ class GraphedPath(FastPath):
     ) -> None:
         """A pipeline that `runs_ahead` starts the lookups itself."""
         super().__init__(recommender, settings)
-        self._weights, self._modules = dict(self._dense.named_parameters()), list(self._model.modules())
+        self._weights: dict[str, Tensor] = dict(self._dense.named_parameters())
+        self._modules = list(self._model.modules())
         device = next(iter(self._weights.values())).device
         self._why_outside = "the pipeline starts them a batch ahead" if runs_ahead else self._tables.why_not_captured()
         self._workspace, self._optimizer = Workspace.on(device), ReplayedOptimizer(optimizer, device)

@@ -164,7 +164,9 @@ class Passes:
     def _run_forward(self, forward: Forward, inputs: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
         # New leaves on the same memory. Autograd ties a leaf to its first stream, and DDP keeps the weights' ties.
         leaves = {name: self._buffers[name].detach().requires_grad_(inputs[name].requires_grad) for name in inputs}
-        aliases = {name: torch.nn.Parameter(each.detach(), each.requires_grad) for name, each in weights.items()}
+        aliases: dict[str, Tensor] = {
+            name: torch.nn.Parameter(each.detach(), each.requires_grad) for name, each in weights.items()
+        }
         self._loss, self._terms, *_ = forward(leaves, aliases)
         self._end()
         reached = _leaves_of(self._loss)

@@ -20,7 +20,7 @@ from recbench.data.vocabulary import Vocabulary
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.config import resolve_tables
 from recbench.embeddings.tables import TableKernelsName
-from recbench.errors import UsageError
+from recbench.errors import UsageError, suggest
 from recbench.models import Model
 from recbench.parallel.balancer import Balancer
 from recbench.parallel.config import DTYPES
@@ -40,7 +40,7 @@ from recbench.training.checks import check_balancing, check_trainer, limited
 from recbench.training.fast_path import FastPath, FastSettings, GraphedPath
 from recbench.training.hooks import KeepsHooks, essential
 from recbench.training.optimizers import Accumulation, BuildOptimizer, DenseOptimizer
-from recbench.training.pipelines import PIPELINES, Pipeline, PipelineName, timed_batches
+from recbench.training.pipelines import PIPELINES, BuildPipeline, Pipeline, PipelineName, adopted, timed_batches
 from recbench.training.schedules import LearningRates, Schedule
 
 
@@ -59,7 +59,7 @@ class RecModule(KeepsHooks, ABC):
     def __init__(
         self,
         tables: dict[str, Table],
-        pipeline: PipelineName = "base",
+        pipeline: PipelineName | BuildPipeline = "base",
         optimizer: DenseOptimizer = DenseOptimizer(),
         table_optimizer: TableOptimizer = TableOptimizer(),
         inplace_copy: bool = False,
@@ -79,7 +79,8 @@ class RecModule(KeepsHooks, ABC):
         Args:
             tables: The embedding tables, by the name of a feature of the data or of its group.
             pipeline: `base` copies the next batch during the step; `sparse_dist` also distributes its ids;
-                `prefetch` also brings in its rows.
+                `prefetch` also brings in its rows; `fused_sparse_dist` looks them up during the optimizer's step;
+                `semi_sync` does so before the backward pass, which changes the losses. Or give a class of your own.
             optimizer: The optimizer of everything but the tables.
             table_optimizer: The optimizer of the tables.
             inplace_copy: Copy each batch to a GPU into memory of the compute stream, not of the copy stream.
@@ -100,7 +101,10 @@ class RecModule(KeepsHooks, ABC):
         super().__init__()
         self.automatic_optimization = False
         self.tables = tables
-        self.pipeline_name = pipeline
+        if isinstance(pipeline, str) and pipeline not in PIPELINES:
+            raise UsageError(f"There is no pipeline {pipeline!r}. {suggest(pipeline, PIPELINES)}")
+        self.pipeline_name: str = pipeline if isinstance(pipeline, str) else "custom"
+        self._own_pipeline = None if isinstance(pipeline, str) else pipeline
         self.dense_optimizer = optimizer
         self.table_optimizer = table_optimizer
         self.inplace_copy = inplace_copy
@@ -166,10 +170,11 @@ class RecModule(KeepsHooks, ABC):
                 f"{type(self.data).__name__} has a {type(schema).__name__}. Change the model or the data."
             )
         specs = resolve_tables(self.tables, schema, ranks)
-        in_graphs = self.fast.cuda_graph and ranks == 1 and not self._runs_ahead
+        pipeline = PIPELINES.get(self.pipeline_name, Pipeline)
+        in_graphs = self.fast.cuda_graph and ranks == 1 and not pipeline.runs_ahead
         choices = self.table_kernels or ("recbench" if in_graphs else "fbgemm"), DTYPES[self.lookup_dtype]
         tables = Tables(specs, schema.pooled, self.table_optimizer, seed, device, ranks, batches_per_step, *choices)
-        PIPELINES[self.pipeline_name].check(tables)
+        pipeline.check(tables)
         return tables
 
     def build_recommender(self, seed: int) -> Recommender:
@@ -251,12 +256,12 @@ class RecModule(KeepsHooks, ABC):
         # Lightning's wrapper of the optimizer, through which it counts steps.
         optimizer: Any = self.optimizers()
         self._clips = bool(self.trainer.gradient_clip_val) or is_overridden("configure_gradient_clipping", self)
-        self._start_fast_path()
         self._accumulation = None
         if self.trainer.accumulate_grad_batches > 1:
             self.recommender.tables.check_accumulation()
             optimizer = self._accumulation = Accumulation(self.sharded, optimizer)
-        self._pipeline = PIPELINES[self.pipeline_name](self.sharded, optimizer, self._backward, self.inplace_copy)
+        self._pipeline = self._build_pipeline(optimizer)
+        self._start_fast_path(self._pipeline.runs_ahead)
         self.learning_rates.start(self, self.recommender.tables)
         if self._balances:
             schema = cast(SequenceSchema, self.data.schema)
@@ -403,14 +408,19 @@ class RecModule(KeepsHooks, ABC):
     def _balances(self) -> bool:
         return self.balance and self.trainer.world_size > 1
 
-    @property
-    def _runs_ahead(self) -> bool:
-        """Whether the pipeline starts the lookups, which then cannot be inside a graph."""
-        return self.pipeline_name != "base"
+    def _build_pipeline(self, optimizer: Optimizer) -> Pipeline:
+        assert self.sharded is not None
+        build = self._own_pipeline or PIPELINES[self.pipeline_name]
+        pipeline = adopted(build(self.sharded, optimizer, self.sharded.device))
+        if self._own_pipeline:
+            self.pipeline_name = f"{type(pipeline).__module__}.{type(pipeline).__qualname__}"
+            pipeline.check(self.recommender.tables)
+        pipeline.connect(self.sharded, self._backward, self.inplace_copy)
+        return pipeline
 
-    def _start_fast_path(self) -> None:
+    def _start_fast_path(self, runs_ahead: bool) -> None:
         if self.fast.cuda_graph:
-            self._fast_path = GraphedPath(self.recommender, self.fast, self.trainer.optimizers[0], self._runs_ahead)
+            self._fast_path = GraphedPath(self.recommender, self.fast, self.trainer.optimizers[0], runs_ahead)
         elif self.fast.compile:
             self._fast_path = FastPath(self.recommender, self.fast)
         self.recommender.fast_path = self._fast_path
@@ -428,7 +438,7 @@ class RecModule(KeepsHooks, ABC):
         self._resumed_random, self._resumed_batches = [], 0
         if self._accumulation:
             self._accumulation.terms.clear()  # Of an epoch that was cut short.
-        self._pipeline.reset()
+        self._pipeline.start_epoch(self.global_step)
         self._batches = self._training_batches(batch_idx - again, self._epoch_end(batch_idx))
         for _ in range(again):
             self._train_batch(ends_step=False)
@@ -437,7 +447,7 @@ class RecModule(KeepsHooks, ABC):
         assert self._pipeline is not None
         assert self._batches is not None
         with self._accumulation.batch(ends_step) if self._accumulation else nullcontext():
-            batch, loss = self._pipeline.progress(self._batches)
+            batch, loss = self._pipeline.train_batch(self._batches)
         if self._balancer:
             self._balancer.report_trained()
         self._ran_ahead = self._ran_ahead or self._pipeline.describe()

@@ -5,42 +5,66 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+from weakref import WeakMethod
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from torchrec.distributed.train_pipeline import TrainPipelineBase, TrainPipelineSparseDist
+from torchrec.distributed.train_pipeline import train_pipelines as torchrec
+from torchrec.distributed.train_pipeline.runtime_forwards import InSyncEmbeddingPipelinedForward
 from torchrec.distributed.types import NoWait
 
 from recbench.data import Batch
+from recbench.data.lookups import blocks_of
 from recbench.embeddings import Tables
 from recbench.embeddings.sharded_collection import StoredCollection
-from recbench.errors import UsageError
-from recbench.parallel.recommender import ShardedRecommender
-from recbench.records import report, span
+from recbench.errors import UsageError, require_at_least
+from recbench.parallel.recommender import ShardedRecommender, Trained
+from recbench.records import phase, report, span
 
-PipelineName = Literal["base", "sparse_dist", "prefetch"]
+PipelineName = Literal["base", "sparse_dist", "prefetch", "fused_sparse_dist", "semi_sync"]
+BuildPipeline = Callable[[nn.Module, Optimizer, torch.device], torchrec.TrainPipeline]
 
 _NOTHING_PIPELINED = "No table's lookup could be pipelined: {}. Set model.pipeline to base."
 
 
-class Pipeline:
+class Pipeline(torchrec.TrainPipeline):
     """What we add to a TorchRec pipeline, whose `progress(batches)` trains on one batch and `reset()` empties it."""
 
-    progress: Callable[[Iterator[Batch]], Any]
-    reset: Callable[[], None]
-
-    def __init__(
-        self, model: ShardedRecommender, optimizer: Optimizer, backward: Callable[[Tensor], None], inplace_copy: bool
-    ) -> None:
-        super().__init__(model, optimizer, model.device, enable_inplace_copy_batch=inplace_copy)  # type: ignore[call-arg]
-        self._backward = backward  # Through Lightning, so that callbacks see it.
-        self._tables = model.module.tables
+    runs_ahead = True
+    """Whether it may start the lookups itself, which then cannot be inside a CUDA graph."""
+    warning: str | None = None
+    """How it changes the losses, if it does."""
 
     @classmethod
     def check(cls, tables: Tables) -> None:
-        """Before training: whether it has anything to do."""
+        """Before training: whether it can work with these, and has anything to do."""
+
+    def connect(self, model: ShardedRecommender, backward: Callable[[Tensor], None], inplace_copy: bool) -> None:
+        """`backward` goes through Lightning, so that callbacks see it."""
+        self._sharded, self._tables, self._lightning_backward = model, model.module.tables, backward
+        if inplace_copy:
+            self._enable_inplace_copy_batch = True
+        if self.warning:
+            warnings.warn(self.warning, stacklevel=1)
+
+    def start_epoch(self, step: int) -> None:
+        """`step` counts through the whole run."""
+        self.reset()
+
+    def train_batch(self, batches: Iterator[Batch]) -> Trained:
+        self._backward_passes = 0
+        with self._sharded.register_forward_hook(lambda _, __, output: (output[0].as_subclass(_Loss), output[1])):
+            _Loss.on_backward = WeakMethod(self._backward_through_lightning)
+            trained = self.progress(batches)
+        if self._backward_passes != 1 or not isinstance(trained, Trained):
+            raise UsageError(
+                f"model.pipeline: Each {type(self).__name__}.progress must call the model, call backward() once on its "
+                "loss, step the optimizer, and return the model's second result."
+            )
+        return trained
 
     def pause(self) -> None:
         """Let the model be called directly, for validation. Batches in flight stay so."""
@@ -50,14 +74,31 @@ class Pipeline:
 
     def describe(self) -> dict[str, Any]:
         """What really ran ahead, for the run's record."""
-        return {}
+        return {"warning": self.warning} if self.warning else {}
+
+    def _backward_through_lightning(self, loss: Tensor) -> None:
+        self._backward_passes += 1
+        self._lightning_backward(loss.as_subclass(Tensor))
+
+    _backward = _backward_through_lightning  # TorchRec's own would first sum the loss, with one more kernel.
 
 
-class BasePipeline(Pipeline, TrainPipelineBase):
+class _Loss(Tensor):
+    """Some pipelines call `backward()` on the loss themselves. What they compute from it has this class too."""
+
+    on_backward: Any
+
+    def backward(self) -> None:  # type: ignore[override]
+        _Loss.on_backward()(self)
+
+
+class BasePipeline(Pipeline, torchrec.TrainPipelineBase):
     """Copies the next batch to the device while this one trains."""
 
+    runs_ahead = False
 
-class SparseDistPipeline(Pipeline, TrainPipelineSparseDist):
+
+class SparseDistPipeline(Pipeline, torchrec.TrainPipelineSparseDist):
     """Also sends the next batch's ids to their tables' ranks while this one trains."""
 
     _pipelined: tuple[str, ...] = ()
@@ -78,7 +119,7 @@ class SparseDistPipeline(Pipeline, TrainPipelineSparseDist):
 
     def describe(self) -> dict[str, Any]:
         tables = {name: [spec.name for spec in specs] for name, specs in self._tables.members.items()}
-        return {
+        return super().describe() | {
             "pipelined": {name: tables[name] for name in self._pipelined},
             "not_pipelined": {name: tables[name] for name in tables if name not in self._pipelined},
         }
@@ -123,11 +164,160 @@ class PrefetchPipeline(SparseDistPipeline):
                 requests[module.forward.name] = NoWait(features)
 
 
-PIPELINES: dict[PipelineName, type[Pipeline]] = {
+class _Arriving(NamedTuple):
+    """A lookup's rows, which may have been made on another stream."""
+
+    exchange: Any
+    stream: torch.Stream | None
+
+    def wait(self) -> Any:
+        with self.stream or nullcontext():
+            rows = self.exchange.wait()
+        if self.stream:
+            (current := torch.cuda.current_stream()).wait_stream(self.stream)
+            for block in blocks_of(rows):
+                block.values.record_stream(current)
+        return rows
+
+
+class _LookedUp(InSyncEmbeddingPipelinedForward):
+    """A collection's `forward`. Its rows stay attached, so that one backward pass also updates the tables."""
+
+    def __call__(self, *_: Any, **__: Any) -> _Arriving:
+        return self.get_context().embedding_a2a_requests.pop(self.name)
+
+
+class _StartsLookups(SparseDistPipeline):
+    """TorchRec's own methods for this need a GPU, and let another stream reuse the rows while they are read."""
+
+    _pipelined_forward_type = _LookedUp
+    _emb_lookup_stream: torch.Stream | None = None
+
+    def start_epoch(self, step: int) -> None:
+        super().start_epoch(step)
+        self._follow_compute_stream()  # It filled the tables.
+
+    def train_batch(self, batches: Iterator[Batch]) -> Trained:
+        if self._tables.batches_per_step > 1:
+            self._follow_compute_stream()  # It applies the accumulated gradients.
+        return super().train_batch(batches)
+
+    def start_embedding_lookup(self, batch: Batch, context: Any) -> None:
+        stream = self._emb_lookup_stream if self._device.type == "cuda" else None
+        with phase("forward_ms"), span("embedding"), stream or nullcontext():
+            for module in self._pipelined_modules:
+                name = module.forward.name
+                with self._data_dist_stream or nullcontext():
+                    features = context.input_dist_tensors_requests.pop(name).wait()
+                own = context.module_contexts.pop(name)
+                if self._data_dist_stream:
+                    (current := torch.cuda.current_stream()).wait_stream(self._data_dist_stream)
+                    features.record_stream(current)
+                    own.record_stream(current)
+                context.embedding_a2a_requests[name] = _Arriving(module.compute_and_output_dist(own, features), stream)
+
+    def _follow_compute_stream(self) -> None:
+        if self._data_dist_stream and self._emb_lookup_stream:
+            self._emb_lookup_stream.wait_stream(torch.cuda.current_stream())
+
+
+class FusedPipeline(_StartsLookups, torchrec.TrainPipelineFusedSparseDist):
+    """Also looks a batch up on another stream, during the optimizer's step of the batch before."""
+
+
+class SemiSyncPipeline(_StartsLookups, torchrec.TrainPipelineSemiSync):
+    warning = (
+        "The semi-synchronous pipeline reads each batch's rows before the batch ahead of it has updated them. "
+        "So its losses and its quality differ from those of the other pipelines."
+    )
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, device: torch.device, start_batch: int = 0, **settings: Any
+    ) -> None:
+        """Also looks the next batch up before the backward pass of this one.
+
+        Args:
+            start_batch: The first step of the run in which it does so.
+        """
+        require_at_least(0, start_batch=start_batch)
+        super().__init__(model, optimizer, device, start_batch=start_batch, **settings)
+
+    @classmethod
+    def check(cls, tables: Tables) -> None:
+        super().check(tables)
+        if tables.batches_per_step > 1:
+            raise UsageError(
+                "The semi-synchronous pipeline would read only some of a step's batches early. "
+                "Remove trainer.accumulate_grad_batches, or choose another model.pipeline."
+            )
+
+    def connect(self, *args: Any, **kwargs: Any) -> None:
+        if self._stash_gradients:
+            raise UsageError("model.pipeline: stash_gradients leaves out an optimizer step, which Lightning counts on.")
+        super().connect(*args, **kwargs)
+
+    def start_epoch(self, step: int) -> None:
+        super().start_epoch(step)
+        self._next_index, self._early = step, False
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"stale_steps": 1, "start_batch": self._start_batch}
+
+    def start_sparse_data_dist(self, batch: Batch, context: Any) -> None:
+        if self._enable_inplace_copy_batch and self._data_dist_stream:  # TorchRec records no event after such a copy.
+            self._data_dist_stream.wait_stream(self._memcpy_stream)
+        super().start_sparse_data_dist(batch, context)
+
+    def start_embedding_lookup(self, batch: Batch, context: Any) -> None:
+        if self._early:  # Otherwise it waits for its own step, and for that step's learning rate.
+            with self._tables.reading_ahead():
+                super().start_embedding_lookup(batch, context)
+
+    def _mlp_forward(self, batch: Batch, context: Any) -> Any:
+        if self._early:
+            for store in self._tables.stores():
+                store.begin_step()
+        else:
+            super().start_embedding_lookup(batch, context)
+        if self._data_dist_stream:  # With the lookup, the compute stream has waited for the copy.
+            batch.record_stream(torch.cuda.current_stream())
+        self._early = context.index >= self._start_batch
+        return self._model_fwd(batch)
+
+
+PIPELINES: dict[str, Any] = {
     "base": BasePipeline,
     "sparse_dist": SparseDistPipeline,
     "prefetch": PrefetchPipeline,
+    "fused_sparse_dist": FusedPipeline,
+    "semi_sync": SemiSyncPipeline,
 }
+_OURS: dict[type, type] = {
+    torchrec.TrainPipelineSemiSync: SemiSyncPipeline,
+    torchrec.TrainPipelineFusedSparseDist: FusedPipeline,
+    torchrec.TrainPipelineSparseDist: SparseDistPipeline,
+    torchrec.TrainPipelineBase: BasePipeline,
+}
+_REFUSED = {
+    "does not train": ("StagedTrainPipeline", "EvalPipelineSparseDist", "EvalPipelineFusedSparseDist"),
+    "compiles the tables too. Use model.compile": (
+        "TrainPipelinePT2",
+        "TrainPipelineSparseDistCompAutograd",
+    ),
+}
+
+
+def adopted(pipeline: Any) -> Pipeline:
+    """Puts our methods between a user's and TorchRec's."""
+    own = type(pipeline)
+    for why, names in _REFUSED.items():
+        if any(base.__name__ in names for base in own.__mro__):
+            raise UsageError(f"model.pipeline: {own.__name__} {why}.")
+    if not isinstance(pipeline, Pipeline):
+        ours = next((ours for theirs, ours in _OURS.items() if isinstance(pipeline, theirs)), Pipeline)
+        bases = (ours,) if own in _OURS else (own, ours)
+        pipeline.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
+    return pipeline
 
 
 def timed_batches(loader: DataLoader, epoch: int, start: int, stop: int) -> Iterator[Batch]:
