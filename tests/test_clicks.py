@@ -210,7 +210,10 @@ def test_dlrm_learns_a_rule_of_bags_from_a_folder_and_keeps_it_on_another_day(de
     check(tester.test(module(), ClickLog("day2", test_share=0.5, **settings), "saved")[0]["test/auc"], *second)
 
 
-def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, one_thread):
+@pytest.mark.parametrize("fast", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, fast, one_thread):
+    if fast and device == "cpu":
+        pytest.skip("CUDA graphs need a GPU")
     rows, held_out = 250_000, slice(225_000, None)
     labels, parts = write_ruled_clicks("clicks.csv", rows)
     logits = sum(parts.values())
@@ -223,9 +226,10 @@ def test_dlrm_learns_a_known_rule_as_well_as_can_be(device, one_thread):
         network=DLRMConfig([32], [64, 32]),
         optimizer=DenseOptimizer(lr=0.003),
         table_optimizer=TableOptimizer(lr=0.1),
+        **{"compile": True, "cuda_graph": True, "lookup_dtype": "bf16"} if fast else {},
     )
     data = ClickLog("clicks.csv", test_share=0, batch_size=1024)
-    trainer, _ = fit(model, data, device, max_epochs=4)
+    trainer, _ = fit(model, data, device, max_epochs=4, precision="bf16-mixed" if fast else "32-true")
     reached = trainer.callback_metrics["val/auc"].item()
     print(f"AUC: {reached:.4f}, and {best:.4f} at best")
     assert reached == pytest.approx(best, abs=0.01)
