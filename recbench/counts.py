@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
-LOOKUP, UPDATE = "lookup", "update"
+LOOKUP, UPDATE, MAPPING = "lookup", "update", "mapping ids to rows"
 
 
 class Count(NamedTuple):

@@ -3,7 +3,7 @@
 python tests/record_samples.py gpu   # recorded/, from the latest `recbench run regressions` on a GPU
 python tests/record_samples.py nccl  # recorded/nccl/, by running test_nccl.py's experiment of slow ranks on a GPU
 python tests/record_samples.py cpu   # recorded/cpu/, by training the cases of planted.py. Use a quiet machine.
-python tests/record_samples.py breakdown  # recorded/breakdown/, by running the experiments of PROFILED on a GPU
+python tests/record_samples.py breakdown  # recorded/breakdown/, by running all of PROFILED on a GPU, or those named
 """
 
 import contextlib
@@ -32,7 +32,7 @@ OPERATORS = {"aten::item": 0, "aten::sort": 0, "aten::to": 30, "aten::empty": 30
 WITH_ARGS = (*KINDS, "cpu_op", ANNOTATION)
 READ_ARGS = ("correlation", "bytes", "Sequence number", "Input Dims", "Input Strides", "Input type", "Concrete Inputs")
 PROFILED = {"hstu": ("hstu", "base"), "dlrm": ("dlrm", "base"), "kvzch": ("kvzch", "kvzch-prefetch")}
-PROFILED |= {"torchrec": ("torchrec.yaml", "plain")}
+PROFILED |= {"torchrec": ("torchrec.yaml", "plain"), "dlrm-ladder": ("dlrm-ladder", "lean-sparse")}
 
 
 def cut_down(content, kinds, read=("correlation",), digits=1):
@@ -104,6 +104,8 @@ def record_breakdowns():
         command = [sys.executable, str(example / "torchrec_dlrm.py")]
         write("torchrec.yaml", {"command": command, "variants": {"plain": {}}})
         for name, (experiment, variant) in PROFILED.items():
+            if name not in (sys.argv[2:] or PROFILED):
+                continue
             recbench("run", experiment, f"--variant={variant}", "--repeats=1", "--profile")
             save_breakdown(name, select(Catalog(tracking_uri()), f"{name}/{variant}").usable[0])
 

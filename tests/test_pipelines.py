@@ -1,13 +1,19 @@
 """The fused and the semi-synchronous pipeline, and a user's own."""
 
+import json
 from functools import partial
 
 import pipeline_jobs
 import pytest
-from helpers import spooled_rows, spooling_callback
+import torch
+from helpers import artifact, recbench, spooled_rows, spooling_callback, stored_runs
+from launching import write
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
+from made_up import call
 from pipeline_jobs import TABLES, run, stale_losses
+from test_cli import dlrm_config
+from test_experiment_files import dry_run
 from test_ranks import launch, mean_losses
 from torchrec.distributed.train_pipeline import train_pipelines as torchrec
 
@@ -144,3 +150,34 @@ def test_a_users_own_progress_goes_through_lightning():
 def test_what_cannot_train_as_asked_is_refused(pipeline, training, words):
     with pytest.raises(UsageError, match=words):
         run("dlrm", pipeline, **training)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("semisync", "no pipeline 'semisync'. Did you mean 'semi_sync'"),
+        ({"class_path": "semi_sync"}, "Give its class, SemiSyncPipeline, as class_path"),
+        ({"class_path": "test_pipelines.LateLoading", "init_args": {"lat": False}}, "'lat'.*Did you mean 'late'"),
+    ],
+)
+def test_a_mistake_in_the_config_is_named(setting, words):
+    with pytest.raises(UsageError, match=words):
+        dry_run("dlrm", "base", {"model.pipeline": setting})
+
+
+def test_flags_choose_a_class_and_its_arguments():
+    cli = dry_run("dlrm", "base", flags=["--model.pipeline=test_pipelines.LateLoading", "--model.pipeline.late=false"])
+    built = cli.model._own_pipeline(None, None, torch.device("cpu"))
+    assert (type(built), built._enqueue_batch_after_forward) == (LateLoading, False)
+
+
+@pytest.mark.slow
+def test_a_study_warns_of_the_stale_variant(capsys):
+    late = {"model.pipeline": {"class_path": "SemiSyncPipeline", "init_args": {"start_batch": 2}}}
+    study = {"base": dlrm_config(), "repeats": 1, "variants": {"plain": {}, "stale": late}}
+    recbench("run", write("study.yaml", study))
+    kernels = {run.info.run_name: json.loads(artifact(run, "kernels.json").read_text()) for run in stored_runs("study")}
+    assert {name: each.get("start_batch") for name, each in kernels.items()} == {"plain": None, "stale": 2}
+    for command in (["compare", "study"], ["explain", "study/stale"]):
+        shown = call(capsys, *command)
+        assert "semi-synchronous pipeline reads" in " ".join((shown.out + shown.err).split())

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from recbench.counts import Count
+from recbench.counts import LOOKUP, MAPPING, UPDATE, Count
 from recbench.tracking import intervals, operators
 from recbench.tracking.traces import ANNOTATION, STEP_PREFIX, Trace, short_name, spans_of
 
-NO_MODULE = "outside any module"
+NO_MODULE, GRAPH = "outside any module", "CUDA graph"
 COMMUNICATION, BUS_COPY = "communication", "copies over the bus"
 ID_WEIGHTS, UNREAD_ID_WEIGHTS = "gradient of per-id weights", "unread gradient of per-id weights"
 
@@ -25,10 +25,14 @@ _NODE = "autograd::engine::evaluate_function: "
 _NO_PLACE = re.compile(rf"{STEP_PREFIX}|Optimizer\.step|(## )?(forward|backward)\b")
 _KERNEL_KINDS = {
     "(?<!fb)gemm|nvjet|cutlass|xmma|splitKreduce|triton_tem_": operators.PRODUCT,
-    "CatArray": operators.COPY,
+    "CatArray|^Memcpy DtoD|^Memset": operators.COPY,
     "elementwise_kernel|triton_poi_|multi_tensor_apply": operators.ELEMENTWISE,
     "reduce_kernel|triton_(red|per)_": operators.REDUCTION,
     "RadixSort": operators.SORTING,
+    # The row stores', for a graph's replay, in which they cannot say so themselves.
+    "^_(pool|gather)$": LOOKUP,
+    "^_(update|sum_chunks)$": UPDATE,
+    "^_(locate|claim|resolve|touch|choose|conclude|(un)?link|initialize|(number|count)_(bags|groups))$": MAPPING,
 }
 _TABLES_NAMED = 3
 
@@ -51,7 +55,8 @@ def attribute(trace: Trace) -> pd.DataFrame:
     threads, times = (work["launcher"], work["launched"]) if trace.on_gpu else (work["thread"], work["start"])
     owners = _Owners(trace)
     charges = list(map(owners.charge, work.itertuples(), threads, times))
-    return pd.concat([work[["start", "end", "ms", "thread", "correlation"]], _frame(charges, work.index)], axis=1)
+    kept = work[["start", "end", "ms", "thread", "correlation", "replayed"]]
+    return pd.concat([kept, _frame(charges, work.index)], axis=1)
 
 
 def _frame(charges: list[Charge], index: pd.Index) -> pd.DataFrame:
@@ -112,6 +117,9 @@ class _Owners:
         ops, own = (nests[thread].at(time) if thread in nests else [] for nests in (self._ops, self._annotations))
         nodes = [op for op in ops if op.name.startswith(_NODE)]
         inherited = [annotation for node in nodes for annotation in self._made_in[node.Index]]
+        if kernel.replayed:  # Of what surrounds a graph's launch, only an optimizer's step is sure to own all of it.
+            own = [each for each in own if "optimizer" in each.args]
+            return Charge(_place(own) or GRAPH, backward=bool(nodes), **self._kind(kernel, [], own, []))
         place = _place([*own, *inherited]) or (None if nodes else self._span_at(time)) or NO_MODULE
         return Charge(place, backward=bool(nodes), **self._kind(kernel, ops, own, inherited))
 

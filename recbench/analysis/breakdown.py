@@ -22,6 +22,7 @@ from recbench.tracking.traces import ANNOTATION, WAIT_SPAN, Trace, spans_of
 Bound = Literal["compute", "memory", "bus", "host"]
 
 IDLE, PYTHON, DATA = "GPU idle", "outside operators", "waiting for data"
+GRAPHS_MEMORY = "CUDA graphs and the rest"
 HOST_BOUND_FROM = 0.2
 """The share of a step for which the GPU is idle."""
 
@@ -215,7 +216,8 @@ def _timeline(run: Run, trace: Trace, work: pd.DataFrame, step_ms: float) -> tup
     on_main = work["thread"] == computing.groupby(work["thread"]).sum().idxmax()
     main, steps = spans_of(work[on_main]), len(trace.steps)
     # What other streams do before and after this runs beside steps that were not traced.
-    window = main.min(), main.max()
+    bounds = spans_of(work[on_main | work["replayed"]])
+    window = bounds.min(), bounds.max()
     spans = spans_of(work).clip(*window)
     busy_ms = intervals.length(spans) / steps
     exposed = work["ms"].where(on_main, (spans[:, 1] - spans[:, 0] - intervals.covered(spans, main)).clip(min=0))
@@ -301,6 +303,9 @@ def _memory(run: Run) -> dict[str, float]:
     peaks, trace = rows[rows["rank"] == rank].max(), run.traces[0].get(rank)
     held = {name: size / 2**30 for name, size in ((trace and trace.memory) or {}).items()}
     in_use = peaks["gpu_alloc_gib" if on_gpu else "rss_gib"]
+    if on_gpu and rows["gpu_alloc_gib"].hasnans:  # The allocator does not see a CUDA graph's tensors.
+        held = held if sum(held.values()) <= peaks[column] else {}
+        return held | {GRAPHS_MEMORY: float(peaks[column] - sum(held.values()))}
     if sum(held.values()) > in_use:  # Not all of it is resident, or torch's allocator did not make it.
         held = {}
     names = ("activations", "tensors") if on_gpu else ("activations and the rest", "resident")

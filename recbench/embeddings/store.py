@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
-from recbench.counts import LOOKUP, UPDATE, Count, counted
+from recbench.counts import LOOKUP, MAPPING, UPDATE, Count, counted
 from recbench.embeddings.accumulation import HeldGradients
 from recbench.embeddings.config import TableOptimizer, TableSpec
 from recbench.embeddings.directory import Capacity, Counts, DynamicDirectory, StaticDirectory
@@ -37,7 +37,6 @@ from recbench.kernels.tables.hashing import table_salt
 from recbench.records import report, report_each
 
 _ROWS_FILLED_AT_ONCE = 2**22
-_MAPPING = "mapping ids to rows"
 
 
 class Request(NamedTuple):
@@ -163,7 +162,7 @@ class RowStore:
         batch = self.ahead = self.ahead or self._prepare(request, in_flight=1 + self.reads_ahead)
         self._side.join(_made_for(batch))
         if batch.lookup:
-            with counted(_MAPPING, tables=self):
+            with counted(MAPPING, tables=self):
                 self.placement.catch_up(batch.lookup)
         if self.reads_ahead:  # The batch before may yet change its rows, so it cannot update from a copy of them.
             batch.trained, batch.optimizer = batch.trained._replace(staged=None), self.optimizer
@@ -205,7 +204,7 @@ class RowStore:
 
     def train_captured(self, request: Request) -> Tensor:
         """The device's part. What only the update needs is forked off, until `join`."""
-        with counted(_MAPPING, tables=self):
+        with counted(MAPPING, tables=self):
             batch = self._map(request, self._clock.step, in_flight=1, accumulated=False)
             with self._side.forked():
                 self._group(batch)
@@ -313,7 +312,7 @@ class RowStore:
         self.batches_counted = max(self.batches_counted, self._batches_prepared)
         aside = in_flight > 1 or self.spec.table.placement != "device"
         inputs = _tensors([request.ids, request.offsets.bounds, request.counts, *(request.bags or ())])
-        with self._side.running(inputs) if aside else nullcontext(), counted(_MAPPING, tables=self):
+        with self._side.running(inputs) if aside else nullcontext(), counted(MAPPING, tables=self):
             batch = self._map(request, self.step + 1, in_flight, accumulated)
             self._group(batch)
             batch.flagged = self._side.queued()

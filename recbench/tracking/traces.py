@@ -47,7 +47,8 @@ class Trace:
     events: pd.DataFrame
     """`kind`, `name`, `args`, `thread`, `start` and `end` in ms, and `step`, which is -1 outside the traced steps.
 
-    Device work also has `launched` and `launcher`, a thread. It belongs to the step that launched it.
+    Device work also has `launched` and `launcher`, a thread. It belongs to the step that launched it. What a CUDA
+    graph launched is `replayed`, and runs on streams of the driver's choosing.
     """
     steps: pd.DataFrame
     """The events that span the steps, by step."""
@@ -91,6 +92,8 @@ class Trace:
         on_device = events["kind"].isin(_DEVICE_WORK)
         for own, its_calls in ("launched", "start"), ("launcher", "thread"):
             events[own] = events["correlation"].map(calls.set_index("correlation")[its_calls]).where(on_device)
+        replays = calls.loc[calls["name"].str.contains("GraphLaunch"), "correlation"]
+        events["replayed"] = on_device & events["correlation"].isin(replays)
         issued = events["launched"].where(on_device, events["start"]).to_numpy(float)
         at = np.searchsorted(steps["start"], issued, side="right") - 1
         events["step"] = np.where((at >= 0) & (issued < steps["end"].to_numpy()[at]), steps.index[at], -1)
@@ -168,6 +171,6 @@ class Trace:
         """
         if (compute := self.compute).empty:
             return {}
-        main = compute[compute["thread"] == compute.groupby("thread")["ms"].sum().idxmax()]
+        main = compute[compute["replayed"] | (compute["thread"] == compute.groupby("thread")["ms"].sum().idxmax())]
         windows = main[main["step"] >= 0].groupby("step").agg({"start": "min", "end": "max"})
         return dict(zip(windows.index, intervals.covered(spans_of(windows), spans_of(compute)).tolist(), strict=True))

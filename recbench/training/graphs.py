@@ -4,6 +4,7 @@ Each has a graph of its own. So pipelines, DDP, clipping and Lightning's hooks w
 each phase is still timed.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MethodType
@@ -58,7 +59,7 @@ class Replayed:
         try:
             # The outer stream is restored even if the capture cannot be ended. Other threads may pin memory meanwhile.
             with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                work()
+                _without_syncs(work)
         except RuntimeError as error:
             cause = error.__context__ or error  # Ending a broken capture fails too.
             if isinstance(cause, torch.OutOfMemoryError | UsageError):
@@ -70,6 +71,17 @@ class Replayed:
 
     def _refusal(self, cause: str) -> UsageError:
         return UsageError(f"{self._what} cannot be captured. {cause}. Change that, or set model.cuda_graph to false.")
+
+
+def _without_syncs(work: Callable[[], None]) -> None:
+    """torch then refuses a wait before CUDA sees it. A capture that CUDA has voided leaves the generator unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _first_line(error: BaseException) -> str:

@@ -37,6 +37,13 @@ class KeepsHooks(LightningModule):
             if not _is(override := getattr(cls, name), "kept"):  # It may come from a mixin.
                 setattr(cls, name, _followed_by(hook, override))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this 35 times a step, which adds up under nn.Module's checks.
+        if name == "_current_fx_name":
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     @cached_property
     def _hook_calls(self) -> Counter[str]:
         return Counter()

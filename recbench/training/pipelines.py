@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+from torch.utils.hooks import RemovableHandle
 from torchrec.distributed.train_pipeline import train_pipelines as torchrec
 from torchrec.distributed.train_pipeline.runtime_forwards import InSyncEmbeddingPipelinedForward
 from torchrec.distributed.types import NoWait
@@ -56,8 +57,8 @@ class Pipeline(torchrec.TrainPipeline):
 
     def train_batch(self, batches: Iterator[Batch]) -> Trained:
         self._backward_passes = 0
-        with self._sharded.register_forward_hook(lambda _, __, output: (output[0].as_subclass(_Loss), output[1])):
-            _Loss.on_backward = WeakMethod(self._backward_through_lightning)
+        calls_ours = type(self) in (BasePipeline, SparseDistPipeline, PrefetchPipeline, FusedPipeline)
+        with nullcontext() if calls_ours else self._redirecting_backward():
             trained = self.progress(batches)
         if self._backward_passes != 1 or not isinstance(trained, Trained):
             raise UsageError(
@@ -75,6 +76,10 @@ class Pipeline(torchrec.TrainPipeline):
     def describe(self) -> dict[str, Any]:
         """What really ran ahead, for the run's record."""
         return {"warning": self.warning} if self.warning else {}
+
+    def _redirecting_backward(self) -> RemovableHandle:
+        _Loss.on_backward = WeakMethod(self._backward_through_lightning)
+        return self._sharded.register_forward_hook(lambda _, __, output: (output[0].as_subclass(_Loss), output[1]))
 
     def _backward_through_lightning(self, loss: Tensor) -> None:
         self._backward_passes += 1

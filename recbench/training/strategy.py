@@ -220,6 +220,10 @@ class ShardedStrategy(RankStrategy):
         self.module.data.check_loader(dataloader)
         return self.module.adopt_loader(dataloader) if self.module.trainer.training else dataloader
 
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        """In training, Lightning has only the step's number. Its hooks would be slow to leave that as it is."""
+        return batch if isinstance(batch, int) else super().batch_to_device(batch, device, dataloader_idx)
+
     def run_artifacts(self) -> dict[str, Any]:
         assert self.module.sharded is not None
         return {"sharding_plan": self.module.sharded.plan_description}

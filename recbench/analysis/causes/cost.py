@@ -20,7 +20,8 @@ ADVICE: dict[Cause, str] = {
     "host_sync": "Keep the value on the device (recbench.report takes tensors), take sizes from the host, and copy "
     "from pinned memory with non_blocking=True. If kernels are being loaded, warm up over the range of shapes.",
     "recompile": "Mark sizes that change as dynamic, or pad them to a few values, and keep them out of Triton's "
-    "constexpr arguments. TORCH_LOGS=recompiles names the guard that failed.",
+    "constexpr arguments. TORCH_LOGS=recompiles names the guard that failed. Under CUDA graphs, each new "
+    "shape is captured once, so warm up for longer, or pad to fewer sizes.",
     "exposed_comms": "Start collectives earlier and wait for them later (async_op=True, a sparse_dist pipeline), or "
     "send less.",
     "straggler": "Even out the ranks' samples (model.balance) and tables, or look for a fault in that device or host.",

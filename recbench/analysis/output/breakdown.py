@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
-from recbench.analysis.breakdown import Breakdown, Line, Profile
+from recbench.analysis.attribution import GRAPH
+from recbench.analysis.breakdown import GRAPHS_MEMORY, Breakdown, Line, Profile
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.output.tables import ABSENT, Cell, Table
 from recbench.tracking import operators
@@ -91,7 +92,7 @@ def _notes(profile: Profile) -> list[str]:
     by_kind, to_fuse = Counter[str](), Counter[str]()
     for line in (line for line in profile.lines if line.kind):
         by_kind[line.kind or ""] += line.ms  # type: ignore[assignment]
-        if line.kind in (operators.ELEMENTWISE, operators.COPY):
+        if line.kind in (operators.ELEMENTWISE, operators.COPY) and line.place != GRAPH:
             to_fuse[line.place] += line.ms  # type: ignore[assignment]
     kinds = ", ".join(f"{kind} {_ms(ms)}" for kind, ms in by_kind.most_common(_KINDS_SHOWN))
     notes = [f"The largest kinds, in ms: {kinds}."]
@@ -107,6 +108,8 @@ def _notes(profile: Profile) -> list[str]:
     if (hidden_ms := sum(hidden.values())) >= _LEAST_SHARE_HIDDEN * profile.step_ms:
         most = max(hidden, key=hidden.__getitem__)
         notes.append(f"{_ms(hidden_ms)} ms run beside other work, and are no gain. The most is in {most}.")
+    if any(line.place == GRAPH for line in profile.lines):
+        notes.append("A graph's kernels have no module and no floor. To get those, profile a run without graphs.")
     if beaten := [line.name for line in profile.lines if line.beats_ceiling]:
         notes.append(f"These ran faster than the ceilings allow, so they have no floor: {'; '.join(beaten[:3])}.")
     if not profile.has_modules:
@@ -159,7 +162,7 @@ def _lines_side_by_side(before: Breakdown, own: Breakdown, names: tuple[str, str
 
 
 def _memory(own: Breakdown, table: Table) -> Part:
-    if "allocator slack" not in own.memory:
+    if not own.memory.keys() & {"allocator slack", GRAPHS_MEMORY}:
         return Part("Peak resident memory", table, ["The rest is Python, its libraries and the batches."])
     note = "Activations are all else that is allocated at the peak, with the gradients and the batches."
     return Part("Peak GPU memory", table, [note] if "activations" in own.memory else [])
