@@ -24,6 +24,7 @@ from recbench.models import Model, Output, Work
 from recbench.models.dlrm import DLRMConfig, DLRMModel
 from recbench.training import DenseOptimizer, RecModule, Schedule
 from recbench.training.fast_path import FastSettings
+from recbench.training.graphs import Passes
 
 GPU = "cuda"
 LEARNING = {"optimizer": DenseOptimizer(lr=0.01), "table_optimizer": TableOptimizer("adagrad", lr=0.1)}
@@ -107,6 +108,31 @@ def test_a_batch_beyond_the_largest_size_names_the_setting():
         room(301)
     with pytest.raises(UsageError, match=r"model\.graph_sizes needs"):
         Own(graph_sizes=[])
+
+
+@pytest.mark.parametrize("setting", ["table_kernels", "lookup_dtype"])
+def test_an_unknown_choice_is_refused(setting):
+    with pytest.raises(UsageError, match=f"There is no {setting} 'fp16'"):
+        Own(**{setting: "fp16"})
+
+
+def first_passes(forward, **weights):
+    """A shape's first step runs without a graph, so it needs no GPU."""
+    passes = Passes("Mine", {"x": (x := torch.ones(1), 1)}, workspace=None)
+    passes(lambda _, own: Output(forward(**own), 1), {"x": x}, weights, lambda: None).loss_sum.backward()
+
+
+def test_two_weights_never_share_a_gradient():
+    first, second = (torch.nn.Parameter(torch.ones(3)) for _ in range(2))
+    first_passes(lambda a, b: ((a + b) * torch.arange(3)).sum(), a=first, b=second)
+    first.grad.zero_()
+    assert second.grad.tolist() == [0, 1, 2]
+
+
+def test_a_weight_that_a_graph_would_not_train_is_refused():
+    kept = torch.nn.Parameter(torch.ones(3))
+    with pytest.raises(UsageError, match="keeps its weight scale in a list or a closure"):
+        first_passes(lambda scale: kept.sum(), scale=kept)
 
 
 def test_a_cpu_refuses_graphs():

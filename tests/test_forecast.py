@@ -65,6 +65,12 @@ def test_tables_that_do_not_fit_still_get_their_figures(command):
 
 
 @pytest.mark.slow
+def test_fbgemms_rows_travel_in_the_lookups_type(command):
+    plan = ["dlrm", "--size=small", "--variant=base", "--gpus=2", "--json"]
+    wide, narrow = (command(*plan, f"--set=model.lookup_dtype={each}")["sent_mib"] for each in ("fp32", "bf16"))
+    assert narrow["rows"] == pytest.approx(wide["rows"] / 2, rel=1e-3)
+
+
 def test_what_is_sent_follows_the_formulas(command):
     fixed = [*SMALL_HSTU, "--gpus=4", "--json", "--set=data.lengths={min: 100, max: 100}"]
     data, tensor, context = (command(*fixed, f"--variant={name}") for name in ("data", "tensor", "context-1x2"))

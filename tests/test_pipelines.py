@@ -144,6 +144,10 @@ def test_a_users_own_progress_goes_through_lightning():
         (partial(torchrec.TrainPipelineSemiSync, stash_gradients=True), {}, "stash_gradients leaves out"),
         (torchrec.TrainPipelinePT2, {}, r"Use model\.compile"),
         (torchrec.EvalPipelineSparseDist, {}, "does not train"),
+        (torchrec.StagedTrainPipeline, {}, "cannot be built from a model"),
+        (torchrec.PrefetchTrainPipelineSparseDist, {}, "Use prefetch"),
+        (partial(torchrec.TrainPipelineSparseDist, execute_all_batches=False), {}, "stopped before the epoch's last"),
+        (None, {}, "no pipeline None"),
         (Forgetful, {}, r"Forgetful\.progress must .* call backward\(\) once"),
     ],
 )

@@ -199,7 +199,6 @@ def _table_traffic(
     They are `ids` to their rows' ranks, `rows` back and their gradients out, and the `gradients` of replicated tables.
     """
     sent = dict.fromkeys(("ids", "rows", "gradients"), 0.0)
-    both_ways = DTYPES[transit.rows].itemsize + DTYPES[transit.row_gradients].itemsize
     for table in planned:
         spec, holder = tables.specs[table.name], tables.holders[table.name]
         if holder == "replica":
@@ -215,6 +214,8 @@ def _table_traffic(
             if holder == "store":  # It sends each rank one sequence, with the ids' counts.
                 bags, has_factor = ranks, True
         sent["ids"] += len(slices) * (ids * (_ID_BYTES + _VALUE_BYTES * has_factor) + bags * _VALUE_BYTES)
+        widest = tables.lookup_dtype.itemsize if holder == "fbgemm" else _VALUE_BYTES  # A store casts on arrival.
+        both_ways = sum(min(DTYPES[each].itemsize, widest) for each in (transit.rows, transit.row_gradients))
         sent["rows"] += (bags if tables.pooled else ids) * sum(each.shape[1] for each in slices) * both_ways
     return {name: size * (ranks - 1) / ranks for name, size in sent.items()}
 

@@ -5,7 +5,7 @@ each phase is still timed.
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any, NamedTuple, SupportsFloat
@@ -128,6 +128,7 @@ class Passes:
             name: tensor.new_zeros((length, *tensor.shape[1:]) if tensor.ndim else ())
             for name, (tensor, length) in inputs.items()
         }
+        self._what = what
         self._upstream: Tensor | None = None
         self._forward = Replayed(f"The forward pass of {what}", workspace)
         self._backward = Replayed(f"The backward pass of {what}", workspace)
@@ -182,11 +183,17 @@ class Passes:
         self._loss, self._terms, *_ = forward(leaves, aliases)
         self._end()
         reached = _leaves_of(self._loss)
+        if missed := [name.removeprefix("model.") for name, weight in weights.items() if id(weight) in reached]:
+            raise UsageError(
+                f"{self._what} cannot be captured, as it keeps its weight {missed[0]} in a list or a closure, where a "
+                "graph would not train it. Read it from its module, or set model.cuda_graph to false."
+            )
         named = {name: reached.pop(id(leaf)) for name, leaf in (leaves | aliases).items() if id(leaf) in reached}
         self._used, self._leaves = list(named), [*named.values(), *reached.values()]  # The rest are the tables'.
 
     def _run_backward(self) -> None:
-        self._gradients = torch.autograd.grad(self._loss, self._leaves, self._upstream, allow_unused=True)
+        gradients = torch.autograd.grad(self._loss, self._leaves, self._upstream, allow_unused=True)
+        self._gradients = list(_unshared(self._leaves, gradients))
         self._end()
         self._loss, self._leaves = self._loss.detach(), []
 
@@ -200,6 +207,16 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.passes.gradients(upstream), None
+
+
+def _unshared(leaves: list[Tensor], gradients: Iterable[Tensor | None]) -> Iterator[Tensor | None]:
+    """Autograd gives both terms of a sum the same gradient, which clipping would then scale twice."""
+    seen = set()
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        if gradient is not None and isinstance(leaf, torch.nn.Parameter):
+            gradient = gradient.clone() if gradient.untyped_storage() in seen else gradient
+            seen.add(gradient.untyped_storage())
+        yield gradient
 
 
 def _leaves_of(loss: Tensor) -> dict[int, Tensor]:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import count
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal, cast, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +40,7 @@ from recbench.training.checks import check_balancing, check_trainer, limited
 from recbench.training.fast_path import FastPath, FastSettings, GraphedPath
 from recbench.training.hooks import KeepsHooks, essential
 from recbench.training.optimizers import Accumulation, BuildOptimizer, DenseOptimizer
-from recbench.training.pipelines import PIPELINES, BuildPipeline, Pipeline, PipelineName, adopted, timed_batches
+from recbench.training.pipelines import PIPELINES, BuildPipeline, Pipeline, PipelineName, build_pipeline, timed_batches
 from recbench.training.schedules import LearningRates, Schedule
 
 
@@ -94,15 +94,20 @@ class RecModule(KeepsHooks, ABC):
             cuda_graph: Replay the dense passes and the optimizer from CUDA graphs, with the lookups where they can be.
             graph_sizes: The numbers of items or ids that batches are padded to for that. Leave it out for four sizes
                 to each doubling.
-            table_kernels: Whose kernels train the static tables on the device. Leave it out for recbench's where they
-                can go inside the CUDA graphs, and otherwise FBGEMM's.
-            lookup_dtype: The type in which the model gets its rows. They are summed and trained in fp32 either way.
+            table_kernels: Whose kernels train the static tables on the device. Leave it out for recbench's under
+                `cuda_graph` with one rank and the pipeline `base`, and otherwise FBGEMM's.
+            lookup_dtype: The type in which the model gets its rows. The tables keep their own.
         """
         super().__init__()
         self.automatic_optimization = False
         self.tables = tables
-        if isinstance(pipeline, str) and pipeline not in PIPELINES:
-            raise UsageError(f"There is no pipeline {pipeline!r}. {suggest(pipeline, PIPELINES)}")
+        for setting, value, valid in (
+            ("pipeline", "base" if callable(pipeline) else pipeline, PIPELINES),
+            ("table_kernels", table_kernels or "fbgemm", get_args(TableKernelsName)),
+            ("lookup_dtype", lookup_dtype, ("fp32", "bf16")),
+        ):
+            if value not in valid:
+                raise UsageError(f"There is no {setting} {value!r}. {suggest(str(value), valid)}")
         self.pipeline_name: str = pipeline if isinstance(pipeline, str) else "custom"
         self._own_pipeline = None if isinstance(pipeline, str) else pipeline
         self.dense_optimizer = optimizer
@@ -410,8 +415,7 @@ class RecModule(KeepsHooks, ABC):
 
     def _build_pipeline(self, optimizer: Optimizer) -> Pipeline:
         assert self.sharded is not None
-        build = self._own_pipeline or PIPELINES[self.pipeline_name]
-        pipeline = adopted(build(self.sharded, optimizer, self.sharded.device))
+        pipeline = build_pipeline(self._own_pipeline or PIPELINES[self.pipeline_name], self.sharded, optimizer)
         if self._own_pipeline:
             self.pipeline_name = f"{type(pipeline).__module__}.{type(pipeline).__qualname__}"
             pipeline.check(self.recommender.tables)

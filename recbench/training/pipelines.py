@@ -46,6 +46,8 @@ class Pipeline(torchrec.TrainPipeline):
     def connect(self, model: ShardedRecommender, backward: Callable[[Tensor], None], inplace_copy: bool) -> None:
         """`backward` goes through Lightning, so that callbacks see it."""
         self._sharded, self._tables, self._lightning_backward = model, model.module.tables, backward
+        if getattr(self, "_free_features_storage_early", False):
+            raise UsageError("model.pipeline: free_features_storage_early would free the buffer of the whole batch.")
         if inplace_copy:
             self._enable_inplace_copy_batch = True
         if self.warning:
@@ -59,7 +61,13 @@ class Pipeline(torchrec.TrainPipeline):
         self._backward_passes = 0
         calls_ours = type(self) in (BasePipeline, SparseDistPipeline, PrefetchPipeline, FusedPipeline)
         with nullcontext() if calls_ours else self._redirecting_backward():
-            trained = self.progress(batches)
+            try:
+                trained = self.progress(batches)
+            except StopIteration:  # Lightning would take it for the end of the epoch.
+                raise UsageError(
+                    f"model.pipeline: {type(self).__name__} stopped before the epoch's last batch. It must train them "
+                    "all, so leave execute_all_batches true."
+                ) from None
         if self._backward_passes != 1 or not isinstance(trained, Trained):
             raise UsageError(
                 f"model.pipeline: Each {type(self).__name__}.progress must call the model, call backward() once on its "
@@ -304,16 +312,18 @@ _OURS: dict[type, type] = {
     torchrec.TrainPipelineBase: BasePipeline,
 }
 _REFUSED = {
-    "does not train": ("StagedTrainPipeline", "EvalPipelineSparseDist", "EvalPipelineFusedSparseDist"),
-    "compiles the tables too. Use model.compile": (
-        "TrainPipelinePT2",
-        "TrainPipelineSparseDistCompAutograd",
-    ),
+    "does not train": ("EvalPipelineSparseDist", "EvalPipelineFusedSparseDist"),
+    "compiles the tables too. Use model.compile": ("TrainPipelinePT2", "TrainPipelineSparseDistCompAutograd"),
+    "is made for FBGEMM's cache. Use prefetch": ("PrefetchTrainPipelineSparseDist",),
 }
 
 
-def adopted(pipeline: Any) -> Pipeline:
+def build_pipeline(build: BuildPipeline, model: ShardedRecommender, optimizer: Optimizer) -> Pipeline:
     """Puts our methods between a user's and TorchRec's."""
+    try:
+        pipeline: Any = build(model, optimizer, model.device)
+    except TypeError as error:
+        raise UsageError(f"model.pipeline cannot be built from a model, an optimizer and a device: {error}") from error
     own = type(pipeline)
     for why, names in _REFUSED.items():
         if any(base.__name__ in names for base in own.__mro__):
