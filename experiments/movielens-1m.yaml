@@ -32,4 +32,4 @@ variants:
     model.negatives: 1024
     model.temperature: 0.07
     small: {trainer.max_epochs: 4}
-  fast: {extends: published, needs: {gpu: true}, model: {compile: true, cuda_graph: true}}
+  fast: {extends: published, needs: {gpu: true}, model: {compile: true, cuda_graph: true}, data.workers: 2}

@@ -119,7 +119,7 @@ def test_an_unknown_choice_is_refused(setting):
 def first_passes(forward, **weights):
     """A shape's first step runs without a graph, so it needs no GPU."""
     passes = Passes("Mine", {"x": (x := torch.ones(1), 1)}, workspace=None)
-    passes(lambda _, own: Output(forward(**own), 1), {"x": x}, weights, lambda: None).loss_sum.backward()
+    passes(lambda _, own: Output(forward(**own), 1), {"x": x}, weights, lambda: None, True).loss_sum.backward()
 
 
 def test_two_weights_never_share_a_gradient():
@@ -127,6 +127,13 @@ def test_two_weights_never_share_a_gradient():
     first_passes(lambda a, b: ((a + b) * torch.arange(3)).sum(), a=first, b=second)
     first.grad.zero_()
     assert second.grad.tolist() == [0, 1, 2]
+
+
+def test_a_weights_hook_still_sees_its_gradient():
+    weight = torch.nn.Parameter(torch.ones(3))
+    weight.register_hook(lambda gradient: 2 * gradient)
+    first_passes(lambda scale: scale.sum(), scale=weight)
+    assert weight.grad.tolist() == [2, 2, 2]
 
 
 def test_a_weight_that_a_graph_would_not_train_is_refused():

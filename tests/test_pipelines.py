@@ -19,6 +19,7 @@ from torchrec.distributed.train_pipeline import train_pipelines as torchrec
 
 from recbench.errors import UsageError
 from recbench.training import BasePipeline, SemiSyncPipeline
+from recbench.training.pipelines import LeanPipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:The semi-synchronous", "ignore:You're resuming")
 close = partial(pytest.approx, rel=1e-4)
@@ -111,6 +112,7 @@ def test_two_ranks_train_like_one(device, tmp_path):
     "pipeline",
     [
         LateLoading,
+        LeanPipeline,
         torchrec.TrainPipelineBase,
         torchrec.TrainPipelineFusedSparseDist,
         torchrec.TrainPipelineSemiSync,  # It starts at step 900.

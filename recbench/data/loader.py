@@ -5,6 +5,7 @@ The slots are mapped and page-locked once. Only a batch's layout crosses the que
 
 import mmap
 import os
+import select
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -184,6 +185,18 @@ def _drop(slot: _Slot, dropped: deque[tuple[_Slot, set[Any]]]) -> None:
 
 class _TaskQueue(Queue):
     """The training process writes its few small tasks at once. Python's feeder threads would contend for its GIL."""
+
+    def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
+        """It is also the only reader of the results, so it needs no lock, and no new selector for each."""
+        if os.getpid() != self._opid or not self._poll.poll(0):
+            return Queue.get(self, block, timeout)
+        self._sem.release()
+        return self._reader.recv()
+
+    @cached_property
+    def _poll(self: Any) -> Any:
+        (poll := select.poll()).register(self._reader, select.POLLIN)
+        return poll
 
     def put(self: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         if os.getpid() != self._opid:

@@ -128,6 +128,7 @@ class RowStore:
         init_ranges = torch.tensor([spec.table.init_range for spec in specs], dtype=torch.float32, device=device)
         self._first = FirstValues(salts, init_ranges, spec.columns.start, spec.init_center)
         self._prefixes = [spec.metric_prefix for spec in specs]
+        self._size_metrics = [prefix + "bytes_looked_up" for prefix in self._prefixes]
         self._metrics: dict[tuple[tuple[str, ...], int], tuple[str, ...]] = {}
         self._trainable = torch.zeros((), device=device, requires_grad=True)
         self._clock = _Clock(device)
@@ -199,7 +200,7 @@ class RowStore:
         """The host's part of `train`, for a batch with so many ids in each table."""
         self._check()
         self.resume_at(self.step + 1)
-        self._clock.set(self.optimizer.rule(self.step))
+        self._clock.set(self.optimizer.rule(self.step), with_step=self.spec.table.dynamic)
         self._report_sizes(sizes)
 
     def train_captured(self, request: Request) -> Tensor:
@@ -384,8 +385,7 @@ class RowStore:
 
     def _report_sizes(self, sizes: Sequence[int]) -> None:
         known, row_bytes = dict(self._capacities), self.layout.weight_bytes
-        for prefix, size in zip(self._prefixes, sizes, strict=False):
-            name = prefix + "bytes_looked_up"
+        for name, size in zip(self._size_metrics, sizes, strict=False):
             known[name] = known.get(name, 0) + size * row_bytes
         report(**known)
 
@@ -444,9 +444,9 @@ class _Clock:
         self.step, self._rates, self._cells = values[0], values[1:], values.unbind()
         self._written = [0.0] * len(values)
 
-    def set(self, rule: UpdateRule) -> None:
+    def set(self, rule: UpdateRule, with_step: bool) -> None:
         """With a fill for each value that changed. A copy from the host would queue behind that of the next batch."""
-        for at, value in enumerate([rule.step, *(rule.rates if rule.name == "adam" else [rule.lr])]):
+        for at, value in enumerate([rule.step * with_step, *(rule.rates if rule.name == "adam" else [rule.lr])]):
             if value != self._written[at]:
                 self._cells[at].fill_(value)
                 self._written[at] = value

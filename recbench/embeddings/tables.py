@@ -63,6 +63,7 @@ class Tables(nn.Module):
         self.holders.update(dict.fromkeys(self._taken_over, "store"))
         self.members = self._group(ranks)
         self.collections = nn.ModuleDict({name: self._build(alike) for name, alike in self.members.items()})
+        self._stored = {name: each for name, each in self.collections.items() if isinstance(each, StoredCollection)}
         self._steps, self._lr = 0, optimizer.lr
 
     def forward(self, batch: Batch) -> Embeddings:
@@ -136,7 +137,7 @@ class Tables(nn.Module):
             stored.store.portable = stored.specs[0].name in self._taken_over
 
     def stored(self) -> dict[str, StoredCollection]:
-        return {name: each for name, each in self.collections.items() if isinstance(each, StoredCollection)}
+        return self._stored
 
     def stores(self) -> list[RowStore]:
         return [collection.store for collection in self.stored().values()]

@@ -147,7 +147,8 @@ def _item_ids(batch: Sequences) -> tuple[Tensor, int]:
         assert batch.item_ids is not None
         return batch.item_ids, batch.pool
     assert batch.ids is not None
-    ids = batch.ids[ITEM].values()
+    at, starts = batch.ids.keys().index(ITEM), batch.ids.offset_per_key()
+    ids = batch.ids.values()[starts[at] : starts[at + 1]]  # Indexing by name would launch kernels for its offsets.
     return ids, len(ids) - int(batch.host_item_counts.sum())
 
 
@@ -178,10 +179,11 @@ def with_pool(batch: SequenceBatch, item_count: int, rng: np.random.Generator) -
 
 
 def _with_items(keyed: KeyedJaggedTensor, items: np.ndarray) -> KeyedJaggedTensor:
-    features = {}
-    for name, ids in keyed.to_dict().items():
+    features, ids, starts = {}, keyed.values().numpy(), keyed.offset_per_key()
+    lengths = keyed.lengths().numpy().reshape(len(keyed.keys()), keyed.stride())
+    for at, name in enumerate(keyed.keys()):
         added = items if name == ITEM else items[:0]
-        features[name] = np.append(ids.lengths().numpy(), len(added)), np.append(ids.values().numpy(), added)
+        features[name] = np.append(lengths[at], len(added)), np.append(ids[starts[at] : starts[at + 1]], added)
     return keyed_ids(features)
 
 

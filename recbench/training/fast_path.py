@@ -108,7 +108,7 @@ class GraphedPath(FastPath):
         self._why_outside = "the pipeline starts them a batch ahead" if runs_ahead else self._tables.why_not_captured()
         self._workspace, self._optimizer = Workspace.on(device), ReplayedOptimizer(optimizer, device)
         self._passes: dict[Hashable, Passes] = {}
-        self._begun: deque[torch.cuda.Event] = deque(torch.cuda.Event() for _ in range(_STEPS_AHEAD + 1))
+        self._begun: deque[torch.Event] = deque(torch.Event(device) for _ in range(_STEPS_AHEAD + 1))
         self._steps = 0
 
     def __call__(self, batch: Batch) -> Output:
@@ -134,7 +134,8 @@ class GraphedPath(FastPath):
                 weight.grad = weight.grad.clone()
         with span("dense forward"):
             passes = self._passes_for(inputs, (names, *constants.items(), *padded.rows.items()))
-            return passes(forward, {name: each for name, (each, _) in inputs.items()}, self._weights, self._join)
+            tensors_in = {name: each for name, (each, _) in inputs.items()}
+            return passes(forward, tensors_in, self._weights, self._join, alone=not self._why_outside)
 
     def describe(self) -> dict[str, Any]:
         graphs = {

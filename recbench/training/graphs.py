@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import SGD, Adagrad, Optimizer
 
 from recbench.errors import UsageError
@@ -124,11 +125,14 @@ class Passes:
 
     def __init__(self, what: str, inputs: Mapping[str, tuple[Tensor, int]], workspace: Workspace) -> None:
         """Each input comes with the length that it is padded to."""
+        self._trigger = torch.empty(0, device="cpu", requires_grad=True)
         self._buffers = {
             name: tensor.new_zeros((length, *tensor.shape[1:]) if tensor.ndim else ())
             for name, (tensor, length) in inputs.items()
         }
         self._what = what
+        self._filled: dict[str, int] = {}
+        """How much of each buffer is not zeros."""
         self._upstream: Tensor | None = None
         self._forward = Replayed(f"The forward pass of {what}", workspace)
         self._backward = Replayed(f"The backward pass of {what}", workspace)
@@ -138,47 +142,53 @@ class Passes:
         return self._forward.graph is not None
 
     def __call__(
-        self, forward: Forward, inputs: dict[str, Tensor], weights: dict[str, Tensor], end: Callable[[], None]
+        self,
+        forward: Forward,
+        inputs: dict[str, Tensor],
+        weights: dict[str, Tensor],
+        end: Callable[[], None],
+        alone: bool,
     ) -> Output:
-        """`end` joins any streams that a pass has forked."""
+        """`end` joins any streams that a pass has forked. Unless the rank is `alone`, DDP has to see the gradients."""
         self._fill(inputs)
         self._end = end
         self._forward(lambda: self._run_forward(forward, inputs, weights))
-        given = inputs | weights
-        loss = _Node.apply(self, *(given[name] for name in self._used), torch.empty(0, requires_grad=True))
-        self._lengths = {name: len(inputs[name]) for name in self._used if name in inputs}
+        self._given = [inputs[name] if name in inputs else weights[name] for name in self._used]
+        # Autograd takes longer to hand the weights their gradients than the graph takes to launch.
+        self._direct = alone and not any(map(_needs_autograd, self._given))
+        loss = _Node.apply(self, self._trigger, *([] if self._direct else self._given))
         return Output(loss, self._terms.clone() if isinstance(self._terms, Tensor) else self._terms)
 
     def loss(self) -> Tensor:
         return self._loss.detach()
 
-    def gradients(self, upstream: Tensor) -> Iterator[Tensor | None]:
+    def gradients(self, upstream: Tensor) -> list[Tensor | None]:
         """Those of the weights are the graph's own memory, which the next forward pass may overwrite."""
         self._upstream = upstream.clone() if self._upstream is None else self._upstream.copy_(upstream)
         self._backward(self._run_backward)
-        for name, gradient in zip(self._used, self._gradients, strict=False):
-            if gradient is not None and name in self._lengths:
-                yield gradient[: self._lengths[name]].clone()  # Tables and pipelines may keep it for longer.
-            else:
-                yield gradient if gradient is None else gradient.detach()  # A new tensor, which autograd need not copy.
+        pairs, self._given = list(zip(self._given, self._gradients, strict=False)), []
+        if self._direct:
+            for weight, gradient in pairs:
+                weight.grad = gradient
+            return []
+        return [gradient if gradient is None else _handed_to(leaf, gradient) for leaf, gradient in pairs]
 
     @torch.no_grad()
     def _fill(self, inputs: dict[str, Tensor]) -> None:
-        heads, tails = [], []
         for name, tensor in inputs.items():
             if (buffer := self._buffers[name]).shape != tensor.shape:
-                buffer, tail = buffer.tensor_split([len(tensor)])
-                tails.append(tail)
-            heads.append(buffer)
-        torch._foreach_copy_(heads, list(inputs.values()))
-        if tails:
-            torch._foreach_zero_(tails)
+                length, before = len(tensor), self._filled.get(name, 0)
+                if length < before:
+                    buffer[length:before].zero_()
+                buffer = buffer[:length]
+            self._filled[name] = len(buffer) if buffer.ndim else 0
+            buffer.copy_(tensor)
 
     def _run_forward(self, forward: Forward, inputs: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
         # New leaves on the same memory. Autograd ties a leaf to its first stream, and DDP keeps the weights' ties.
         leaves = {name: self._buffers[name].detach().requires_grad_(inputs[name].requires_grad) for name in inputs}
         aliases: dict[str, Tensor] = {
-            name: torch.nn.Parameter(each.detach(), each.requires_grad) for name, each in weights.items()
+            name: Parameter(each.detach(), each.requires_grad) for name, each in weights.items()
         }
         self._loss, self._terms, *_ = forward(leaves, aliases)
         self._end()
@@ -193,7 +203,7 @@ class Passes:
 
     def _run_backward(self) -> None:
         gradients = torch.autograd.grad(self._loss, self._leaves, self._upstream, allow_unused=True)
-        self._gradients = list(_unshared(self._leaves, gradients))
+        self._gradients = list(_as_grads(self._leaves, gradients))
         self._end()
         self._loss, self._leaves = self._loss.detach(), []
 
@@ -206,15 +216,26 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.passes.gradients(upstream), None
+        return None, None, *ctx.passes.gradients(upstream)
 
 
-def _unshared(leaves: list[Tensor], gradients: Iterable[Tensor | None]) -> Iterator[Tensor | None]:
-    """Autograd gives both terms of a sum the same gradient, which clipping would then scale twice."""
+def _needs_autograd(leaf: Tensor) -> bool:
+    is_fresh_weight = type(leaf) is Parameter and leaf.grad is None
+    return not is_fresh_weight or bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def _handed_to(leaf: Tensor, gradient: Tensor) -> Tensor:
+    """A weight's is a new tensor, which autograd need not copy. Tables and pipelines may keep theirs for longer."""
+    return gradient.detach() if isinstance(leaf, Parameter) else gradient[: len(leaf)].clone()
+
+
+def _as_grads(leaves: list[Tensor], gradients: Iterable[Tensor | None]) -> Iterator[Tensor | None]:
+    """Each weight's in its layout, and in memory of its own. Autograd gives both terms of a sum the same tensor."""
     seen = set()
     for leaf, gradient in zip(leaves, gradients, strict=True):
-        if gradient is not None and isinstance(leaf, torch.nn.Parameter):
-            gradient = gradient.clone() if gradient.untyped_storage() in seen else gradient
+        if gradient is not None and isinstance(leaf, Parameter):
+            if gradient.untyped_storage() in seen or gradient.stride() != leaf.stride():
+                gradient = torch.empty_like(leaf).copy_(gradient)
             seen.add(gradient.untyped_storage())
         yield gradient
 
@@ -273,7 +294,7 @@ class ReplayedOptimizer:
         vars(optimizer)["_opt_called"] = True
         weights = [weight for group in groups for weight in group["params"] if weight.grad is not None]
         settings = [{key: value for key, value in group.items() if key not in ("params", "lr")} for group in groups]
-        tensors = id(optimizer.state), [weight.data_ptr() for weight in weights]
+        tensors = id(optimizer.state), list(map(Tensor.data_ptr, weights))
         if (settings, tensors) != (self._settings, self._tensors):
             self._start_again(settings)
             self._settings, self._tensors = settings, tensors
@@ -285,7 +306,7 @@ class ReplayedOptimizer:
         gradients: list[Any] = [weight.grad for weight in weights]
         if self._replayed.graph is None:
             self._gradients = gradients
-        elif any(own.data_ptr() != new.data_ptr() for own, new in zip(self._gradients, gradients, strict=True)):
+        elif list(map(Tensor.data_ptr, self._gradients)) != list(map(Tensor.data_ptr, gradients)):
             torch._foreach_copy_(self._gradients, gradients)  # They come from the graph of another shape.
         if weights:
             self._replayed(self._run)

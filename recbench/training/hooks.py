@@ -1,4 +1,4 @@
-"""Keeps a subclass from switching training off by overriding a hook without `super()`.
+"""Keeps a subclass from switching training off by overriding a hook without `super()`, and keeps hooks quick.
 
 Lightning's own hooks are empty, so its users are used to leaving `super()` out. The work stays in the hooks all the
 same, so that an override that does call `super()` decides when it happens.
@@ -37,13 +37,6 @@ class KeepsHooks(LightningModule):
             if not _is(override := getattr(cls, name), "kept"):  # It may come from a mixin.
                 setattr(cls, name, _followed_by(hook, override))
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this 35 times a step, which adds up under nn.Module's checks.
-        if name == "_current_fx_name":
-            vars(self)[name] = value
-        else:
-            super().__setattr__(name, value)
-
     @cached_property
     def _hook_calls(self) -> Counter[str]:
         return Counter()
@@ -69,3 +62,21 @@ def _followed_by(hook: Callable[..., Any], override: Callable[..., Any]) -> Call
 
     vars(kept)["kept"] = True
     return kept
+
+
+class QuickHooks(LightningModule):
+    """Spares each step some of Lightning's work, which bounds one that replays from CUDA graphs."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this 35 times a step, which adds up under nn.Module's checks.
+        if name == "_current_fx_name":
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        return batch if isinstance(batch, int) else super()._on_before_batch_transfer(batch, dataloader_idx)
+
+    def _apply_batch_transfer_handler(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """In training, Lightning has only the step's number. Its hooks would be slow to leave that as it is."""
+        return batch if isinstance(batch, int) else super()._apply_batch_transfer_handler(batch, *args, **kwargs)

@@ -38,13 +38,21 @@ from recbench.training.checkpoint import (
 )
 from recbench.training.checks import check_balancing, check_trainer, limited
 from recbench.training.fast_path import FastPath, FastSettings, GraphedPath
-from recbench.training.hooks import KeepsHooks, essential
+from recbench.training.hooks import KeepsHooks, QuickHooks, essential
 from recbench.training.optimizers import Accumulation, BuildOptimizer, DenseOptimizer
-from recbench.training.pipelines import PIPELINES, BuildPipeline, Pipeline, PipelineName, build_pipeline, timed_batches
+from recbench.training.pipelines import (
+    PIPELINES,
+    BuildPipeline,
+    LeanPipeline,
+    Pipeline,
+    PipelineName,
+    build_pipeline,
+    timed_batches,
+)
 from recbench.training.schedules import LearningRates, Schedule
 
 
-class RecModule(KeepsHooks, ABC):
+class RecModule(KeepsHooks, QuickHooks, ABC):
     schema_type: ClassVar[type[Schema]]
 
     sharded: ShardedRecommender | None = None
@@ -415,7 +423,9 @@ class RecModule(KeepsHooks, ABC):
 
     def _build_pipeline(self, optimizer: Optimizer) -> Pipeline:
         assert self.sharded is not None
-        pipeline = build_pipeline(self._own_pipeline or PIPELINES[self.pipeline_name], self.sharded, optimizer)
+        lean = self.fast.cuda_graph and self.pipeline_name == "base"
+        build = self._own_pipeline or (LeanPipeline if lean else PIPELINES[self.pipeline_name])
+        pipeline = build_pipeline(build, self.sharded, optimizer)
         if self._own_pipeline:
             self.pipeline_name = f"{type(pipeline).__module__}.{type(pipeline).__qualname__}"
             pipeline.check(self.recommender.tables)

@@ -59,7 +59,7 @@ class Pipeline(torchrec.TrainPipeline):
 
     def train_batch(self, batches: Iterator[Batch]) -> Trained:
         self._backward_passes = 0
-        calls_ours = type(self) in (BasePipeline, SparseDistPipeline, PrefetchPipeline, FusedPipeline)
+        calls_ours = type(self) in (LeanPipeline, BasePipeline, SparseDistPipeline, PrefetchPipeline, FusedPipeline)
         with nullcontext() if calls_ours else self._redirecting_backward():
             try:
                 trained = self.progress(batches)
@@ -109,6 +109,32 @@ class BasePipeline(Pipeline, torchrec.TrainPipelineBase):
     """Copies the next batch to the device while this one trains."""
 
     runs_ahead = False
+
+
+class LeanPipeline(BasePipeline):
+    """`base` under CUDA graphs, where TorchRec's profiler ranges and stream contexts would bound the step."""
+
+    _cur_batch: Any
+
+    def progress(self, batches: Iterator[Batch]) -> Trained:
+        batch = self._cur_batch if self._cur_batch is not None else self._copy(next(batches))
+        self._optimizer.zero_grad()
+        if self._memcpy_stream:
+            (compute := torch.accelerator.current_stream()).wait_stream(self._memcpy_stream)
+            batch.record_stream(compute)
+        loss, trained = self._model(batch)
+        self._backward(loss)
+        self._cur_batch = self._copy(next(batches, None))
+        self._optimizer.step()
+        return trained
+
+    def _copy(self, batch: Any) -> Any:
+        if batch is None:
+            return None
+        if self._enable_inplace_copy_batch:
+            return batch.to(self._device, non_blocking=True, data_copy_stream=self._memcpy_stream)
+        with self._memcpy_stream or nullcontext():
+            return batch.to(self._device, non_blocking=True)
 
 
 class SparseDistPipeline(Pipeline, torchrec.TrainPipelineSparseDist):

@@ -5,7 +5,7 @@ import os
 import socket
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from contextlib import nullcontext
 from datetime import timedelta
@@ -202,6 +202,9 @@ class ShardedStrategy(RankStrategy):
     def setup_optimizers(self, trainer: Trainer) -> None:
         returned = self.module.configure_optimizers()
         self.optimizers, self.lr_scheduler_configs = self.module.learning_rates.configure(returned)
+        # Lightning would inspect the signature of training_step in every step.
+        if "batch_idx" in (loop := trainer.fit_loop.epoch_loop)._build_kwargs(OrderedDict(), None, 0):
+            loop._build_kwargs = _step_arguments  # type: ignore[method-assign]
 
     def teardown(self) -> None:
         if isinstance(self.lightning_module, RecModule):
@@ -219,10 +222,6 @@ class ShardedStrategy(RankStrategy):
     def process_dataloader(self, dataloader: Any) -> Any:
         self.module.data.check_loader(dataloader)
         return self.module.adopt_loader(dataloader) if self.module.trainer.training else dataloader
-
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        """In training, Lightning has only the step's number. Its hooks would be slow to leave that as it is."""
-        return batch if isinstance(batch, int) else super().batch_to_device(batch, device, dataloader_idx)
 
     def run_artifacts(self) -> dict[str, Any]:
         assert self.module.sharded is not None
@@ -347,6 +346,10 @@ def _stage_being_started() -> tuple[str, str | Path | None] | None:
         if frame.f_code.co_qualname == "Trainer._run":
             return frame.f_locals["self"].state.fn.value, frame.f_locals["ckpt_path"]
     return None
+
+
+def _step_arguments(kwargs: OrderedDict[str, Any], batch: Any, batch_idx: int) -> OrderedDict[str, Any]:
+    return OrderedDict(kwargs, batch=batch, batch_idx=batch_idx)
 
 
 def _nothing() -> None:

@@ -112,7 +112,7 @@ class Charts:
 
     def panels(self) -> dict[str, list[Panel]]:
         """By the chart's name."""
-        memory = [name for name in _MEMORY if any(name in runs[0].steps for runs in self._runs.values())]
+        memory = [name for name in _MEMORY if any(_has(runs[0], name) for runs in self._runs.values())]
         with _styled():
             found = {
                 "timelines": [Panel(each.name, _data_uri(self._timeline(each))) for each in self._runs],
@@ -144,7 +144,7 @@ class Charts:
     def _memory(self, column: str) -> Figure:
         figure, axes = _figure(_NARROW, 2.2)
         for run_set, runs in reversed(self._runs.items()):
-            if peaks := [run.timed_steps[column] for run in runs if column in run.steps]:
+            if peaks := [run.timed_steps[column] for run in runs if _has(run, column)]:
                 points = keep_extremes(max(peaks, key=pd.Series.max), self._points // 2)
                 axes.plot(points, color=self.colours[run_set], linewidth=1.2)
         _finish(axes)
@@ -306,6 +306,10 @@ def _figure(
     figure = Figure((width, height))
     figure.subplots_adjust(left / width, bottom / height, 1 - 0.3 / width, 1 - top / height)
     return figure, figure.add_subplot()
+
+
+def _has(run: Run, column: str) -> bool:
+    return column in run.steps and run.timed_steps[column].notna().any()
 
 
 def _finish(axes: Axes) -> None:
