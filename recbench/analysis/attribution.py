@@ -25,7 +25,7 @@ _NODE = "autograd::engine::evaluate_function: "
 _NO_PLACE = re.compile(rf"{STEP_PREFIX}|Optimizer\.step|(## )?(forward|backward)\b")
 _KERNEL_KINDS = {
     "(?<!fb)gemm|nvjet|cutlass|xmma|splitKreduce|triton_tem_": operators.PRODUCT,
-    "CatArray|^Memcpy DtoD|^Memset": operators.COPY,
+    r"CatArray|^Memcpy DtoD|^Memset|^mem(cpy|set)\d": operators.COPY,
     "elementwise_kernel|triton_poi_|multi_tensor_apply": operators.ELEMENTWISE,
     "reduce_kernel|triton_(red|per)_": operators.REDUCTION,
     "RadixSort": operators.SORTING,

@@ -200,7 +200,8 @@ class RowStore:
         """The host's part of `train`, for a batch with so many ids in each table."""
         self._check()
         self.resume_at(self.step + 1)
-        self._clock.set(self.optimizer.rule(self.step), with_step=self.spec.table.dynamic)
+        with counted(MAPPING, tables=self):  # Only here does a profile of replayed steps learn of the tables.
+            self._clock.set(self.optimizer.rule(self.step), with_step=self.spec.table.dynamic)
         self._report_sizes(sizes)
 
     def train_captured(self, request: Request) -> Tensor:
