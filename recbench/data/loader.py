@@ -188,13 +188,13 @@ class _TaskQueue(Queue):
 
     def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
         """It is also the only reader of the results, so it needs no lock, and no new selector for each."""
-        if os.getpid() != self._opid or not self._poll.poll(0):
+        if os.getpid() != self._opid or not self._ready.poll(0):
             return Queue.get(self, block, timeout)
         self._sem.release()
         return self._reader.recv()
 
     @cached_property
-    def _poll(self: Any) -> Any:
+    def _ready(self: Any) -> Any:
         (poll := select.poll()).register(self._reader, select.POLLIN)
         return poll
 
