@@ -363,6 +363,23 @@ def test_an_h100s_kernels_are_on_named_lines_that_take_longer_than_their_floors(
         assert sum(line["floor_ms"] or 0 for line in kernels) > 0.4 * total_ms
 
 
+def test_a_graphs_kernels_have_kinds_and_no_floors_and_its_memory_is_one_part(capsys):
+    shelve("dlrm-ladder")
+    explained = as_json(capsys, "explain", "dlrm-ladder")
+    replayed = {line["kind"]: line for line in explained["breakdown"] if line["place"] == "CUDA graph"}
+    assert {"matrix products", "elementwise", "lookup", "update", "mapping ids to rows"} < replayed.keys()
+    assert {line["floor_ms"] for line in replayed.values()} == {None}
+    assert 0.6 < replayed["matrix products"]["backward_ms"] / replayed["matrix products"]["ms_per_step"] < 0.7
+    assert lines_of(explained)["optimizer Adagrad: update"]["floor_ms"] > 0
+    assert explained["profile"]["named_share"] > 0.95
+    reserved = pd.read_csv(RECORDED / "breakdown" / "dlrm-ladder" / "steps.csv").query("not (warmup or traced)")
+    assert sum(memory_of(explained).values()) / 2**30 == pytest.approx(reserved["gpu_reserved_gib"].max())
+    assert "activations" not in memory_of(explained)
+
+    call(capsys, "compare", "dlrm-ladder", "--html=report.html")
+    assert "GPU allocated" not in Path("report.html").read_text()
+
+
 def first_lines(shown):
     """The names in the table of the traced step, in its order."""
     rows = shown.partition("by the time that could be gained")[2].splitlines()[3:]
