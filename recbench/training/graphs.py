@@ -137,10 +137,6 @@ class Passes:
         self._forward = Replayed(f"The forward pass of {what}", workspace)
         self._backward = Replayed(f"The backward pass of {what}", workspace)
 
-    @property
-    def captured(self) -> bool:
-        return self._forward.graph is not None
-
     def __call__(
         self,
         forward: Forward,
@@ -152,7 +148,7 @@ class Passes:
         """`end` joins any streams that a pass has forked. Unless the rank is `alone`, DDP has to see the gradients."""
         self._fill(inputs)
         self._end = end
-        self._forward(lambda: self._run_forward(forward, inputs, weights))
+        self._forward(lambda: self._joined(self._run_forward, forward, inputs, weights))
         self._given = [inputs[name] if name in inputs else weights[name] for name in self._used]
         # Autograd takes longer to hand the weights their gradients than the graph takes to launch.
         self._direct = alone and not any(map(_needs_autograd, self._given))
@@ -165,7 +161,7 @@ class Passes:
     def gradients(self, upstream: Tensor) -> list[Tensor | None]:
         """Those of the weights are the graph's own memory, which the next forward pass may overwrite."""
         self._upstream = upstream.clone() if self._upstream is None else self._upstream.copy_(upstream)
-        self._backward(self._run_backward)
+        self._backward(lambda: self._joined(self._run_backward))
         pairs, self._given = list(zip(self._given, self._gradients, strict=False)), []
         if self._direct:
             for weight, gradient in pairs:
@@ -184,6 +180,12 @@ class Passes:
             self._filled[name] = len(buffer) if buffer.ndim else 0
             buffer.copy_(tensor)
 
+    def _joined(self, run: Callable[..., None], *args: Any) -> None:
+        try:
+            run(*args)
+        finally:
+            self._end()  # Also after an error, as CUDA voids a capture that has a stream still forked.
+
     def _run_forward(self, forward: Forward, inputs: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
         # New leaves on the same memory. Autograd ties a leaf to its first stream, and DDP keeps the weights' ties.
         leaves = {name: self._buffers[name].detach().requires_grad_(inputs[name].requires_grad) for name in inputs}
@@ -191,7 +193,6 @@ class Passes:
             name: Parameter(each.detach(), each.requires_grad) for name, each in weights.items()
         }
         self._loss, self._terms, *_ = forward(leaves, aliases)
-        self._end()
         reached = _leaves_of(self._loss)
         if missed := [name.removeprefix("model.") for name, weight in weights.items() if id(weight) in reached]:
             raise UsageError(
@@ -204,7 +205,6 @@ class Passes:
     def _run_backward(self) -> None:
         gradients = torch.autograd.grad(self._loss, self._leaves, self._upstream, allow_unused=True)
         self._gradients = list(_as_grads(self._leaves, gradients))
-        self._end()
         self._loss, self._leaves = self._loss.detach(), []
 
 
