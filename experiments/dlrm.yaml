@@ -1,4 +1,4 @@
-description: DLRM with DCNv2 on 26 multi-hot features, under the base and sparse-dist pipelines.
+description: DLRM with DCNv2 on 26 multi-hot features, under the base and sparse-dist pipelines, and with the fast settings.
 repeats: 3
 
 base:

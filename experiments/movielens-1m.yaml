@@ -1,4 +1,4 @@
-description: The paper's HSTU on MovieLens 1M, with the published recipe and a wider one. It downloads the data, or takes DATA=PATH.
+description: The paper's HSTU on MovieLens 1M, with the published recipe, a wider one, and the first in CUDA graphs. It downloads the data, or takes DATA=PATH.
 repeats: 1
 
 base:

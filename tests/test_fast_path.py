@@ -142,6 +142,24 @@ def test_a_weight_that_a_graph_would_not_train_is_refused():
         first_passes(lambda scale: kept.sum(), scale=kept)
 
 
+def test_a_users_own_transfer_hooks_are_still_called_in_training():
+    seen = []
+
+    class Watching(Own):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            seen.append("module")
+            return batch
+
+    class Watched(SyntheticClicks):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            seen.append("data")
+            return batch
+
+    fit_own(Watching(), batches=2)
+    fit_own(Own(), source=Watched, batches=2)
+    assert seen == ["module", "module", "data", "data"]
+
+
 def test_a_cpu_refuses_graphs():
     with pytest.raises(UsageError, match=r"model\.cuda_graph needs a CUDA device"):
         fit_own(Own(cuda_graph=True))

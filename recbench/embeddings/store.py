@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -21,6 +21,7 @@ from recbench.embeddings.eviction import Recency, is_built_in
 from recbench.embeddings.id_map import IdMap, Step
 from recbench.embeddings.placements import Cached, Lookup, OnDevice, OnHost, Trained, host_rows
 from recbench.embeddings.routing import RowOwnership, table_offsets
+from recbench.embeddings.side_stream import SideStream
 from recbench.errors import UsageError
 from recbench.kernels.tables import TableKernels, kernels_for
 from recbench.kernels.tables.arguments import (
@@ -131,7 +132,7 @@ class RowStore:
         self._size_metrics = [prefix + "bytes_looked_up" for prefix in self._prefixes]
         self._metrics: dict[tuple[tuple[str, ...], int], tuple[str, ...]] = {}
         self._trainable = torch.zeros((), device=device, requires_grad=True)
-        self._clock = _Clock(device)
+        self._on_device = _StepOnDevice(device)
         room = [capacity or Capacity(ownership.of(spec.rows), ownership.of(spec.waiting_rows)) for spec in specs]
         self.directory: DynamicDirectory | StaticDirectory = (
             DynamicDirectory(specs, room, device, self.kernels)
@@ -201,13 +202,13 @@ class RowStore:
         self._check()
         self.resume_at(self.step + 1)
         with counted(MAPPING, tables=self):  # Only here does a profile of replayed steps learn of the tables.
-            self._clock.set(self.optimizer.rule(self.step), with_step=self.spec.table.dynamic)
+            self._on_device.set(self.optimizer.rule(self.step), with_step=self.spec.table.dynamic)
         self._report_sizes(sizes)
 
     def train_captured(self, request: Request) -> Tensor:
         """The device's part. What only the update needs is forked off, until `join`."""
         with counted(MAPPING, tables=self):
-            batch = self._map(request, self._clock.step, in_flight=1, accumulated=False)
+            batch = self._map(request, self._on_device.step, in_flight=1, accumulated=False)
             with self._side.forked():
                 self._group(batch)
                 for names, values in batch.counts:
@@ -359,8 +360,9 @@ class RowStore:
         return self.kernels.group(rows)
 
     def _update(self, batch: Prepared, gradient: Tensor) -> None:
-        (target, _, staged), lookup, captured = batch.trained, batch.lookup, batch.step is self._clock.step
-        rule = self._clock.rule(self.optimizer) if captured else (batch.optimizer or self.optimizer).rule(batch.step)
+        (target, _, staged), lookup, captured = batch.trained, batch.lookup, batch.step is self._on_device.step
+        optimizer = batch.optimizer or self.optimizer
+        rule = self._on_device.rule(optimizer) if captured else optimizer.rule(batch.step)
         if self._held:
             self._held.add(target, batch.groups, gradient)
         elif captured or not lookup or batch.step == self._undisturbed:
@@ -437,7 +439,7 @@ def _tensors(parts: Iterable[object]) -> Iterator[Tensor]:
     return (part for part in parts if isinstance(part, Tensor))
 
 
-class _Clock:
+class _StepOnDevice:
     """What changes from step to step, in device memory, where a graph can read it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -454,66 +456,3 @@ class _Clock:
 
     def rule(self, optimizer: TableOptimizer) -> UpdateRule:
         return optimizer.rule(0)._replace(on_device=self._rates)
-
-
-class SideStream:
-    """Orders a store's work between the compute stream and one of its own. On a CPU, there is nothing to order."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._reached: torch.Event | None = None
-        self._used = self._forked = False
-
-    def mark(self) -> None:
-        """On the compute stream: all that is queued so far has to be done before the side stream's next work."""
-        self._reached = self.queued()
-
-    def queued(self) -> torch.Event | None:
-        """Happens once all that is now queued on the current stream is done."""
-        if not self._stream:
-            return None
-        event = torch.Event(self._device)
-        event.record()
-        return event
-
-    @contextmanager
-    def running(self, inputs: Iterable[Tensor]) -> Iterator[None]:
-        """Runs the block after the last mark, and after the current stream, which made `inputs`."""
-        if not self._stream:
-            yield
-            return
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        if self._reached:
-            self._stream.wait_event(self._reached)
-        for tensor in inputs:
-            tensor.record_stream(self._stream)
-        self._used = True
-        with self._stream:
-            yield
-
-    def join(self, results: Iterable[Tensor] = ()) -> None:
-        """Makes the current stream wait for the side stream, and a user of its `results`."""
-        if self._stream and self._used:
-            current = torch.cuda.current_stream(self._device)
-            current.wait_stream(self._stream)
-            for tensor in results:
-                tensor.record_stream(current)
-
-    @contextmanager
-    def forked(self) -> Iterator[None]:
-        """In a way that a graph can capture. All that the block uses has to be kept until `join_fork`."""
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))
-            self._forked = True
-        with self._stream or nullcontext():
-            yield
-
-    def join_fork(self) -> None:
-        if self._stream and self._forked:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
-            self._forked = False
-
-    def drain(self) -> None:
-        if self._stream:
-            torch.cuda.synchronize(self._device)

@@ -6,11 +6,12 @@ same, so that an override that does call `super()` decides when it happens.
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property, wraps
+from functools import cache, cached_property, wraps
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 from lightning.pytorch import LightningModule
+from lightning.pytorch.core.hooks import DataHooks
 
 from recbench.errors import UsageError
 
@@ -75,8 +76,22 @@ class QuickHooks(LightningModule):
             super().__setattr__(name, value)
 
     def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        return batch if isinstance(batch, int) else super()._on_before_batch_transfer(batch, dataloader_idx)
+        return batch if self._needs_no_transfer(batch) else super()._on_before_batch_transfer(batch, dataloader_idx)
 
     def _apply_batch_transfer_handler(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """In training, Lightning has only the step's number. Its hooks would be slow to leave that as it is."""
-        return batch if isinstance(batch, int) else super()._apply_batch_transfer_handler(batch, *args, **kwargs)
+        if self._needs_no_transfer(batch):
+            return batch
+        return super()._apply_batch_transfer_handler(batch, *args, **kwargs)
+
+    def _needs_no_transfer(self, batch: Any) -> bool:
+        """In training, Lightning has only the step's number. Its own hooks would be slow to leave that as it is."""
+        if not isinstance(batch, int):
+            return False
+        owners: tuple[type, ...] = type(self), type(getattr(self._trainer, "datamodule", None))
+        return not any(map(_overrides_a_transfer_hook, owners))
+
+
+@cache
+def _overrides_a_transfer_hook(owner: type) -> bool:
+    names = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+    return any(getattr(owner, name, None) is not getattr(DataHooks, name) for name in names)
