@@ -237,6 +237,7 @@ def test_every_rung_of_dlrm_but_the_stale_one_follows_the_first(device, monkeypa
     ladder, steps = experiment.load(experiment.find("dlrm-ladder")), 200 if device == "cuda" else 24
     ladder = ladder.without_unrunnable(list(ladder.variants), "small", [], lambda _: Resources(1, device == "cuda"))
     learning = {"data": {"batches": steps, "pool": 8}, "model": {"optimizer.lr": 0.001, "table_optimizer.lr": 0.002}}
+    learning["trainer.accelerator"] = device
     if device == "cpu":  # Inductor's C++ would take a minute.
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
 

@@ -135,6 +135,8 @@ def on_two_ranks(device_type):
     device = torch.device("cuda", 0) if device_type == "cuda" else torch.device("cpu")
     # NCCL lets ranks share a GPU if it takes them for different hosts.
     os.environ.update(NCCL_HOSTID=f"host-{os.environ['RANK']}", NCCL_IB_DISABLE="1", NCCL_SOCKET_IFNAME="lo")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Or TorchRec's device mesh would take the GPU of the rank's number.
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     for kind, layout in product(["sequences", "weighted"], LAYOUTS):
         plain = step(sharded(kind, device, layout=layout), features(kind, device))
