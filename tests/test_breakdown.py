@@ -375,6 +375,7 @@ def test_a_graphs_kernels_have_kinds_and_no_floors_and_its_memory_is_one_part(ca
     reserved = pd.read_csv(RECORDED / "breakdown" / "dlrm-ladder" / "steps.csv").query("not (warmup or traced)")
     assert sum(memory_of(explained).values()) / 2**30 == pytest.approx(reserved["gpu_reserved_gib"].max())
     assert "activations" not in memory_of(explained)
+    assert memory_of(explained)["tables"] / 2**30 == pytest.approx(13.9, abs=0.1)  # 29.2M rows of 128 floats.
 
     call(capsys, "compare", "dlrm-ladder", "--html=report.html")
     assert "GPU allocated" not in Path("report.html").read_text()
