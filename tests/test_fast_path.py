@@ -278,6 +278,24 @@ def test_all_the_fast_settings_together_match_within_bf16_error(kind):
     assert module.kernels()["cuda_graph"]["replays"] == INSIDE
 
 
+@pytest.mark.usefixtures("without_kernels")
+def test_the_papers_recipe_trains_alike_on_the_same_negatives(device, tmp_path, monkeypatch):
+    def by_position(high, size, device):
+        """Real draws would depend on the padding."""
+        return (7 * torch.arange(size[0], device=device)[:, None] + torch.arange(size[1], device=device)) % high
+
+    def losses(**settings):
+        torch.manual_seed(0)
+        adam = {"optimizer": DenseOptimizer(lr=0.01), "table_optimizer": TableOptimizer("adam", lr=0.01)}
+        module = tiny.paper_module({"dropout": 0}, **adam, **settings)
+        return fit(module, tiny.log(tmp_path / "log.csv", tiny.histories()), device, max_epochs=8)[1]
+
+    monkeypatch.setattr(torch, "randint", by_position)
+    plain = losses()
+    assert np.mean(plain[-5:]) < 0.5 * plain[0]
+    assert losses(compile=True, cuda_graph=device == GPU, table_kernels="recbench") == pytest.approx(plain, rel=2e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "optimizer",
