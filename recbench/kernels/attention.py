@@ -25,6 +25,19 @@ class Attention(ABC):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
         """q, k, v and the result are [tokens, heads, head_dim]."""
 
+    def __init_subclass__(cls) -> None:
+        if "__call__" in vars(cls) and "of_rows" not in vars(cls):  # An inherited short cut would bypass it.
+            cls.of_rows = Attention.of_rows  # type: ignore[method-assign]
+
+    def of_rows(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        """The same for the queries of some tokens alone: q and the result have one for each of `rows`.
+
+        They come in any order, and may repeat. This default is exact, but does the work for all tokens.
+        """
+        repeats = rows.new_zeros(len(k)).index_add(0, rows, torch.ones_like(rows))[rows]
+        spread = torch.zeros_like(k).index_add(0, rows, q / repeats[:, None, None])
+        return self(spread, k, v, mask, scale).index_select(0, rows)
+
     def check(self, device: torch.device, head_dim: int) -> None:  # noqa: B027
         """Raise UsageError if this implementation cannot run so. Called before training."""
 

@@ -6,7 +6,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from recbench.data.schema import ACTION, ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, JaggedMask, LayerOps, PaddedMask
 from recbench.kernels.jagged import TIGHT_PADDING, Padding, attend_padded, joined
-from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights
+from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights, Scales
 from recbench.kernels.layer.ops import recomputed
 from recbench.models.base import SampleWork, Work, common_dim
 from recbench.models.hstu_tokens import PaddedSequences, PositionEncoding, Sequences, TokenLayout, most_tokens
@@ -60,7 +60,7 @@ class HSTUConfig:
     window: int | None = None
     target_group: int = 1
     attention_divisor: int | None = None
-    variant: Literal["nvidia", "paper"] = "nvidia"
+    variant: Literal["nvidia", "paper", "meta"] = "nvidia"
     time_bias: bool | None = None
 
     def __post_init__(self) -> None:
@@ -192,43 +192,69 @@ class HSTULayers(nn.ModuleList):
         return layer.ops.compilable and layer.attention.compilable
 
 
+class Scored(NamedTuple):
+    """The tokens whose outputs are needed."""
+
+    rows: Tensor
+    """Of a layer's input."""
+    keys: Tensor
+    """The same tokens, among the attention's. They differ only where a layer gathers other ranks' rows."""
+
+
 class HSTULayer(nn.Module):
     """Two ops with an attention between them. `ops` and `attention` choose the kernels, never the formula."""
 
     def __init__(
-        self, config: "HSTUConfig", attention: Attention, scale: float, ops: LayerOps, recompute: Recompute = "none"
+        self,
+        config: "HSTUConfig",
+        attention: Attention,
+        scale: float | None,
+        ops: LayerOps,
+        recompute: Recompute = "none",
+        fp8: bool = False,
     ) -> None:
+        """Without a `scale`, the attention is divided by the length of the batch's longest sequence."""
         super().__init__()
         if recompute not in get_args(Recompute):
             raise UsageError(f"recompute is one of {', '.join(get_args(Recompute))}, not {recompute!r}.")
-        inner = config.heads * config.head_dim
+        inner, self.meta = config.heads * config.head_dim, config.variant == "meta"
+        eps = 1e-5 if config.variant == "nvidia" else 1e-6
         self.heads, self.dropout = config.heads, config.dropout
         self.attention, self.scale, self.ops, self.recompute = attention, scale, ops, recompute
         self.exchange = Exchange()
         # These only hold the weights. `uvqk` has W1 and b1, and `output` has W2.
-        self.input_norm = nn.LayerNorm(config.width)
+        self.input_norm = nn.LayerNorm(config.width, eps)
         self.uvqk = nn.Linear(config.width, 4 * inner)
-        self.attention_norm = nn.LayerNorm(inner)
-        self.output = nn.Linear(inner, config.width, bias=False)
+        self.attention_norm = nn.LayerNorm(inner, eps)
+        self.output = nn.Linear(3 * inner if self.meta else inner, config.width, bias=False)
+        self.fp8 = Scales(fp8)
         if config.variant == "paper":
             self._start_as_in_the_paper()
 
-    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
-        """[tokens, width] to the same. `PlainOps` spells out both ops in ordinary PyTorch."""
-        weights, settings = self._weights(), self._settings(mask)
+    def forward(self, x: Tensor, mask: JaggedMask, scored: Scored | None = None) -> Tensor:
+        """[tokens, width] to the same, or to the `scored` rows alone. `PlainOps` spells out the ops in PyTorch."""
+        ops, weights, settings = self.ops, self._weights(), self._settings(mask)
+        scale = self.scale or 1 / max([1, *mask.lengths])
 
         def layer(x: Tensor) -> Tensor:
-            # U, V, Q, K = SiLU(LN(X)·W1 + b1)
-            projection = self.ops.project(x, weights, settings)
+            # U, V, Q, K = SiLU(LN(X)·W1 + b1). In Meta's variant, only U has the SiLU.
+            projection = ops.project(x, weights, settings)
             # A = scale · (mask ⊙ SiLU(Q·Kᵀ / √head_dim))·V
-            with projection.saving:
-                attended = self.attention(projection.q, projection.k, projection.v, mask, self.scale)
-            # Y = X + Dropout(U ⊙ LN(A))·W2
-            return self.ops.output(attended.flatten(1), projection, weights, settings)
+            attended = ops.attend(self.attention, projection, mask, scale)
+            # Y = X + Dropout(U ⊙ LN(A))·W2. In Meta's variant, Y = X + Dropout([U, A, U ⊙ LN(A)])·W2.
+            return ops.output(attended.flatten(1), projection, weights, settings)
 
-        if self.recompute == "layer" and torch.is_grad_enabled():
-            return recomputed(layer, settings, x)
-        return layer(x)
+        def layer_for_scored(x: Tensor) -> Tensor:
+            """All tokens give their V and K, and nothing more."""
+            assert scored is not None
+            every = ops.project_keys(x, scored.rows, weights, settings)
+            own = ops.project(every.residual, weights, settings)
+            with every.saving:
+                attended = self.attention.of_rows(own.q, every.k, every.v, scored.keys, mask, scale)
+            return ops.output(attended.flatten(1), own, weights, settings)
+
+        chosen = layer if scored is None else layer_for_scored
+        return recomputed(chosen, settings, x) if self.recompute == "layer" and torch.is_grad_enabled() else chosen(x)
 
     def _weights(self) -> LayerWeights:
         first, uvqk, second = self.input_norm, self.uvqk, self.attention_norm
@@ -239,9 +265,8 @@ class HSTULayer(nn.Module):
     def _settings(self, mask: JaggedMask) -> LayerSettings:
         dropout = self.dropout if self.training else 0
         selective = self.recompute == "selective" and torch.is_grad_enabled()
-        return LayerSettings(
-            self.heads, self.input_norm.eps, dropout, selective, self.exchange, isinstance(mask, PaddedMask)
-        )
+        padded, fp8 = isinstance(mask, PaddedMask), self.fp8 if self.fp8.enabled else None
+        return LayerSettings(self.heads, self.input_norm.eps, dropout, selective, self.exchange, padded, self.meta, fp8)
 
     def _start_as_in_the_paper(self) -> None:
         """It has no weights in its norms and no b1. They stay at 1 and 0, so that the same ops serve."""
@@ -249,7 +274,7 @@ class HSTULayer(nn.Module):
         nn.init.zeros_(self.uvqk.bias).requires_grad_(False)
         nn.init.xavier_uniform_(self.output.weight)
         for norm in (self.input_norm, self.attention_norm):
-            norm.requires_grad_(False).eps = 1e-6
+            norm.requires_grad_(False)
 
 
 class RelativeAttention(nn.Module, Attention):

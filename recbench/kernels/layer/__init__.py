@@ -2,8 +2,9 @@
 
 import torch
 
+from recbench.kernels.layer.fp8 import Scales
 from recbench.kernels.layer.fused import FusedOps
-from recbench.kernels.layer.ops import Exchange, LayerOps, LayerSettings, LayerWeights, Projection
+from recbench.kernels.layer.ops import Exchange, LayerOps, LayerSettings, LayerWeights, Projection, Term
 from recbench.kernels.layer.plain import PlainOps
 
 __all__ = [
@@ -14,6 +15,8 @@ __all__ = [
     "LayerWeights",
     "PlainOps",
     "Projection",
+    "Scales",
+    "Term",
     "default_ops",
 ]
 

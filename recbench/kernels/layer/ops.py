@@ -2,22 +2,28 @@
 
 project   [U, V, Q, K] = SiLU(LN(X)·W1 + b1)
 output    Y = X + Dropout(U ⊙ LN(A))·W2
+
+Meta's variant has the SiLU on U alone, and gives W2 [U, A, U ⊙ LN(A)].
 """
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from recbench.errors import UsageError
+from recbench.kernels.attention import Attention
+from recbench.kernels.jagged import JaggedMask
+from recbench.kernels.layer.fp8 import Scales
 
 
 class Exchange:
@@ -56,7 +62,12 @@ class LayerWeights(NamedTuple):
     attention_norm_weight: Tensor
     attention_norm_bias: Tensor
     output_weight: Tensor
-    """W2, as [width, heads × head_dim]."""
+    """W2, as [width, heads × head_dim], or in Meta's variant three times as wide."""
+
+    def for_keys(self) -> "LayerWeights":
+        """With only V's and K's parts of W1 and b1."""
+        weight, bias = (each.unflatten(0, (4, -1))[1::2].flatten(0, 1) for each in (self.uvqk_weight, self.uvqk_bias))
+        return self._replace(uvqk_weight=weight, uvqk_bias=bias)
 
 
 class LayerSettings(NamedTuple):
@@ -70,6 +81,20 @@ class LayerSettings(NamedTuple):
     exchange: Exchange
     keeps_draws: bool = False
     """Whether recomputing has to keep its random numbers. In a CUDA graph, the generator cannot be wound back."""
+    meta: bool = False
+    """Whether it is Meta's variant."""
+    fp8: Scales | None = None
+    """With these, both products take their operands in FP8."""
+
+
+class Term(NamedTuple):
+    """What a token gets from one table: scale · rows[index]."""
+
+    rows: Tensor
+    """[rows, width]"""
+    indices: Tensor
+    """[tokens]. A token whose index is negative gets nothing."""
+    scale: float = 1.0
 
 
 @dataclass
@@ -91,6 +116,10 @@ class LayerOps(ABC):
     compilable = True
     """Whether torch.compile can trace them. If not, the layers run as they are within a compiled model."""
 
+    def __init_subclass__(cls) -> None:
+        if "project" in vars(cls) and "project_keys" not in vars(cls):  # An inherited short cut would bypass it.
+            cls.project_keys = LayerOps.project_keys  # type: ignore[method-assign]
+
     @abstractmethod
     def project(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
         """`x` is [tokens, width]."""
@@ -101,8 +130,28 @@ class LayerOps(ABC):
     ) -> Tensor:
         """`attended` is [tokens, heads × head_dim], and the result [tokens, width]. It may use up the projection."""
 
+    def project_keys(self, x: Tensor, rows: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
+        """Only its V and K are used, and its residual, which is those rows of x."""
+        return replace(self.project(x, weights, settings), residual=x.index_select(0, rows))
+
+    def attend(self, attention: Attention, projection: Projection, mask: JaggedMask, scale: float) -> Tensor:
+        with projection.saving:
+            return attention(projection.q, projection.k, projection.v, mask, scale)
+
+    def embed(self, terms: Sequence[Term], dropout: float, dtype: torch.dtype) -> Tensor:
+        """The first layer's input: Dropout(Σ terms), as [tokens, width]."""
+        parts = []
+        for rows, indices, scale in terms:
+            wide = rows.to(torch.promote_types(rows.dtype, torch.float32))  # A row's many gradients add up in this.
+            parts.append(F.pad(wide * scale, (0, 0, 1, 0)).index_select(0, indices.clamp(min=-1) + 1).to(dtype))
+        return F.dropout(sum(parts[1:], parts[0]), dropout)
+
     def check(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:  # noqa: B027
         """Raise UsageError if this cannot run so. `inner` is heads × head_dim. Called before training."""
+
+    def check_fp8(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:
+        """The same for FP8, where `inner` is one rank's."""
+        raise UsageError(f"{type(self).__name__} has no FP8. Set model.ops to FusedOps on a GPU, or remove model.fp8.")
 
 
 def recomputed(function: Callable[..., Tensor], settings: LayerSettings, *inputs: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The layer's ops in ordinary PyTorch. The fused ones are tested against them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,19 +24,20 @@ class PlainOps(LayerOps):
     """One PyTorch op for each step, on any device."""
 
     def project(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
-        def product(x: Tensor) -> Tensor:
-            normed = _norm(x, weights.input_norm_weight, weights.input_norm_bias, settings.eps)
-            return F.linear(settings.exchange.gather(normed), weights.uvqk_weight, weights.uvqk_bias)
+        uvqk = _first_product(x, weights, settings)
+        if settings.meta:
+            u, v, q, k = uvqk.unflatten(1, (4, settings.heads, -1)).unbind(1)
+            u, saving = _silu(u.flatten(1), settings)
+        else:
+            uvqk, saving = _silu(uvqk, settings)
+            u, v, q, k = uvqk.unflatten(1, (4, settings.heads, -1)).unbind(1)
+        return Projection(x, u.flatten(1), v, q, k, saving)
 
-        uvqk = _run(product, settings, x)
-        # torch.compile cannot follow `rebuilding`. It rebuilds what a checkpoint made, whoever saves it.
-        compiling = torch.compiler.is_compiling()
-        activated = _run(F.silu, settings, uvqk) if compiling else F.silu(uvqk)
-        u, v, q, k = activated.unflatten(1, (4, settings.heads, -1)).unbind(1)
-        projection = Projection(x, u.flatten(1), v, q, k)
-        if settings.selective and not compiling:
-            projection.saving = rebuilding(activated, partial(F.silu, uvqk.detach()))
-        return projection
+    def project_keys(self, x: Tensor, rows: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
+        vk = _first_product(x, weights.for_keys(), settings)
+        vk, saving = (vk, nullcontext()) if settings.meta else _silu(vk, settings)
+        v, k = vk.unflatten(1, (2, settings.heads, -1)).unbind(1)
+        return Projection(x.index_select(0, rows), v[:0], v, k[:0], k, saving)
 
     def output(
         self, attended: Tensor, projection: Projection, weights: LayerWeights, settings: LayerSettings
@@ -43,6 +45,8 @@ class PlainOps(LayerOps):
         def product(attended: Tensor, u: Tensor) -> Tensor:
             norm = attended, weights.attention_norm_weight, weights.attention_norm_bias, settings.eps
             gated = u * (_norm(*norm) if settings.exchange.ranks == 1 else _SplitNorm.apply(*norm, settings.exchange))
+            if settings.meta:
+                gated = torch.cat([u, attended, gated], dim=1)
             if settings.dropout:  # F.dropout, as on a GPU. On a CPU that keeps a float for each value, not a byte.
                 gated = torch.native_dropout(gated, settings.dropout, True)[0]
             return F.linear(gated, weights.output_weight)
@@ -50,6 +54,23 @@ class PlainOps(LayerOps):
         with projection.saving:
             update = _run(product, settings, attended, projection.u)
         return projection.residual + settings.exchange.reduce(update)
+
+
+def _first_product(x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Tensor:
+    def product(x: Tensor) -> Tensor:
+        normed = _norm(x, weights.input_norm_weight, weights.input_norm_bias, settings.eps)
+        return F.linear(settings.exchange.gather(normed), weights.uvqk_weight, weights.uvqk_bias)
+
+    return _run(product, settings, x)
+
+
+def _silu(x: Tensor, settings: LayerSettings) -> tuple[Tensor, AbstractContextManager[Any]]:
+    """With the context in which to use the result."""
+    # torch.compile cannot follow `rebuilding`. It rebuilds what a checkpoint made, whoever saves it.
+    if torch.compiler.is_compiling():
+        return _run(F.silu, settings, x), nullcontext()
+    activated = F.silu(x)
+    return activated, rebuilding(activated, partial(F.silu, x.detach())) if settings.selective else nullcontext()
 
 
 def _run(product: Callable[..., Tensor], settings: LayerSettings, *inputs: Tensor) -> Tensor:
