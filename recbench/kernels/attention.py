@@ -126,14 +126,14 @@ class TritonAttention(Attention):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
         require_triton_dtype(q.dtype, "TritonAttention", self._FIX)
         self.check_head_dim(q.shape[-1])
-        module = "hopper.launch" if self._uses_hopper(q.device, q.dtype) else "triton_attention"
+        module = "hopper.launch" if self.uses_hopper(q.device, q.dtype) else "triton_attention"
         return jagged_attention(import_module(f"recbench.kernels.{module}"), q, k, v, mask, scale)
 
     def blocks(self) -> BlockKernel:
         return TritonHSTUBlocks()
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-        path = "hopper" if self._uses_hopper(device, dtype) else "portable"
+        path = "hopper" if self.uses_hopper(device, dtype) else "portable"
         return super().describe(device, dtype) | {"attention_path": path}
 
     def check(self, device: torch.device, head_dim: int) -> None:
@@ -144,7 +144,7 @@ class TritonAttention(Attention):
         if head_dim > self.MAX_HEAD_DIM:
             raise UsageError(f"TritonAttention takes head_dim up to {self.MAX_HEAD_DIM}, not {head_dim}. {self._FIX}.")
 
-    def _uses_hopper(self, device: torch.device, dtype: torch.dtype) -> bool:
+    def uses_hopper(self, device: torch.device, dtype: torch.dtype) -> bool:
         return not self.portable and dtype.itemsize == 2 and is_hopper(device)
 
 
