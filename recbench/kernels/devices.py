@@ -21,6 +21,20 @@ def is_hopper(device: torch.device) -> bool:
 
 
 @cache
+def has_fp8(device: torch.device) -> bool:
+    """Whether its tensor cores multiply 8-bit floats, as they have since Ada."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The most bytes that a block may have. For Triton's interpreter, it is the least of any GPU since Ampere."""
+    if device.type != "cuda":
+        return 99 * 1024
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
+@cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
