@@ -24,7 +24,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from recbench.kernels.devices import is_hopper, multiprocessors
+from recbench.kernels.devices import has_tma, is_hopper, multiprocessors
 from recbench.kernels.jagged import Block, JaggedMask, PaddedMask, aligned, pad_heads
 from recbench.kernels.schedule import BlockSizes, key_tiles
 from recbench.kernels.triton_common import is_seen, sees, tanh
@@ -119,10 +119,10 @@ def run_pass(
     tiles = key_tiles(mask, heads, BlockSizes(span, span))
     context, window, group = mask.rules
     attention_pass[(len(tiles),)](
-        _descriptor(a, tiling.owned),
-        None if b is None else _descriptor(b, tiling.owned),
-        _descriptor(streamed[0], tiling.streamed),
-        _descriptor(streamed[1], tiling.streamed),
+        tile_source(a, tiling.owned),
+        None if b is None else tile_source(b, tiling.owned),
+        tile_source(streamed[0], tiling.streamed),
+        tile_source(streamed[1], tiling.streamed),
         out,
         tiles,
         mask.targets.contiguous(),
@@ -164,17 +164,40 @@ def clear_padding(out: tl.tensor, end: tl.tensor, tokens: tl.tensor, ROW: tl.con
         tl.store(padding + at, 0.0, mask=at < size)
 
 
-def _descriptor(x: Tensor, rows: int) -> TensorDescriptor:
+def tile_source(x: Tensor, rows: int) -> TensorDescriptor | tuple[Tensor, int]:
+    """What `load_tile` reads. Without TMA, Triton would load a descriptor's elements one by one, and none ahead."""
     tokens, heads, head_dim = x.shape
-    return TensorDescriptor(x, [tokens, heads * head_dim], [x.stride(0), 1], [rows, head_dim])
+    if has_tma(x.device):
+        return TensorDescriptor(x, [tokens, heads * head_dim], [x.stride(0), 1], [rows, head_dim])
+    return x, x.stride(0)
+
+
+@triton.jit
+def load_tile(
+    source: tl.tensor_descriptor | tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    needed: tl.tensor,
+    ROWS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Rows that are not `needed` may lie beyond the tensor, and come as zeros or as they are. None means all."""
+    if isinstance(source, tl.tensor_descriptor):
+        tile = source.load([row, column])
+    else:
+        base, stride = source
+        corner = base + row.to(tl.int64) * stride + column
+        pointers = corner + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, HEAD_DIM)[None, :])
+        tile = tl.load(pointers) if needed is None else tl.load(pointers, mask=needed[:, None], other=0.0)
+    return tile
 
 
 @triton.jit(do_not_specialize=["owned_stripe", "streamed_stripe"])
 def attention_pass(
-    a_desc: tl.tensor_descriptor,
-    b_desc: tl.tensor_descriptor,
-    x_desc: tl.tensor_descriptor,
-    y_desc: tl.tensor_descriptor,
+    a_source: tl.tensor_descriptor | tl.tuple,
+    b_source: tl.tensor_descriptor | tl.tuple,
+    x_source: tl.tensor_descriptor | tl.tuple,
+    y_source: tl.tensor_descriptor | tl.tuple,
     out: tl.tensor,
     schedule: tl.tensor,
     targets: tl.tensor,
@@ -208,11 +231,11 @@ def attention_pass(
     history_end = length - tl.load(targets + sequence).to(tl.int32)
 
     # Tiles may run into the next sequence. Such rows are masked when streamed, and not stored when owned.
-    a = a_desc.load([owned_row, column])
-    b = None
-    if b_desc is not None:
-        b = b_desc.load([owned_row, column])
     owned = first + tl.arange(0, OWNED) * STRIPES
+    a = load_tile(a_source, owned_row, column, owned < length, OWNED, HEAD_DIM)
+    b = None
+    if b_source is not None:
+        b = load_tile(b_source, owned_row, column, owned < length, OWNED, HEAD_DIM)
     total = tl.zeros((OWNED, HEAD_DIM), tl.float32)
 
     SPAN: tl.constexpr = (OWNED - 1) * STRIPES + 1
@@ -228,19 +251,21 @@ def attention_pass(
 
     for block in range(clear_low, clear_high):
         row = streamed_row + block * STREAMED
-        x, y = x_desc.load([row, column]), y_desc.load([row, column])
+        x = load_tile(x_source, row, column, None, STREAMED, HEAD_DIM)
+        y = load_tile(y_source, row, column, None, STREAMED, HEAD_DIM)
         total = _accumulate(total, a, b, x, y, None, alpha, APPROXIMATE)
 
     # The blocks that need the mask: [0, lead), [low, clear_low) and [clear_high, high).
     for count in range(lead + clear_low - low + high - clear_high):
         edge = tl.where(count < lead, count, count - lead + low)
         edge = tl.where(edge < clear_low, edge, edge - clear_low + clear_high) * STREAMED
-        x, y = x_desc.load([streamed_row + edge, column]), y_desc.load([streamed_row + edge, column])
-        streamed = (streamed_place + (edge + tl.arange(0, STREAMED)) * STRIPES)[None, :]
+        streamed = streamed_place + (edge + tl.arange(0, STREAMED)) * STRIPES
+        x = load_tile(x_source, streamed_row + edge, column, streamed < length, STREAMED, HEAD_DIM)
+        y = load_tile(y_source, streamed_row + edge, column, streamed < length, STREAMED, HEAD_DIM)
         if OWNS_KEYS:
-            seen = is_seen(owned[:, None], streamed, length, history_end, CONTEXT, WINDOW, GROUP)
+            seen = is_seen(owned[:, None], streamed[None, :], length, history_end, CONTEXT, WINDOW, GROUP)
         else:
-            seen = sees(owned[:, None], streamed, history_end, CONTEXT, WINDOW, GROUP)
+            seen = sees(owned[:, None], streamed[None, :], history_end, CONTEXT, WINDOW, GROUP)
         total = _accumulate(total, a, b, x, y, seen, alpha, APPROXIMATE)
 
     rows = (owned_row + tl.arange(0, OWNED)).to(tl.int64) * (HEADS * HEAD_DIM)
