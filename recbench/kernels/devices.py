@@ -27,12 +27,6 @@ def has_fp8(device: torch.device) -> bool:
 
 
 @cache
-def has_tma(device: torch.device) -> bool:
-    """Whether it has the engine that copies tiles to shared memory, as GPUs have since Hopper."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
-@cache
 def shared_memory(device: torch.device) -> int:
     """The most bytes that a block may have. For Triton's interpreter, it is the least of any GPU since Ampere."""
     if device.type != "cuda":

@@ -24,7 +24,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from recbench.kernels.devices import has_tma, is_hopper, multiprocessors
+from recbench.kernels.devices import is_hopper, multiprocessors, shared_memory
 from recbench.kernels.jagged import Block, JaggedMask, PaddedMask, aligned, pad_heads
 from recbench.kernels.schedule import BlockSizes, key_tiles
 from recbench.kernels.triton_common import is_seen, sees, tanh
@@ -39,8 +39,17 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By padded head dim: the tilings of the value passes (out, dV) and of the score passes (dQ, dK).
-# They are the fastest of a sweep on an H100, with 32 sequences of 4,096 tokens.
+class Tiles(NamedTuple):
+    """How one kind of GPU runs the kernel."""
+
+    by_head_dim: dict[int, tuple[Tiling, Tiling]]
+    """For the value passes (out, dV), and for the score passes (dQ, dK)."""
+    descriptors: bool = False
+    """Whether to load through them, and not through pointers. That pays only if the tensor cores read shared memory
+    themselves. Anywhere else, Triton holds a descriptor's whole tile in registers, and spills them by the kilobyte."""
+
+
+# The fastest of a sweep on an H100, with 32 sequences of 4,096 tokens.
 HOPPER_TILINGS = {
     16: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
     32: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
@@ -48,13 +57,40 @@ HOPPER_TILINGS = {
     128: (Tiling(128, 64, 4, 2), Tiling(128, 64, 8, 3)),
     256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3)),
 }
+_IN_99_KIB = {
+    16: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    32: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    64: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    128: (Tiling(128, 32, 4, 3), Tiling(128, 32, 8, 2)),
+    256: (Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 3)),
+}
+_FLOAT32 = {
+    16: (Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2)),
+    32: (Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2)),
+    64: (Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2)),
+    128: (Tiling(32, 16, 4, 2), Tiling(32, 16, 4, 2)),
+    256: (Tiling(32, 16, 4, 2), Tiling(32, 16, 4, 2)),
+}
+TILES = {
+    "Hopper": Tiles(HOPPER_TILINGS, descriptors=True),
+    "B200": Tiles(HOPPER_TILINGS | {256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2))}, descriptors=True),
+    "A100": Tiles(_IN_99_KIB | {256: (Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 3))}),
+    "99 KiB": Tiles(_IN_99_KIB),
+    "float32": Tiles(_FLOAT32),
+}
+
+
+def choose_tiles(device: torch.device, dtype: torch.dtype) -> Tiles:
+    if dtype.itemsize == 4:  # Without tensor cores, the registers run out before any GPU's shared memory does.
+        return TILES["float32"]
+    kib = shared_memory(device) // 1024
+    if kib >= 227:
+        return TILES["Hopper" if is_hopper(device) else "B200"]
+    return TILES["A100" if kib >= 163 else "99 KiB"]
 
 
 def choose_tiling(device: torch.device, dtype: torch.dtype, head_dim: int, score_pass: bool) -> Tiling:
-    if dtype.itemsize == 2 and is_hopper(device):
-        return HOPPER_TILINGS[head_dim][score_pass]
-    # Small enough for the 99 KiB of shared memory that every GPU since Ampere has.
-    return Tiling(32, 32, 4, 2) if head_dim * dtype.itemsize <= 256 else Tiling(16, 16, 4, 1)
+    return choose_tiles(device, dtype).by_head_dim[head_dim][score_pass]
 
 
 def output(q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, alpha: float, scale: float) -> Tensor:
@@ -147,27 +183,32 @@ def run_pass(
 
 
 def new_result(like: Tensor, mask: JaggedMask) -> Tensor:
-    """The kernels store only the sequences' rows, so any padding after them is cleared here."""
-    out = like.new_empty(like.shape)
+    return with_padding_cleared(like.new_empty(like.shape), mask)
+
+
+def with_padding_cleared(out: Tensor, mask: JaggedMask) -> Tensor:
+    """The kernels store only the sequences' rows, and no padding after them. The rows may be any distance apart."""
     if isinstance(mask, PaddedMask) and len(out):
-        programs = 4 * multiprocessors(out.device)
-        clear_padding[(programs,)](out, mask.offsets[-1:], len(out), ROW=out.stride(0), BLOCK=4096)
+        programs, shape = 4 * multiprocessors(out.device), {"WIDTH": out.shape[1:].numel(), "STRIDE": out.stride(0)}
+        clear_padding[(programs,)](out, mask.offsets[-1:], len(out), **shape, BLOCK=4096)
     return out
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["end"])
-def clear_padding(out: tl.tensor, end: tl.tensor, tokens: tl.tensor, ROW: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def clear_padding(
+    out: tl.tensor, end: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     first = tl.load(end).to(tl.int64)
-    padding, size = out + first * ROW, (tokens - first) * ROW
+    padding, size = out + first * STRIDE, (tokens - first) * WIDTH
     for block in range(tl.program_id(0), tl.cdiv(size, BLOCK).to(tl.int32), tl.num_programs(0)):
         at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(padding + at, 0.0, mask=at < size)
+        tl.store(padding + at // WIDTH * STRIDE + at % WIDTH, 0.0, mask=at < size)
 
 
 def tile_source(x: Tensor, rows: int) -> TensorDescriptor | tuple[Tensor, int]:
-    """What `load_tile` reads. Without TMA, Triton would load a descriptor's elements one by one, and none ahead."""
+    """What `load_tile` reads."""
     tokens, heads, head_dim = x.shape
-    if has_tma(x.device):
+    if choose_tiles(x.device, x.dtype).descriptors:
         return TensorDescriptor(x, [tokens, heads * head_dim], [x.stride(0), 1], [rows, head_dim])
     return x, x.stride(0)
 
