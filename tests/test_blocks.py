@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from test_attention import MASKS, make_mask, results
-from triton_tools import KERNEL_DEVICE, quick_interpreter  # noqa: F401
+from test_hopper import on_hopper
+from triton_tools import KERNEL_DEVICE, poisoned_memory, quick_interpreter  # noqa: F401
 
-from recbench.kernels import ReferenceAttention
+from recbench.kernels import ReferenceAttention, TritonAttention
 from recbench.kernels.blocks import (
     Block,
     FlashSoftmaxBlocks,
@@ -78,8 +79,34 @@ def test_triton_blocks(rules, stripes, head_dim):
     ("rules", "stripes", "head_dim"),
     [("causal", 2, 256), ("context", 8, 64), ("groups", 4, 128), ("window", 2, 32), ("everything", 4, 48)],
 )
-def test_triton_blocks_in_bf16(rules, stripes, head_dim):
-    assert_adds_up(TritonHSTUBlocks(), make_mask(LONG, "cuda", **MASKS[rules]), stripes, head_dim, torch.bfloat16, 6e-3)
+def test_portable_blocks_in_bf16(rules, stripes, head_dim):
+    mask = make_mask(LONG, "cuda", **MASKS[rules])
+    assert_adds_up(TritonHSTUBlocks(portable=True), mask, stripes, head_dim, torch.bfloat16, 6e-3)
+
+
+@on_hopper
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(("stripes", "head_dim"), [(2, 256), (3, 128), (8, 256), (4, 48)])
+def test_hopper_blocks(stripes, head_dim, monkeypatch):
+    monkeypatch.setattr("recbench.kernels.schedule.WORKSPACE_BYTES", 2**20)
+    assert TritonHSTUBlocks().describe(torch.device("cuda"), torch.bfloat16)["attention_path"] == "hopper"
+    beyond_a_tile = [{"context": 700, "window": 200}, {"targets": 900, "target_group": 150}, {"window": 1100}]
+    # Up to head dim 64, dQ comes from the portable kernel, which is compiled for each mask.
+    for rules in [*MASKS.values(), *beyond_a_tile] if head_dim > 64 else [MASKS["everything"]]:
+        mask = make_mask([*LONG, 2456], "cuda", **rules)
+        assert_adds_up(TritonHSTUBlocks(), mask, stripes, head_dim, torch.bfloat16, 6e-3)
+
+
+@pytest.mark.parametrize(
+    ("portable", "dtype", "path"),
+    [(False, torch.bfloat16, "hopper"), (False, torch.float32, "portable"), (True, torch.bfloat16, "portable")],
+    ids=str,
+)
+def test_the_record_names_the_path_of_the_blocks(portable, dtype, path, monkeypatch):
+    monkeypatch.setattr("recbench.kernels.blocks.is_hopper", lambda _: True)
+    ring = RingAttention(TritonAttention(portable).blocks(), FakeMesh(2, 2), ContextParallel(2))
+    expected = {"attention": "RingAttention", "attention_blocks": "TritonHSTUBlocks", "attention_path": path}
+    assert ring.describe(torch.device("cuda"), dtype) == expected
 
 
 @pytest.mark.gpu

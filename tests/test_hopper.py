@@ -4,6 +4,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_attention import (
@@ -18,7 +19,7 @@ from test_attention import (
 )
 from triton_tools import compile_for_an_h100, poisoned_memory  # noqa: F401
 
-from recbench.kernels import TritonAttention
+from recbench.kernels import ReferenceAttention, TritonAttention
 from recbench.kernels.schedule import BlockSizes, backward_plan, query_tiles
 
 HEADS = 2
@@ -54,18 +55,21 @@ def pairs_by_keys(tiles, slots, sizes):
     window=st.none() | st.integers(0, 30),
     sizes=st.sampled_from([BlockSizes(4, 4), BlockSizes(4, 8), BlockSizes(8, 4)]),
     slot_limit=st.integers(1, 200),
+    stripes=st.integers(1, 3),
 )
-def test_schedules_visit_just_the_blocks_that_are_seen(lengths, context, window, sizes, slot_limit):
+def test_schedules_visit_just_the_blocks_that_are_seen(lengths, context, window, sizes, slot_limit, stripes):
     mask = make_mask(lengths, context=context, window=window)
     seen = mask.dense(torch.arange(len(lengths)), max(lengths)).nonzero().tolist()
-    needed = sorted({(s, head, i // sizes.queries, j // sizes.keys) for s, i, j in seen for head in range(HEADS)})
-    assert sorted(pair for pair, _ in pairs_by_queries(query_tiles(mask, HEADS, sizes), sizes)) == needed
+    rows = [(s, i // stripes, j // stripes) for s, i, j in seen]  # From the sequence's first in each token's stripe.
+    needed = sorted({(s, head, i // sizes.queries, j // sizes.keys) for s, i, j in rows for head in range(HEADS)})
+    spans = sizes.times(stripes)
+    assert sorted(pair for pair, _ in pairs_by_queries(query_tiles(mask, HEADS, spans), spans)) == needed
 
     with patch("recbench.kernels.schedule.WORKSPACE_BYTES", slot_limit * 2 * sizes.queries * sizes.keys):
-        plan, visited = backward_plan(mask, HEADS, sizes), []
+        plan, visited = backward_plan(mask, HEADS, sizes, stripes), []
     for by_keys, by_queries in plan.rounds:
-        written = sorted(pairs_by_keys(plan.key_tiles[by_keys], plan.slots.tolist(), sizes))
-        assert written == sorted(pairs_by_queries(plan.query_tiles[by_queries], sizes))
+        written = sorted(pairs_by_keys(plan.key_tiles[by_keys], plan.slots.tolist(), spans))
+        assert written == sorted(pairs_by_queries(plan.query_tiles[by_queries], spans))
         assert sorted(slot for _, slot in written) == list(range(len(written)))
         assert len(written) <= plan.slot_count
         assert len(written) <= slot_limit or len({pair[:2] for pair, _ in written}) == 1
@@ -166,6 +170,58 @@ def test_padding_changes_nothing(head_dim, workspace, monkeypatch):
         assert_padding_changes_nothing(TritonAttention(), mask, spare, 4, head_dim, torch.bfloat16)
 
 
+def gradients_in_place(uvqk, d_out, mask, silu, fp8=()):
+    """The gradient of V, Q and K in a buffer like `uvqk`, whose other columns must stay NaN, and its sums."""
+    from recbench.kernels.hopper.launch import gradients_into
+
+    vqk, d_uvqk = uvqk[:, 1:], torch.full_like(uvqk, torch.nan, dtype=torch.float8_e5m2 if fp8 else None)
+    v, q, k = (F.silu(vqk) if silu else vqk).unbind(1)
+    sums = gradients_into(q, k, v, d_out, mask, q.shape[-1] ** -0.5, 0.1, d_uvqk[:, 1:], vqk if silu else None, *fp8)
+    assert d_uvqk[:, 0].half().isnan().all()
+    return d_uvqk[:, 1:], sums
+
+
+@on_hopper
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("silu", [False, True])
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_gradients_in_place_and_their_sums(head_dim, silu, monkeypatch):
+    monkeypatch.setattr("recbench.kernels.schedule.WORKSPACE_BYTES", 2**23)
+    tokens, spare = sum(RAGGED), 777
+    uvqk = torch.randn(tokens + spare, 4, 4, head_dim, device="cuda", dtype=torch.bfloat16)
+    d_out = torch.randn_like(uvqk[:, 0])
+    for name in "causal", "long-context", "everything":
+        mask = make_mask(RAGGED, "cuda", **MASKS[name])
+        exact = uvqk[:tokens, 1:].double().requires_grad_()
+        v, q, k = (F.silu(exact) if silu else exact).unbind(1)
+        ReferenceAttention()(q, k, v, mask, 0.1).backward(d_out[:tokens].double())
+        found, sums = gradients_in_place(uvqk[:tokens], d_out[:tokens], mask, silu)
+        for part, wanted in zip(found.unbind(1), exact.grad.unbind(1), strict=True):
+            assert (part - wanted).norm() < TOLERANCES[uvqk.dtype] * wanted.norm()
+        torch.testing.assert_close(sums, found.double().sum(0).float(), rtol=1e-5, atol=1e-3)
+
+        padded, padded_sums = gradients_in_place(uvqk, d_out, pad_mask(mask, len(uvqk), max(RAGGED)), silu)
+        assert torch.equal(padded[:tokens], found)
+        assert not padded[tokens:].any()
+        torch.testing.assert_close(padded_sums, sums, rtol=1e-5, atol=1e-3)
+
+
+@on_hopper
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(("head_dim", "silu"), [(128, False), (256, True)])
+def test_gradients_in_fp8_are_the_16_bit_ones_scaled_and_saturated(head_dim, silu):
+    uvqk = torch.randn(sum(RAGGED) + 777, 4, 4, head_dim, device="cuda", dtype=torch.bfloat16)
+    d_out, most = torch.randn_like(uvqk[:, 0]), torch.finfo(torch.float8_e5m2).max
+    mask = pad_mask(make_mask(RAGGED, "cuda", context=3), len(uvqk), max(RAGGED))
+    wanted, wanted_sums = gradients_in_place(uvqk, d_out, mask, silu)
+    largest = wanted.float().abs().max()
+    factor, peak = 2 * most / largest, torch.zeros_like(largest)
+    found, sums = gradients_in_place(uvqk, d_out, mask, silu, (factor, peak))
+    assert torch.equal(found.float(), (wanted.float() * factor).clamp(-most, most).to(found.dtype).float())
+    assert torch.equal(sums, wanted_sums)
+    assert peak == largest
+
+
 @on_hopper
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_nothing_leaks_through_the_mask(head_dim):
@@ -206,4 +262,17 @@ def test_a_batch_past_2_to_the_31_elements(portable):
 
     assert all(map(torch.equal, last_rows(x, lengths), last_rows(x[-300:], [300])))
     del x
+    torch.cuda.empty_cache()
+
+
+@on_hopper
+@pytest.mark.gpu(alone=True)
+def test_gradients_in_place_past_2_to_the_31_elements():
+    lengths = [512] * 1025 + [300]
+    uvqk = torch.randn(sum(lengths), 4, 4, 256, device="cuda", dtype=torch.bfloat16)
+    assert uvqk[:-300].numel() > 2**31
+    among_many, _ = gradients_in_place(uvqk, uvqk[:, 0], make_mask(lengths, "cuda"), silu=True)
+    alone, _ = gradients_in_place(uvqk[-300:], uvqk[-300:, 0], make_mask([300], "cuda"), silu=True)
+    assert torch.equal(among_many[-300:], alone)
+    del uvqk, among_many
     torch.cuda.empty_cache()

@@ -7,12 +7,15 @@ sequence, early tokens and late, and all blocks take the same work under a causa
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from importlib import import_module
+from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recbench.kernels.devices import is_hopper
 from recbench.kernels.jagged import Block, length_buckets
 
 
@@ -29,6 +32,10 @@ class BlockKernel(ABC):
     def merge(self, totals: Sequence[Tensor], others: Sequence[Tensor]) -> None:
         """Adds the totals of the same queries over other keys."""
         totals[0].add_(others[0])
+
+    def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        """What really runs, for the run's record."""
+        return {"attention_blocks": type(self).__name__}
 
     @abstractmethod
     def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None: ...
@@ -104,15 +111,29 @@ class PlainHSTUBlocks(BlockKernel):
 
 
 class TritonHSTUBlocks(BlockKernel):
-    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
-        from recbench.kernels.triton_attention import add_block_output
+    """For 16-bit floats on Hopper its own kernels, unless `portable` is set, and otherwise the portable one."""
 
-        add_block_output(block, q, k, v, totals[0])
+    def __init__(self, portable: bool = False) -> None:
+        self.portable = portable
+
+    def forward(self, block: Block, q: Tensor, k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
+        if len(q):
+            self._kernels(q).add_block_output(block, q, k, v, totals[0])
 
     def backward(self, block: Block, queries: Sequence[Tensor], k: Tensor, v: Tensor, totals: Sequence[Tensor]) -> None:
-        from recbench.kernels.triton_attention import add_block_gradients
+        if len(k):
+            self._kernels(k).add_block_gradients(block, queries[0], k, v, queries[1], totals)
 
-        add_block_gradients(block, queries[0], k, v, queries[1], totals)
+    def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        path = "hopper" if self.uses_hopper(device, dtype) else "portable"
+        return super().describe(device, dtype) | {"attention_path": path}
+
+    def uses_hopper(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return not self.portable and dtype.itemsize == 2 and is_hopper(device)
+
+    def _kernels(self, like: Tensor) -> ModuleType:
+        module = "hopper.launch" if self.uses_hopper(like.device, like.dtype) else "triton_attention"
+        return import_module(f"recbench.kernels.{module}")
 
 
 class SoftmaxBlocks(BlockKernel):

@@ -35,6 +35,10 @@ class BlockSizes(NamedTuple):
     queries: int
     keys: int
 
+    def times(self, stripes: int) -> "BlockSizes":
+        """The tokens that blocks of these sizes span, if each has the rows of one of so many stripes."""
+        return BlockSizes(self.queries * stripes, self.keys * stripes)
+
 
 class Round(NamedTuple):
     """The tiles of some strands, whose score gradients are in memory together."""
@@ -73,10 +77,10 @@ def key_tiles(mask: JaggedMask, heads: int, sizes: BlockSizes) -> Tensor:
     return mask.kept((key_tiles, heads, sizes), make)
 
 
-def backward_plan(mask: JaggedMask, heads: int, sizes: BlockSizes) -> BackwardPlan:
+def backward_plan(mask: JaggedMask, heads: int, sizes: BlockSizes, stripes: int = 1) -> BackwardPlan:
     """A round's 16-bit score gradients fit the workspace, unless one strand's alone do not, or if padded one head's."""
-    most_slots = WORKSPACE_BYTES // (2 * sizes.queries * sizes.keys)
-    return mask.kept((backward_plan, heads, sizes), lambda: _kind(mask).plan(mask, heads, sizes, most_slots))
+    most_slots, spans = WORKSPACE_BYTES // (2 * sizes.queries * sizes.keys), sizes.times(stripes)
+    return mask.kept((backward_plan, heads, sizes, stripes), lambda: _kind(mask).plan(mask, heads, spans, most_slots))
 
 
 def _kind(mask: JaggedMask) -> Any:

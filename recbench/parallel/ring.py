@@ -46,7 +46,7 @@ class RingAttention(Attention):
         return _RingAttention.apply(q, k, v, self, mask, scale)
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-        return super().describe(device, dtype) | {"attention_blocks": type(self.kernel).__name__}
+        return super().describe(device, dtype) | self.kernel.describe(device, dtype)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensors:
         """The output, and the log-sum-exp if the kernel has one."""
