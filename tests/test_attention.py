@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from triton import OutOfResources
 from triton_tools import KERNEL_DEVICE, poisoned_memory, quick_interpreter  # noqa: F401
 
 from recbench.errors import UsageError
@@ -14,8 +15,10 @@ from recbench.kernels import (
     PaddedMask,
     ReferenceAttention,
     TritonAttention,
+    triton_attention,
 )
 from recbench.kernels.jagged import length_buckets
+from recbench.kernels.triton_attention import TILES, Tiles, Tiling
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
 
@@ -43,6 +46,10 @@ def make_mask(lengths, device="cpu", targets=0, **rules):
 def pad_mask(mask, tokens, longest):
     rules = mask.context, mask.window, mask.target_group
     return PaddedMask(mask.offsets, mask.targets, *rules, tokens=tokens, longest=longest)
+
+
+def use_tiles(monkeypatch, tiles):
+    monkeypatch.setattr(triton_attention, "choose_tiles", lambda *_: tiles)
 
 
 def results(attention, qkv, d_out, mask):
@@ -145,13 +152,12 @@ def test_kernel_matches_reference(rules):
     targets=st.integers(0, 100),
     window=st.none() | st.integers(0, 150),
     target_group=st.integers(1, 40),
+    descriptors=st.booleans(),
 )
-def test_kernel_skips_only_blocks_that_are_masked_out(lengths, **rules):
-    from recbench.kernels import triton_attention
-
+def test_kernel_skips_only_blocks_that_are_masked_out(lengths, descriptors, **rules):
     with pytest.MonkeyPatch.context() as patch:
         # Owned tiles span several streamed blocks here, as they do on Hopper.
-        patch.setattr(triton_attention, "choose_tiling", lambda *_: triton_attention.Tiling(64, 16, 4, 1))
+        use_tiles(patch, Tiles({16: (Tiling(64, 16, 4, 1),) * 2}, descriptors))
         assert_matches_reference(TritonAttention(), make_mask(lengths, **rules), 1, 16, torch.float32, 1e-5)
 
 
@@ -192,6 +198,24 @@ def test_a_batch_without_tokens(attention):
 def test_portable_kernel_matches_reference_at_full_size(name, head_dim, dtype):
     mask = make_mask(RAGGED, "cuda", **MASKS[name])
     assert_matches_reference(TritonAttention(portable=True), mask, 4, head_dim, dtype, TOLERANCES[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("head_dim", [16, 32, 64, 128, 256])
+@pytest.mark.parametrize("kind", TILES)
+def test_the_tiles_of_every_kind_of_gpu_match_reference(kind, head_dim, monkeypatch):
+    use_tiles(monkeypatch, TILES[kind])
+    dtype, mask = (
+        torch.float32 if kind == "float32" else torch.bfloat16,
+        make_mask(RAGGED, "cuda", **MASKS["everything"]),
+    )
+    try:
+        assert_matches_reference(TritonAttention(portable=True), mask, 4, head_dim, dtype, TOLERANCES[dtype])
+    except OutOfResources:
+        monkeypatch.undo()
+        assert triton_attention.choose_tiles(mask.offsets.device, dtype) is not TILES[kind]
+        pytest.skip("they are too large for this GPU")
 
 
 @pytest.mark.parametrize(("head_dim", "dtype", "named"), [(16, torch.float64, "float64"), (320, torch.float32, "320")])
