@@ -12,6 +12,7 @@ base:
       head: [512]
       attention: {class_path: recbench.kernels.ChunkedAttention}
       ops: {class_path: recbench.kernels.PlainOps}
+      distinct_inputs: false
       # The reference has 50M rows in each dynamic table, over 16 GPUs, and starts with them 95% full.
       # On fewer GPUs, the same `prefill` fills them.
       tables:
@@ -68,6 +69,8 @@ variants:
       age: *whole
       region: *whole
   prefetch: {extends: embedding-cache, model.pipeline: prefetch}
-  balancer: {extends: prefetch, needs: {ranks: 2}, model.balance: true}
+  distinct-inputs: {extends: prefetch, model.distinct_inputs: true}
+  fp8: {extends: distinct-inputs, needs: {fp8: true}, model.fp8: true}
+  balancer: {extends: fp8, needs: {ranks: 2}, model.balance: true}
   recompute: {extends: balancer, model.recompute: selective}
   tensor-parallel: {extends: recompute, needs: {ranks_multiple_of: 2}, trainer.strategy.tensor_parallel.size: 2}

@@ -57,3 +57,4 @@ variants:
     small:
       data.lengths: {min: 64, max: 64}
   fixed-length-recompute: {extends: fixed-length, model.recompute: selective}
+  fixed-length-fp8: {extends: fixed-length, needs: {fp8: true}, model.fp8: true}

@@ -1,4 +1,4 @@
-description: The paper's HSTU on MovieLens 1M, with the published recipe, a wider one, and the first in CUDA graphs. It downloads the data, or takes DATA=PATH.
+description: The paper's HSTU on MovieLens 1M, with the published recipe, a wider one, and the first in CUDA graphs; and NVIDIA's in bf16 and FP8. It downloads the data, or takes DATA=PATH.
 repeats: 1
 
 base:
@@ -33,3 +33,10 @@ variants:
     model.temperature: 0.07
     small: {trainer.max_epochs: 4}
   fast: {extends: published, needs: {gpu: true}, model: {compile: true, cuda_graph: true}, data.workers: 2}
+  fused:
+    extends: wider
+    needs: {gpu: true}
+    trainer.precision: bf16-mixed
+    model.network.variant: nvidia
+    model.ops: recbench.kernels.FusedOps
+  fp8: {extends: fused, needs: {fp8: true}, model.fp8: true}

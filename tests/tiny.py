@@ -6,11 +6,19 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback
 
-from recbench.data import Distribution, FeatureGroup, InteractionLog, SyntheticClicks, SyntheticSequences
+from recbench.data import (
+    Distribution,
+    FeatureGroup,
+    InteractionLog,
+    SyntheticClicks,
+    SyntheticListening,
+    SyntheticSequences,
+)
 from recbench.embeddings import Table, TableOptimizer
 from recbench.models.dlrm import DLRMConfig
+from recbench.models.dlrmv4 import DLRMv4Config
 from recbench.models.hstu import HSTUConfig
-from recbench.training import DLRM, DenseOptimizer, HSTURanking, HSTURetrieval
+from recbench.training import DLRM, DenseOptimizer, DLRMv4, HSTURanking, HSTURetrieval
 
 IDS = Distribution(max=999, exponent=1.05, tail="truncate")
 KINDS = ["ranking", "retrieval", "dlrm"]
@@ -46,6 +54,20 @@ def data(kind, base=None, **settings):
         tasks=2,
         **settings,
     )
+
+
+def dlrmv4(network=None, tables=None, **settings):
+    """By default, for `listening`."""
+    shape = {"layers": 2, "width": 32, "heads": 2, "head_dim": 16, "input_hidden": 12, "head_hidden": 20}
+    shape |= {"dropout": 0, "input_dropout": 0} | (network or {})
+    own = {"item": Table(16), "artist": Table(8), "album": Table(16), "user": Table(8)}
+    return DLRMv4(DLRMv4Config(**shape), tables=tables or own | {"cross": Table(8, 4096, dynamic=True)}, **settings)
+
+
+def listening(base=SyntheticListening, **settings):
+    catalog = {"lengths": Distribution(max=12), "items": IDS, "albums": 300, "artists": 30, "users": 50}
+    batches = {"batch_size": 8, "batches": 6, "eval_batches": 2, "samples_per_user": 3}
+    return base(**catalog | batches | {"crosses": [["user", "hour"]]} | settings)
 
 
 def paper_module(network=None, dim=12, **settings):

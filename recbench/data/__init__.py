@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from recbench.data.batch import Batch, ClickBatch, Holdout, SequenceBatch, keyed_ids
     from recbench.data.clicks import ClickLog
     from recbench.data.interactions import InteractionLog
+    from recbench.data.listening import SyntheticListening
     from recbench.data.module import RecData, Split
     from recbench.data.schema import ClickSchema, Feature, Schema, SequenceSchema
     from recbench.data.synthetic import FeatureGroup, SyntheticClicks, SyntheticSequences
@@ -31,11 +32,12 @@ __all__ = [
     "SequenceSchema",
     "Split",
     "SyntheticClicks",
+    "SyntheticListening",
     "SyntheticSequences",
     "keyed_ids",
 ]
 
-_MODULES = ("batch", "clicks", "interactions", "module", "schema", "synthetic", "workloads.distribution")
+_MODULES = ("batch", "clicks", "interactions", "listening", "module", "schema", "synthetic", "workloads.distribution")
 
 
 def __getattr__(name: str) -> Any:

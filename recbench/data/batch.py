@@ -17,6 +17,7 @@ from recbench.errors import UsageError
 from recbench.records import span
 
 _KEYED_TENSORS = ("_values", "_lengths", "_offsets", "_weights")
+_OF_ITEMS = ("timestamps", "action_bits")
 
 
 @dataclass
@@ -184,6 +185,10 @@ class SequenceBatch(Batch):
     holdout: Holdout | None = None
     item_means: Tensor | None = None
     """[candidates, tasks]: each one's mean rating in training, as a baseline for ranking. The model never sees it."""
+    action_bits: Tensor | None = None
+    """[items]: a bit for each thing that the user did with it. Only DLRMv4 reads them, and not a candidate's."""
+    distinct: Tensor | None = None
+    """[groups, items], from `with_distinct_ids`: for each group of features, which of its ids are each item's."""
 
     def __post_init__(self) -> None:
         if self.ids is not None and not self.ids.stride():  # TorchRec cannot look up no sequences, but an empty one.
@@ -222,6 +227,15 @@ def keyed_ids(
     for target, (_, ids) in zip(targets, features.values(), strict=True):
         target[:] = ids
     return keyed
+
+
+def by_feature(keyed: KeyedJaggedTensor | None) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Undoes `keyed_ids`, on the host."""
+    if keyed is None:
+        return {}
+    lengths = keyed.lengths().numpy().reshape(len(keyed.keys()), keyed.stride())
+    ids = np.split(keyed.values().numpy(), keyed.offset_per_key()[1:-1])
+    return dict(zip(keyed.keys(), zip(lengths, ids, strict=True), strict=True))
 
 
 def unfilled_ids(
@@ -269,8 +283,7 @@ def take_apart(batch: SequenceBatch, schema: SequenceSchema) -> Ragged:
         parts += [(ids.lengths().numpy()[: len(items)], ids.values().numpy()) for ids in keyed.to_dict().values()]
     if batch.labels is not None:
         parts.append((candidates if schema.candidates else items, batch.labels.numpy()))
-    if batch.timestamps is not None:
-        parts.append((items, batch.timestamps.numpy()))
+    parts += [(items, field.numpy()) for name in _OF_ITEMS if (field := getattr(batch, name)) is not None]
     return Ragged(np.array([lengths for lengths, _ in parts], np.int64), np.concatenate([_bits(x) for _, x in parts]))
 
 
@@ -279,7 +292,7 @@ def put_together(table: Ragged, like: SequenceBatch) -> SequenceBatch:
     rows = iter(table.rows())
     items, candidates = next(rows)[1], next(rows)[1]
     keyed = {field: keyed_ids({name: next(rows) for name in ids.to_dict()}) for field, ids in _keyed(like).items()}
-    given = {name: field for name in ("labels", "timestamps") if (field := getattr(like, name)) is not None}
+    given = {name: field for name in ("labels", *_OF_ITEMS) if (field := getattr(like, name)) is not None}
     rest = {name: _from_bits(next(rows)[1], field.dtype) for name, field in given.items()}
     return type(like).of(keyed.pop("ids"), items, candidates, **keyed, **rest)
 

@@ -118,6 +118,10 @@ def _check_sequences(batch: Batch, schema: SequenceSchema) -> None:
             raise UsageError(f"holdout has the item {last}, but the schema has {schema.item_count} items.")
     if schema.timestamps:
         _require("timestamps", batch.timestamps, (*_INTEGERS, torch.float64, torch.float32), (int(items.sum()),))
+    if schema.action_bits:
+        _require("action_bits", batch.action_bits, (*_INTEGERS, torch.int16, torch.uint8), (int(items.sum()),))
+        if len(odd := (bits := np.asarray(batch.action_bits))[bits >> schema.action_bits != 0]):
+            raise UsageError(f"action_bits has the value {odd[0]}, but the schema has {schema.action_bits} bit(s).")
 
 
 def _warn_of_labels(labels: Tensor | None, most: int, rule: str) -> None:

@@ -57,6 +57,8 @@ class SequenceSchema(Schema):
     causal_context: bool = False
     """Contextual tokens do not see the history. Without candidates, they would pass its future on to each item."""
     task_names: tuple[str, ...] = ()
+    action_bits: int = 0
+    """How many bits the batches' `action_bits` have; 0 if there are none."""
 
     @property
     def context(self) -> list[str]:

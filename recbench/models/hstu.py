@@ -1,4 +1,4 @@
-"""The HSTU encoder (Zhai et al., 2024), in NVIDIA's variant or the paper's, on jagged batches.
+"""The HSTU encoder (Zhai et al., 2024), in NVIDIA's variant, Meta's or the paper's, on jagged batches.
 
 `HSTU` turns looked-up rows into tokens, and passes them through a stack of `HSTULayer`s. The order of the tokens is in
 `hstu_tokens.py`, and the heads and losses are in `hstu_tasks.py`.
@@ -14,14 +14,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recbench.data import SequenceBatch, SequenceSchema
+from recbench.data.distinct import Groups
 from recbench.data.schema import ACTION, ITEM
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, JaggedMask, LayerOps, PaddedMask
-from recbench.kernels.jagged import TIGHT_PADDING, Padding, attend_padded, joined
-from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights, Scales
+from recbench.kernels.jagged import TIGHT_PADDING, Padding, attend_padded
+from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights, Scales, Term
 from recbench.kernels.layer.ops import recomputed
 from recbench.models.base import SampleWork, Work, common_dim
-from recbench.models.hstu_tokens import PaddedSequences, PositionEncoding, Sequences, TokenLayout, most_tokens
+from recbench.models.hstu_tokens import (
+    Lifted,
+    PaddedSequences,
+    PositionEncoding,
+    Sequences,
+    TokenLayout,
+    distinct_indices,
+    item_count,
+    most_tokens,
+)
 
 Recompute = Literal["none", "selective", "layer"]
 
@@ -47,7 +57,7 @@ class HSTUConfig:
         target_group: Candidate tokens see each other only within groups of this size.
         attention_divisor: Divides the attention's output. Leave it out for the data's most tokens a sequence.
         variant: `paper` takes the item's row as its token, has no weights in its norms, and adds a relative bias to
-            the attention's scores.
+            the attention's scores. `meta` has Meta's production layer, as DLRMv4 does.
         time_bias: Whether that bias has a part for time. Leave it out to have one if the data has timestamps.
     """
 
@@ -73,7 +83,73 @@ class HSTUConfig:
             raise UsageError("Only the paper's variant has a time_bias. Set variant to paper, or encoding to time.")
 
 
-class HSTU(nn.Module):
+class Encoder(nn.Module):
+    """Layers over the tokens of a schema's sequences. A subclass says what a token is the sum of."""
+
+    layers: "HSTULayers"
+    dropout: nn.Dropout
+    inputs: Groups
+    """The features that each input MLP reads. A batch may have only their distinct ids."""
+
+    def __init__(self, config: HSTUConfig, schema: SequenceSchema) -> None:
+        super().__init__()
+        self.config, self.schema = config, schema
+        self.candidates_only = schema.candidates
+        """Whether the last layer computes the candidates' outputs alone. Turning it off changes no result."""
+
+    def embed(self, terms: list[Term]) -> Tensor:
+        """The tokens, in the type of the first term."""
+        ops, dropout = cast(HSTULayer, self.layers[0]).ops, self.dropout.p if self.training else 0
+        # torch.compile makes a kernel of its own from the plain formula.
+        embed = LayerOps.embed if torch.compiler.is_compiling() and not ops.compilable else type(ops).embed
+        return embed(ops, terms, dropout, terms[0].rows.dtype)
+
+    def encode(self, x: Tensor, layout: TokenLayout) -> Tensor:
+        """The output at each candidate's item token, or without candidates at every item's: [items, width]."""
+        inputs = (x, layout.mask, layout.candidates()) if self.candidates_only else (x, layout.mask)
+        is_left_out = torch.compiler.is_compiling() and not self.layers.compilable()
+        x = _uncompiled(self.layers, *inputs) if is_left_out else self.layers(*inputs)
+        if self.candidates_only:
+            return x
+        return layout.of_candidates(x) if self.schema.candidates else layout.of_items(x)
+
+    def reads_times(self) -> bool:
+        return self.config.encoding == "time"
+
+    def pad(self, batch: SequenceBatch, room: Callable[[int], int]) -> tuple[PaddedSequences, dict[str, int]]:
+        """The part of the batch that the encoder reads, and each feature's rows."""
+        schema, counts = self.schema, batch.host_item_counts
+        if (longest := counts.max(initial=0)) > schema.max_items:
+            raise UsageError(
+                f"A sequence has {longest} items, but the data's schema allows {schema.max_items}, and padding relies "
+                "on that. Raise its max_items, or turn off model.cuda_graph and model.compile."
+            )
+        items, sequences = room(max(int(counts.sum()), FEWEST_ROWS)), max(len(counts), FEWEST_ROWS)
+        rows = {name: items for names in self.inputs for name in names} | dict.fromkeys(schema.context, sequences)
+        timestamps = batch.timestamps if self.reads_times() else None
+        return PaddedSequences(
+            with_zeros(batch.item_counts, sequences),
+            with_zeros(batch.candidate_counts, sequences),
+            None if timestamps is None else with_zeros(timestamps, items),
+            action_bits=None if batch.action_bits is None else with_zeros(batch.action_bits, items),
+        ), rows
+
+    def work(self, batch: SequenceBatch) -> Work:
+        flops, tokens = self.sample_work(batch)
+        return Work(len(tokens), float(flops.sum()), int(tokens.sum()))
+
+    def sample_work(self, batch: SequenceBatch) -> SampleWork:
+        """What is needed, whether or not the rest is skipped."""
+        context, per_item = len(self.schema.context), self.schema.tokens_per_item
+        targets = batch.host_candidate_counts * per_item
+        history = batch.host_item_counts * per_item - targets
+        if self.schema.causal_context:
+            context, history = 0, context + history
+        scored = batch.host_candidate_counts if self.schema.candidates else None
+        return SampleWork(hstu_flops(self.config, context, history, targets, scored), context + history + targets)
+
+
+class HSTU(Encoder):
     def __init__(
         self,
         config: HSTUConfig,
@@ -82,16 +158,17 @@ class HSTU(nn.Module):
         attention: Attention | None,
         ops: LayerOps,
         recompute: Recompute = "none",
+        fp8: bool = False,
     ) -> None:
         """The paper's variant takes no `attention`, as each of its layers has its own."""
-        super().__init__()
+        super().__init__(config, schema)
         paper = config.variant == "paper"
         if paper:
             _check_paper_variant(config, schema, dims)
         if config.encoding == "time" and not schema.timestamps:
             raise UsageError("The data has no timestamps. Set model.network.encoding to position.")
-        self.config, self.schema = config, schema
         self.per_item = [ITEM, ACTION][: schema.tokens_per_item]
+        self.inputs = [(name,) for name in (*self.per_item, *schema.of_events)]
         item_dim = common_dim({name: dims[name] for name in self.per_item}, "HSTU")
         self.item_lift = FirstColumns(config.width) if paper else _lift(item_dim, config.width)
         self.context_lifts = nn.ModuleList(_lift(dims[name], config.width) for name in schema.context)
@@ -106,65 +183,44 @@ class HSTU(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         self.timed = paper and schema.timestamps and config.time_bias is not False
         self.layers = HSTULayers(
-            HSTULayer(config, attention or RelativeAttention(max_tokens, self.timed), scale, ops, recompute)
+            HSTULayer(config, attention or RelativeAttention(max_tokens, self.timed), scale, ops, recompute, fp8)
             for _ in range(config.layers)
         )
 
     def forward(self, batch: Sequences, embeddings: Mapping[str, Tensor]) -> Tensor:
-        """The output at each candidate's item token, or without candidates at every item's: [items, width]."""
-        config = self.config
-        layout = TokenLayout(batch, len(embeddings[ITEM]), self.schema, config.window, config.target_group, self.timed)
-        x = self._tokens(layout, embeddings)
+        config, items = self.config, item_count(batch, embeddings[ITEM])
+        layout = TokenLayout(batch, items, self.schema, config.window, config.target_group, self.timed)
+        places, scale = [], 1.0
         if self.encoding is not None:
-            x = self.encoding(x, layout, batch.timestamps)
-        x = self.dropout(x)
-        if torch.compiler.is_compiling() and not self.layers.compilable():
-            return layout.outputs(_uncompiled(self.layers, x, layout.mask))
-        return layout.outputs(self.layers(x, layout.mask))
+            places, scale = self.encoding(layout, batch.timestamps), config.width**0.5
+        if config.variant != "paper":
+            return self.encode(self.embed([*self._lifted(batch, layout, embeddings, scale), *places]), layout)
+        # Its rows are in their tokens' order already, and so small a model is bound by its launches.
+        x = self.item_lift(_widened(embeddings[ITEM])) * scale
+        return self.encode(self.dropout(sum((rows.index_select(0, at) for rows, at, _ in places), x)), layout)
 
-    def pad(self, batch: SequenceBatch, room: Callable[[int], int]) -> tuple[PaddedSequences, dict[str, int]]:
-        """The part of the batch that the encoder reads, and each feature's rows."""
-        schema, counts = self.schema, batch.host_item_counts
-        if (longest := counts.max(initial=0)) > schema.max_items:
-            raise UsageError(
-                f"A sequence has {longest} items, but the data's schema allows {schema.max_items}, and padding relies "
-                "on that. Raise its max_items, or turn off model.cuda_graph and model.compile."
-            )
-        items, sequences = room(max(int(counts.sum()), FEWEST_ROWS)), max(len(counts), FEWEST_ROWS)
-        rows = dict.fromkeys([*self.per_item, *schema.of_events], items) | dict.fromkeys(schema.context, sequences)
-        timestamps = batch.timestamps if self.timed or self.config.encoding == "time" else None
-        return PaddedSequences(
-            with_zeros(batch.item_counts, sequences),
-            with_zeros(batch.candidate_counts, sequences),
-            None if timestamps is None else with_zeros(timestamps, items),
-        ), rows
+    def reads_times(self) -> bool:
+        return self.timed or super().reads_times()
 
-    def work(self, batch: SequenceBatch) -> Work:
-        flops, tokens = self.sample_work(batch)
-        return Work(len(tokens), float(flops.sum()), int(tokens.sum()))
-
-    def sample_work(self, batch: SequenceBatch) -> SampleWork:
-        context, per_item = len(self.schema.context), self.schema.tokens_per_item
-        targets = batch.host_candidate_counts * per_item
-        history = batch.host_item_counts * per_item - targets
-        if self.schema.causal_context:
-            context, history = 0, context + history
-        return SampleWork(hstu_flops(self.config, context, history, targets), context + history + targets)
-
-    def _tokens(self, layout: TokenLayout, embeddings: Mapping[str, Tensor]) -> Tensor:
-        # Rows may be in bf16. Autocast fits them to a lift, but the paper's go straight into the residual stream.
-        if self.config.variant == "paper" or not torch.is_autocast_enabled(embeddings[ITEM].device.type):
-            embeddings = {name: _widened(rows) for name, rows in embeddings.items()}
-        lifted = [self.item_lift(joined([embeddings[name] for name in self.per_item]))]
-        for name, lift in zip(self.schema.of_events, self.event_lifts, strict=True):
-            added = lift(embeddings[name])
-            lifted[0] = lifted[0] + F.pad(added, (0, 0, 0, len(lifted[0]) - len(added)))  # Not to the actions.
-        lifted += [lift(embeddings[name]) for name, lift in zip(self.schema.context, self.context_lifts, strict=True)]
-        return layout.arrange(joined(lifted))
+    def _lifted(self, batch: Sequences, layout: TokenLayout, rows: Mapping[str, Tensor], scale: float) -> list[Term]:
+        rows, schema = fit_for_products(rows), self.schema
+        indices = dict(zip(self.inputs, distinct_indices(batch, len(self.inputs)), strict=True))
+        parts = [Lifted(self.item_lift(rows[name]), indices[name,]) for name in self.per_item]
+        parts += [Lifted(lift(rows[name])) for name, lift in zip(schema.context, self.context_lifts, strict=True)]
+        events = zip(schema.of_events, self.event_lifts, strict=True)
+        added = [[Lifted(lift(rows[name]), indices[name,])] for name, lift in events]  # To the items' tokens alone.
+        return [layout.term(each, scale) for each in (parts, *added)]
 
 
 def with_zeros(values: Tensor, size: int) -> Tensor:
     return values if len(values) == size else F.pad(values, (0, size - len(values)))
+
+
+def fit_for_products(embeddings: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Rows may be in bf16, and only autocast would fit them to the weights."""
+    if torch.is_autocast_enabled(embeddings[ITEM].device.type):
+        return embeddings
+    return {name: _widened(rows) for name, rows in embeddings.items()}
 
 
 def _widened(rows: Tensor) -> Tensor:
@@ -172,9 +228,9 @@ def _widened(rows: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def _uncompiled(layers: nn.Module, x: Tensor, mask: JaggedMask) -> Tensor:
+def _uncompiled(layers: nn.Module, *inputs: Any) -> Tensor:
     """One graph break for all layers. A break within their loop would make torch.compile give up on the caller."""
-    x = layers(x, mask)
+    x = layers(*inputs)
     torch._dynamo.maybe_mark_dynamic(x, 0)
     return x
 
@@ -182,10 +238,15 @@ def _uncompiled(layers: nn.Module, x: Tensor, mask: JaggedMask) -> Tensor:
 class HSTULayers(nn.ModuleList):
     """A module of its own, so that tensor and context parallelism can replace it."""
 
-    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
-        for layer in self:
+    def forward(self, x: Tensor, mask: JaggedMask, candidates: Tensor | None = None) -> Tensor:
+        """All tokens' outputs, or those of the `candidates`, which are the first token of each."""
+        return self.run(x, mask, None if candidates is None else Scored(candidates, candidates))
+
+    def run(self, x: Tensor, mask: JaggedMask, scored: "Scored | None") -> Tensor:
+        *earlier, last = self
+        for layer in earlier:
             x = layer(x, mask)
-        return x
+        return last(x, mask) if scored is None else last(x, mask, scored)
 
     def compilable(self) -> bool:
         layer = cast(HSTULayer, self[0])
@@ -361,20 +422,32 @@ def _check_paper_variant(config: HSTUConfig, schema: SequenceSchema, dims: Mappi
         raise UsageError("The data has no timestamps. Remove model.network.time_bias.")
 
 
-def hstu_flops(config: HSTUConfig, context: int, history: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Each sequence's forward and backward FLOPs by NVIDIA's formula, less the pairs that a window hides.
+def hstu_flops(
+    config: HSTUConfig, context: int, history: np.ndarray, targets: np.ndarray, scored: np.ndarray | None = None
+) -> np.ndarray:
+    """Each sequence's forward and backward FLOPs by NVIDIA's formula or MLPerf's, less the pairs that a window hides.
 
-    `history` and `targets` are their token counts. Only the layers count: not embeddings, lifts and heads.
+    `history` and `targets` are their token counts. If only some of the targets are `scored`, the last layer needs no
+    more of the other tokens than their V and K. Only the layers count: not embeddings, lifts and heads.
     """
     inner, width = config.heads * config.head_dim, config.width
     history = history.astype(np.float64)
-    tokens = context + history + targets
-    pairs = tokens * (context + history) - history**2 / 2 + targets
-    if config.window is not None:
-        beyond = history + targets - config.window
+    tokens, pairs = context + history + targets, _pairs(context, history, targets, config.window)
+    per_part, per_pair = 3 * 2 * inner * width, 3.5 * 4 * inner  # W1 has four parts, and W2 one, or in Meta's three.
+    per_token = 7 * per_part if config.variant == "meta" else 5 * per_part + 2 * inner + config.heads * width
+    whole = last = tokens * per_token + pairs * per_pair
+    if scored is not None:
+        pairs_each = (pairs - _pairs(context, history, 0 * targets, config.window)) / targets.clip(min=1)
+        last = (tokens - scored) * 2 * per_part + scored * (per_token + pairs_each * per_pair)
+    return (config.layers - 1) * whole + last
+
+
+def _pairs(context: int, history: np.ndarray, targets: np.ndarray, window: int | None) -> np.ndarray:
+    pairs = (context + history + targets) * (context + history) - history**2 / 2 + targets
+    if window is not None:
+        beyond = history + targets - window
         pairs -= _pairs_among(beyond) - _pairs_among(beyond - history) + context * beyond.clip(min=0)
-    per_token = 3 * 10 * inner * width + 2 * inner + config.heads * width
-    return config.layers * (3.5 * 4 * inner * pairs + tokens * per_token)
+    return pairs
 
 
 def _pairs_among(count: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """HSTU's two tasks: ranking, and retrieval with the negatives of its softmax."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -11,10 +12,11 @@ from torchrec import KeyedJaggedTensor
 from torchrec.modules.mlp import MLP
 
 from recbench.data import SequenceBatch, keyed_ids
+from recbench.data.batch import by_feature
 from recbench.data.schema import ITEM
 from recbench.errors import UsageError
 from recbench.models.base import Model, Output, Padded, SampleWork, Work
-from recbench.models.hstu import FEWEST_ROWS, HSTU, with_zeros
+from recbench.models.hstu import FEWEST_ROWS, HSTU, Encoder, with_zeros
 from recbench.models.hstu_tokens import PaddedSequences, Sequences, distinct_rows
 
 LARGEST_POOL = 4096
@@ -26,7 +28,7 @@ _LEAST_NORM = 1e-6
 class _Task(Model):
     """Only the encoder's work counts."""
 
-    def __init__(self, encoder: HSTU) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.encoder = encoder
 
@@ -37,27 +39,30 @@ class _Task(Model):
         return self.encoder.sample_work(batch)
 
 
-class RankingModel(_Task):
+class Ranker(_Task):
     """Predicts each task's label for each candidate, or without candidates for every item."""
 
-    def __init__(self, encoder: HSTU, head: list[int]) -> None:
+    def __init__(self, encoder: Encoder, loss_weight: float = 1) -> None:
         super().__init__(encoder)
         if not encoder.schema.tasks:
             raise UsageError(
                 "Ranking needs labels, and this data has none. Name a log's in data.columns.label, "
                 "or use HSTURetrieval as the model."
             )
-        widths = [encoder.config.width, *head]
-        self.head = nn.Sequential(MLP(widths[0], head), nn.Linear(widths[-1], encoder.schema.tasks))
+        self.loss_weight = loss_weight
+
+    @abstractmethod
+    def logits(self, batch: Sequences, embeddings: Mapping[str, Tensor]) -> Tensor:
+        """[predictions, tasks]"""
 
     def forward(self, batch: Sequences, embeddings: Mapping[str, Tensor]) -> Output:
         assert batch.labels is not None
-        logits = self.head(unit_rows(self.encoder(batch, embeddings))).float()  # [predictions, tasks]
+        logits = self.logits(batch, embeddings).float()
         labels = (batch.labels[:, None] >> torch.arange(logits.shape[1], device=logits.device) & 1).float()
         counts = batch.candidate_counts if self.encoder.schema.candidates else batch.item_counts
         is_real = _real_rows(batch, counts, len(labels))
         weights = None if is_real is None else is_real[:, None].float()
-        loss = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+        loss = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum") * self.loss_weight
         return Output(loss, labels.numel() if is_real is None else counts.sum() * labels.shape[1], logits, labels)
 
     def pad(self, batch: SequenceBatch, room: Callable[[int], int]) -> Padded:
@@ -67,6 +72,16 @@ class RankingModel(_Task):
         if self.encoder.schema.candidates:  # Coarsely, as each pair of sizes has its own graph.
             size = min(size, 1 << (max(len(batch.labels), FEWEST_ROWS) - 1).bit_length())
         return Padded(replace(padded, labels=with_zeros(batch.labels, size)), rows)
+
+
+class RankingModel(Ranker):
+    def __init__(self, encoder: HSTU, head: list[int]) -> None:
+        super().__init__(encoder)
+        widths = [encoder.config.width, *head]
+        self.head = nn.Sequential(MLP(widths[0], head), nn.Linear(widths[-1], encoder.schema.tasks))
+
+    def logits(self, batch: Sequences, embeddings: Mapping[str, Tensor]) -> Tensor:
+        return self.head(unit_rows(self.encoder(batch, embeddings)))
 
 
 class RetrievalModel(_Task):
@@ -179,11 +194,10 @@ def with_pool(batch: SequenceBatch, item_count: int, rng: np.random.Generator) -
 
 
 def _with_items(keyed: KeyedJaggedTensor, items: np.ndarray) -> KeyedJaggedTensor:
-    features, ids, starts = {}, keyed.values().numpy(), keyed.offset_per_key()
-    lengths = keyed.lengths().numpy().reshape(len(keyed.keys()), keyed.stride())
-    for at, name in enumerate(keyed.keys()):
+    features = {}
+    for name, (lengths, ids) in by_feature(keyed).items():
         added = items if name == ITEM else items[:0]
-        features[name] = np.append(lengths[at], len(added)), np.append(ids[starts[at] : starts[at + 1]], added)
+        features[name] = np.append(lengths, len(added)), np.append(ids, added)
     return keyed_ids(features)
 
 
@@ -191,7 +205,7 @@ def unit_rows(x: Tensor) -> Tensor:
     """`F.normalize`, through the one fused kernel that torch has for it, and in x's own dtype."""
     width = x.shape[1]
     with torch.autocast(x.device.type, enabled=False):
-        return F.rms_norm(x, (width,), eps=_LEAST_NORM**2 / width) * width**-0.5
+        return F.rms_norm(x, (width,), x.new_full((width,), width**-0.5), eps=_LEAST_NORM**2 / width)
 
 
 def _unit(x: Tensor) -> Tensor:

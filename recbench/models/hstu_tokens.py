@@ -1,7 +1,7 @@
 """The order of an HSTU sequence's tokens, and the encoding of their places. Nothing here waits for the device."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from recbench.data import SequenceBatch, SequenceSchema
 from recbench.kernels import JaggedMask, PaddedMask
-from recbench.kernels.jagged import enumerate_jagged
+from recbench.kernels.jagged import enumerate_jagged, joined
+from recbench.kernels.layer import Term
 
 _MAX_POSITIONS = 8192
-_MAX_AGE_BUCKET = 2048
+MAX_AGE_BUCKET = 2048
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class PaddedSequences:
     """For retrieval. Like their rows, they are the items, then the pool, then zeros."""
     pool: int = 0
     """How many ids that has."""
+    action_bits: Tensor | None = None
+    distinct: None = None
+    """How many ids are distinct varies from batch to batch, so a padded one keeps its repeats."""
 
 
 Sequences = SequenceBatch | PaddedSequences
@@ -36,6 +40,39 @@ Sequences = SequenceBatch | PaddedSequences
 def most_tokens(schema: SequenceSchema) -> int:
     """In one sequence."""
     return max(1, schema.max_items * schema.tokens_per_item + len(schema.context))
+
+
+class Lifted(NamedTuple):
+    """What an input MLP gave, for a batch's items or its sequences."""
+
+    rows: Tensor
+    """[rows, width]"""
+    indices: Tensor | None = None
+    """Which row is each one's, unless each has its own."""
+
+
+def distinct_indices(batch: Sequences, groups: int) -> list[Tensor | None]:
+    """For each group of features: which of its rows is each item's, unless each has its own."""
+    return [None] * groups if batch.distinct is None else [*batch.distinct.long()]
+
+
+def item_count(batch: Sequences, rows: Tensor) -> int:
+    """With any padding, given the rows of the feature `item`."""
+    return len(rows) if batch.distinct is None else batch.distinct.shape[1]
+
+
+def candidate_places(batch: Sequences, ends: Tensor, total: int, stride: int = 1) -> Tensor:
+    """Where each candidate starts among `total` places, if the sequences have those `ends` and an item `stride`."""
+    if isinstance(batch, SequenceBatch):
+        return _last_places(ends, batch.candidate_counts, int(batch.host_candidate_counts.sum()), stride)
+    assert batch.labels is not None
+    # The candidates may have more padding than the items.
+    return _last_places(ends, batch.candidate_counts, len(batch.labels), stride) % total
+
+
+def _last_places(ends: Tensor, counts: Tensor, total: int, stride: int) -> Tensor:
+    sequence, place = enumerate_jagged(counts, total)
+    return (ends - counts * stride)[sequence] + place * stride
 
 
 class TokenLayout:
@@ -50,7 +87,7 @@ class TokenLayout:
     ) -> None:
         """`items` includes any padding. If `timed`, the mask has the items' times."""
         context, per_item = len(schema.context), schema.tokens_per_item
-        self._batch, self._candidates, self._context, self._per_item = batch, schema.candidates, context, per_item
+        self._batch, self._item_count, self._context, self._per_item = batch, items, context, per_item
         self._items_alone = per_item == 1 and not context
         self._lengths = batch.item_counts if self._items_alone else batch.item_counts * per_item + context
         tokens = items * per_item + context * len(self._lengths)
@@ -65,71 +102,76 @@ class TokenLayout:
             self.mask = JaggedMask(offsets, targets, lengths.tolist(), host_targets=host_targets.tolist(), **rules)
         self._sequence, self.places = enumerate_jagged(self._lengths, tokens)
         """[tokens]: each one's index within its sequence."""
-        self._item_offsets = offsets
+        self._item_offsets, self._order = offsets, None
         if not self._items_alone:
-            self._item_offsets, self._after_context = _offsets(batch.item_counts), (self.places - context).clamp(min=0)
-            self._items = self._item_offsets[self._sequence] + self._after_context // per_item
+            self._item_offsets, after_context = _offsets(batch.item_counts), (self.places - context).clamp(min=0)
+            self._items = self._item_offsets[self._sequence] + after_context // per_item
+            contextual = per_item * items + self.places * len(self._lengths) + self._sequence
+            self._order = torch.where(self.places < context, contextual, self._items + after_context % per_item * items)
 
     def history_ends(self) -> Tensor:
         """[tokens]: the index of its sequence's first target."""
         return (self._lengths - self.mask.targets)[self._sequence]
 
-    def ages(self, timestamps: Tensor) -> Tensor:
-        """[tokens]: the time from its item to its sequence's last."""
+    def times(self, timestamps: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens]: the time of its item, and that of its sequence's last."""
         times = F.pad(timestamps, (0, 1))  # A sequence without items points just outside the batch's.
         own = timestamps if self._items_alone else times[self._items]
-        return times[self._item_offsets[self._sequence + 1] - 1] - own
+        return own, times[self._item_offsets[self._sequence + 1] - 1]
 
-    def arrange(self, rows: Tensor) -> Tensor:
-        """The tokens, from the rows of the batch's items, then its actions, then each contextual feature."""
+    def term(self, parts: list[Lifted], scale: float) -> Term:
+        """From the part of the items, that of the actions, and each contextual feature's. The last may be left out."""
+        indices, first = [], 0
+        for rows, own in parts:
+            indices.append(first + (torch.arange(len(rows), device=rows.device) if own is None else own))
+            first = first + len(rows)
+        listed = joined(indices)
+        if self._order is not None:
+            listed = F.pad(listed, (0, len(self._order) - len(listed)), value=-1)[self._order]
+        return Term(joined([part.rows for part in parts]), listed, scale)
+
+    def candidates(self) -> Tensor:
+        """The tokens of their items."""
+        return candidate_places(self._batch, self.mask.offsets[1:], len(self.places), self._per_item)
+
+    def of_candidates(self, tokens: Tensor) -> Tensor:
+        repeats = isinstance(self._batch, PaddedSequences)
+        return tokens.index_select(0, self.candidates()) if repeats else distinct_rows(tokens, self.candidates())
+
+    def of_items(self, tokens: Tensor) -> Tensor:
         if self._items_alone:
-            return rows
-        sequences, item_count = len(self._lengths), self._item_count(rows)
-        contextual = self._per_item * item_count + self.places * sequences + self._sequence
-        of_items = self._items + self._after_context % self._per_item * item_count
-        return distinct_rows(rows, torch.where(self.places < self._context, contextual, of_items))
-
-    def outputs(self, tokens: Tensor) -> Tensor:
-        """Those that predictions are made from: the candidates' items, or without candidates all items."""
-        batch = self._batch
-        if not self._candidates:
-            if self._items_alone:
-                return tokens
-            return distinct_rows(tokens, self._last_item_tokens(batch.item_counts, self._item_count(tokens)))
-        if isinstance(batch, SequenceBatch):
-            total = int(batch.host_candidate_counts.sum())
-            return distinct_rows(tokens, self._last_item_tokens(batch.candidate_counts, total))
-        assert batch.labels is not None
-        # The candidates may have more padding than the tokens.
-        return tokens.index_select(0, self._last_item_tokens(batch.candidate_counts, len(batch.labels)) % len(tokens))
-
-    def _item_count(self, tokens: Tensor) -> int:
-        return (len(tokens) - self._context * len(self._lengths)) // self._per_item
-
-    def _last_item_tokens(self, counts: Tensor, total: int) -> Tensor:
-        sequence, place = enumerate_jagged(counts, total)
-        return (self.mask.offsets[1:] - counts * self._per_item)[sequence] + place * self._per_item
+            return tokens
+        places = _last_places(self.mask.offsets[1:], self._batch.item_counts, self._item_count, self._per_item)
+        return distinct_rows(tokens, places)
 
 
 class PositionEncoding(nn.Module):
     """All targets share one position, so that a candidate's score does not depend on its place in the list."""
 
-    def __init__(self, width: int, max_tokens: int, timed: bool) -> None:
+    def __init__(self, width: int, max_tokens: int, timed: bool, last_age: int = MAX_AGE_BUCKET) -> None:
         super().__init__()
         self.positions = _learned_rows(min(max_tokens + 1, _MAX_POSITIONS), width)
-        self.ages = _learned_rows(_MAX_AGE_BUCKET + 1, width) if timed else None
+        self.ages = _learned_rows(last_age + 1, width) if timed else None
 
-    def forward(self, x: Tensor, layout: TokenLayout, timestamps: Tensor | None) -> Tensor:
-        x = x * x.shape[1] ** 0.5
-        history_ends = layout.history_ends()
-        position = torch.minimum(layout.places, history_ends)
-        if self.ages is not None:
-            assert timestamps is not None
-            is_context = layout.places < layout.mask.context
-            position = torch.where(is_context, layout.places, history_ends - position + layout.mask.context)
-            age = layout.ages(timestamps).clamp(min=0).masked_fill(is_context, 0)
-            x = x + self.ages.index_select(0, (age / 60).sqrt().long().clamp(max=_MAX_AGE_BUCKET)).to(x.dtype)
-        return x + self.positions.index_select(0, position.clamp(max=len(self.positions) - 1)).to(x.dtype)
+    def forward(self, layout: TokenLayout, timestamps: Tensor | None) -> list[Term]:
+        if self.ages is None:
+            return [self.position(torch.minimum(layout.places, layout.history_ends()))]
+        assert timestamps is not None
+        (own, last), context = layout.times(timestamps), layout.mask.context
+        age = self.age((last - own).masked_fill(layout.places < context, 0))
+        return [age, self.position_from_the_end(layout, context)]
+
+    def position(self, places: Tensor) -> Term:
+        return Term(self.positions, places.clamp(max=len(self.positions) - 1))
+
+    def position_from_the_end(self, layout: TokenLayout, context: int) -> Term:
+        """The contextual tokens have the first positions. Then come the targets, and the history backwards."""
+        before_targets = (layout.history_ends() - layout.places).clamp(min=0)
+        return self.position(torch.where(layout.places < context, layout.places, before_targets + context))
+
+    def age(self, seconds: Tensor) -> Term:
+        assert self.ages is not None
+        return Term(self.ages, (seconds.clamp(min=0) / 60).sqrt().long().clamp(max=len(self.ages) - 1))
 
 
 def distinct_rows(x: Tensor, indices: Tensor) -> Tensor:

@@ -16,11 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from recbench.data.batch import ranges
 from recbench.errors import UsageError
 from recbench.kernels import JaggedMask
 from recbench.kernels.devices import to_device
 from recbench.kernels.layer import Exchange
-from recbench.models.hstu import HSTU, HSTULayer, HSTULayers
+from recbench.models.hstu import Encoder, HSTULayer, HSTULayers, Scored
 from recbench.parallel.config import ContextParallel, TensorParallel, divisors
 from recbench.parallel.mesh import Mesh, Pending, RankGroup, exchanged
 from recbench.parallel.ring import RingAttention
@@ -49,6 +50,10 @@ HEAD_SPLITS = {
     "attention_norm.bias": HeadSplit(0),
     "output.weight": HeadSplit(1),
 }
+
+
+def head_splits(layer: HSTULayer) -> dict[str, HeadSplit]:
+    return HEAD_SPLITS | ({"output.weight": HeadSplit(1, parts=3)} if layer.meta else {})
 
 
 @dataclass(frozen=True)
@@ -100,13 +105,13 @@ class Parallelism:
                 if self.tensor.size > 1:
                     split_heads(layer, mesh.along("tensor"), mesh.along("tensor", on_host=True), self.tensor.sequence)
                     prefix = f"{path}.layers.{number}.".lstrip(".")
-                    splits |= {prefix + name: split for name, split in HEAD_SPLITS.items()}
-            encoder.layers = SharedLayers(encoder.layers, mesh, self.tensor.sequence)
+                    splits |= {prefix + name: split for name, split in head_splits(layer).items()}
+            encoder.layers = SharedLayers(encoder.layers, mesh, self.tensor.sequence, encoder.schema.tokens_per_item)
         return SplitWeights(model, splits, mesh)
 
 
 def _encoders(model: nn.Module) -> dict[str, Any]:
-    return {path: part for path, part in model.named_modules() if isinstance(part, HSTU)}
+    return {path: part for path, part in model.named_modules() if isinstance(part, Encoder)}
 
 
 def _listed(numbers: Iterable[int]) -> str:
@@ -120,15 +125,16 @@ class SharedLayers(HSTULayers):
     and the last are its tokens elsewhere.
     """
 
-    def __init__(self, layers: Iterable[nn.Module], mesh: Mesh, sequence: bool) -> None:
+    def __init__(self, layers: Iterable[nn.Module], mesh: Mesh, sequence: bool, tokens_per_item: int) -> None:
         super().__init__(layers)
+        self._tokens_per_item = tokens_per_item
         self._group = mesh.along("context", "tensor")
         self._host_group = mesh.along("context", "tensor", on_host=True)
         self._stripes, self._tensor = mesh.context, mesh.tensor
         self._pieces = mesh.tensor if sequence else 1
         """What a stripe is cut into. Ranks of a tensor group hold a piece each, or all the same."""
 
-    def forward(self, x: Tensor, mask: JaggedMask) -> Tensor:
+    def forward(self, x: Tensor, mask: JaggedMask, candidates: Tensor | None = None) -> Tensor:
         # Between the hosts, so that no rank has to wait for its device to learn the sizes.
         sequences = self._host_group.gather_arrays(np.array([mask.lengths, mask.host_targets], np.int64).T)
         starts = np.cumsum([0, *(each[:, 0].sum() for each in sequences)])
@@ -152,8 +158,26 @@ class SharedLayers(HSTULayers):
         own = [np.arange(*bounds[at, me : me + 2]) * self._stripes + stripes[at] - starts[me] for at in holders]
 
         x = self._send(_rows(x, np.concatenate(own)), counts[:, me], counts[me])
-        x = super().forward(F.pad(x, (0, 0, 0, rows - len(x))), joined)
+        x = F.pad(x, (0, 0, 0, rows - len(x)))
+        if candidates is None:
+            return self._return(self.run(x, joined, None), counts, own)
 
+        # All ranks' candidates, as tokens of the joined batch, and which of them each holder has.
+        stride = self._tokens_per_item
+        tokens = np.repeat(lengths.cumsum() - targets, targets // stride) + stride * ranges(
+            0 * targets, targets // stride
+        )
+        row, stripe = np.divmod(tokens, self._stripes)
+        held = [(stripe == stripes[at]) & (row // rows == at % self._pieces) for at in holders]
+        owners = starts.searchsorted(tokens, side="right") - 1
+        counts = np.array([np.bincount(owners[each], minlength=len(holders)) for each in held])
+        pieces = [row[each] for each in held[stripes[me] * self._tensor :][: self._pieces]]
+        x = self.run(x, joined, _scored(pieces, me % self._pieces, rows, x.device))
+        return self._return(x, counts, [tokens[each & (owners == me)] for each in held])
+
+    def _return(self, x: Tensor, counts: np.ndarray, own: list[np.ndarray]) -> Tensor:
+        """Sends outputs to their owners. counts[holder, owner] is how many, and `own` which of this rank's each has."""
+        me, holders = self._group.rank, np.arange(self._group.size)
         # Of the ranks that hold the same rows, each owner asks one.
         asked = (holders[:, None] - holders) % (self._tensor // self._pieces) == 0
         returned = np.flatnonzero(np.repeat(asked[me], counts[me]))
@@ -166,6 +190,13 @@ class SharedLayers(HSTULayers):
         return exchanged(x, there, back)
 
 
+def _scored(pieces: list[np.ndarray], own: int, rows: int, device: torch.device) -> Scored:
+    """From a stripe's scored rows in each of its pieces. Ranks gather equal counts, so first rows fill them up."""
+    count = max(1, *map(len, pieces))
+    keys = [np.pad(each, (0, count - len(each)), constant_values=at * rows) for at, each in enumerate(pieces)]
+    return Scored(*to_device(np.concatenate([keys[own] - own * rows, *keys]), device).tensor_split([count]))
+
+
 def _rows(x: Tensor, indices: np.ndarray) -> Tensor:
     return x.index_select(0, to_device(indices, x.device))
 
@@ -176,7 +207,7 @@ def split_heads(layer: HSTULayer, group: RankGroup, host_group: RankGroup, seque
     Each exchange's backward pass is its adjoint. So where a group repeats the activations, each rank has a part of
     their gradient, and the parts add up when DDP averages the weights' gradients over all ranks.
     """
-    for name, split in HEAD_SPLITS.items():
+    for name, split in head_splits(layer).items():
         whole, (owner, _, attribute) = layer.get_parameter(name), name.partition(".")
         part = split.shard(whole.detach(), host_group).clone().to(whole.device)
         layer.get_submodule(owner).register_parameter(attribute, nn.Parameter(part))

@@ -15,7 +15,7 @@ from recbench.runner.config import SUFFIXES, Config, as_parsed, is_whole, merge,
 Size = Literal["small", "full"]
 MAX_VARIANTS = 1000
 MAX_ANCESTORS = 64
-_NEEDS = ("gpu", "ranks", "ranks_multiple_of")
+_NEEDS = ("gpu", "fp8", "ranks", "ranks_multiple_of")
 _NOT_OVERRIDES = ("extends", "sizes", "needs")
 _KEY_TYPES = {"description": str, "repeats": int, "threshold": float}
 _KEY_TYPES |= {"base": dict, "small": dict, "variants": dict, "grid": dict}
@@ -28,6 +28,7 @@ class Resources(NamedTuple):
 
     ranks: int
     on_gpu: bool
+    has_fp8: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Needs:
     gpu: bool = False
     ranks: int = 1
     ranks_multiple_of: int = 1
+    fp8: bool = False
 
     @classmethod
     def of(cls, variant: dict[str, Any], name: str) -> Self:
@@ -52,7 +54,9 @@ class Needs:
                 raise UsageError(f"Unknown key {key!r} under {name}.needs. {suggest(key, _NEEDS)}")
             if key == "gpu" and type(value) is not bool:
                 raise UsageError(f"{name}.needs.gpu must be true or false, not {value!r}. For a number, use `ranks`.")
-            if key != "gpu" and (not is_whole(value) or value < 1):
+            if key == "fp8" and type(value) is not bool:
+                raise UsageError(f"{name}.needs.fp8 must be true or false, not {value!r}.")
+            if key.startswith("ranks") and (not is_whole(value) or value < 1):
                 raise UsageError(f"{name}.needs.{key} must be a whole number of at least 1, not {value!r}.")
         return cls(tuple(sizes), **needs)
 
@@ -62,9 +66,11 @@ class Needs:
             return f"has no {size} size"
         if self == Needs(self.sizes):
             return None
-        ranks, on_gpu = resources()
-        if self.gpu and not on_gpu:
+        ranks, on_gpu, has_fp8 = resources()
+        if (self.gpu or self.fp8) and not on_gpu:
             return "needs a GPU, and would run on the CPU"
+        if self.fp8 and not has_fp8:
+            return "needs a GPU with FP8, which is Ada, Hopper or newer"
         if ranks < self.ranks:
             return f"needs at least {self.ranks} ranks, and would have {ranks}"
         if ranks % self.ranks_multiple_of:

@@ -79,6 +79,8 @@ class _CommandsMachine:
     def resources(self, env: PythonEnv, config: Config) -> Resources:
         if any(each.needs.ranks * each.needs.ranks_multiple_of > 1 for each in self.experiment.variants.values()):
             raise UsageError("A command starts its own ranks, so its variants cannot need any. Keep only needs.gpu.")
+        if any(each.needs.fp8 for each in self.experiment.variants.values()):
+            raise UsageError("A command chooses its own GPU, so its variants cannot need FP8. Keep only needs.gpu.")
         return Resources(1, has_gpu(env))
 
 

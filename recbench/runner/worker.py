@@ -55,9 +55,9 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def resources(config_file: Path) -> tuple[int, bool]:
-    """The ranks that the config would get, and whether on GPUs. Unlike `check`, it takes one that cannot train here."""
-    from recbench.training.devices import available_ranks
+def resources(config_file: Path) -> tuple[int, bool, bool]:
+    """The fields of the config's `Resources`. Unlike `check`, it takes one that cannot train here."""
+    from recbench.training.devices import available_ranks, gpus_have_fp8
 
     defaults = {"trainer": {"accelerator": "auto", "devices": "auto"}}
     trainer = merge(defaults, read_yaml(config_file))["trainer"]
@@ -68,7 +68,8 @@ def resources(config_file: Path) -> tuple[int, bool]:
     sharing = strategy.get("ranks_per_gpu", 1) if isinstance(strategy, dict) else 1
     if type(sharing) is not int:
         raise UsageError(f"trainer.strategy.ranks_per_gpu must be a whole number, not {sharing!r}.")
-    return available_ranks(trainer["accelerator"], trainer["devices"], sharing, Cluster.detect())
+    ranks, on_gpu = available_ranks(trainer["accelerator"], trainer["devices"], sharing, Cluster.detect())
+    return ranks, on_gpu, on_gpu and gpus_have_fp8()
 
 
 def check(config_file: Path) -> tuple[int, list[str]]:

@@ -1,6 +1,6 @@
 """Lightning modules, the strategy that shards them, and the pipelines that step them."""
 
-from recbench.training.models import DLRM, HSTURanking, HSTURetrieval
+from recbench.training.models import DLRM, DLRMv4, HSTURanking, HSTURetrieval
 from recbench.training.module import RecModule
 from recbench.training.optimizers import DenseOptimizer
 from recbench.training.pipelines import (
@@ -17,6 +17,7 @@ from recbench.training.writers import Exporter, PredictionWriter
 __all__ = [
     "DLRM",
     "BasePipeline",
+    "DLRMv4",
     "DenseOptimizer",
     "Exporter",
     "FusedPipeline",

@@ -5,10 +5,12 @@ import socket
 import warnings
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch.accelerators import CUDAAccelerator
 
 from recbench.errors import UsageError
+from recbench.kernels.devices import has_fp8
 from recbench.limits import usable_cores
 from recbench.supervisor.cluster import Cluster
 
@@ -35,6 +37,10 @@ def available_ranks(accelerator: Any, devices: Any, sharing: int, cluster: Clust
         return cluster.ranks, bool(gpus)
     asked = _count(devices)
     return (min(asked or gpus, gpus) * sharing if gpus else asked or 1), bool(gpus)
+
+
+def gpus_have_fp8() -> bool:
+    return all(has_fp8(torch.device("cuda", number)) for number in range(torch.cuda.device_count()))
 
 
 def check_gpus(devices: int, sharing: int, gpus: int, cluster: Cluster | None) -> None:

@@ -1,4 +1,4 @@
-"""DLRM, and HSTU's two tasks, as LightningModules."""
+"""DLRM, HSTU's two tasks and DLRMv4, as LightningModules."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, cast
@@ -9,20 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from recbench.data import Batch, ClickBatch, ClickSchema, SequenceBatch, SequenceSchema, keyed_ids
+from recbench.data.distinct import Groups, with_distinct_ids
 from recbench.data.schema import ITEM
 from recbench.data.vocabulary import for_output
+from recbench.embeddings.config import resolve_tables
+from recbench.embeddings.eviction import Recency, TimeToLive
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
 from recbench.kernels.devices import load_product_kernels
 from recbench.models.dlrm import DLRMConfig, DLRMModel
-from recbench.models.hstu import HSTU, HSTUConfig, HSTULayer, HSTULayers, Recompute
+from recbench.models.dlrmv4 import DLRMv4Config, DLRMv4Encoder, DLRMv4Model
+from recbench.models.hstu import HSTU, Encoder, HSTUConfig, HSTULayer, HSTULayers, Recompute
 from recbench.models.hstu_tasks import RankingModel, RetrievalModel, with_pool
+from recbench.records import span
 from recbench.training import quality
 from recbench.training.hooks import essential
 from recbench.training.module import RecModule
 
 _MAX_SCORES_IN_A_BATCH = 2**31
 _BATCHES_SIZED = 8
+_BY_TIME = (Recency, TimeToLive)
+"""The evictions that are known not to count sightings."""
 
 
 class DLRM(RecModule):
@@ -53,9 +60,10 @@ class HSTUModule(RecModule):
         attention: Attention | None = None,
         ops: LayerOps | None = None,
         recompute: Recompute = "none",
+        fp8: bool = False,
         **kwargs: Any,
     ) -> None:
-        """What the two tasks share.
+        """What all models with HSTU's layers share.
 
         Args:
             network: The encoder.
@@ -63,23 +71,19 @@ class HSTUModule(RecModule):
             ops: The rest of each layer. Leave it out for FusedOps on a GPU, and PlainOps on a CPU.
             recompute: What the backward pass computes again, to save memory. `selective` is the norms, SiLUs and
                 gate, and no matrix product. `layer` is everything.
+            fp8: Give the layers' two matrix products their operands in FP8, in both passes.
         """
         super().__init__(**kwargs)
+        if fp8 and self.fast.cuda_graph:
+            raise UsageError("FP8 cannot be replayed from a CUDA graph. Set model.fp8 or model.cuda_graph to false.")
         self.network = network
         self.attention = attention
         self.ops = ops
         self.recompute = recompute
+        self.fp8 = fp8
 
     def build_encoder(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> HSTU:
-        network = self.network
-        attention, ops = self.attention, self.ops or default_ops(device)
-        if network.variant != "paper":
-            attention = attention or default_attention(device)
-            attention.check(device, network.head_dim)
-        elif attention:
-            raise UsageError("The paper's HSTU has its own attention, with a bias. Remove model.attention.")
-        ops.check(device, network.width, network.heads * network.head_dim, self._compute_dtype())
-        return HSTU(network, schema, dims, attention, ops, self.recompute)
+        return HSTU(self.network, schema, dims, *self._checked_kernels(device), self.recompute, self.fp8)
 
     @essential
     def on_train_start(self) -> None:
@@ -91,29 +95,114 @@ class HSTUModule(RecModule):
     def product_rows(self) -> dict[nn.Module, tuple[int, int]]:
         """The linear layers whose number of rows varies, with the fewest and the most to expect."""
         model, first = self.recommender.model, range(min(_BATCHES_SIZED, self.data.batch_count("train")))
-        tokens = {model.work(self.data.batch("train", 0, index)).tokens or 0 for index in first}
-        if len(tokens) < 2:
-            return {}
-        # Wide enough for other batches, and for the head, which sees fewer rows.
-        fewest, most = min(tokens) // 6, 3 * max(tokens) // 2
-        if (size := self.sharded.mesh.tensor if self.sharded else 1) == 1:
-            return {model: (fewest, most)}
-        # Split layers see the tokens of their whole tensor group.
+        tokens, others = zip(*(self._rows_in(self.data.batch("train", 0, index)) for index in first), strict=True)
         layers = next(part for part in model.modules() if isinstance(part, HSTULayers))
-        split = set(layers.modules())
-        rest = nn.ModuleList(part for part in model.modules() if isinstance(part, nn.Linear) and part not in split)
-        return {layers: (size * fewest, size * most), rest: (fewest, most)}
+        inner = set(layers.modules())
+        rest = nn.ModuleList(part for part in model.modules() if isinstance(part, nn.Linear) and part not in inner)
+        rows = {rest: others}
+        if not self.fp8:  # Split layers see the tokens of their whole tensor group.
+            rows[nn.ModuleList([layers, *self._products_of_keys()])] = tuple(self._tensor_ranks * n for n in tokens)
+        # Wide enough for other batches, and for the head, which sees fewer rows.
+        return {part: (min(seen) // 6, 3 * max(seen) // 2) for part, seen in rows.items() if len(set(seen)) > 1}
 
     def kernels(self) -> dict[str, Any]:
         layer = next(part for part in self.recommender.model.modules() if isinstance(part, HSTULayer))
         attention = layer.attention.describe(self.trainer.strategy.root_device, self._compute_dtype())
-        return super().kernels() | attention | {"ops": type(layer.ops).__name__, "recompute": self.recompute}
+        ops = {"ops": type(layer.ops).__name__, "recompute": self.recompute, "fp8": layer.fp8.enabled}
+        return super().kernels() | attention | ops
+
+    def _checked_kernels(self, device: torch.device) -> tuple[Any, LayerOps]:
+        """The attention, unless the layers have their own, and the ops."""
+        network, dtype = self.network, self._compute_dtype()
+        attention, ops, inner = self.attention, self.ops or default_ops(device), network.heads * network.head_dim
+        if network.variant != "paper":
+            attention = attention or default_attention(device)
+            attention.check(device, network.head_dim)
+        elif attention:
+            raise UsageError("The paper's HSTU has its own attention, with a bias. Remove model.attention.")
+        ops.check(device, network.width, inner, dtype)
+        if self.fp8:
+            ops.check_fp8(device, network.width, inner // self._tensor_ranks, dtype)
+        return attention, ops
+
+    def _rows_in(self, batch: Any) -> tuple[int, int]:
+        """Those of the layers, and about the most of any other product."""
+        tokens = self.recommender.model.work(batch).tokens or 0
+        return tokens, tokens
+
+    def _products_of_keys(self) -> list[nn.Linear]:
+        """Like those of last layers that give most tokens only their V and K."""
+        encoders = [part for part in self.recommender.model.modules() if isinstance(part, Encoder)]
+        weights = [cast(HSTULayer, each.layers[-1]).uvqk.weight for each in encoders if each.candidates_only]
+        return [nn.utils.skip_init(nn.Linear, each.shape[1], len(each) // 2, device=each.device) for each in weights]
+
+    @property
+    def _tensor_ranks(self) -> int:
+        return cast(Any, self.trainer.strategy).parallelism.tensor.size
 
     def _compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
 
 
-class HSTURanking(HSTUModule):
+class RankingModule(HSTUModule):
+    def __init__(self, candidates_only: bool | None = None, distinct_inputs: bool | None = None, **kwargs: Any) -> None:
+        """What the rankers share. Both savings are exact. Leave them out to have them wherever they apply.
+
+        Args:
+            candidates_only: The last layer computes the candidates' queries and outputs, and no others.
+            distinct_inputs: In training, look up and lift each distinct id of a batch once.
+        """
+        super().__init__(**kwargs)
+        self.candidates_only = candidates_only
+        self.distinct_inputs = distinct_inputs
+        self._distinct: Groups = []
+
+    def for_training(self, batch: SequenceBatch, index: int) -> Batch:
+        if not self._distinct:
+            return batch
+        with span("data"):
+            batch = with_distinct_ids(batch, self._distinct)
+            return batch.pin_memory() if self.device.type == "cuda" else batch
+
+    def predictions(self, batch: SequenceBatch) -> dict[str, Tensor]:
+        return super().predictions(batch) | ({} if batch.item_means is None else {"item_means": batch.item_means})
+
+    def kernels(self) -> dict[str, Any]:
+        parts = self.recommender.model.modules()
+        candidates_only = any(isinstance(part, Encoder) and part.candidates_only for part in parts)
+        return super().kernels() | {"candidates_only": candidates_only, "distinct_inputs": bool(self._distinct)}
+
+    def _choose_savings(self, encoder: Encoder) -> None:
+        if self.candidates_only and not encoder.schema.candidates:
+            raise UsageError("The data has no candidates, so every item is scored. Remove model.candidates_only.")
+        encoder.candidates_only &= self.candidates_only is not False
+        why_not = self._why_not_distinct({name for names in encoder.inputs for name in names})
+        if self.distinct_inputs and why_not:
+            raise UsageError(f"{why_not}, so a batch has to keep its repeated ids. Remove model.distinct_inputs.")
+        self._distinct = [] if why_not or self.distinct_inputs is False else encoder.inputs
+
+    def _why_not_distinct(self, features: set[str]) -> str | None:
+        if self.network.variant == "paper":
+            return "The paper's HSTU takes its rows as its tokens"
+        if self.fast.compile or self.fast.cuda_graph:
+            return "model.compile and model.cuda_graph pad to a row for each item"
+        for spec in resolve_tables(self.tables, self.data.schema, self.trainer.world_size):
+            table = spec.table
+            if spec.name in features and spec.weighted:
+                return f"The feature {spec.name!r} has weights"
+            if spec.name in features and (table.admit_after > 1 or type(table.eviction or Recency()) not in _BY_TIME):
+                return f"{spec.setting} may admit or evict ids by how often it sees them"
+        return None
+
+    def _rows_in(self, batch: Any) -> tuple[int, int]:
+        tokens, others = super()._rows_in(batch)
+        if not self._distinct:
+            return tokens, others
+        distinct = cast(Any, with_distinct_ids(batch, self._distinct).ids).length_per_key()
+        return tokens, max(*distinct, len(batch.labels))
+
+
+class HSTURanking(RankingModule):
     def __init__(self, head: Sequence[int] = (512,), **kwargs: Any) -> None:
         """Predicts several labels for each candidate or item.
 
@@ -126,10 +215,30 @@ class HSTURanking(HSTUModule):
         self.head = list(head)
 
     def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> RankingModel:
-        return RankingModel(self.build_encoder(schema, dims, device), self.head)
+        encoder = self.build_encoder(schema, dims, device)
+        self._choose_savings(encoder)
+        return RankingModel(encoder, self.head)
 
-    def predictions(self, batch: SequenceBatch) -> dict[str, Tensor]:
-        return super().predictions(batch) | ({} if batch.item_means is None else {"item_means": batch.item_means})
+
+class DLRMv4(RankingModule):
+    def __init__(self, network: DLRMv4Config = DLRMv4Config(), **kwargs: Any) -> None:
+        """MLPerf's HSTU ranker. It predicts each candidate's labels from the events before it.
+
+        Args:
+            network: The dense part of the model.
+        """
+        super().__init__(network=network.of_layers(), **kwargs)
+        if (self.fast.compile or self.fast.cuda_graph) and not network.attention_divisor:
+            raise UsageError(
+                "DLRMv4 divides its attention by the batch's longest sequence, which a compiled or replayed step does "
+                "not know. Set model.network.attention_divisor, or turn off model.compile and model.cuda_graph."
+            )
+        self.config = network
+
+    def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> DLRMv4Model:
+        encoder = DLRMv4Encoder(self.config, schema, dims, *self._checked_kernels(device), self.recompute, self.fp8)
+        self._choose_savings(encoder)
+        return DLRMv4Model(self.config, encoder, dims)
 
 
 class HSTURetrieval(HSTUModule):
