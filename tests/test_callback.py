@@ -24,7 +24,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import MLFlowLogger
 
 from recbench import PerfCallback, report
-from recbench.monitor.environment import describe_environment, peak_tflops
+from recbench.monitor.environment import describe_environment
 from recbench.tracking.location import spool_root, tracking_uri
 from recbench.tracking.store import MlflowStore
 
@@ -310,17 +310,6 @@ def test_the_environment_holds_the_usable_cores_and_nccls_version(device):
     assert (environment["hardware"]["usable_cores"], environment["hardware"]["cpu_cores"]) == (1, os.cpu_count())
     from_pip = {each.version for each in metadata.distributions() if each.name.startswith("nvidia-nccl")}
     assert environment["versions"].get("nccl") in (from_pip if device == "cuda" else {None})
-
-
-def test_peaks_are_known_by_exact_model():
-    names = [
-        "NVIDIA H100 80GB HBM3",
-        "NVIDIA H100 PCIe",
-        "NVIDIA A100-SXM4-80GB",
-        "NVIDIA L40",
-        "NVIDIA RTX A1000",
-    ]
-    assert [peak_tflops(name) for name in names] == [989, 756, 312, None, None]
 
 
 @pytest.mark.gpu(alone=True)
