@@ -12,6 +12,8 @@ from recbench.errors import UsageError
 _TRIES = 512, 2048
 """The fewest and the most row counts that `load_product_kernels` tries. Small weights, which cost little, get more."""
 _WEIGHTS_TRIED = 2**30
+_PRODUCTS_TRIED, _LEAST_WEIGHTS = 2**48, 2**20
+"""What one kind of layer may cost, in rows times weights. A smaller layer is bound by memory, and costs no less."""
 _ROWS_APART = 64
 
 
@@ -76,6 +78,7 @@ def load_product_kernels(model: nn.Module, fewest_rows: int, most_rows: int, dty
         inputs, outputs = weight.new_zeros(most_rows, weight.shape[1]), weight.new_zeros(most_rows, len(weight))
         bias = weight.new_zeros(len(weight))
         tries = min(int(np.clip(_WEIGHTS_TRIED // weight.numel(), *_TRIES)), (most_rows - fewest_rows) // _ROWS_APART)
+        tries = min(tries, _PRODUCTS_TRIED // (max(most_rows, 1) * max(weight.numel(), _LEAST_WEIGHTS)))
         for rows in np.geomspace(max(1, fewest_rows), most_rows, tries, dtype=int).tolist():
             x, y = inputs[:rows], outputs[:rows]
             if linear.bias is None:
