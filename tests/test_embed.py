@@ -1,5 +1,7 @@
 """The fused first input of the layers, against the plain one in float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 from triton_tools import KERNEL_DEVICE, poisoned_memory, quick_interpreter  # noqa: F401
@@ -11,6 +13,10 @@ from recbench.kernels.layer.embed import _segments, embed
 pytestmark = pytest.mark.usefixtures("quick_interpreter", "poisoned_memory")
 
 TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 6e-4, torch.float32: 1e-5}
+
+
+def no_compiling():
+    return mock.patch("triton.knobs.runtime.jit_cache_hook", lambda **hook: pytest.fail(f"compiled {hook['repr']}"))
 
 
 def make_terms(tokens, width, dtype, rows=20):
@@ -97,3 +103,35 @@ def test_keys_are_narrowed_only_where_they_fit(rows, device):
 def test_refuses_float64():
     with pytest.raises(UsageError, match=r"not torch.float64.*PlainOps"):
         embed(make_terms(3, 8, torch.float64), 0, torch.float32)
+
+
+@pytest.mark.gpu
+def test_is_compiled_once_and_replays_exactly_with_new_masks():
+    def run(terms):
+        out = embed(terms, 0.25, torch.bfloat16)
+        return out.detach(), *gradients(out, out.detach(), terms)
+
+    run(make_terms(1, 512, torch.bfloat16, rows=32))
+    terms = make_terms(5001, 512, torch.bfloat16, rows=37)
+    with no_compiling(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = run(terms)
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        graph.replay()
+        torch.manual_seed(seed)
+        assert all(map(torch.equal, found, run(terms)))
+
+
+@pytest.mark.gpu(alone=True)
+def test_reaches_beyond_32_bits():
+    """In the tokens and in a table."""
+    size = 2**21 + 8
+    for tokens, rows in [(size, 8), (8, size)]:
+        table, indices = torch.ones(rows, 1024, device="cuda", dtype=torch.bfloat16), torch.full((tokens,), -1).cuda()
+        table[-8:].normal_()
+        indices[-8:] = torch.arange(rows - 8, rows)
+        out = embed([Term(table.requires_grad_(), indices)], 0, torch.bfloat16)
+        (gradient,) = torch.autograd.grad(out, table, out)
+        assert out[-8:].equal(table[-8:])
+        assert gradient[-8:].equal(table[-8:])
+        del table, out, gradient

@@ -12,7 +12,19 @@ from torch.utils.checkpoint import checkpoint
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels.blocks import BlockKernel, PlainHSTUBlocks, TritonHSTUBlocks
 from recbench.kernels.devices import is_hopper, require_triton, require_triton_dtype
-from recbench.kernels.jagged import TIGHT_PADDING, JaggedMask, Padding, attend_padded, jagged_attention
+from recbench.kernels.jagged import (
+    BEYOND_ANY_LENGTH,
+    TIGHT_PADDING,
+    JaggedMask,
+    PaddedMask,
+    Padding,
+    attend_padded,
+    enumerate_jagged,
+    jagged_attention,
+    joined,
+)
+
+_KEYS_IN_A_BLOCK = 64
 
 
 class Attention(ABC):
@@ -67,6 +79,17 @@ class ReferenceAttention(Attention):
         ]
         return torch.cat(outputs)
 
+    def of_rows(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        indices = torch.arange(len(mask.lengths), device=q.device).split(1)
+        out = torch.zeros_like(q)
+        for index, keys, values in zip(indices, k.split(mask.lengths), v.split(mask.lengths), strict=True):
+            places = rows - mask.offsets[index]
+            (own,) = torch.where((places >= 0) & (places < len(keys)))
+            sees = mask.sees(index, places[own, None], torch.arange(len(keys), device=q.device)[None, :])
+            found = _dense_attention(q[None, own], keys[None], values[None], sees, scale)[0]
+            out = out.index_copy(0, own, found.to(out.dtype))
+        return out
+
 
 class BucketedAttention(Attention):
     """Plain PyTorch that batches sequences of like length, padding none by more than a quarter."""
@@ -76,6 +99,9 @@ class BucketedAttention(Attention):
             return _dense_attention(q, k, v, mask.dense(sequences, q.shape[1]), scale)
 
         return attend_padded(attend, q, k, v, mask, TIGHT_PADDING)
+
+    def of_rows(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        return _rows_attention(q, k, v, rows, mask, scale)
 
     def blocks(self) -> BlockKernel:
         return PlainHSTUBlocks()
@@ -106,6 +132,14 @@ class ChunkedAttention(Attention):
 
         return attend_padded(attend, q, k, v, mask, self._PADDING)
 
+    def of_rows(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        size = self.chunk * max(1, len(mask.targets))
+        outputs = [
+            checkpoint(_rows_attention, chunk, k, v, own, mask, scale, use_reentrant=False, preserve_rng_state=False)
+            for chunk, own in zip(q.split(size), rows.split(size), strict=True)
+        ]
+        return joined(outputs)
+
     def blocks(self) -> BlockKernel:
         return PlainHSTUBlocks()
 
@@ -129,8 +163,13 @@ class TritonAttention(Attention):
         module = "hopper.launch" if self.uses_hopper(q.device, q.dtype) else "triton_attention"
         return jagged_attention(import_module(f"recbench.kernels.{module}"), q, k, v, mask, scale)
 
+    def of_rows(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        require_triton_dtype(q.dtype, "TritonAttention", self._FIX)
+        self.check_head_dim(q.shape[-1])
+        return import_module("recbench.kernels.triton_rows_attention").RowsAttention.apply(q, k, v, rows, mask, scale)
+
     def blocks(self) -> BlockKernel:
-        return TritonHSTUBlocks()
+        return TritonHSTUBlocks(self.portable)
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
         path = "hopper" if self.uses_hopper(device, dtype) else "portable"
@@ -157,6 +196,37 @@ def _chunk_attention(
 ) -> Tensor:
     i, j = torch.arange(first, first + q.shape[1], device=q.device), torch.arange(k.shape[1], device=q.device)
     return _dense_attention(q, k, v, mask.sees(sequences, i[:, None], j[None, :]), scale)
+
+
+def _rows_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+    """A batch of pairs, each a tile of a sequence's queries and a block of its keys.
+
+    Only the device knows whose the rows are, so there are pairs enough for the longest sequence to have them all. The
+    tiles are so large that this at most doubles the keys that are gathered.
+    """
+    count, tokens, block = q.shape[0], k.shape[0], _KEYS_IN_A_BLOCK
+    if not count:
+        return q + k[:0] + v[:0]
+    longest = mask.longest if isinstance(mask, PaddedMask) else max(mask.lengths)
+    tile = count * longest // tokens + 2  # torch.compile would compile anew for a size of 1.
+    most_pairs = tokens // block + mask.targets.shape[0] + count // tile * -(-longest // block)
+
+    in_order, order = rows.sort(stable=True)
+    bounds = torch.searchsorted(in_order, mask.offsets)
+    blocks = ((mask.offsets.diff() + block - 1) // block).clamp(min=1)
+    sequences, pair = enumerate_jagged((bounds.diff() + tile - 1) // tile * blocks, most_pairs)
+    own = sequences[:, None]
+    lanes = bounds[own] + pair[:, None] // blocks[own] * tile + torch.arange(tile, device=q.device)
+    is_spare, lanes = lanes >= bounds[own + 1], lanes.clamp(max=count - 1)
+    i = (in_order[lanes] - mask.offsets[own]).masked_fill(is_spare, BEYOND_ANY_LENGTH)
+    j = pair[:, None] % blocks[own] * block + torch.arange(block, device=q.device)
+    queries, keys = order[lanes].flatten(), torch.minimum(mask.offsets[own] + j, mask.offsets[own + 1] - 1).clamp(min=0)
+
+    wide = q.to(torch.promote_types(q.dtype, torch.float32))  # A query's many blocks add up in this, in both passes.
+    q_b = wide.index_select(0, queries).unflatten(0, lanes.shape).to(q.dtype)
+    k_b, v_b = (x.index_select(0, keys.flatten()).unflatten(0, j.shape) for x in (k, v))
+    parts = _dense_attention(q_b, k_b, v_b, mask.sees(sequences, i[:, :, None], j[:, None, :]), scale)
+    return torch.zeros_like(wide).index_add(0, queries, parts.flatten(0, 1).to(wide.dtype)).to(parts.dtype)
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, sees: Tensor, scale: float) -> Tensor:
