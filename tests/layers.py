@@ -4,7 +4,7 @@ import torch
 from triton_tools import KERNEL_DEVICE
 
 from recbench.kernels import Attention
-from recbench.models.hstu import HSTUConfig, HSTULayer
+from recbench.models.hstu import HSTUConfig, HSTULayer, Scored
 
 
 class Mixing(Attention):
@@ -26,9 +26,21 @@ class _Mixing(torch.autograd.Function):
         return d_out * k, d_out * q, d_out
 
 
-def make_layer(ops, width=24, heads=2, head_dim=8, dropout=0.0, recompute="none", attention=None, device=KERNEL_DEVICE):
+def make_layer(
+    ops,
+    width=24,
+    heads=2,
+    head_dim=8,
+    dropout=0.0,
+    recompute="none",
+    attention=None,
+    device=KERNEL_DEVICE,
+    variant="nvidia",
+    fp8=False,
+):
     torch.manual_seed(0)
-    layer = HSTULayer(HSTUConfig(1, width, heads, head_dim, dropout), attention or Mixing(), 0.1, ops, recompute)
+    config = HSTUConfig(1, width, heads, head_dim, dropout, variant=variant)
+    layer = HSTULayer(config, attention or Mixing(), 0.1, ops, recompute, fp8)
     with torch.no_grad():
         for weight in layer.parameters():
             if weight.ndim == 1:  # A norm's start as ones and zeros, which would hide mistakes.
@@ -42,15 +54,21 @@ def make_inputs(tokens, width, dtype=torch.float32, device=KERNEL_DEVICE):
     return (0.1 * x + 0.05).to(device, dtype), d_out.to(device, dtype)
 
 
-def one_pass(layer, x, d_out, mask=None, autocast=None, seed=2):
-    """The result and every gradient, by name. A 16-bit x runs under autocast."""
+def one_pass(layer, x, d_out, mask=None, autocast=None, seed=2, rows=None, alone=True):
+    """The result and every gradient, by name. A 16-bit x runs under autocast.
+
+    With `rows`, the result has only those: computed `alone`, or picked from all.
+    """
     autocast = autocast or (x.dtype if x.itemsize == 2 else None)
     torch.manual_seed(seed)
     layer.zero_grad()
     x = x.detach().requires_grad_()
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
-        out = layer(x, mask)
-    out.backward(d_out)
+        if rows is None:
+            out = layer(x, mask)
+        else:
+            out = layer(x, mask, Scored(rows, rows)) if alone else layer(x, mask)[rows]
+    out.backward(d_out[: len(out)])
     return {"out": out.detach(), "x": x.grad} | {name: weight.grad for name, weight in layer.named_parameters()}
 
 
@@ -59,5 +77,6 @@ def errors(found, expected):
     worst = {}
     for name, wanted in expected.items():
         dim = 1 if name in ("out", "x") else None
-        worst[name] = ((found[name].double() - wanted).norm(dim=dim) / wanted.norm(dim=dim)).nan_to_num(9).max().item()
+        off = (found[name].double() - wanted).norm(dim=dim)
+        worst[name] = (off / wanted.norm(dim=dim)).where(off != 0, 0).nan_to_num(9).max().item()
     return worst

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from itertools import combinations
 
 import pytest
 import tiny
@@ -22,16 +23,18 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory", "quick_interpreter")
 # The interpreter truncates to bfloat16, where a GPU rounds.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2 if KERNEL_DEVICE == "cuda" else 6e-2}
 both_ops = pytest.mark.parametrize("ops", [PlainOps, FusedOps])
+both_variants = pytest.mark.parametrize("variant", ["nvidia", "meta"])
 
 
 def assert_matches_float64(tokens, width, heads, head_dim, dtype, attentions=(None, None), mask=None, **settings):
-    autocast = settings.pop("autocast", None)
+    autocast, rows, ops = settings.pop("autocast", None), settings.pop("rows", None), settings.pop("ops", FusedOps)
+    rows = None if rows is None else torch.tensor(rows, device=KERNEL_DEVICE, dtype=torch.int64)
     x, d_out = make_inputs(tokens, width, dtype)
-    reference = make_layer(PlainOps(), width, heads, head_dim, attention=attentions[1]).double()
-    layer = make_layer(FusedOps(), width, heads, head_dim, attention=attentions[0], **settings)
-    found = one_pass(layer, x, d_out, mask, autocast)
+    reference = make_layer(PlainOps(), width, heads, head_dim, attention=attentions[1], **settings).double()
+    layer = make_layer(ops(), width, heads, head_dim, attention=attentions[0], **settings)
+    found = one_pass(layer, x, d_out, mask, autocast, rows=rows)
     assert found["out"].dtype == found["x"].dtype == dtype
-    worst = errors(found, one_pass(reference, x.double(), d_out.double(), mask))
+    worst = errors(found, one_pass(reference, x.double(), d_out.double(), mask, rows=rows, alone=False))
     assert max(worst.values()) < TOLERANCES[autocast or dtype], worst
 
 
@@ -46,8 +49,29 @@ def assert_matches_float64(tokens, width, heads, head_dim, dtype, attentions=(No
     ],
     ids=str,
 )
-def test_the_fused_layer_matches_float64(tokens, width, heads, head_dim, dtype):
-    assert_matches_float64(tokens, width, heads, head_dim, dtype)
+@both_variants
+def test_the_fused_layer_matches_float64(tokens, width, heads, head_dim, dtype, variant):
+    assert_matches_float64(tokens, width, heads, head_dim, dtype, variant=variant)
+
+
+@both_ops
+@both_variants
+@pytest.mark.parametrize("recompute", ["none", "selective", "layer"])
+def test_scored_rows_alone_are_those_of_the_whole_layer(ops, variant, recompute):
+    mask = make_mask([1, 0, 19, 2, 7], KERNEL_DEVICE, targets=2, context=1)
+    attentions = TritonAttention() if ops is FusedOps else BucketedAttention(), ReferenceAttention()
+    settings = {"rows": [28, 18, 19, 0, 18], "ops": ops, "variant": variant, "recompute": recompute}
+    assert_matches_float64(29, 24, 2, 16, torch.float32, attentions, mask, **settings)
+
+
+def test_a_subclass_that_projects_in_its_own_way_does_so_for_the_keys_too():
+    class Flipped(FusedOps):
+        def project(self, x, weights, settings):
+            return super().project(x, weights._replace(uvqk_weight=weights.uvqk_weight.flip(0)), settings)
+
+    layer, inputs, rows = make_layer(Flipped()), make_inputs(9, 24), torch.tensor([2, 8], device=KERNEL_DEVICE)
+    worst = errors(one_pass(layer, *inputs, rows=rows), one_pass(layer, *inputs, rows=rows, alone=False))
+    assert max(worst.values()) < TOLERANCES[torch.float32], worst
 
 
 def test_a_float32_stream_stays_so_under_autocast():
@@ -104,6 +128,23 @@ def test_dropout_has_its_rate_and_scale_and_follows_the_seed():
         assert (kept * other).mean().item() == pytest.approx(0.64, abs=0.025)
 
 
+def test_metas_three_parts_are_dropped_independently_and_alike_in_both_passes():
+    layer, (x, d_out) = make_layer(FusedOps(), 96, 2, 16, 0.5, variant="meta"), make_inputs(64, 96)
+    with torch.no_grad():
+        layer.output.weight.copy_(torch.eye(96))
+    found = one_pass(layer, x, d_out)
+    factors = (found["out"] != x) * 2.0
+    for part, other in combinations(factors.chunk(3, dim=1), 2):
+        assert (part * other).mean().item() == pytest.approx(1, abs=0.15)
+
+    reference = make_layer(PlainOps(), 96, 2, 16, 0.5, variant="meta").double()
+    reference.load_state_dict(layer.state_dict())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "native_dropout", lambda gated, *_: (gated * factors,))
+        worst = errors(found, one_pass(reference, x.double(), d_out.double()))
+    assert max(worst.values()) < TOLERANCES[torch.float32], worst
+
+
 def test_the_backward_pass_drops_what_the_forward_pass_did():
     factors = (dropout_factors(20, 24, 0.5) != 0) * 2.0
 
@@ -120,10 +161,12 @@ def test_the_backward_pass_drops_what_the_forward_pass_did():
 
 @both_ops
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_recompute_changes_no_bit_with_dropout(ops, dtype):
+@both_variants
+def test_recompute_changes_no_bit_with_dropout(ops, dtype, variant):
     inputs = make_inputs(11, 24, dtype)
     none, *others = (
-        one_pass(make_layer(ops(), 24, 3, 5, 0.3, recompute), *inputs) for recompute in ("none", "selective", "layer")
+        one_pass(make_layer(ops(), 24, 3, 5, 0.3, recompute, variant=variant), *inputs)
+        for recompute in ("none", "selective", "layer")
     )
     for other in others:
         torch.testing.assert_close(other, none, rtol=0, atol=0)
@@ -155,20 +198,24 @@ def no_collector():
 
 
 @pytest.mark.parametrize(
-    ("ops", "recompute", "units", "products"),
+    ("ops", "variant", "recompute", "units", "products"),
     [
-        (PlainOps, "none", 13, 6),
-        (PlainOps, "selective", 6, 6),
-        (PlainOps, "layer", 1, 7),
-        (UnlaunchedOps, "none", 11, 6),
-        (UnlaunchedOps, "selective", 6, 6),
-        (UnlaunchedOps, "layer", 1, 8),
+        (PlainOps, "nvidia", "none", 13, 6),
+        (PlainOps, "nvidia", "selective", 6, 6),
+        (PlainOps, "nvidia", "layer", 1, 7),
+        (PlainOps, "meta", "none", 12, 6),
+        (PlainOps, "meta", "selective", 6, 6),
+        (UnlaunchedOps, "nvidia", "none", 11, 6),
+        (UnlaunchedOps, "nvidia", "selective", 6, 6),
+        (UnlaunchedOps, "nvidia", "layer", 1, 8),
+        (UnlaunchedOps, "meta", "none", 10, 6),
+        (UnlaunchedOps, "meta", "selective", 6, 6),
     ],
 )
 @pytest.mark.usefixtures("no_collector")
-def test_what_is_kept_and_what_is_repeated(ops, recompute, units, products):
+def test_what_is_kept_and_what_is_repeated(ops, variant, recompute, units, products):
     """Without the kernels, since the interpreter's own garbage would hold on to tensors."""
-    layer = make_layer(ops(), 16, 2, 8, 0.2, recompute, device="cpu")
+    layer = make_layer(ops(), 16, 2, 8, 0.2, recompute, device="cpu", variant=variant)
     x, d_out = make_inputs(500, 16, device="cpu")
     with Watch() as watch:
         out = layer(x.requires_grad_(), None)
@@ -211,12 +258,14 @@ def test_what_cannot_run_is_refused():
     [
         (20011, 1024, 4, 256, torch.bfloat16),
         (20011, 200, 3, 40, torch.float16),
+        (20011, 272, 2, 128, torch.float16),
         (1201, 8192, 8, 256, torch.bfloat16),
     ],
     ids=str,
 )
-def test_it_matches_where_each_program_takes_many_tiles(tokens, width, heads, head_dim, dtype):
-    assert_matches_float64(tokens, width, heads, head_dim, dtype)
+@both_variants
+def test_it_matches_where_each_program_takes_many_tiles(tokens, width, heads, head_dim, dtype, variant):
+    assert_matches_float64(tokens, width, heads, head_dim, dtype, variant=variant)
 
 
 @pytest.mark.gpu
@@ -231,10 +280,14 @@ def test_recompute_changes_no_bit_at_full_width():
 
 
 @pytest.mark.gpu
-def test_it_matches_around_the_triton_attention():
+@pytest.mark.parametrize(("variant", "head_dim"), [("nvidia", 256), ("meta", 128)])
+@pytest.mark.parametrize("rows", [None, [0, 1500, 1502, 2279]], ids=["all", "scored"])
+@pytest.mark.parametrize("recompute", ["selective", "layer"])
+def test_it_matches_around_the_triton_attention(variant, head_dim, rows, recompute):
     mask = make_mask([1, 0, 1500, 2, 777], "cuda", targets=2, context=1)
     attentions = TritonAttention(), ReferenceAttention()
-    assert_matches_float64(2280, 1024, 4, 256, torch.bfloat16, attentions, mask, recompute="selective")
+    settings = {"variant": variant, "rows": rows, "recompute": recompute}
+    assert_matches_float64(2280, 4 * head_dim, 4, head_dim, torch.bfloat16, attentions, mask, **settings)
 
 
 @pytest.mark.gpu

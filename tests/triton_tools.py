@@ -54,3 +54,21 @@ def compile_for_an_h100(kind):
     job = subprocess.run(command, env=child_environment() | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert job.returncode == 0, job.stderr[-3000:]
     return set(job.stdout.split())
+
+
+@pytest.fixture
+def interpreted_fp8(monkeypatch):
+    """The interpreter's own casts to FP8 lose the carry of their rounding, and do not saturate. A GPU's do both."""
+    if KERNEL_DEVICE == "cuda":
+        return
+    from triton.runtime import interpreter
+
+    convert, formats = interpreter._convert_float, {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+
+    def as_a_gpu_does(values, source, target, rounding):
+        if (dtype := formats.get(target.name)) is None:
+            return convert(values, source, target, rounding)
+        most = torch.finfo(dtype).max
+        return torch.tensor(values).clamp(-most, most).to(dtype).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", as_a_gpu_does)

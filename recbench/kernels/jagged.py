@@ -239,19 +239,19 @@ class _JaggedAttention(torch.autograd.Function):
         q, k, v = aligned(q), aligned(k), aligned(v)
         ctx.save_for_backward(q, k, v)
         ctx.kernels, ctx.settings = kernels, settings
-        with _counted(q, settings[0], products=2, tensors=4):
+        with counted_attention(q, settings[0], backward=False):
             return kernels.output(q, k, v, *settings)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         inputs = *ctx.saved_tensors, aligned(d_out)
-        with _counted(
-            d_out, ctx.settings[0], products=5, tensors=7
-        ):  # The scores are not kept, so it makes them again.
+        with counted_attention(d_out, ctx.settings[0], backward=True):
             return None, *ctx.kernels.gradients(*inputs, *ctx.settings), None, None, None
 
 
-def _counted(like: Tensor, mask: JaggedMask, products: int, tensors: int) -> AbstractContextManager[Any]:
+def counted_attention(like: Tensor, mask: JaggedMask, backward: bool) -> AbstractContextManager[Any]:
+    products, tensors = (5, 7) if backward else (2, 4)  # The scores are not kept, so it makes them again.
+
     def count() -> Count:
         flops = 2 * products * mask.visible_pairs() * like.shape[1] * like.shape[2]
         return Count(tensors * like.nbytes, flops, str(like.dtype).removeprefix("torch."))

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from recbench.kernels import Attention, FusedOps, JaggedMask
 from recbench.kernels.blocks import BlockKernel
 from recbench.kernels.jagged import Block
-from recbench.kernels.layer.fused import Launcher
+from recbench.kernels.layer import Term
+from recbench.kernels.layer.launch import Launcher
 from recbench.kernels.schedule import WIDEST_WITHOUT_WORKSPACE, WORKSPACE_BYTES
 from recbench.parallel.mesh import Mesh, Pending, RankGroup
 from recbench.parallel.ring import RingAttention
@@ -76,6 +77,9 @@ class FusedAttention(Attention):
         size = min(strands.sum() * q.shape[1], max(WORKSPACE_BYTES, strands.max(initial=0)))
         return _Fused.apply(q, k, v, int(size) if self._workspace and q.shape[2] > WIDEST_WITHOUT_WORKSPACE else 0)
 
+    def of_rows(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, mask: JaggedMask, scale: float) -> Tensor:
+        return _Fused.apply(q, k, v, 0)
+
     def blocks(self) -> BlockKernel:
         return _FusedBlocks()
 
@@ -105,7 +109,7 @@ class _FusedBlocks(BlockKernel):
 
 
 class _NoLaunch(Launcher):
-    def __call__(self, name: str, like: Tensor, *tensors: Tensor | None, programs: int = 0, **constants: Any) -> None:
+    def run(self, *args: Any, **rest: Any) -> None:
         pass
 
 
@@ -114,8 +118,25 @@ class UnlaunchedOps(FusedOps):
 
     launch = _NoLaunch()
 
+    def embed(self, terms: Sequence[Term], dropout: float, dtype: torch.dtype) -> Tensor:
+        return _Embedded.apply(len(terms[0].indices), dtype, *(term.rows for term in terms))
+
     def check(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:
         self.check_widths(width, inner)
+
+    def check_fp8(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:
+        self.check_fp8_model(width, inner, dtype)
+
+
+class _Embedded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: int, dtype: torch.dtype, *tables: Tensor) -> Tensor:
+        ctx.tables = [(table.shape, table.dtype) for table in tables]
+        return tables[0].new_empty(tokens, tables[0].shape[1], dtype=dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(d_out.new_empty(shape, dtype=dtype) for shape, dtype in ctx.tables)
 
 
 class MetaRing(RingAttention):

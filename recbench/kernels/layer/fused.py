@@ -1,143 +1,69 @@
-"""The layer's ops as two autograd functions, each a cuBLAS product with Triton kernels around it."""
+"""The layer's ops as autograd functions, each a matrix product with Triton kernels around it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from recbench.counts import Count, counted
 from recbench.errors import UsageError
-from recbench.kernels.devices import multiprocessors, require_triton, require_triton_dtype
-from recbench.kernels.layer.ops import LayerOps, LayerSettings, LayerWeights, Projection, rebuilding
+from recbench.kernels.attention import Attention, TritonAttention
+from recbench.kernels.devices import has_fp8, require_triton, require_triton_dtype
+from recbench.kernels.jagged import JaggedMask, aligned, counted_attention
+from recbench.kernels.layer.embed import embed
+from recbench.kernels.layer.fp8 import Role
+from recbench.kernels.layer.launch import Launcher
+from recbench.kernels.layer.ops import LayerOps, LayerSettings, LayerWeights, Projection, Term, rebuilding
+from recbench.kernels.layer.products import Fp8Products, Operand, Products
 
 MAX_WIDTH = 8192
-_MAX_WARPS = 16
-_STAGED_BYTES = 8192
-"""For each input. Six of them fit the shared memory of every GPU since Ampere."""
+_FP8_MULTIPLE = 16
 _FIX = "Set model.ops to PlainOps"
 _DROPOUT_LEVELS = 2**16
 
 
-class Tuning(NamedTuple):
-    programs_per_sm: int
-    """For a tile of 1,024 elements, and in inverse proportion for others. Each takes every so many tiles."""
-    stages: int
-    """Above 1, a program copies tiles to shared memory ahead of their use."""
-    tile: int = 256
-    """Elements, unless one row is wider. With several rows in a tile, the compiler moves values between threads."""
-    elements_per_thread: int = 8
-
-
-# A backward program writes a row of partial sums, so they are only as many as can be resident at once.
-TUNINGS = {
-    "norm_forward": Tuning(64, 3),
-    "silu_forward": Tuning(256, 1),
-    "gate_forward": Tuning(64, 3),
-    "gate_backward": Tuning(4, 3),
-    "silu_backward": Tuning(4, 3),
-    "norm_backward": Tuning(4, 3),
-}
-
-
-class _Kind(NamedTuple):
-    line: str
-    """Its name in the breakdown."""
-    share_of_uvqk: float
-    """What it touches of that, and of its gradient."""
-
-
-_KINDS = {"norm": _Kind("layer norm", 0), "silu": _Kind("SiLU", 3 / 4), "gate": _Kind("gate", 1 / 4)}
-
-
-class _Shape(NamedTuple):
-    most_programs: int
-    rows: int
-    options: dict[str, Any]
-
-
-class Launcher:
-    """Launches the layer's kernels, in shapes that do not depend on the batch, so that none is compiled twice.
-
-    A kernel's tokens, width, dtype and device are those of `like`, which is [tokens, width].
-    """
-
-    def programs(self, name: str, like: Tensor) -> int:
-        return _programs(_shape_for(name, like), like)
-
-    def __call__(self, name: str, like: Tensor, *tensors: Tensor | None, programs: int = 0, **constants: Any) -> None:
-        if tokens := like.shape[0]:
-            shape = _shape_for(name, like)
-            count = None if constants.get("MEANS") == "write" else partial(_count, name, like, tensors)
-            with counted(_KINDS[name.partition("_")[0]].line, count):
-                _kernel(name)[(programs or _programs(shape, like),)](*tensors, tokens, **constants, **shape.options)
-
-
-def _count(name: str, like: Tensor, tensors: tuple[Tensor | None, ...]) -> Count:
-    uvqk, share = (len(like), 4 * like.shape[1]), _KINDS[name.partition("_")[0]].share_of_uvqk
-    return Count(sum(each.nbytes * (share if each.shape == uvqk else 1) for each in tensors if each is not None))
-
-
-def _programs(shape: _Shape, like: Tensor) -> int:
-    return min(shape.most_programs, -(-like.shape[0] // shape.rows))
-
-
-def _shape_for(name: str, like: Tensor) -> _Shape:
-    return _shape(TUNINGS[name], like.shape[1], like.itemsize, like.device)
-
-
-@cache
-def _shape(tuning: Tuning, width: int, itemsize: int, device: torch.device) -> _Shape:
-    block = max(8, 1 << (width - 1).bit_length())
-    if device.type == "cuda":
-        tile = max(block, tuning.tile)
-        programs = multiprocessors(device) * max(1, tuning.programs_per_sm * 1024 // tile)
-    else:  # Triton's interpreter takes as long for any tile.
-        tile, programs = max(block, 1024), 3
-    options = {
-        "WIDTH": width,
-        "BLOCK": block,
-        "ROWS": tile // block,
-        "STAGES": min(tuning.stages, 1 + _STAGED_BYTES // (tile * itemsize)),
-        "num_warps": min(_MAX_WARPS, max(1, tile // (32 * tuning.elements_per_thread))),
-        # Left to the compiler, a value rebuilt in the backward pass could be rounded unlike the original.
-        "enable_fp_fusion": False,
-    }
-    return _Shape(programs, tile // block, options)
-
-
-@cache
-def _kernel(name: str) -> Any:
-    """Triton is imported late, as a machine without a GPU need not have it."""
-    from recbench.kernels.layer import triton_kernels
-
-    return getattr(triton_kernels, name)
-
-
 class FusedOps(LayerOps):
-    """Three Triton kernels in each direction. Its `output` takes only what its own `project` made."""
+    """Its `output` takes only what its own `project` made."""
 
     compilable = False
     launch = Launcher()
 
     def project(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
-        device = x.device.type
-        require_triton_dtype(x.dtype, "FusedOps", _FIX)
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        call = _Call(self.launch, settings, dtype, approximate=x.is_cuda and dtype.itemsize == 2)
-        residual, uvqk, v, q, k = _Project.apply(x.contiguous(), *weights[:4], call)
-        projection = _FusedProjection(residual, uvqk, v, q, k, call=call)
-        if settings.selective:
-            projection.saving = rebuilding(v, partial(_activate, uvqk, call))
-        return projection
+        call = self._call(x, weights, settings)
+        # W2's product can add to a copy of x, which the norm makes on its way.
+        call.in_place = settings.exchange.ranks == 1 and call.products.adds_in_place(x, weights.output_weight.shape[1])
+        residual, uvqk, v, q, k = _Project.apply(x.contiguous(), None, *weights[:4], call)
+        return _FusedProjection(residual, uvqk, v, q, k, call=call).saved_as_asked()
+
+    def project_keys(self, x: Tensor, rows: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
+        call = self._call(x, weights, settings)
+        call.first = 0
+        residual, vk, v, k = _Project.apply(x.contiguous(), rows, *weights.for_keys()[:4], call)
+        return _FusedProjection(residual, vk, v, k[:0], k, call=call).saved_as_asked()
+
+    def attend(self, attention: Attention, projection: Projection, mask: JaggedMask, scale: float) -> Tensor:
+        assert isinstance(projection, _FusedProjection)
+        q, k, v = projection.q, projection.k, projection.v
+        # A subclass of either may use Q, K and V in other ways, and their gradients would then have to be added up.
+        if type(self) is FusedOps and type(attention) is TritonAttention and attention.uses_hopper(q.device, q.dtype):
+            from recbench.kernels.hopper.launch import FUSED_HEAD_DIMS
+
+            if len(q) and q.shape[2] in FUSED_HEAD_DIMS:
+                with projection.saving:
+                    return _Attend.apply(q, k, v, projection.u, mask, scale, projection.call)
+        return super().attend(attention, projection, mask, scale)
 
     def output(
         self, attended: Tensor, projection: Projection, weights: LayerWeights, settings: LayerSettings
     ) -> Tensor:
         assert isinstance(projection, _FusedProjection)
         return _Output.apply(attended.contiguous(), projection.u, projection.residual, *weights[4:], projection.call)
+
+    def embed(self, terms: Sequence[Term], dropout: float, dtype: torch.dtype) -> Tensor:
+        return embed(terms, dropout, dtype)
 
     def check(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:
         require_triton(device, "FusedOps", _FIX)
@@ -149,65 +75,165 @@ class FusedOps(LayerOps):
             if size > MAX_WIDTH:
                 raise UsageError(f"FusedOps takes {name} of up to {MAX_WIDTH}, not {size}. {_FIX}.")
 
+    def check_fp8(self, device: torch.device, width: int, inner: int, dtype: torch.dtype) -> None:
+        if not has_fp8(device):
+            name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+            raise UsageError(f"FP8 needs a GPU since Ada or Hopper, and this run is on {name}. Remove model.fp8.")
+        self.check_fp8_model(width, inner, dtype)
+
+    def check_fp8_model(self, width: int, inner: int, dtype: torch.dtype) -> None:
+        if dtype.itemsize != 2:
+            raise UsageError("With model.fp8, the rest of the layer is in bf16. Set trainer.precision to bf16-mixed.")
+        for name, size in ("the width", width), ("each rank's heads × head_dim", inner):
+            if size % _FP8_MULTIPLE:
+                raise UsageError(f"FP8 needs {name} to be a multiple of {_FP8_MULTIPLE}, not {size}. Remove model.fp8.")
+
+    def _call(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> "_Call":
+        device = x.device.type
+        require_triton_dtype(x.dtype, "FusedOps", _FIX)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        products = Products(self.launch, dtype, x.device)
+        if settings.fp8 and len(x):
+            settings.fp8.prepare()
+            products = Fp8Products(self.launch, dtype, x.device, settings.fp8)
+        inner = len(weights.attention_norm_weight)
+        return _Call(self.launch, settings, products, inner, first=inner)
+
+
+@dataclass
+class _Gradient:
+    """That of W1's product. The backward passes fill it in, a part at a time from the left."""
+
+    operand: Operand
+    sums: list[Tensor]
+    """Of the parts that have their rows. They make up b1's gradient."""
+
 
 @dataclass
 class _Call:
-    """What the two functions share in one pass through a layer. Checkpoints could not free an activation kept here."""
+    """What the functions share in one pass through a layer. Checkpoints could not free an activation kept here."""
 
     launch: Launcher
     settings: LayerSettings
-    dtype: torch.dtype
-    """Of the products."""
-    approximate: bool
-    begun: tuple[Tensor, Tensor] | None = None
-    """The gradient of UVQK and its partial sums, once the output's backward pass has filled in U's part of them."""
+    products: Products
+    inner: int
+    first: int
+    """V's first column in W1's product, which has U before it unless it is for the keys alone."""
+    in_place: bool = False
+    gradient: _Gradient | None = None
 
     @property
     def dropped(self) -> int:
         return min(round(self.settings.dropout * _DROPOUT_LEVELS), _DROPOUT_LEVELS - 1)
 
+    @property
+    def rebuilds_operands(self) -> bool:
+        """Those in FP8 are small enough to keep."""
+        return self.settings.selective and not isinstance(self.products, Fp8Products)
+
 
 @dataclass
 class _FusedProjection(Projection):
-    """`u` is all of UVQK before the SiLU, and `residual` a copy of x that becomes the layer's result."""
+    """`u` is all of W1's product, before any SiLU. `residual` may be a copy of x that becomes the layer's result."""
 
     call: _Call = field(kw_only=True)
+
+    def saved_as_asked(self) -> "_FusedProjection":
+        call = self.call
+        if call.settings.selective and not call.settings.meta:
+            self.saving = rebuilding(self.v, partial(call.products.silu, self.u[:, call.first :], call.inner))
+        return self
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, w1: Tensor, b1: Tensor, call: _Call) -> Any:
-        settings = call.settings
-        normed, residual, statistics = torch.empty_like(x, dtype=call.dtype), torch.empty_like(x), _pairs(x)
-        call.launch("norm_forward", x, x, weight, bias, normed, residual, statistics, EPS=settings.eps)
-        normed, w1 = settings.exchange.gather(normed), w1.to(call.dtype)
-        uvqk = torch.addmm(b1.to(call.dtype), normed, w1.t())
-        ctx.save_for_backward(x, weight, bias, statistics, w1, uvqk, None if settings.selective else normed)
+    def forward(
+        ctx: Any, x: Tensor, rows: Tensor | None, weight: Tensor, bias: Tensor, w1: Tensor, b1: Tensor, call: _Call
+    ) -> Any:
+        """With `rows`, the residual has only those."""
+        settings, products = call.settings, call.products
+        # Other ranks' rows come with other scales, so a split layer casts them once it has them all.
+        normed = products.room(Role.NORMED if settings.exchange.ranks == 1 else None, *x.shape)
+        copy, statistics = torch.empty_like(x) if call.in_place else None, _pairs(x)
+        outputs = copy, statistics, normed.rows, normed.transposed, *normed.scaling
+        call.launch("norm_forward", x, x, weight, bias, *outputs, EPS=settings.eps, transposing=bool(normed.scale))
+        normed = products.operand(Role.NORMED, normed._replace(rows=settings.exchange.gather(normed.rows)))
+        matrix, b1 = products.operand(Role.W1, Operand(w1)), b1.to(products.dtype)
+        if settings.meta:
+            uvqk = products.linear(normed, matrix, b1)
+            vqk = uvqk[:, call.first :]
+        else:
+            uvqk, vqk = products.activated(normed, matrix, b1, call.first, call.inner)
+        kept = (None, None) if call.rebuilds_operands else normed.kept
+        ctx.save_for_backward(x, rows, weight, bias, statistics, uvqk, *matrix.kept, *kept)
         ctx.call = call
-        del normed
-        # U's gradient comes in `call.begun`. The residual's makes autograd wait for it.
+        # U's gradient comes in `call.gradient`. The residual's makes autograd wait for it.
         ctx.mark_non_differentiable(uvqk)
         ctx.set_materialize_grads(False)
-        return residual, uvqk, *_activate(uvqk, call).unbind()
+        residual = x.index_select(0, rows) if rows is not None else x.detach() if copy is None else copy
+        return residual, uvqk, *vqk.unflatten(1, (-1, settings.heads, call.inner // settings.heads)).unbind(1)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_residual: Tensor, _: None, *d_vqk: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, weight, bias, statistics, w1, uvqk, normed = ctx.saved_tensors
-        call, exchange = ctx.call, ctx.call.settings.exchange
-        (d_uvqk, uvqk_sums), call.begun = call.begun, None
-        dv, dq, dk = (_rows(gradient, uvqk) for gradient in d_vqk)
-        strides = {"DV_STRIDE": dv.stride(0), "DQ_STRIDE": dq.stride(0), "DK_STRIDE": dk.stride(0)}
-        tensors = uvqk, dv, dq, dk, d_uvqk, uvqk_sums
-        call.launch("silu_backward", dv, *tensors, programs=uvqk_sums.shape[0], APPROXIMATE=call.approximate, **strides)
+    def backward(ctx: Any, d_residual: Tensor | None, _: None, *d_vqk: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, rows, weight, bias, statistics, uvqk, w1, w1_inverse, normed, normed_inverse = ctx.saved_tensors
+        call, products, exchange = ctx.call, ctx.call.products, ctx.call.settings.exchange
+        d_uvqk, d_b1 = _finish_gradient(call, uvqk, d_vqk)
 
-        d_normed = exchange.gather_adjoint(d_uvqk.mm(w1))
+        d_normed = exchange.gather_adjoint(products.input_gradient(d_uvqk, w1, w1_inverse))
         dx, sums = _over(d_normed, x.dtype), _sums(call.launch.programs("norm_backward", x), 2, x)
         rebuilt = torch.empty_like(d_normed) if normed is None else None
-        inputs = d_normed, d_residual.contiguous(), x, weight, bias, statistics
-        call.launch("norm_backward", x, *inputs, dx, sums, rebuilt)
-        d_w1 = d_uvqk.t().mm(exchange.gather(rebuilt) if normed is None else normed)
-        return dx, *sums.sum(0).unbind(), d_w1, uvqk_sums.sum(0).flatten(), None
+        added = None if d_residual is None or rows is not None else d_residual.contiguous()
+        call.launch("norm_backward", x, d_normed, added, x, weight, bias, statistics, dx, sums, rebuilt)
+        if d_residual is not None and rows is not None:
+            dx.index_add_(0, rows, d_residual)
+        d_w1 = products.weight_gradient(d_uvqk, exchange.gather(rebuilt) if normed is None else normed, normed_inverse)
+        if call.settings.fp8:
+            call.settings.fp8.end_step()
+        return dx, None, *sums.sum(0).unbind(), d_w1, d_b1, None
+
+
+def _finish_gradient(call: _Call, uvqk: Tensor, d_vqk: Sequence[Tensor | None]) -> tuple[Operand, Tensor]:
+    """That of W1's product, and that of b1."""
+    products, inner, (gradient, call.gradient) = call.products, call.inner, (call.gradient, None)
+    parts = [*[None] * bool(call.first), *d_vqk]
+    if call.settings.meta and not call.settings.fp8 and (whole := _side_by_side(parts)) is not None:
+        return Operand(whole), products.convert(whole, None)
+    operand, sums = (gradient.operand, gradient.sums) if gradient else (products.room(Role.D_UVQK, *uvqk.shape), [])
+    if sums:
+        products.transpose(operand.columns(0, len(sums) * inner))
+    for part in range(len(sums), len(parts)):
+        start, stop = part * inner, (part + 1) * inner
+        before_silu = None if call.settings.meta else uvqk[:, start:stop]
+        sums.append(products.convert(_rows(parts[part], uvqk, inner), operand.columns(start, stop), before_silu))
+    return products.operand(Role.D_UVQK, operand), torch.cat(sums)
+
+
+class _Attend(torch.autograd.Function):
+    """Hopper's attention, whose backward pass takes its gradients on through the SiLU, and into `call.gradient`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, uvqk: Tensor, mask: JaggedMask, scale: float, call: _Call
+    ) -> Tensor:
+        from recbench.kernels.hopper.launch import output
+
+        ctx.save_for_backward(q, k, v, uvqk)
+        ctx.call, ctx.settings = call, (mask, q.shape[2] ** -0.5, scale)
+        with counted_attention(q, mask, backward=False):
+            return output(q, k, v, *ctx.settings)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[None, ...]:
+        from recbench.kernels.hopper.launch import gradients_into
+
+        (q, k, v, uvqk), call, gradient = ctx.saved_tensors, ctx.call, ctx.call.gradient
+        out, before_silu = (each.unflatten(1, (4, *q.shape[1:]))[:, 1:] for each in (gradient.operand.rows, uvqk))
+        target = out, None if call.settings.meta else before_silu, *gradient.operand.scaling
+        with counted_attention(q, ctx.settings[0], backward=True):
+            gradient.sums += gradients_into(q, k, v, aligned(d_out), *ctx.settings, *target).flatten(1).unbind()
+        return (None,) * 7
 
 
 class _Output(torch.autograd.Function):
@@ -222,55 +248,52 @@ class _Output(torch.autograd.Function):
         w2: Tensor,
         call: _Call,
     ) -> Tensor:
-        settings, exchange = call.settings, call.settings.exchange
+        settings, products, exchange = call.settings, call.products, call.settings.exchange
         # Drawn on the device: no copy or sync, and a checkpoint draws the same again.
         seed = torch.randint(2**63 - 1, (1,), device=uvqk.device) if call.dropped else None
-        gated, statistics = torch.empty_like(attended, dtype=call.dtype), _pairs(attended)
-        _gate("gate_forward", call, attended, attended, uvqk, weight, bias, seed, gated, statistics, EPS=settings.eps)
-        w2 = w2.to(call.dtype)
-        ctx.save_for_backward(attended, uvqk, weight, bias, seed, statistics, w2, None if settings.selective else gated)
+        gated, statistics = products.room(Role.GATED, len(attended), w2.shape[1]), _pairs(attended)
+        tensors = attended, uvqk, weight, bias, seed, statistics
+        outputs = gated.rows, gated.transposed, *gated.scaling
+        _gate("gate_forward", call, attended, *tensors, *outputs, EPS=settings.eps, transposing=bool(gated.scale))
+        gated, matrix = products.operand(Role.GATED, gated), products.operand(Role.W2, Operand(w2))
+        ctx.save_for_backward(*tensors, *matrix.kept, *((None, None) if call.rebuilds_operands else gated.kept))
         ctx.call = call
-        ctx.mark_dirty(residual)
-        if exchange.ranks == 1 and residual.dtype == call.dtype:
-            return residual.addmm_(gated, w2.t())
-        return residual.add_(exchange.reduce(gated.mm(w2.t())))
+        if exchange.ranks > 1:
+            return residual + exchange.reduce(products.linear(gated, matrix))
+        if call.in_place:
+            ctx.mark_dirty(residual)
+        return products.added(gated, matrix, residual)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        attended, uvqk, weight, bias, seed, statistics, w2, gated = ctx.saved_tensors
-        call, d_out = ctx.call, d_out.contiguous()
-        d_product = call.settings.exchange.reduce_adjoint(d_out.to(call.dtype))
-        d_gated = d_product.mm(w2)
+        attended, uvqk, weight, bias, seed, statistics, w2, w2_inverse, gated, gated_inverse = ctx.saved_tensors
+        call, products, d_out = ctx.call, ctx.call.products, d_out.contiguous()
+        d_product = call.settings.exchange.reduce_adjoint(d_out.to(products.dtype))
+        d_product = products.operand(Role.D_OUT, Operand(d_product))
+        d_gated = products.input_gradient(d_product, w2, w2_inverse)
 
-        programs = call.launch.programs("gate_backward", attended)
-        d_attended, d_uvqk = _over(d_gated, attended.dtype), torch.empty_like(uvqk)
-        norm_sums, uvqk_sums = _sums(programs, 2, attended), _sums(programs, 4, attended)
-        rebuilt = torch.empty_like(d_gated) if gated is None else None
+        d_attended = torch.empty_like(attended) if call.settings.meta else _over(d_gated, attended.dtype)
+        sums = _sums(call.launch.programs("gate_backward", attended), 3, attended)
+        d_uvqk, rebuilt = products.room(Role.D_UVQK, *uvqk.shape), torch.empty_like(d_gated) if gated is None else None
         inputs = d_gated, attended, uvqk, weight, bias, seed, statistics
-        _gate("gate_backward", call, attended, *inputs, d_attended, d_uvqk, norm_sums, uvqk_sums, rebuilt)
-        call.begun = d_uvqk, uvqk_sums
-        d_w2 = d_product.t().mm(rebuilt if gated is None else gated)
-        return d_attended, None, d_out, *norm_sums.sum(0).unbind(), d_w2, None
-
-
-def _activate(uvqk: Tensor, call: _Call) -> Tensor:
-    """The SiLU of V, Q and K: [3, tokens, heads, head_dim]."""
-    tokens, inner, heads = uvqk.shape[0], uvqk.shape[1] // 4, call.settings.heads
-    activated = uvqk.new_empty(3, tokens, heads, inner // heads)
-    call.launch("silu_forward", uvqk[:, :inner], uvqk, activated, APPROXIMATE=call.approximate)
-    return activated
+        _gate("gate_backward", call, attended, *inputs, d_attended, sums, rebuilt, d_uvqk.rows, *d_uvqk.scaling)
+        d_weight, d_bias, u_sum = sums.sum(0)
+        call.gradient = _Gradient(d_uvqk, [u_sum])
+        d_w2 = products.weight_gradient(d_product, rebuilt if gated is None else gated, gated_inverse)
+        return d_attended, None, d_out, d_weight, d_bias, d_w2, None
 
 
 def _gate(name: str, call: _Call, like: Tensor, *tensors: Tensor | None, **constants: Any) -> None:
     exchange = call.settings.exchange
-    launch = partial(call.launch, name, like, *tensors, DROPPED=call.dropped, APPROXIMATE=call.approximate)
+    constants |= {"META": call.settings.meta, "DROPPED": call.dropped, "APPROXIMATE": call.products.approximate}
+    launch = partial(call.launch, name, like, *tensors, **constants)
     if exchange.ranks == 1:
-        launch(None, MEANS="own", **constants)
+        launch(None, MEANS="own")
     else:
         means = _pairs(like)
-        launch(means, MEANS="write", **constants)
-        launch(exchange.average(means), MEANS="read", **constants)
+        launch(means, MEANS="write")
+        launch(exchange.average(means), MEANS="read")
 
 
 def _pairs(like: Tensor) -> Tensor:
@@ -286,9 +309,21 @@ def _over(spent: Tensor, dtype: torch.dtype) -> Tensor:
     return spent if spent.dtype == dtype else torch.empty_like(spent, dtype=dtype)
 
 
-def _rows(gradient: Tensor | None, uvqk: Tensor) -> Tensor:
+def _rows(gradient: Tensor | None, uvqk: Tensor, inner: int) -> Tensor:
     """That of V, Q or K as dense rows, which may be any distance apart."""
-    if gradient is None:  # The attention did not use it.
-        return uvqk.new_zeros(uvqk.shape[0], uvqk.shape[1] // 4)
+    if gradient is None:  # Nothing used it.
+        return uvqk.new_zeros(len(uvqk), inner)
     rows = gradient.flatten(1)
     return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def _side_by_side(parts: Sequence[Tensor | None]) -> Tensor | None:
+    """The tensor of which they are the columns, if there is one."""
+    if (first := parts[0]) is None or first._base is None or not first._base.is_contiguous():
+        return None
+    whole = first._base.flatten(1)
+    if whole.shape != (len(first), len(parts) * first.shape[1] * first.shape[2]):
+        return None
+    wanted = whole.unflatten(1, (len(parts), *first.shape[1:])).unbind(1)
+    same = all(part is not None and part.is_set_to(each) for part, each in zip(parts, wanted, strict=True))
+    return whole if same else None

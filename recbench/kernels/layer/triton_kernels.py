@@ -1,19 +1,24 @@
-"""The layer's Triton kernels. Each works on tiles of whole rows, and computes in float32.
+"""The layer's Triton kernels that work on tiles of whole rows. They compute in float32.
 
     norm   LN(X), before the product with W1
     silu   the SiLU of V, Q and K, after it
     gate   Dropout(SiLU(U) ⊙ LN(A)), before the product with W2. U is the first part of [tokens, 4, WIDTH].
+           With META, it is Dropout([SiLU(U), A, SiLU(U) ⊙ LN(A)]).
 
 A tile is [ROWS, BLOCK / 8, 8]. A thread holds the last dimension: 16 bytes of a 16-bit type, and one call of Philox.
 
 Where ranks split the columns, the gate's norm needs two means for each token over all of them. Its kernels then run
 twice: with MEANS="write" they only give those over their own columns, and with "read" they take the ranks' average.
 Otherwise MEANS is "own", and they run once.
+
+Given a `factor`, a kernel writes the product's operand in FP8. For a transposed copy too, a program takes a strip of
+rows at a time, and reads it back while it is still in the cache.
 """
 
 import triton
 import triton.language as tl
 
+from recbench.kernels.layer.triton_operands import note_peak, padded, store_operand, transpose_strip
 from recbench.kernels.triton_common import silu_and_slope
 
 
@@ -22,27 +27,38 @@ def norm_forward(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    normed_ptr: tl.tensor,
     copy_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
+    normed_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    peak_ptr: tl.tensor,
     tokens: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    STRIP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """It also copies x, for the product with W2 to add to. A copy by itself would have to read x again."""
-    columns = tile_columns(BLOCK)
+    """It can also copy x, for the product with W2 to add to. A copy by itself would have to read x again."""
+    columns, peak = tile_columns(BLOCK), tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
     weight, bias = load(weight_ptr + columns, columns < WIDTH), load(bias_ptr + columns, columns < WIDTH)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0), num_stages=STAGES):
-        rows = tile_rows(tile, ROWS)
-        at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
-        x = load(x_ptr + at, inside)
-        tl.store(copy_ptr + at, x, inside)
-        mean, inverse_deviation = row_statistics(x, inside, EPS, WIDTH)
-        tl.store(normed_ptr + at, tl.fma((x - mean) * inverse_deviation, weight, bias), inside)
-        store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
+    for strip in range(tl.program_id(0), _strips(tokens, STRIP), tl.num_programs(0)):
+        first, end, step = _tiles_of(strip, tokens, ROWS, STRIP)
+        for tile in tl.range(first, end, step, num_stages=STAGES):
+            rows = tile_rows(tile, ROWS)
+            at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+            x = load(x_ptr + at, inside)
+            if copy_ptr is not None:
+                tl.store(copy_ptr + at, x, inside)
+            mean, inverse_deviation = row_statistics(x, inside, EPS, WIDTH)
+            normed = tl.fma((x - mean) * inverse_deviation, weight, bias)
+            peak = store_operand(normed_ptr + at, normed, inside, factor_ptr, peak)
+            store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
+        if transposed_ptr is not None:
+            transpose_strip(normed_ptr, transposed_ptr, strip, tokens, WIDTH, STRIP)
+    note_peak(peak_ptr, peak)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -71,7 +87,7 @@ def norm_backward(
         rows = tile_rows(tile, ROWS)
         at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
         x, d_normed = load(x_ptr + at, inside), load(d_normed_ptr + at, inside)
-        d_residual = load(d_residual_ptr + at, inside)
+        d_residual = 0.0 if d_residual_ptr is None else load(d_residual_ptr + at, inside)
         mean, inverse_deviation = load_pair(statistics_ptr, rows, tokens)
         standard = (x - mean) * inverse_deviation
         if normed_ptr is not None:
@@ -87,66 +103,28 @@ def norm_backward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def silu_forward(
-    uvqk_ptr: tl.tensor,
+    x_ptr: tl.tensor,
     activated_ptr: tl.tensor,
     tokens: tl.tensor,
+    STRIDE: tl.constexpr,
+    PARTS: tl.constexpr,
     APPROXIMATE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """From the last three parts of [tokens, 4, WIDTH] to [3, tokens, WIDTH]."""
+    """Both are [tokens, PARTS, WIDTH], with two or three parts. The rows of x are STRIDE apart."""
     columns = tile_columns(BLOCK)
-    part = tokens.to(tl.int64) * WIDTH
     for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows = tile_rows(tile, ROWS)
         inside = (rows < tokens) & (columns < WIDTH)
-        source, target = uvqk_ptr + rows * (4 * WIDTH) + columns, activated_ptr + rows * WIDTH + columns
-        v, q, k = load(source + WIDTH, inside), load(source + 2 * WIDTH, inside), load(source + 3 * WIDTH, inside)
-        tl.store(target, silu_and_slope(v, APPROXIMATE)[0], inside)
-        tl.store(target + part, silu_and_slope(q, APPROXIMATE)[0], inside)
-        tl.store(target + 2 * part, silu_and_slope(k, APPROXIMATE)[0], inside)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def silu_backward(
-    uvqk_ptr: tl.tensor,
-    dv_ptr: tl.tensor,
-    dq_ptr: tl.tensor,
-    dk_ptr: tl.tensor,
-    d_uvqk_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
-    tokens: tl.tensor,
-    DV_STRIDE: tl.constexpr,
-    DQ_STRIDE: tl.constexpr,
-    DK_STRIDE: tl.constexpr,
-    APPROXIMATE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> None:
-    """Fills the last three parts of `d_uvqk`, and of `sums`, which add up to the gradient of b1."""
-    columns = tile_columns(BLOCK)
-    v_sum = tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
-    q_sum = tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
-    k_sum = tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0), num_stages=STAGES):
-        rows = tile_rows(tile, ROWS)
-        at, inside = rows * (4 * WIDTH) + columns, (rows < tokens) & (columns < WIDTH)
-        dv = _before_silu(uvqk_ptr + at + WIDTH, dv_ptr + rows * DV_STRIDE + columns, inside, APPROXIMATE)
-        dq = _before_silu(uvqk_ptr + at + 2 * WIDTH, dq_ptr + rows * DQ_STRIDE + columns, inside, APPROXIMATE)
-        dk = _before_silu(uvqk_ptr + at + 3 * WIDTH, dk_ptr + rows * DK_STRIDE + columns, inside, APPROXIMATE)
-        tl.store(d_uvqk_ptr + at + WIDTH, dv, inside)
-        tl.store(d_uvqk_ptr + at + 2 * WIDTH, dq, inside)
-        tl.store(d_uvqk_ptr + at + 3 * WIDTH, dk, inside)
-        v_sum += dv
-        q_sum += dq
-        k_sum += dk
-    store_sums(sums_ptr, 1, v_sum, 4, WIDTH, BLOCK)
-    store_sums(sums_ptr, 2, q_sum, 4, WIDTH, BLOCK)
-    store_sums(sums_ptr, 3, k_sum, 4, WIDTH, BLOCK)
+        source, target = x_ptr + rows * STRIDE + columns, activated_ptr + rows * (PARTS * WIDTH) + columns
+        first, second = load(source, inside), load(source + WIDTH, inside)  # All loads are under way before a store.
+        if PARTS == 3:
+            tl.store(target + 2 * WIDTH, silu_and_slope(load(source + 2 * WIDTH, inside), APPROXIMATE)[0], inside)
+        tl.store(target, silu_and_slope(first, APPROXIMATE)[0], inside)
+        tl.store(target + WIDTH, silu_and_slope(second, APPROXIMATE)[0], inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -156,10 +134,14 @@ def gate_forward(
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     seed_ptr: tl.tensor,
-    gated_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
+    gated_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    peak_ptr: tl.tensor,
     means_ptr: tl.tensor,
     tokens: tl.tensor,
+    META: tl.constexpr,
     MEANS: tl.constexpr,
     EPS: tl.constexpr,
     DROPPED: tl.constexpr,
@@ -167,31 +149,41 @@ def gate_forward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    STRIP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    columns = tile_columns(BLOCK)
+    GATED: tl.constexpr = 3 * WIDTH if META else WIDTH
+    columns, peak = tile_columns(BLOCK), tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
     weight, bias = load(weight_ptr + columns, columns < WIDTH), load(bias_ptr + columns, columns < WIDTH)
-    if DROPPED > 0:
-        seed = tl.load(seed_ptr)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0), num_stages=STAGES):
-        rows = tile_rows(tile, ROWS)
-        at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
-        attended = load(attended_ptr + at, inside)
-        if MEANS == "write":
-            mean, mean_square = row_means(attended, attended * attended, WIDTH)
-            store_pair(means_ptr, rows, tokens, mean, mean_square)
-        else:
-            u = load(uvqk_ptr + rows * (4 * WIDTH) + columns, inside)
-            if MEANS == "read":
-                mean, mean_square = load_pair(means_ptr, rows, tokens)
-                inverse_deviation = tl.rsqrt(tl.maximum(mean_square - mean * mean, 0.0) + EPS)
+    seed = tl.load(seed_ptr) if DROPPED > 0 else 0
+    for strip in range(tl.program_id(0), _strips(tokens, STRIP), tl.num_programs(0)):
+        first, end, step = _tiles_of(strip, tokens, ROWS, STRIP)
+        for tile in tl.range(first, end, step, num_stages=STAGES):
+            rows = tile_rows(tile, ROWS)
+            inside = (rows < tokens) & (columns < WIDTH)
+            attended = load(attended_ptr + rows * WIDTH + columns, inside)
+            if MEANS == "write":
+                mean, mean_square = row_means(attended, attended * attended, WIDTH)
+                store_pair(means_ptr, rows, tokens, mean, mean_square)
             else:
-                mean, inverse_deviation = row_statistics(attended, inside, EPS, WIDTH)
-            gated = silu_and_slope(u, APPROXIMATE)[0] * tl.fma((attended - mean) * inverse_deviation, weight, bias)
-            if DROPPED > 0:
-                gated *= dropout_factors(seed, rows, DROPPED, ROWS, BLOCK)
-            tl.store(gated_ptr + at, gated, inside)
-            store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
+                u = load(uvqk_ptr + rows * (4 * WIDTH) + columns, inside)
+                if MEANS == "read":
+                    mean, mean_square = load_pair(means_ptr, rows, tokens)
+                    inverse_deviation = tl.rsqrt(tl.maximum(mean_square - mean * mean, 0.0) + EPS)
+                else:
+                    mean, inverse_deviation = row_statistics(attended, inside, EPS, WIDTH)
+                gate, target = silu_and_slope(u, APPROXIMATE)[0], gated_ptr + rows * GATED + columns
+                if META:
+                    peak = store_operand(target, gate * _kept(seed, rows, 1, DROPPED, BLOCK), inside, factor_ptr, peak)
+                    kept = attended * _kept(seed, rows, 2, DROPPED, BLOCK)
+                    peak = store_operand(target + WIDTH, kept, inside, factor_ptr, peak)
+                gated = gate * tl.fma((attended - mean) * inverse_deviation, weight, bias)
+                gated *= _kept(seed, rows, 0, DROPPED, BLOCK)
+                peak = store_operand(target + (GATED - WIDTH), gated, inside, factor_ptr, peak)
+                store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
+        if transposed_ptr is not None and MEANS != "write":
+            transpose_strip(gated_ptr, transposed_ptr, strip, tokens, GATED, STRIP)
+    note_peak(peak_ptr, peak)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -204,12 +196,14 @@ def gate_backward(
     seed_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     d_attended_ptr: tl.tensor,
-    d_uvqk_ptr: tl.tensor,
-    norm_sums_ptr: tl.tensor,
-    uvqk_sums_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
     gated_ptr: tl.tensor,
+    d_uvqk_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    peak_ptr: tl.tensor,
     means_ptr: tl.tensor,
     tokens: tl.tensor,
+    META: tl.constexpr,
     MEANS: tl.constexpr,
     DROPPED: tl.constexpr,
     APPROXIMATE: tl.constexpr,
@@ -218,38 +212,29 @@ def gate_backward(
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Fills the first part of `d_uvqk` and of `uvqk_sums`. `gated`, unless None, gets the forward result again."""
-    columns = tile_columns(BLOCK)
+    """Fills the first part of `d_uvqk`. `gated`, unless None, gets the forward result again.
+
+    `sums` gets the gradients of the norm's weight, of its bias, and of U's part of b1.
+    """
+    GATED: tl.constexpr = 3 * WIDTH if META else WIDTH
+    columns, peak = tile_columns(BLOCK), tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
     weight, bias = load(weight_ptr + columns, columns < WIDTH), load(bias_ptr + columns, columns < WIDTH)
-    if DROPPED > 0:
-        seed = tl.load(seed_ptr)
+    seed = tl.load(seed_ptr) if DROPPED > 0 else 0
     d_weight = tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
     d_bias = tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
     u_sum = tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
     for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows = tile_rows(tile, ROWS)
-        at, u_at = rows * WIDTH + columns, rows * (4 * WIDTH) + columns
+        at, u_at, gated_at = rows * WIDTH + columns, rows * (4 * WIDTH) + columns, rows * GATED + columns
         inside = (rows < tokens) & (columns < WIDTH)
-        d_gated, attended = load(d_gated_ptr + at, inside), load(attended_ptr + at, inside)
+        d_gated, attended = load(d_gated_ptr + gated_at + (GATED - WIDTH), inside), load(attended_ptr + at, inside)
         gate, slope = silu_and_slope(load(uvqk_ptr + u_at, inside), APPROXIMATE)
         mean, inverse_deviation = load_pair(statistics_ptr, rows, tokens)
         standard = (attended - mean) * inverse_deviation
-        normed = tl.fma(standard, weight, bias)
-        gated = gate * normed
-        if DROPPED > 0:
-            factors = dropout_factors(seed, rows, DROPPED, ROWS, BLOCK)
-            gated *= factors
-            d_gated *= factors
-        d_normed = d_gated * gate
+        normed, kept = tl.fma(standard, weight, bias), _kept(seed, rows, 0, DROPPED, BLOCK)
+        d_gated *= kept
+        d_gate, d_normed = d_gated * normed, d_gated * gate
         d_standard = d_normed * weight
-        if MEANS != "write":
-            if gated_ptr is not None:
-                tl.store(gated_ptr + at, gated, inside)
-            du = d_gated * normed * slope
-            tl.store(d_uvqk_ptr + u_at, du, inside)
-            u_sum += du
-            d_weight = tl.fma(d_normed, standard, d_weight)
-            d_bias += d_normed
         if MEANS == "read":
             shift, stretch = load_pair(means_ptr, rows, tokens)
         else:
@@ -257,16 +242,51 @@ def gate_backward(
         if MEANS == "write":
             store_pair(means_ptr, rows, tokens, shift, stretch)
         else:
-            tl.store(d_attended_ptr + at, (d_standard - shift - standard * stretch) * inverse_deviation, inside)
+            d_attended = (d_standard - shift - standard * stretch) * inverse_deviation
+            if META:
+                u_kept, a_kept = _kept(seed, rows, 1, DROPPED, BLOCK), _kept(seed, rows, 2, DROPPED, BLOCK)
+                d_gate = tl.fma(load(d_gated_ptr + gated_at, inside), u_kept, d_gate)
+                d_attended = tl.fma(load(d_gated_ptr + gated_at + WIDTH, inside), a_kept, d_attended)
+            if gated_ptr is not None:
+                if META:
+                    tl.store(gated_ptr + gated_at, gate * u_kept, inside)
+                    tl.store(gated_ptr + gated_at + WIDTH, attended * a_kept, inside)
+                tl.store(gated_ptr + gated_at + (GATED - WIDTH), gate * normed * kept, inside)
+            du = d_gate * slope
+            peak = store_operand(d_uvqk_ptr + u_at, du, inside, factor_ptr, peak)
+            tl.store(d_attended_ptr + at, d_attended, inside)
+            u_sum += du
+            d_weight = tl.fma(d_normed, standard, d_weight)
+            d_bias += d_normed
     if MEANS != "write":
-        store_sums(norm_sums_ptr, 0, d_weight, 2, WIDTH, BLOCK)
-        store_sums(norm_sums_ptr, 1, d_bias, 2, WIDTH, BLOCK)
-        store_sums(uvqk_sums_ptr, 0, u_sum, 4, WIDTH, BLOCK)
+        store_sums(sums_ptr, 0, d_weight, 3, WIDTH, BLOCK)
+        store_sums(sums_ptr, 1, d_bias, 3, WIDTH, BLOCK)
+        store_sums(sums_ptr, 2, u_sum, 3, WIDTH, BLOCK)
+    note_peak(peak_ptr, peak)
 
 
 @triton.jit
-def _before_silu(inputs: tl.tensor, gradients: tl.tensor, inside: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
-    return load(gradients, inside) * silu_and_slope(load(inputs, inside), APPROXIMATE)[1]
+def _strips(tokens: tl.tensor, STRIP: tl.constexpr) -> tl.tensor:
+    """Without a STRIP, each program has one, which is every so many tiles."""
+    return tl.num_programs(0) if STRIP is None else padded(tokens) // STRIP
+
+
+@triton.jit
+def _tiles_of(strip: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr, STRIP: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """As the arguments of a range."""
+    if STRIP is None:
+        first, end, step = strip, tl.cdiv(tokens, ROWS), tl.num_programs(0)
+    else:
+        first, end, step = strip * (STRIP // ROWS), (strip + 1) * (STRIP // ROWS), 1
+    return first, end, step
+
+
+@triton.jit
+def _kept(
+    seed: tl.tensor, rows: tl.tensor, PART: tl.constexpr, DROPPED: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Each part of the gate's result has its own draws."""
+    return dropout_factors(seed ^ PART, rows, DROPPED, rows.shape[0], BLOCK) if DROPPED > 0 else 1.0
 
 
 @triton.jit

@@ -1,0 +1,103 @@
+"""How Triton kernels write the operands of the layer's products. In FP8, that takes a scale and a transposed copy."""
+
+import triton
+import triton.language as tl
+
+from recbench.kernels.layer.launch import TOKEN_MULTIPLE
+from recbench.kernels.triton_common import silu_and_slope
+
+_TOKEN_MULTIPLE = tl.constexpr(TOKEN_MULTIPLE)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def convert(
+    x_ptr: tl.tensor,
+    before_silu_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    peak_ptr: tl.tensor,
+    tokens: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    APPROXIMATE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Makes an operand of x, or of x ⊙ SiLU'(before_silu), and sums that over tokens. It skips whatever is None.
+
+    The rows of `before_silu` and `out` are STRIDE apart. A program has some columns of every so many tiles.
+    """
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    sums, peak = tl.zeros((1, COLUMNS), tl.float32), 0.0
+    for tile in tl.range(tl.program_id(1), padded(tokens) // ROWS, tl.num_programs(1), num_stages=STAGES):
+        rows = (tile * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        inside = (rows < tokens) & (columns < WIDTH)
+        x = tl.load(x_ptr + rows * X_STRIDE + columns, inside, other=0.0)
+        if before_silu_ptr is not None:
+            before = tl.load(before_silu_ptr + rows * STRIDE + columns, inside, other=0.0).to(tl.float32)
+            x = x.to(tl.float32) * silu_and_slope(before, APPROXIMATE)[1]
+        if sums_ptr is not None:
+            sums += tl.sum(x.to(tl.float32), 0, keep_dims=True)
+        if factor_ptr is not None:
+            peak = tl.maximum(peak, tl.max(tl.abs(x.to(tl.float32))))
+            x = _to_fp8(x.to(tl.float32), factor_ptr, out_ptr.dtype.element_ty)
+        if out_ptr is not None:
+            tl.store(out_ptr + rows * STRIDE + columns, x, inside)
+        if transposed_ptr is not None:
+            tl.store(transposed_ptr + columns.to(tl.int64) * padded(tokens) + rows, x, columns < WIDTH)
+    if sums_ptr is not None:
+        tl.store(sums_ptr + tl.program_id(1) * WIDTH + columns, sums, columns < WIDTH)
+    if peak_ptr is not None:
+        tl.atomic_max(peak_ptr, peak, sem="relaxed")
+
+
+@triton.jit
+def store_operand(
+    pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, factor_ptr: tl.tensor, peak: tl.tensor
+) -> tl.tensor:
+    """In FP8 if there is a factor. It returns the largest magnitudes so far, for `note_peak`."""
+    if factor_ptr is not None:
+        peak = tl.maximum(peak, tl.where(inside, tl.abs(values), 0.0))
+        values = _to_fp8(values, factor_ptr, pointers.dtype.element_ty)
+    tl.store(pointers, values, inside)
+    return peak
+
+
+@triton.jit
+def note_peak(peak_ptr: tl.tensor, peak: tl.tensor) -> None:
+    if peak_ptr is not None:
+        tl.atomic_max(peak_ptr, tl.max(peak), sem="relaxed")  # A maximum is the same in any order.
+
+
+@triton.jit
+def transpose_strip(
+    rows_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    strip: tl.tensor,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> None:
+    """Of rows that this program has just written."""
+    COLUMNS: tl.constexpr = 8192 // STRIP
+    tl.debug_barrier()
+    rows = (strip * STRIP + tl.arange(0, STRIP)[:, None]).to(tl.int64)
+    for first in range(0, WIDTH, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        tile = tl.load(rows_ptr + rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH), other=0.0)
+        tl.store(transposed_ptr + columns.to(tl.int64) * padded(tokens) + rows, tile, columns < WIDTH)
+
+
+@triton.jit
+def padded(tokens: tl.tensor) -> tl.tensor:
+    return tl.cdiv(tokens, _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
+
+
+@triton.jit
+def _to_fp8(values: tl.tensor, factor_ptr: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The conversion saturates."""
+    return (values * tl.load(factor_ptr)).to(DTYPE)
