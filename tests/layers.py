@@ -64,10 +64,8 @@ def one_pass(layer, x, d_out, mask=None, autocast=None, seed=2, rows=None, alone
     layer.zero_grad()
     x = x.detach().requires_grad_()
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
-        if rows is None:
-            out = layer(x, mask)
-        else:
-            out = layer(x, mask, Scored(rows, rows)) if alone else layer(x, mask)[rows]
+        out = layer(x, mask, Scored(rows, rows) if rows is not None and alone else None)
+    out = out if alone or rows is None else out[rows]
     out.backward(d_out[: len(out)])
     return {"out": out.detach(), "x": x.grad} | {name: weight.grad for name, weight in layer.named_parameters()}
 

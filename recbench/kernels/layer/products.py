@@ -20,7 +20,7 @@ class Converting(NamedTuple):
 
 
 EPILOGUES = {("silu", 2), ("silu", 1), ("residual", 2), ("residual", 1)}
-CONVERTING = {"plain": Converting(16, 256, 4, 3, 8), "transposing": Converting(64, 128, 8, 3, 4)}
+CONVERTING = {"plain": Converting(4, 256, 4, 3, 8), "transposing": Converting(64, 128, 8, 3, 4)}
 
 
 class Operand(NamedTuple):

@@ -32,7 +32,7 @@ def convert(
     The rows of `before_silu` and `out` are STRIDE apart. A program has some columns of every so many tiles.
     """
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    sums, peak = tl.zeros((1, COLUMNS), tl.float32), 0.0
+    sums, peak = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in tl.range(tl.program_id(1), padded(tokens) // ROWS, tl.num_programs(1), num_stages=STAGES):
         rows = (tile * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         inside = (rows < tokens) & (columns < WIDTH)
@@ -41,18 +41,17 @@ def convert(
             before = tl.load(before_silu_ptr + rows * STRIDE + columns, inside, other=0.0).to(tl.float32)
             x = x.to(tl.float32) * silu_and_slope(before, APPROXIMATE)[1]
         if sums_ptr is not None:
-            sums += tl.sum(x.to(tl.float32), 0, keep_dims=True)
+            sums += x.to(tl.float32)
         if factor_ptr is not None:
-            peak = tl.maximum(peak, tl.max(tl.abs(x.to(tl.float32))))
+            peak = tl.maximum(peak, tl.abs(x.to(tl.float32)))
             x = _to_fp8(x.to(tl.float32), factor_ptr, out_ptr.dtype.element_ty)
         if out_ptr is not None:
             tl.store(out_ptr + rows * STRIDE + columns, x, inside)
         if transposed_ptr is not None:
             tl.store(transposed_ptr + columns.to(tl.int64) * padded(tokens) + rows, x, columns < WIDTH)
     if sums_ptr is not None:
-        tl.store(sums_ptr + tl.program_id(1) * WIDTH + columns, sums, columns < WIDTH)
-    if peak_ptr is not None:
-        tl.atomic_max(peak_ptr, peak, sem="relaxed")
+        tl.store(sums_ptr + tl.program_id(1) * WIDTH + columns, tl.sum(sums, 0, keep_dims=True), columns < WIDTH)
+    note_peak(peak_ptr, peak)
 
 
 @triton.jit
