@@ -1,14 +1,29 @@
-"""Compiles the kernels of `tables` or `attention` for an H100, which needs no GPU, and prints their names. The
-interpreter hides what the compiler would refuse."""
+"""Compiles kernels for GPUs that are not there, and fails if one would not fit. The interpreter hides both.
 
+python tests/compile_job.py PART... [--sm 80 86 89 90 100 120]
+
+It prints the kernels' names, and on stderr what each takes. The part `all` is the whole sweep, which for all those
+GPUs takes about half an hour.
+"""
+
+import argparse
+import itertools
+import re
+import subprocess
 import sys
+import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
+from launches import TOKENS, ProductsOnTheHost, add_block, attend, attend_rows, embed, ragged_mask, random, train
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, jit
 
-from recbench.kernels import JaggedMask, PaddedMask
+from recbench.kernels import TritonAttention, triton_attention
+from recbench.kernels.devices import has_fp8
+from recbench.kernels.layer.fused import MAX_WIDTH
 from recbench.kernels.tables import triton_kernels
 from recbench.kernels.tables.arguments import (
     Bags,
@@ -23,29 +38,115 @@ from recbench.kernels.tables.arguments import (
     UpdateRule,
 )
 
+SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+"""The most that a block may have, by compute capability."""
+TENSOR_MEMORY_COLUMNS = 512
+MOST_SPILLED_BYTES = {"attention_pass": 512}
+"""A ring's block spills so much once, as it adds its tile to the total. Badly loaded tiles spill far more."""
+HEAD_DIMS, DTYPES = (16, 32, 64, 128, 256), (torch.bfloat16, torch.float32)
 
-def compile_only(kernel, grid):
-    return lambda *args, **options: print(kernel.run(*args, grid=grid, warmup=True, **options).name)
+
+class PretendedGpu:
+    """Tensors stay on the CPU, but say that they are on a GPU of capability `sm`. A launch only compiles its kernel."""
+
+    def __init__(self):
+        self.sm, self.seen, self.misfits = None, set(), []
+        driver.set_active(
+            SimpleNamespace(
+                get_current_device=lambda: self.sm,
+                get_current_stream=int,
+                get_current_target=lambda: GPUTarget("cuda", self.sm, 32),
+            )
+        )
+        jit.KernelInterface.__getitem__ = lambda kernel, grid: partial(self.compile, kernel, grid)
+        torch.cuda.get_device_capability = lambda _: divmod(self.sm, 10)
+        torch.cuda.get_device_properties = lambda _: SimpleNamespace(
+            multi_processor_count=100, shared_memory_per_block_optin=1024 * SHARED_KIB[self.sm]
+        )
+        torch.Tensor.device = property(lambda _: torch.device("cuda", self.sm))
+        torch.Tensor.is_cuda = True
+        torch.Tensor.cuda = lambda tensor, _=None: tensor
+        for name in ("arange", "empty", "full", "randint", "tensor", "zeros"):
+            setattr(torch, name, on_the_cpu(getattr(torch, name)))
+        torch.Tensor.to = on_the_cpu(torch.Tensor.to)
+
+    def compile(self, kernel, grid, *args, **options):
+        compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+        if compiled.hash in self.seen:
+            return
+        self.seen.add(compiled.hash)
+        shared, columns = compiled.metadata.shared / 1024, compiled.metadata.tmem_size or 0
+        registers, spilled = registers_and_stack(compiled)
+        line = (
+            f"sm_{self.sm} {compiled.name}: {shared:.1f} KiB shared, {columns} columns of tensor memory, "
+            f"{registers} registers, {spilled} bytes spilled; "
+            + " ".join(f"{name}={value}" for name, value in options.items() if name.isupper())
+        )
+        print(compiled.name)
+        print(line, file=sys.stderr)
+        most_spilled = MOST_SPILLED_BYTES.get(compiled.name, spilled)
+        if shared > SHARED_KIB[self.sm] or columns > TENSOR_MEMORY_COLUMNS or spilled > most_spilled:
+            self.misfits.append(line)
 
 
-def main():
-    hopper = GPUTarget("cuda", 90, 32)
-    driver.set_active(
-        SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: hopper)
-    )
-    jit.KernelInterface.__getitem__ = compile_only
-    {"tables": tables, "attention": attention}[sys.argv[1]]()
+def on_the_cpu(function):
+    def call(*args, device=None, pin_memory=None, **options):
+        return function(*("cpu" if isinstance(each, torch.device) else each for each in args), **options)
+
+    return call
+
+
+def registers_and_stack(compiled):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
 
 
 def attention():
-    from recbench.kernels.hopper import launch
-
-    mask = JaggedMask(torch.tensor([0, 1]), torch.tensor([0]), [1])
     for head_dim in (64, 128, 256):
-        x = torch.zeros(1, 4, head_dim, dtype=torch.bfloat16)
-        launch.output(x, x, x, mask, 1.0, 1.0)
-        launch.gradients(x, x, x, x, mask, 1.0, 1.0)
-    launch.output(x, x, x, PaddedMask(mask.offsets, mask.targets, tokens=1, longest=1), 1.0, 1.0)
+        attend(TritonAttention(), head_dim)
+    attend(TritonAttention(), 256, spare=1)
+
+
+def tightest():
+    """The portable attention's two kinds of pass at the widest head, in the form that needs the most registers."""
+    x, mask = random(TOKENS, 2, 256).detach(), ragged_mask()
+    for second in (None, x):
+        triton_attention.run_pass((x, second), (x, x), mask, 1.0, 1.0, True, (2, 0, 1), x.float())
+
+
+def tiles():
+    for head_dim, dtype in itertools.product(HEAD_DIMS, DTYPES):
+        attend(TritonAttention(portable=True), head_dim, dtype, rules={})
+        add_block(TritonAttention(portable=True), head_dim, dtype)
+
+
+def rows():
+    for head_dim, dtype in itertools.product(HEAD_DIMS, DTYPES):
+        attend_rows(head_dim, dtype)
+
+
+def no_attention(q, k, v, *_):
+    return q + k + v
+
+
+def dlrmv4():
+    """All its kernels but those of the full attention and the tables, in FP8."""
+    train(TritonAttention(), 128, width=512, heads=4, scored=True, meta=True, fp8=True)
+    embed(512)
+
+
+def layer():
+    variants = [{"dtype": dtype, "selective": True} for dtype in DTYPES]
+    variants += [{"fp8": True}] * has_fp8(torch.empty(0).device)
+    for (width, heads), variant, meta in itertools.product(
+        [(1024, 4), (MAX_WIDTH, 1), (256, MAX_WIDTH // 256)], variants, (False, True)
+    ):
+        train(no_attention, 256, width, heads, meta=meta, **variant)
+    for width, dtype in itertools.product((72, MAX_WIDTH), DTYPES):
+        embed(width, dtype)
 
 
 def tables():
@@ -67,6 +168,21 @@ def tables():
         groups = kernels.group(rows, kernels.number_bags(bags, 64), bags.weights)
         sums = kernels.pool(home, rows, bags, torch.bfloat16)
         kernels.update(home, groups, sums, rule._replace(on_device=clock[1:]))
+
+
+def main():
+    parts = {part.__name__: [part] for part in (attention, tightest, tiles, rows, dlrmv4, layer, tables)}
+    parts["all"] = [tiles, rows, layer, tables]
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="+", choices=list(parts))
+    parser.add_argument("--sm", type=int, nargs="+", choices=list(SHARED_KIB), default=[90])
+    arguments, gpu = parser.parse_args(), PretendedGpu()
+    with ProductsOnTheHost():
+        for gpu.sm, name in itertools.product(arguments.sm, arguments.parts):
+            for part in parts[name]:
+                part()
+    if gpu.misfits:
+        sys.exit("\n".join(["These do not fit:", *gpu.misfits]))
 
 
 if __name__ == "__main__":

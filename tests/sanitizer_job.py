@@ -1,45 +1,69 @@
-"""Launches every attention and layer kernel on ragged shapes, for compute-sanitizer to watch."""
+"""Launches a part of the kernels on ragged shapes, for compute-sanitizer to watch.
+
+python tests/sanitizer_job.py PART BUILD
+"""
 
 import re
 import sys
+from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from launches import ProductsOnTheHost, add_block, attend, attend_rows, embed, train
 from triton.backends.nvidia.compiler import CUDABackend
 
-from recbench.kernels import FusedOps, JaggedMask, TritonAttention
-from recbench.kernels.layer import Exchange, LayerSettings, LayerWeights
+from recbench.kernels import JaggedMask, TritonAttention, triton_attention
+from recbench.kernels.devices import has_fp8
 
-LENGTHS, HEADS, WIDTH = [0, 1, 300, 64, 129], 2, 72
 # racecheck misses races through stmatrix. Plain accesses to the same bytes shuffle the values, but show them.
 PLAIN_ACCESSES = {r"\b(st|ld)matrix\S*\.x4\S*": r"\1.shared.v4.b32"}
 BUILDS = {"shipped": {}, "plain": PLAIN_ACCESSES, "racy": PLAIN_ACCESSES | {r"bar\.sync\s+0, 128;": ""}}
 
 
-class ProductsOnTheHost(TorchDispatchMode):
-    """cuBLAS's kernels crash racecheck, and are not ours to check."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
-            return op(*args, **kwargs or {})
-        result = op(*(each.cpu() for each in args))
-        return args[0].copy_(result) if op.overloadpacket is torch.ops.aten.addmm_ else result.cuda()
+def narrow_heads():
+    yield from train(TritonAttention(), 64, width=72)
+    yield from train(TritonAttention(), 128, width=256, selective=True)
+    yield from train(TritonAttention(), 128, width=256, meta=True)
 
 
-def train(attention, head_dim, selective):
-    inner, ops = HEADS * head_dim, FusedOps()
-    offsets = torch.tensor([0, *LENGTHS]).cumsum(0).cuda()
-    mask = JaggedMask(offsets, torch.tensor([0, 0, 9, 9, 9]).cuda(), LENGTHS, context=3, window=200, target_group=2)
-    shapes = [WIDTH], [WIDTH], [4 * inner, WIDTH], [4 * inner], [inner], [inner], [WIDTH, inner]
-    weights = LayerWeights(*(torch.randn(shape).div(8).cuda().requires_grad_() for shape in shapes))
-    settings = LayerSettings(HEADS, 1e-5, 0.2, selective, Exchange())
-    x = torch.randn(sum(LENGTHS), WIDTH).bfloat16().cuda().requires_grad_()
-    projection = ops.project(x, weights, settings)
-    with projection.saving:
-        attended = attention(projection.q, projection.k, projection.v, mask, 0.1)
-    out = ops.output(attended.flatten(1), projection, weights, settings)
-    out.backward(out.detach())
-    assert x.grad.cpu().isfinite().all()
+def wide_heads():
+    yield from train(TritonAttention(), 256, width=256, selective=True)
+    yield from train(TritonAttention(), 256, width=256, fp8=True)
+
+
+def ring():
+    for head_dim in (64, 128, 256):
+        yield from add_block(TritonAttention(), head_dim)
+
+
+def portable():
+    yield from attend(TritonAttention(portable=True), 64, spare=50)
+    with patch.object(triton_attention, "choose_tiles", lambda *_: triton_attention.TILES["99 KiB"]):
+        yield from attend(TritonAttention(portable=True), 256)
+        yield from add_block(TritonAttention(portable=True), 64)
+    yield from attend_rows(256)
+    yield from embed(72)
+
+
+def last_layer():
+    yield from train(TritonAttention(), 24, width=72, scored=True, selective=True)
+    yield from train(TritonAttention(), 24, width=72, scored=True, meta=True)
+    if has_fp8(torch.device("cuda")):
+        yield from train(TritonAttention(), 24, width=80, scored=True, meta=True, fp8=True)
+
+
+def tables():
+    from test_table_kernels import CASES, compare_streams
+
+    for case in ("tight", "expiry", "host", "cached", "static"):
+        compare_streams("cuda", *CASES[case], count=80, steps=4)
+    return []
+
+
+def one_tile():
+    """For the racy build. Without barriers, a queue that wraps could hang."""
+    x = torch.randn(64, 1, 128).bfloat16().cuda()
+    TritonAttention()(x, x, x, JaggedMask(torch.tensor([0, 64]).cuda(), torch.tensor([0]).cuda(), [64]), 1.0).cpu()
+    return []
 
 
 def rewrite_hopper_kernels(replacements):
@@ -47,7 +71,7 @@ def rewrite_hopper_kernels(replacements):
 
     def rewritten(*args):
         ptx = make_ptx(*args)
-        if re.search(r"\.entry (attend|key_gradients|query_gradients)\(", ptx):
+        if re.search(r"\.entry (attend|key_gradients|query_gradients|product)\(", ptx):
             for pattern, replacement in replacements.items():
                 ptx = re.sub(pattern, replacement, ptx)
         return ptx
@@ -55,21 +79,12 @@ def rewrite_hopper_kernels(replacements):
     CUDABackend.make_ptx = rewritten
 
 
-def run_every_kernel():
-    with ProductsOnTheHost():
-        train(TritonAttention(), 64, selective=False)
-        train(TritonAttention(portable=True), 64, selective=True)
-        train(TritonAttention(), 128, selective=True)
-        train(TritonAttention(), 256, selective=True)
-
-
-def run_one_tile():
-    x = torch.randn(64, 1, 128).bfloat16().cuda()
-    TritonAttention()(x, x, x, JaggedMask(torch.tensor([0, 64]).cuda(), torch.tensor([0]).cuda(), [64]), 1.0).cpu()
-
+PARTS = {part.__name__: part for part in (narrow_heads, wide_heads, ring, portable, last_layer, tables, one_tile)}
 
 if __name__ == "__main__":
-    build = sys.argv[1]
+    part, build = sys.argv[1:]
     rewrite_hopper_kernels(BUILDS[build])
-    (run_one_tile if build == "racy" else run_every_kernel)()  # Without barriers, a queue that wraps could hang.
+    with ProductsOnTheHost():
+        for result in PARTS[part]():
+            assert result.cpu().isfinite().all()
     print("finished")
