@@ -1,5 +1,7 @@
 """`Attention.of_rows`, against those rows of the whole attention in float64."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ from test_embed import no_compiling
 from torch.utils.flop_counter import FlopCounterMode
 from triton_tools import KERNEL_DEVICE, poisoned_memory, quick_interpreter  # noqa: F401
 
+from recbench.counts import counting
 from recbench.kernels import BucketedAttention, ChunkedAttention, ReferenceAttention, TritonAttention
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter", "poisoned_memory")
@@ -146,6 +149,17 @@ def test_kernel_gives_dv_and_dk_in_one_tensor():
     *_, dk, dv = results(TritonAttention().of_rows, *inputs, rows, make_mask([9], KERNEL_DEVICE))
     assert dv.stride() == dk.stride() == (48, 12, 1)
     assert dk.data_ptr() == dv.data_ptr() + dv[0].nbytes
+
+
+def test_kernel_counts_its_work():
+    rows, counts = make_rows([9, 5], [1, 1]), []
+    q, vk, d_out = make_inputs(14, rows, 2, 12, torch.float32)
+    with counting(lambda kind, count, *_: nullcontext(counts.append((kind, *count()[:2])))):
+        results(TritonAttention().of_rows, q, vk, d_out, rows, make_mask([9, 5], KERNEL_DEVICE))
+    assert counts == [
+        ("attention", vk.nbytes + 2 * q.nbytes, 2 * vk.numel()),
+        ("attention", 2 * vk.nbytes + 3 * q.nbytes, 5 * vk.numel()),
+    ]
 
 
 @pytest.mark.gpu

@@ -39,13 +39,13 @@ class Tiling(NamedTuple):
     """The most queries of a sequence for which the backward pass takes the keys only once."""
 
 
-# By the bytes of a padded head: forward and backward. All fit the 99 KiB of shared memory of every GPU since Ampere.
+# By padded head dim: forward and backward. All fit the 99 KiB of shared memory that every GPU since Ampere has.
 TILINGS = {
-    128: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    256: (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
-    512: (Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 2)),
-    1024: (Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
+    64: (Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3)),
+    128: (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
+    256: (Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 2)),
 }
+_FLOAT32_TILING = Tiling(16, 16, 4, 1)
 
 
 class RowsAttention(torch.autograd.Function):
@@ -63,10 +63,10 @@ class RowsAttention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, *others = ctx.saved_tensors
+        (q, k, v, rows, order, bounds), (mask, scale) = ctx.saved_tensors, ctx.settings
         d_vk = k.new_empty(len(k), 2, *k.shape[1:])
-        with _counted(q, k, ctx.settings[0], backward=True):
-            dq = _run(q, k, *others, *ctx.settings, d_out.contiguous(), d_vk)
+        with _counted(q, k, mask, backward=True):
+            dq = _run(q, k, v, rows, order, bounds, mask, scale, d_out.contiguous(), d_vk)
         return dq, d_vk[:, 1], d_vk[:, 0], None, None, None
 
 
@@ -87,7 +87,7 @@ def _run(
     if not tokens:
         return torch.zeros_like(q)
     padded_dim = max(16, triton.next_power_of_2(head_dim))
-    tiling = TILINGS[max(128, padded_dim * q.itemsize)][d_out is not None]
+    tiling = TILINGS[max(64, padded_dim)][d_out is not None] if q.itemsize == 2 else _FLOAT32_TILING
     longest = max(1, mask.longest if isinstance(mask, PaddedMask) else max(mask.lengths))
     span = triton.cdiv(_span(q, k, longest), tiling.owned) * tiling.owned
     sums = q.new_zeros(triton.cdiv(longest, span), *q.shape, dtype=torch.float32)
