@@ -60,9 +60,9 @@ variants:
   baseline: {}
   tuned-attention:
     extends: baseline
-    model.attention: {class_path: recbench.kernels.TritonAttention}
+    model.attention: {class_path: recbench.kernels.TritonAttention, init_args: {}}
     small:
-      model.attention: {class_path: recbench.kernels.BucketedAttention}
+      model.attention.class_path: recbench.kernels.BucketedAttention
   fused-layer: {extends: tuned-attention, needs: {gpu: true}, model.ops.class_path: recbench.kernels.FusedOps}
   no-recompute: {extends: fused-layer, model.recompute: none}
   distinct-inputs: {extends: no-recompute, model.distinct_inputs: true}

@@ -7,7 +7,9 @@ import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import rank_jobs
 import tiny
 import torch
@@ -19,7 +21,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from test_attention import MASKS, make_mask, results
 from test_blocks import softmax_attention
 
-from recbench.data import Distribution
+from recbench.data import Distribution, SequenceBatch, SyntheticListening
 from recbench.embeddings import Table, TableOptimizer
 from recbench.kernels import BucketedAttention, FusedOps, PlainOps, ReferenceAttention
 from recbench.kernels.blocks import FlashSoftmaxBlocks, PlainHSTUBlocks, PlainSoftmaxBlocks, TritonHSTUBlocks
@@ -31,6 +33,7 @@ from recbench.training import DenseOptimizer, ShardedStrategy
 
 TENSOR, SEQUENCE = ({"tensor_parallel": TensorParallel(2, sequence)} for sequence in (False, True))
 BALANCE = {"balance": True}
+NO_SAVINGS = {"candidates_only": False, "distinct_inputs": False}
 
 
 def context(size, forward=None, backward=None):
@@ -50,6 +53,14 @@ ON_TWO = {
     "context-selective": (context(2), {"recompute": "selective"}),
     "context-layer": (context(2), {"recompute": "layer"}),
     "context-2x1-balance": (context(2, "2x1"), BALANCE | {"pipeline": "prefetch"}),
+    "sequence-no-savings": (SEQUENCE, NO_SAVINGS),
+}
+# A group of all ranks has the same longest sequence as one rank has, and so needs no divisor.
+DLRMV4 = {
+    "balance": ({}, BALANCE | {"pipeline": "sparse_dist"}, 20),
+    "tensor": (TENSOR, {"recompute": "selective"}, None),
+    "sequence": (SEQUENCE, BALANCE | {"recompute": "layer"}, None),
+    "context": (context(2), {}, None),
 }
 ON_FOUR = {
     **{f"context-{a}x{b}": (context(4, f"{a}x{b}"), {}) for a, b in splits_of(4)},
@@ -105,6 +116,25 @@ def train(ranks=1, parallelism=None, settings=None, device="cpu", odd=False, rul
         "timeouts": {timeout_of(group._group) for group in strategy.mesh._groups.values() if group.size > 1},
         "held": module.recommender.model.encoder.layers[0].uvqk.weight.shape[0],
     }
+
+
+def train_dlrmv4(ranks=1, parallelism=None, settings=None, divisor=20):
+    """Four parts make each step's samples, on any number of ranks."""
+
+    class Joined(SyntheticListening):
+        def batch(self, *position):
+            parts = []
+            for number in np.split(np.arange(4), self.ranks)[self.rank]:
+                (part := tiny.listening(batch_size=4)).trainer = SimpleNamespace(global_rank=number)
+                parts.append(vars(part.batch(*position)))
+            return SequenceBatch(**{name: rank_jobs.join([part[name] for part in parts]) for name in parts[0]})
+
+    optimizers = {"optimizer": DenseOptimizer("sgd", 0.1), "table_optimizer": TableOptimizer("sgd", 0.5)}
+    module, first = tiny.dlrmv4({"attention_divisor": divisor}, **optimizers, **settings or {}), FirstGradients()
+    strategy = ShardedStrategy(**parallelism or {})
+    trained = fit(module, tiny.listening(Joined, batches=4), callbacks=[first], strategy=strategy, devices=ranks)
+    dense = strategy.lightning_module_state_dict()
+    return rank_jobs.outcome(module, *trained) | {"dense": dense, "gradients": first.values}
 
 
 def timeout_of(group):
@@ -180,6 +210,7 @@ def on_two_ranks():
     found = {case: train(2, *settings) for case, settings in ON_TWO.items()}
     for name, parallelism in {"data": {}, "tensor": SEQUENCE, "context": context(2)}.items():
         found["retrieval", name], found["dropout", name] = retrieval(parallelism, 0)[0], retrieval(parallelism, 0.5)[1]
+    found |= {("dlrmv4", case): train_dlrmv4(2, *settings) for case, settings in DLRMV4.items()}
     found["product rows"] = product_rows()
     found |= {(case, "uneven"): train(2, *ON_TWO[case], odd=True) for case in UNEVEN}
     saver = ModelCheckpoint("split", "{step}", every_n_train_steps=3, save_top_k=-1)

@@ -7,7 +7,7 @@ import numpy as np
 import parallel_jobs
 import pytest
 import torch
-from parallel_jobs import ON_FOUR, ON_TWO, UNEVEN, train
+from parallel_jobs import DLRMV4, NO_SAVINGS, ON_FOUR, ON_TWO, UNEVEN, train, train_dlrmv4
 from test_ranks import launch, mean_losses
 
 SPLITS = ["1x4", "2x2", "4x1"]
@@ -46,7 +46,7 @@ def assert_trains_like(ranks, case, expected, tolerance=1e-4):
             assert (found["gradients"][name] - wanted).norm() <= 10 * tolerance * wanted.norm(), name
         torch.testing.assert_close(found["dense"], ranks[0][case]["dense"], rtol=0, atol=0)
         torch.testing.assert_close(found["dense"], expected["dense"], rtol=10 * tolerance, atol=tolerance / 10)
-    for table in ("item", "action"):
+    for table in expected["values"].keys() & {"item", "action", "artist"}:
         values = expected["values"][table]
         held = {key: value for rank in ranks for key, value in rank[case]["values"][table].items()}
         assert held.keys() == values.keys()
@@ -58,6 +58,12 @@ def assert_trains_like(ranks, case, expected, tolerance=1e-4):
 def test_two_ranks_train_like_one(two, case):
     assert_trains_like(two, case, alone())
     assert two[0][case]["held"] == alone()["held"] // (2 if "tensor_parallel" in ON_TWO[case][0] else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", DLRMV4)
+def test_dlrmv4_on_two_ranks_trains_like_the_plain_model_on_one(two, case):
+    assert_trains_like(two, ("dlrmv4", case), train_dlrmv4(settings=NO_SAVINGS, divisor=DLRMV4[case][2]))
 
 
 @pytest.mark.slow

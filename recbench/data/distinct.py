@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torchrec import KeyedJaggedTensor
 
-from recbench.data.batch import SequenceBatch, by_feature, keyed_ids
+from recbench.data.batch import Batch, SequenceBatch, by_feature, keyed_ids
 
 Groups = Sequence[tuple[str, ...]]
 """Features with an id for each item. Those of a group are read together, so its ids are distinct as tuples."""
@@ -17,8 +17,11 @@ _FIRST_CAPACITY = 2**15
 """Of the hash table. Left to pandas, it would have room for every item, and miss the cache."""
 
 
-def with_distinct_ids(batch: SequenceBatch, groups: Groups) -> SequenceBatch:
+def with_distinct_ids(batch: Batch, groups: Groups) -> Batch:
     """For a batch on the host. A blank is distinct from the id that holds its place."""
+    if not groups:
+        return batch
+    assert isinstance(batch, SequenceBatch)
     ids, blanks = by_feature(batch.ids), by_feature(batch.blanks)
     distinct = np.empty((len(groups), batch.host_item_counts.sum()), np.int32)
     items, kept = np.arange(distinct.shape[1]), {}

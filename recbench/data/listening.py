@@ -118,7 +118,9 @@ class SyntheticListening(SyntheticData):
         tensors = {name: torch.from_numpy(values) for name, values in rest.items()}
         return SequenceBatch.of(keyed_ids(features), counts, ones, **tensors)
 
-    def _events(self, rng: np.random.Generator, sizes: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    def _events(
+        self, rng: np.random.Generator, sizes: np.ndarray
+    ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
         """The ids, times and action bits of that many events of each user, end to end."""
         items = self.items.sample(rng, sizes.sum(), compiled=True)
         albums = _owners(items, self.items.max + 1, self.albums, _ALBUM_POWER)

@@ -25,6 +25,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recbench.data.batch import Batch
 from recbench.data.checks import TableRows, check_batch, check_ids, in_schema_order
+from recbench.data.distinct import Groups, with_distinct_ids
 from recbench.data.files.cache import Unchecked, check_together
 from recbench.data.loader import Batches, SlotLoader
 from recbench.data.schema import Schema
@@ -146,9 +147,16 @@ class RecData(LightningDataModule, ABC):
     @cached_property
     def ids_per_sample(self) -> dict[str, float]:
         """Each feature's mean in the first batch, for planning."""
+        return self._ids_in_first_batch(())
+
+    def looked_up_per_sample(self, distinct: Groups) -> dict[str, float]:
+        """The same for a model that takes the distinct ids of those groups of features."""
+        return self._ids_in_first_batch(distinct) if distinct else self.ids_per_sample
+
+    def _ids_in_first_batch(self, distinct: Groups) -> dict[str, float]:
         splits: tuple[Split, ...] = ("train", "val", "test", self.predicted_split)
         split = next((split for split in splits if self.batch_count(split)), None)
-        return mean_lengths(self.batch(split, 0, 0)) if split else {}
+        return mean_lengths(with_distinct_ids(self.batch(split, 0, 0), distinct)) if split else {}
 
     @property
     def rank(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from recbench.data.distinct import Groups
 from recbench.errors import UsageError
 
 
@@ -44,6 +45,9 @@ class Padded(NamedTuple):
 
 
 class Model(nn.Module, ABC):
+    distinct_inputs: Groups = ()
+    """Training gives it only the distinct ids of these features of sequences, with the batch's `distinct`."""
+
     @abstractmethod
     def forward(self, batch: Any, embeddings: Mapping[str, Tensor]) -> Output:
         """`embeddings` holds each feature's rows: one for each id of a sequence, or each bag."""

@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 
 from recbench.data import SequenceBatch, SequenceSchema
 from recbench.data.batch import take_apart
+from recbench.data.distinct import with_distinct_ids
 from recbench.embeddings import Tables
 from recbench.errors import UsageError
 from recbench.parallel.config import DTYPES, Transit
@@ -65,14 +66,17 @@ class Forecast:
         self._dense = dense = DenseModel(module, tables, parallelism, ranks, trainer.precision == "bf16-mixed")
         if module.balance:
             check_balancing(dense.model, data.schema, ranks)
-        self._plan, self._refusal = _plan_tables(tables, cluster, Workload(data.batch_size, data.ids_per_sample))
+        distinct = dense.model.distinct_inputs
+        workload = Workload(data.batch_size, data.looked_up_per_sample(distinct))
+        self._plan, self._refusal = _plan_tables(tables, cluster, workload)
 
         steps = _planned_steps(trainer, batch_count(data, ranks))
         self._loads = estimate_loads(dense.model, data, ranks, parallelism.group_size, steps, module.balance)
         other = copy(data)
         other.batch_size = data.batch_size // 4 if data.batch_size >= 16 else data.batch_size * 8
         batches = batch_of(other, 0, 1, 0), self._loads.heaviest_batch
-        self._activations = Activations(*(dense.trace(module.for_training(batch, 0)) for batch in batches))
+        trained = (with_distinct_ids(module.for_training(batch, 0), distinct) for batch in batches)
+        self._activations = Activations(*map(dense.trace, trained))
 
         shards = [shard for table in self._plan.tables for shard in table.shards]
         self._table_bytes = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from recbench.data import Batch, ClickBatch, ClickSchema, SequenceBatch, SequenceSchema, keyed_ids
-from recbench.data.distinct import Groups, with_distinct_ids
+from recbench.data.distinct import with_distinct_ids
 from recbench.data.schema import ITEM
 from recbench.data.vocabulary import for_output
 from recbench.embeddings.config import resolve_tables
@@ -20,8 +20,7 @@ from recbench.kernels.devices import load_product_kernels
 from recbench.models.dlrm import DLRMConfig, DLRMModel
 from recbench.models.dlrmv4 import DLRMv4Config, DLRMv4Encoder, DLRMv4Model
 from recbench.models.hstu import HSTU, Encoder, HSTUConfig, HSTULayer, HSTULayers, Recompute
-from recbench.models.hstu_tasks import RankingModel, RetrievalModel, with_pool
-from recbench.records import span
+from recbench.models.hstu_tasks import Ranker, RankingModel, RetrievalModel, with_pool
 from recbench.training import quality
 from recbench.training.hooks import essential
 from recbench.training.module import RecModule
@@ -127,8 +126,12 @@ class HSTUModule(RecModule):
 
     def _rows_in(self, batch: Any) -> tuple[int, int]:
         """Those of the layers, and about the most of any other product."""
-        tokens = self.recommender.model.work(batch).tokens or 0
-        return tokens, tokens
+        model = self.recommender.model
+        tokens = model.work(batch).tokens or 0
+        if not model.distinct_inputs:
+            return tokens, tokens
+        distinct: Any = with_distinct_ids(batch, model.distinct_inputs).ids
+        return tokens, max(*distinct.length_per_key(), len(batch.labels))
 
     def _products_of_keys(self) -> list[nn.Linear]:
         """Like those of last layers that give most tokens only their V and K."""
@@ -155,31 +158,26 @@ class RankingModule(HSTUModule):
         super().__init__(**kwargs)
         self.candidates_only = candidates_only
         self.distinct_inputs = distinct_inputs
-        self._distinct: Groups = []
-
-    def for_training(self, batch: SequenceBatch, index: int) -> Batch:
-        if not self._distinct:
-            return batch
-        with span("data"):
-            batch = with_distinct_ids(batch, self._distinct)
-            return batch.pin_memory() if self.device.type == "cuda" else batch
 
     def predictions(self, batch: SequenceBatch) -> dict[str, Tensor]:
         return super().predictions(batch) | ({} if batch.item_means is None else {"item_means": batch.item_means})
 
     def kernels(self) -> dict[str, Any]:
-        parts = self.recommender.model.modules()
-        candidates_only = any(isinstance(part, Encoder) and part.candidates_only for part in parts)
-        return super().kernels() | {"candidates_only": candidates_only, "distinct_inputs": bool(self._distinct)}
+        model = self.recommender.model
+        candidates_only = any(isinstance(part, Encoder) and part.candidates_only for part in model.modules())
+        return super().kernels() | {"candidates_only": candidates_only, "distinct_inputs": bool(model.distinct_inputs)}
 
-    def _choose_savings(self, encoder: Encoder) -> None:
+    def _with_savings(self, model: Ranker) -> Ranker:
+        encoder = model.encoder
         if self.candidates_only and not encoder.schema.candidates:
             raise UsageError("The data has no candidates, so every item is scored. Remove model.candidates_only.")
         encoder.candidates_only &= self.candidates_only is not False
         why_not = self._why_not_distinct({name for names in encoder.inputs for name in names})
         if self.distinct_inputs and why_not:
             raise UsageError(f"{why_not}, so a batch has to keep its repeated ids. Remove model.distinct_inputs.")
-        self._distinct = [] if why_not or self.distinct_inputs is False else encoder.inputs
+        if not why_not and self.distinct_inputs is not False:
+            model.distinct_inputs = encoder.inputs
+        return model
 
     def _why_not_distinct(self, features: set[str]) -> str | None:
         if self.network.variant == "paper":
@@ -194,13 +192,6 @@ class RankingModule(HSTUModule):
                 return f"{spec.setting} may admit or evict ids by how often it sees them"
         return None
 
-    def _rows_in(self, batch: Any) -> tuple[int, int]:
-        tokens, others = super()._rows_in(batch)
-        if not self._distinct:
-            return tokens, others
-        distinct = cast(Any, with_distinct_ids(batch, self._distinct).ids).length_per_key()
-        return tokens, max(*distinct, len(batch.labels))
-
 
 class HSTURanking(RankingModule):
     def __init__(self, head: Sequence[int] = (512,), **kwargs: Any) -> None:
@@ -214,10 +205,8 @@ class HSTURanking(RankingModule):
             raise UsageError("model.head needs at least one layer, and every width must be positive.")
         self.head = list(head)
 
-    def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> RankingModel:
-        encoder = self.build_encoder(schema, dims, device)
-        self._choose_savings(encoder)
-        return RankingModel(encoder, self.head)
+    def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> Ranker:
+        return self._with_savings(RankingModel(self.build_encoder(schema, dims, device), self.head))
 
 
 class DLRMv4(RankingModule):
@@ -235,10 +224,9 @@ class DLRMv4(RankingModule):
             )
         self.config = network
 
-    def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> DLRMv4Model:
+    def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> Ranker:
         encoder = DLRMv4Encoder(self.config, schema, dims, *self._checked_kernels(device), self.recompute, self.fp8)
-        self._choose_savings(encoder)
-        return DLRMv4Model(self.config, encoder, dims)
+        return self._with_savings(DLRMv4Model(self.config, encoder, dims))
 
 
 class HSTURetrieval(HSTUModule):

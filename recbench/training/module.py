@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from recbench.data import Batch, RecData, Schema, SequenceSchema
+from recbench.data.distinct import with_distinct_ids
 from recbench.data.vocabulary import Vocabulary
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.config import resolve_tables
@@ -26,7 +27,7 @@ from recbench.parallel.balancer import Balancer
 from recbench.parallel.config import DTYPES
 from recbench.parallel.mesh import gather_objects
 from recbench.parallel.recommender import Recommender, ShardedRecommender
-from recbench.records import report
+from recbench.records import report, span
 from recbench.training import quality
 from recbench.training.checkpoint import (
     RandomState,
@@ -471,7 +472,13 @@ class RecModule(KeepsHooks, QuickHooks, ABC):
 
     def _training_batches(self, start: int, stop: int) -> Iterator[Batch]:
         batches = timed_batches(self.train_loader, self.current_epoch, start, stop)
-        return map(self.for_training, self._balancer.balanced(batches) if self._balancer else batches, count(start))
+        batches = map(self.for_training, self._balancer.balanced(batches) if self._balancer else batches, count(start))
+        return map(self._without_repeats, batches) if self.recommender.model.distinct_inputs else batches
+
+    def _without_repeats(self, batch: Batch) -> Batch:
+        with span("data"):
+            batch = with_distinct_ids(batch, self.recommender.model.distinct_inputs)
+            return batch.pin_memory() if self.device.type == "cuda" else batch
 
     def _epoch_end(self, batch_idx: int) -> int:
         """Where Lightning will stop, so that no batch is fetched and then left untrained."""

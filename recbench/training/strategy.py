@@ -189,7 +189,7 @@ class ShardedStrategy(RankStrategy):
         self.parallelism.check(recommender.model, self.world_size)
         if self.ranks_per_gpu > 1 and self.process_group_backend == "gloo":
             check_shared_gpu(recommender.tables)
-        workload = Workload(data.batch_size, data.ids_per_sample)
+        workload = Workload(data.batch_size, data.looked_up_per_sample(recommender.model.distinct_inputs))
         return plan_sharding(recommender, self.root_device, self.world_size, self.num_processes, workload)
 
     def setup_environment(self) -> None:
