@@ -13,8 +13,8 @@ base:
         album: {dim: 32}
         user: {dim: 32}
         cross: {dim: 32, dynamic: true, rows: 200000}
-      optimizer: {name: adam, lr: 0.01, betas: [0.95, 0.999]}
-      table_optimizer: {name: rowwise_adagrad, lr: 0.03}
+      optimizer: {name: adam, lr: 0.005, betas: [0.95, 0.999]}
+      table_optimizer: {name: rowwise_adagrad, lr: 0.02}
       schedule: {warmup_steps: 30, decay: linear}
   data:
     class_path: recbench.data.SyntheticListening

@@ -193,8 +193,8 @@ def test_a_users_next_sample_has_the_last_ones_candidate_in_its_history():
 
 def test_it_learns_from_the_history():
     def entropy(longest):
-        rates = {"optimizer": DenseOptimizer(lr=0.03), "table_optimizer": TableOptimizer(lr=0.05)}
-        module = tiny.dlrmv4({"layers": 1}, schedule=Schedule(5, "linear"), **rates)
+        rates = {"optimizer": DenseOptimizer(lr=0.02), "table_optimizer": TableOptimizer(lr=0.01)}
+        module = tiny.dlrmv4({"layers": 1, "width": 16}, schedule=Schedule(5, "linear"), **rates)
         lengths = Distribution(min=longest, max=longest)
         data = tiny.listening(lengths=lengths, batch_size=96, batches=100, eval_batches=15, samples_per_user=1)
         return fit(module, data)[0].callback_metrics["val/ne"]

@@ -46,6 +46,19 @@ def test_128_gpus_are_planned_without_allocating_the_model(command):
 
 
 @pytest.mark.slow
+def test_each_of_dlrmv4s_savings_lowers_its_plan(command):
+    def plan(rung):
+        return command("dlrmv4", "--gpus=2", "--json", f"--variant={rung}", "--set=data.batches=2")["ranks"][0]
+
+    plain, distinct, candidates, split = map(
+        plan, ["no-recompute", "distinct-inputs", "candidates-only", "tensor-parallel"]
+    )
+    assert distinct["lookups_gib"] < plain["lookups_gib"] / 5
+    assert plain["activations_gib"] > distinct["activations_gib"] > candidates["activations_gib"]
+    assert split["dense_gib"] < candidates["dense_gib"]
+
+
+@pytest.mark.slow
 def test_the_largest_batch_is_where_it_stops_fitting(command):
     def plan(batch_size):
         settings = ["--size=small", "--gpu-memory=0.2", f"--set=data.batch_size={batch_size}"]

@@ -60,6 +60,19 @@ def test_later_rungs_go_on_without_the_overrides_of_a_skipped_one(resources, ski
     assert fitted.config("e", "full", []) == {"x": 2} | dict.fromkeys(kept, True)
 
 
+def test_fp8_is_skipped_on_a_gpu_without_it():
+    def skipped(resources):
+        return (
+            load("variants: {a: {needs: {fp8: true}}}")
+            .without_unrunnable(["a"], "full", [], lambda _: resources)
+            .skipped
+        )
+
+    assert skipped(Resources(1, on_gpu=True, has_fp8=True)) == {}
+    assert skipped(Resources(1, on_gpu=True)) == {"a": "needs a GPU with FP8, which is Ada, Hopper or newer"}
+    assert skipped(Resources(1, on_gpu=False)) == {"a": "needs a GPU, and would run on the CPU"}
+
+
 def test_a_variant_is_judged_by_its_own_ranks_and_one_without_the_size_keeps_its_overrides():
     def resources(config):
         Path("config.yaml").write_text(yaml.safe_dump(config))
@@ -87,6 +100,7 @@ def test_a_variant_is_judged_by_its_own_ranks_and_one_without_the_size_keeps_its
         ("{ranks: 2+}", "needs.ranks must be a whole number"),
         ("{ranks_multiple_of: true}", "needs.ranks_multiple_of must be a whole number"),
         ("{gpu: 2}", "needs.gpu must be true or false"),
+        ("{fp8: e4m3}", "needs.fp8 must be true or false"),
     ],
 )
 def test_bad_needs_are_refused(needs, message):
@@ -201,7 +215,7 @@ def test_every_rung_trains_to_the_same_loss_on_one_device(device):
         return fit(built.model, built.datamodule, device, [moved], precision="bf16-mixed")[1], moved.change
 
     first, *rungs = (name for name in ladder.variants if name not in ladder.skipped)
-    assert len(rungs) == 4 + (device == "cuda")
+    assert len(rungs) == 5 + (device == "cuda")
     losses, change = train(first)
     for rung in rungs:
         own_losses, own_change = train(rung)
@@ -218,7 +232,7 @@ def test_every_rung_trains_to_the_same_loss_on_two_ranks():
     Path("ladder.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
     recbench("run", "ladder.yaml", "--size=small", "--repeats=1")
     runs = {run.info.run_name: run for run in stored_runs("ladder")}
-    assert len(runs) == 7
+    assert len(runs) == 8
     kernels = json.loads(artifact(runs["tensor-parallel"], "kernels.json").read_text())
     assert {"ops": "PlainOps", "recompute": "selective", "pipeline": "prefetch"}.items() <= kernels.items()
     assert stored_rows(runs["baseline"])["table/item/capacity"].tolist() == [50_000] * 2 * 8
@@ -229,6 +243,29 @@ def test_every_rung_trains_to_the_same_loss_on_two_ranks():
     assert losses["baseline"][-1] < 0.999 * losses["baseline"][0]
     for rung, own in losses.items():
         assert own == pytest.approx(losses["baseline"], rel=1e-5), rung  # The small size trains in float32.
+
+
+@pytest.mark.slow
+def test_every_rung_of_dlrmv4_trains_to_the_same_loss(device):
+    ladder, size = experiment.load(experiment.find("dlrmv4")), "full" if device == "cuda" else "small"
+    ladder = ladder.without_unrunnable(list(ladder.variants), size, [], lambda _: Resources(1, device == "cuda"))
+    modest = {
+        "trainer.devices": 1,
+        "model": {"network.input_dropout": 0, "optimizer.lr": 0.1, "schedule.warmup_steps": 0},
+        "data": {"batch_size": 16, "batches": 6, "lengths": {"max": 40, "median": 20}, "items.max": 9999},
+    }
+    modest["data"] |= {"albums": 3600, "artists": 1400, "users": 1000}
+
+    def train(rung):
+        Path("config.yaml").write_text(yaml.safe_dump(ladder.config(rung, size, [LEARNING, modest])))
+        built = DryRun(["fit", "--config=config.yaml"])
+        return fit(built.model, built.datamodule, device)[1]
+
+    first, *others = (train(name) for name in ladder.variants if name not in ladder.skipped)
+    assert len(others) == 5 + (device == "cuda")
+    assert first[-2] < 0.9 * first[0]
+    for losses in others:
+        assert losses == pytest.approx(first, rel=1e-2 if device == "cuda" else 1e-4)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ def with_distinct_ids(batch: Batch, groups: Groups) -> Batch:
     assert isinstance(batch, SequenceBatch)
     ids, blanks = by_feature(batch.ids), by_feature(batch.blanks)
     distinct = np.empty((len(groups), batch.host_item_counts.sum()), np.int32)
-    items, kept = np.arange(distinct.shape[1]), {}
+    items, kept = np.arange(distinct.shape[1]), dict[str, np.ndarray]()
     for names, numbers in zip(groups, distinct, strict=True):
         found, count = _numbered([each[name][1] for name in names for each in (ids, blanks) if name in each])
         numbers[:], examples = found, np.empty(count, np.int64)

@@ -189,7 +189,15 @@ def _clock_hands(seconds: Tensor) -> Tensor:
 
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), _Swish(hidden), nn.Linear(hidden, outputs), _LayerNorm(outputs))
+    return nn.Sequential(_linear(inputs, hidden), _Swish(hidden), _linear(hidden, outputs), _LayerNorm(outputs))
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    """New rows are small. After a norm, torch's random bias would drown them, and every event would look alike."""
+    linear = nn.Linear(inputs, outputs)
+    nn.init.xavier_uniform_(linear.weight)
+    nn.init.zeros_(linear.bias)
+    return linear
 
 
 class _LayerNorm(nn.LayerNorm):
