@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -144,6 +145,15 @@ def test_with_a_divisor_it_can_be_padded():
     assert_same(one_pass(model, *padded(model, batch, rows, lambda count: count + 9)), one_pass(model, batch, rows))
     with pytest.raises(UsageError, match=r"longest sequence.*attention_divisor"):
         tiny.dlrmv4(compile=True)
+
+
+@pytest.mark.slow
+def test_with_a_divisor_it_trains_alike_when_it_is_compiled_or_replayed(device, monkeypatch):
+    def losses(**fast):
+        return fit(tiny.dlrmv4({"layers": 1, "attention_divisor": 20}, **fast), tiny.listening(), device)[1]
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # Inductor would take a minute.
+    assert losses(compile=True, cuda_graph=device == "cuda") == pytest.approx(losses(), rel=1e-3)
 
 
 def test_flops_are_mlperfs():

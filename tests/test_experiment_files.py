@@ -149,7 +149,7 @@ def test_a_broken_experiment_file_is_refused(text, message):
 def test_shipped_experiments_can_be_built(name):
     Path("log.csv").write_text("user,item,time\n" + "".join(f"{user},1,1\n{user},2,2\n" for user in range(64)))
     pipelines = {"sparse-dist": "sparse_dist", "fixed-length": "prefetch", "fixed-length-recompute": "prefetch"}
-    for variant in experiment.load(experiment.find(name)).variants:
+    for variant in experiment.load(experiment.find(name)).variants.keys() - {"fixed-length-fp8"}:  # It needs a GPU.
         cli = dry_run(name, variant, {"data.path": "log.csv"} if name == "movielens" else {})
         assert cli.model.pipeline_name == pipelines.get(variant, "base")
 

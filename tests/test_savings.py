@@ -146,15 +146,15 @@ def test_both_tasks_take_metas_layer(task):
 
 
 def test_the_warm_up_covers_the_keys_product_and_only_the_distinct_rows_of_the_inputs():
-    fit(module := tiny.dlrmv4(), tiny.listening(batch_size=60, samples_per_user=30), max_steps=1)
+    fit(module := tiny.dlrmv4(), tiny.listening(batch_size=60, samples_per_user=6), max_steps=1)
     most = {
         tuple(linear.weight.shape): rows
         for part, (_, rows) in module.product_rows().items()
         for linear in part.modules()
         if isinstance(linear, nn.Linear)
     }
-    assert most[4 * 32, 32] == most[2 * 32, 32] > 60 * 13
-    assert most.get((12, 16), 0) < 100
+    assert most[4 * 32, 32] == most[2 * 32, 32] > 60 * 10
+    assert 60 < most[12, 16] < most[2 * 32, 32] / 4
 
 
 def test_fp8_is_refused_where_it_cannot_run():

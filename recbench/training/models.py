@@ -98,9 +98,9 @@ class HSTUModule(RecModule):
         layers = next(part for part in model.modules() if isinstance(part, HSTULayers))
         inner = set(layers.modules())
         rest = nn.ModuleList(part for part in model.modules() if isinstance(part, nn.Linear) and part not in inner)
-        rows = {rest: others}
+        rows = {rest: [count for counts in others for count in counts]}
         if not self.fp8:  # Split layers see the tokens of their whole tensor group.
-            rows[nn.ModuleList([layers, *self._products_of_keys()])] = tuple(self._tensor_ranks * n for n in tokens)
+            rows[nn.ModuleList([layers, *self._products_of_keys()])] = [self._tensor_ranks * each for each in tokens]
         # Wide enough for other batches, and for the head, which sees fewer rows.
         return {part: (min(seen) // 6, 3 * max(seen) // 2) for part, seen in rows.items() if len(set(seen)) > 1}
 
@@ -124,14 +124,14 @@ class HSTUModule(RecModule):
             ops.check_fp8(device, network.width, inner // self._tensor_ranks, dtype)
         return attention, ops
 
-    def _rows_in(self, batch: Any) -> tuple[int, int]:
-        """Those of the layers, and about the most of any other product."""
+    def _rows_in(self, batch: Any) -> tuple[int, list[int]]:
+        """Those of the layers, and about those of the input MLPs and the head."""
         model = self.recommender.model
         tokens = model.work(batch).tokens or 0
         if not model.distinct_inputs:
-            return tokens, tokens
+            return tokens, [tokens]
         distinct: Any = with_distinct_ids(batch, model.distinct_inputs).ids
-        return tokens, max(*distinct.length_per_key(), len(batch.labels))
+        return tokens, [max(distinct.length_per_key()), len(batch.labels)]
 
     def _products_of_keys(self) -> list[nn.Linear]:
         """Like those of last layers that give most tokens only their V and K."""
