@@ -1,4 +1,4 @@
-"""The kernels fit the GPUs that no test runs on. These are the tightest cases, and `compile_job.py all` has the rest."""
+"""The kernels fit the GPUs that no test runs on. These are the tightest cases: `compile_job.py all` has the rest."""
 
 import subprocess
 import sys

@@ -69,7 +69,7 @@ _FLOAT32 = {
     32: (Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2)),
     64: (Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2)),
     128: (Tiling(32, 16, 4, 2), Tiling(32, 16, 4, 2)),
-    256: (Tiling(32, 16, 4, 2), Tiling(32, 16, 4, 2)),
+    256: (Tiling(32, 16, 8, 2), Tiling(32, 16, 8, 2)),
 }
 TILES = {
     "Hopper": Tiles(HOPPER_TILINGS, descriptors=True),
