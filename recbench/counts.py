@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 LOOKUP, UPDATE, MAPPING = "lookup", "update", "mapping ids to rows"
+FP8 = "float8_e4m3fn"
+"""The dtype of any product in FP8, as its formats have one rate."""
 
 
 class Count(NamedTuple):

@@ -14,6 +14,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, fit, make_trainer, on_an_idle_device, stored_rows, stored_runs
+from layers import make_inputs, make_layer
 from lightning.pytorch import LightningModule
 from made_up import HOSTILE, Shelf, as_json, call, rows
 from torch import nn
@@ -23,8 +24,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchrec.datasets.random import RandomRecDataset
 
 from recbench import PerfCallback, Recorder
-from recbench.counts import Count, counted
+from recbench.counts import FP8, Count, counted
 from recbench.embeddings import TableOptimizer
+from recbench.kernels import FusedOps
+from recbench.kernels.devices import has_fp8
 from recbench.kernels.jagged import JaggedMask
 from recbench.monitor import ceilings
 from recbench.tracking.traces import trace_name
@@ -168,6 +171,21 @@ def test_a_lightning_modules_children_have_their_names_and_its_closure_is_no_upd
         *lines
     }
     assert lines["optimizer SGD: update"]["backward_ms"] == 0
+
+
+@pytest.mark.gpu(alone=True)
+def test_products_in_fp8_are_counted_against_their_own_ceiling(capsys):
+    if not has_fp8(torch.device("cuda")):
+        pytest.skip("needs a GPU with FP8")
+    tokens, width = 2**15, 512
+    layer = make_layer(FusedOps(), width, 4, 128, fp8=True)
+    x = make_inputs(tokens, width, torch.bfloat16)[0].requires_grad_()
+    train(layer, "cuda", forward=lambda _: layer(x, None))
+    lines = lines_of(explained := as_json(capsys, "explain", "run"))
+    (products,) = (line for line in lines.values() if line["kind"] == "matrix products")
+    assert products["flops"] == 30 * tokens * width**2
+    assert 0 < products["floor_ms"] < products["ms_per_step"]
+    assert FP8 in {each["name"] for each in explained["profile"]["ceilings"]}
 
 
 def test_the_state_of_an_optimizer_that_steps_in_no_traced_step_is_counted(capsys):

@@ -309,10 +309,11 @@ class HSTULayer(nn.Module):
             """All tokens give their V and K, and nothing more."""
             assert scored is not None
             every = ops.project_keys(x, scored.rows, weights, settings)
-            own = ops.project(every.residual, weights, settings)
+            for_few = settings._replace(fp8=None)  # So few rows would gain no time from it.
+            own = ops.project(every.residual, weights, for_few)
             with every.saving:
                 attended = self.attention.of_rows(own.q, every.k, every.v, scored.keys, mask, scale)
-            return ops.output(attended.flatten(1), own, weights, settings)
+            return ops.output(attended.flatten(1), own, weights, for_few)
 
         chosen = layer if scored is None else layer_for_scored
         return recomputed(chosen, settings, x) if self.recompute == "layer" and torch.is_grad_enabled() else chosen(x)

@@ -17,14 +17,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from recbench.counts import LOOKUP, UPDATE, Count, TableGroup, counting
+from recbench.counts import FP8, LOOKUP, UPDATE, Count, TableGroup, counting
 from recbench.errors import say
 from recbench.monitor.inventory import FbgemmTables, Inventory, TorchTable, optimizer_count, tables_in
 from recbench.tracking.operators import PRODUCTS, count_of
 from recbench.tracking.traces import ANNOTATION
 
 _PREFIX = "recbench#"
-_MEASURABLE = ("bfloat16", "float16", "float32")
+_MEASURABLE = ("bfloat16", "float16", "float32", FP8)
 
 
 class Annotations:

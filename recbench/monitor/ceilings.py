@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from recbench.counts import FP8
 from recbench.errors import say
 from recbench.monitor.environment import cpu_name
 from recbench.tracking.ceilings import BUS, MEMORY, ON_RANDOM
@@ -101,10 +102,16 @@ def _trials(name: str, device: torch.device) -> Iterator[_Trial]:
     else:
         dtype, is_random = getattr(torch, name.removesuffix(ON_RANDOM)), name.endswith(ON_RANDOM)
         for m, k, n in _shapes(device)[: 1 if is_random else None]:
-            left, right, out = (torch.zeros(shape, dtype=dtype, device=device) for shape in ((m, k), (n, k), (m, n)))
-            for side in (left, right) if is_random else ():
-                side.normal_(generator=generator)
-            yield 2 * m * k * n, partial(torch.mm, left, right.t(), out=out)
+            draw = partial(torch.randn, generator=generator) if is_random else torch.zeros
+            left, right = (draw(rows, k, device=device).to(dtype) for rows in (m, n))
+            yield 2 * m * k * n, _product(left, right.t())
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> Callable[[], object]:
+    if left.dtype != getattr(torch, FP8):
+        return partial(torch.mm, left, right, out=left.new_empty(len(left), right.shape[1]))
+    one = left.new_ones((), dtype=torch.float32)
+    return partial(torch._scaled_mm, left, right, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def _shapes(device: torch.device) -> list[tuple[int, int, int]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from recbench.counts import LOOKUP, Count
+from recbench.counts import FP8, LOOKUP, Count
 
 PRODUCT, ATTENTION, ELEMENTWISE, COPY = "matrix products", "attention", "elementwise", "casts and copies"
 REDUCTION, NORMALIZATION, INDEXING, SORTING = "reductions", "normalization", "indexing", "sorting"
@@ -16,6 +16,7 @@ REDUCTION, NORMALIZATION, INDEXING, SORTING = "reductions", "normalization", "in
 _DTYPES = {"c10::BFloat16": ("bfloat16", 2), "c10::Half": ("float16", 2), "float": ("float32", 4)}
 _DTYPES |= {"double": ("float64", 8), "long int": ("int64", 8), "int": ("int32", 4), "short int": ("int16", 2)}
 _DTYPES |= {"bool": ("bool", 1), "unsigned char": ("uint8", 1), "signed char": ("int8", 1)}
+_DTYPES |= {"c10::Float8_e4m3fn": (FP8, 1), "c10::Float8_e5m2": (FP8, 1)}
 
 
 class _Input(NamedTuple):
@@ -88,9 +89,9 @@ def _arithmetic(names: str, tensors: int) -> dict[str, _Operator]:
 _FLASH, _EFFICIENT, _CUDNN = (f"_scaled_dot_product_{name}_attention" for name in ("flash", "efficient", "cudnn"))
 
 _OPERATORS = {
-    **_named("mm bmm", PRODUCT, _product, 2),
+    **_named("mm bmm _scaled_mm", PRODUCT, _product, 2),
     **_named("addmm addmm_ baddbmm baddbmm_ _addmm_activation", PRODUCT, _product, 3),
-    **_named("mv addmv addmv_ dot _scaled_mm _int_mm _grouped_mm", PRODUCT),
+    **_named("mv addmv addmv_ dot _int_mm _grouped_mm", PRODUCT),
     **_named(f"{_FLASH} {_FLASH}_for_cpu", ATTENTION, _attention(4)),
     **_named(f"{_FLASH}_for_cpu_backward", ATTENTION, _attention(7, backward=True)),
     **_named(f"{_FLASH}_backward", ATTENTION, _attention(11, backward=True)),

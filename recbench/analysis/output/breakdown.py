@@ -8,6 +8,7 @@ from recbench.analysis.attribution import GRAPH
 from recbench.analysis.breakdown import GRAPHS_MEMORY, Breakdown, Line, Profile
 from recbench.analysis.explanation import Explanation
 from recbench.analysis.output.tables import ABSENT, Cell, Table
+from recbench.counts import FP8
 from recbench.tracking import operators
 from recbench.tracking.ceilings import BUS, MEMORY, ON_RANDOM
 
@@ -18,7 +19,7 @@ _LINES_SHOWN, _KINDS_SHOWN = 12, 6
 _LEAST_SHARE_TO_FUSE, _LEAST_SHARE_HIDDEN = 0.1, 0.02
 _LOWER_BY_POWER = 0.95
 _BOUNDS = {"compute": "compute", "memory": "memory", "bus": "the bus", "host": "the host", None: ABSENT}
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", FP8: "FP8"}
 
 
 class Part(NamedTuple):
@@ -126,20 +127,21 @@ def _distortion(profile: Profile) -> str:
 
 def _ceilings(profile: Profile) -> str:
     ceilings, by_source = profile.ceilings, dict[bool, list[str]]()
-    words = {dtype: f"{{:,.3g}} TFLOPS in {_DTYPES.get(dtype, dtype)}" for dtype in sorted(profile.dtypes)}
-    words |= {MEMORY: "{:,.0f} GB/s in memory", BUS: "{:,.0f} GB/s over the bus"}
-    for name in (name for name in words if name in ceilings.rates):
-        rate = ceilings.rates[name] / (1e9 if name in (MEMORY, BUS) else 1e12)
-        by_source.setdefault(name in ceilings.measured, []).append(words[name].format(rate))
+    for name in (name for name in (*sorted(profile.dtypes), MEMORY, BUS) if name in ceilings.rates):
+        by_source.setdefault(name in ceilings.measured, []).append(_rate(name, ceilings.rates[name]))
     sources = {True: "measured on the device", False: "from the data sheet"}
     known = [f"{sources[measured]}: {', '.join(rates)}" for measured, rates in by_source.items()]
     sentences = [f"The ceilings are {'; and '.join(known)}." if known else "The device's ceilings are not known."]
     for dtype in sorted(profile.dtypes & ceilings.rates.keys()):
         if (rate := ceilings.rates.get(dtype + ON_RANDOM, math.inf)) < _LOWER_BY_POWER * ceilings.rates[dtype]:
-            sentences.append(
-                f"On random inputs, which draw more power, it sustains {words[dtype].format(rate / 1e12)}."
-            )
+            sentences.append(f"On random inputs, which draw more power, it sustains {_rate(dtype, rate)}.")
     return " ".join(sentences)
+
+
+def _rate(name: str, rate: float) -> str:
+    if name in (MEMORY, BUS):
+        return f"{rate / 1e9:,.0f} GB/s {'in memory' if name == MEMORY else 'over the bus'}"
+    return f"{rate / 1e12:{',.0f' if rate >= 1e14 else '.3g'}} TFLOPS in {_DTYPES.get(name, name)}"
 
 
 def _lines_side_by_side(before: Breakdown, own: Breakdown, names: tuple[str, str]) -> list[Part]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recbench.counts import Count, counted
+from recbench.counts import FP8, Count, counted
 from recbench.kernels.devices import is_hopper, multiprocessors
 from recbench.kernels.layer.fp8 import Role, Scale, Scales
 from recbench.kernels.layer.launch import TOKEN_MULTIPLE, Launcher
@@ -155,7 +155,8 @@ class Products:
 
         def count() -> Count:
             size = sum(each.nbytes for each in (x.rows, weight.rows, out, *epilogue.values()))
-            return Count(size, 2 * len(out) * weight.rows.numel(), str(x.rows.dtype).removeprefix("torch."))
+            dtype = FP8 if x.scale else str(self.dtype).removeprefix("torch.")
+            return Count(size, 2 * len(out) * weight.rows.numel(), dtype)
 
         with counted("matrix products", count):
             multiply(x.rows, weight.rows, out, (x.kept[1], weight.kept[1]), **epilogue)
