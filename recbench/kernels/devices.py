@@ -33,7 +33,7 @@ def shared_memory(device: torch.device) -> int:
     """The most bytes that a block may have. For Triton's interpreter, it is the least of any GPU since Ampere."""
     if device.type != "cuda":
         return 99 * 1024
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 @cache
