@@ -23,7 +23,8 @@ from recbench.embeddings.eviction import Frequency, TimeToLive
 from recbench.errors import UsageError
 from recbench.kernels import JaggedMask, PlainOps
 from recbench.models.hstu import HSTUConfig, hstu_flops
-from recbench.training import DenseOptimizer
+from recbench.training import DenseOptimizer, DLRMv4
+from recbench.training import module as training_module
 
 SGD = {"optimizer": DenseOptimizer("sgd", 0.1), "table_optimizer": TableOptimizer("sgd", 0.5)}
 RANKERS = {
@@ -64,6 +65,25 @@ def test_the_savings_change_neither_the_training_nor_its_flops(ranker, device):
     torch.testing.assert_close(saving["dense"], plain["dense"], rtol=1e-3, atol=1e-5)
     for table, values in plain["values"].items():
         np.testing.assert_allclose([saving["values"][table][key] for key in values], [*values.values()], atol=1e-4)
+
+
+def test_loader_workers_find_the_distinct_ids_unless_batches_change_after_them(device, monkeypatch):
+    def losses(workers):
+        here.clear()
+        module = tiny.dlrmv4(**SGD)
+        return rank_jobs.outcome(module, *fit(module, tiny.listening(workers=workers), device))["losses"], len(here)
+
+    def noting(batch, groups):
+        here.append(None)  # A worker adds to its own copy.
+        return with_distinct_ids(batch, groups)
+
+    here = []
+    monkeypatch.setattr(training_module, "with_distinct_ids", noting)
+    expected, steps = losses(0)
+    assert steps == len(expected) > 1
+    assert losses(2) == (pytest.approx(expected, rel=1e-5), 1)  # The one that sizes the slots.
+    monkeypatch.setattr(DLRMv4, "for_training", lambda self, batch, index: batch, raising=False)
+    assert losses(2) == (pytest.approx(expected, rel=1e-5), steps)
 
 
 @pytest.mark.parametrize("recompute", ["none", "selective", "layer"])

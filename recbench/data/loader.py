@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from multiprocessing.context import ForkContext
 from multiprocessing.queues import Queue
@@ -56,6 +56,15 @@ class Batches(Dataset[Batch]):
 
 class SlotLoader(DataLoader):
     """Of `Batches`. It keeps DataLoader's arguments, as Lightning makes a loader again to predict."""
+
+    def then(self, change: Callable[[Batch], Batch]) -> "SlotLoader":
+        """Another loader, which changes each batch where it is made."""
+        loader, batches = copy(self), self.dataset
+        assert isinstance(batches, Batches)
+        # Only what is left after the change belongs in a slot.
+        changed = replace(batches, make=lambda *position: change(batches.make(*position)), in_place=False)
+        vars(loader).update(dataset=changed, _iterator=None)
+        return loader
 
     def _get_iterator(self) -> _BaseDataLoaderIter:
         if not (self.num_workers and len(self)):

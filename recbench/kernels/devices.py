@@ -1,5 +1,6 @@
 """What kernels ask of a device, how they send it a table, and the loading of cuBLAS's kernels before training."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 
@@ -64,8 +65,31 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return pinned.to(device, non_blocking=True)
 
 
+def _plain_passes(weight: Tensor, has_bias: bool, most_rows: int, dtype: torch.dtype) -> Callable[[int], None]:
+    weight = torch.zeros_like(weight, dtype=dtype)
+    inputs, outputs = weight.new_zeros(most_rows, weight.shape[1]), weight.new_zeros(most_rows, len(weight))
+    bias = weight.new_zeros(len(weight))
+
+    def run(rows: int) -> None:
+        x, y = inputs[:rows], outputs[:rows]
+        if has_bias:
+            torch.addmm(bias, x, weight.t(), out=y)
+        else:
+            y.addmm_(x, weight.t())
+        torch.mm(y, weight, out=x)
+        torch.mm(y.t(), x, out=weight)
+
+    return run
+
+
 @torch.no_grad()
-def load_product_kernels(model: nn.Module, fewest_rows: int, most_rows: int, dtype: torch.dtype) -> None:
+def load_product_kernels(
+    model: nn.Module,
+    fewest_rows: int,
+    most_rows: int,
+    dtype: torch.dtype,
+    passes: Callable[..., Callable[[int], None]] | None = None,
+) -> None:
     """Runs the products of each kind of linear layer, forward and backward, at row counts across that range.
 
     cuBLAS chooses among hundreds of kernels by the number of rows, and loads each at its first use. That waits for the
@@ -74,16 +98,9 @@ def load_product_kernels(model: nn.Module, fewest_rows: int, most_rows: int, dty
     """
     linears = [part for part in model.modules() if isinstance(part, nn.Linear)]
     for linear in {(each.weight.shape, each.bias is None): each for each in linears}.values():
-        weight = torch.zeros_like(linear.weight, dtype=dtype)
-        inputs, outputs = weight.new_zeros(most_rows, weight.shape[1]), weight.new_zeros(most_rows, len(weight))
-        bias = weight.new_zeros(len(weight))
-        tries = min(int(np.clip(_WEIGHTS_TRIED // weight.numel(), *_TRIES)), (most_rows - fewest_rows) // _ROWS_APART)
-        tries = min(tries, _PRODUCTS_TRIED // (max(most_rows, 1) * max(weight.numel(), _LEAST_WEIGHTS)))
+        size = linear.weight.numel()
+        run = (passes or _plain_passes)(linear.weight, linear.bias is not None, most_rows, dtype)
+        tries = min(int(np.clip(_WEIGHTS_TRIED // size, *_TRIES)), (most_rows - fewest_rows) // _ROWS_APART)
+        tries = min(tries, _PRODUCTS_TRIED // (max(most_rows, 1) * max(size, _LEAST_WEIGHTS)))
         for rows in np.geomspace(max(1, fewest_rows), most_rows, tries, dtype=int).tolist():
-            x, y = inputs[:rows], outputs[:rows]
-            if linear.bias is None:
-                y.addmm_(x, weight.t())
-            else:
-                torch.addmm(bias, x, weight.t(), out=y)
-            torch.mm(y, weight, out=x)
-            torch.mm(y.t(), x, out=weight)
+            run(rows)

@@ -188,8 +188,9 @@ class _HostStrands(_Strands):
         bounds, turn = list(pairwise(np.searchsorted(strand, firsts).tolist())), strand.copy()
         for start, stop in bounds:
             turn[start:stop][self._is_tail(work[start:stop])] = strand[stop - 1]
-        rows = np.concatenate([self._places[:, strand], columns]).T
-        return self._upload(rows[np.lexsort((-work, turn))]), [range(*each) for each in bounds]
+        order = np.argsort((turn << 32) - work, kind="stable")
+        rows = np.array([*self._places.take(strand, axis=1), *columns], np.int32).take(order, axis=1).T
+        return self._upload(rows), [range(*each) for each in bounds]
 
     def _upload(self, table: np.ndarray) -> Tensor:
         return to_device(np.ascontiguousarray(table, np.int32), self._device)

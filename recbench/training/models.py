@@ -17,6 +17,7 @@ from recbench.embeddings.eviction import Recency, TimeToLive
 from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
 from recbench.kernels.devices import load_product_kernels
+from recbench.kernels.layer.products import fp8_passes
 from recbench.models.dlrm import DLRMConfig, DLRMModel
 from recbench.models.dlrmv4 import DLRMv4Config, DLRMv4Encoder, DLRMv4Model
 from recbench.models.hstu import HSTU, Encoder, HSTUConfig, HSTULayer, HSTULayers, Recompute
@@ -89,7 +90,8 @@ class HSTUModule(RecModule):
         super().on_train_start()
         if self.device.type == "cuda":
             for linears, rows in self.product_rows().items():
-                load_product_kernels(linears, *rows, self._compute_dtype())
+                in_fp8 = self.fp8 and any(isinstance(part, HSTULayer) for part in linears.modules())
+                load_product_kernels(linears, *rows, self._compute_dtype(), fp8_passes if in_fp8 else None)
 
     def product_rows(self) -> dict[nn.Module, tuple[int, int]]:
         """The linear layers whose number of rows varies, with the fewest and the most to expect."""
@@ -99,8 +101,8 @@ class HSTUModule(RecModule):
         inner = set(layers.modules())
         rest = nn.ModuleList(part for part in model.modules() if isinstance(part, nn.Linear) and part not in inner)
         rows = {rest: [count for counts in others for count in counts]}
-        if not self.fp8:  # Split layers see the tokens of their whole tensor group.
-            rows[nn.ModuleList([layers, *self._products_of_keys()])] = [self._tensor_ranks * each for each in tokens]
+        # Split layers see the tokens of their whole tensor group.
+        rows[nn.ModuleList([layers, *self._products_of_keys()])] = [self._tensor_ranks * each for each in tokens]
         # Wide enough for other batches, and for the head, which sees fewer rows.
         return {part: (min(seen) // 6, 3 * max(seen) // 2) for part, seen in rows.items() if len(set(seen)) > 1}
 

@@ -4,6 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import count
 from typing import Any, ClassVar, Literal, cast, get_args
 
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from recbench.data import Batch, RecData, Schema, SequenceSchema
 from recbench.data.distinct import with_distinct_ids
+from recbench.data.loader import SlotLoader
 from recbench.data.vocabulary import Vocabulary
 from recbench.embeddings import Table, TableOptimizer, Tables
 from recbench.embeddings.config import resolve_tables
@@ -280,6 +282,7 @@ class RecModule(KeepsHooks, QuickHooks, ABC):
         if self._balances:
             schema = cast(SequenceSchema, self.data.schema)
             self._balancer = Balancer(self.sharded.mesh, self.recommender.model, schema, self.device)
+        self._leave_repeats_to_workers()
 
     @essential
     def training_step(self, _: int, batch_idx: int) -> Tensor:
@@ -475,7 +478,16 @@ class RecModule(KeepsHooks, QuickHooks, ABC):
         batches = map(self.for_training, self._balancer.balanced(batches) if self._balancer else batches, count(start))
         return map(self._without_repeats, batches) if self.recommender.model.distinct_inputs else batches
 
-    def _without_repeats(self, batch: Batch) -> Batch:
+    def _leave_repeats_to_workers(self) -> None:
+        """Unless batches are changed after the loader, which needs each sequence's own ids."""
+        loader, groups = self.train_loader, self.recommender.model.distinct_inputs
+        is_changed = self._balancer or is_overridden("for_training", self, RecModule)
+        if groups and isinstance(loader, SlotLoader) and loader.num_workers and not is_changed:
+            self.train_loader = loader.then(partial(with_distinct_ids, groups=groups))
+
+    def _without_repeats(self, batch: Any) -> Batch:
+        if batch.distinct is not None:
+            return batch
         with span("data"):
             batch = with_distinct_ids(batch, self.recommender.model.distinct_inputs)
             return batch.pin_memory() if self.device.type == "cuda" else batch

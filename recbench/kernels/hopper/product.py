@@ -20,7 +20,8 @@ _ROWS, _COLUMNS = 64, 256
 """Of one group's half of a tile."""
 _ROW_BYTES = 128
 """Of every tile in shared memory."""
-SLOTS, STAGED = 4, 2
+_SLOTS, _STAGED = 4, 2
+"""The tiles of the inputs, and each group's pieces of the result, that shared memory holds."""
 
 
 def fits(inputs: int, outputs: int) -> bool:
@@ -44,7 +45,7 @@ def multiply(
         tensors = _tiles(x, _ROWS), _tiles(weight, _COLUMNS), _tiles(out, _ROWS), _tiles(activated, _ROWS)
         first = 0 if activated is None else len(weight) - activated.shape[1]
         programs = min(tiles, multiprocessors(x.device))
-        product[(programs,)](*tensors, residual, bias, *inverses, len(x), *weight.shape, first, SLOTS, STAGED)
+        product[(programs,)](*tensors, residual, bias, *inverses, len(x), *weight.shape, first, _SLOTS, _STAGED)
 
 
 def _tiles(x: Tensor | None, rows: int) -> TensorDescriptor | None:

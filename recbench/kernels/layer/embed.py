@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,24 +16,17 @@ from torch.autograd.function import once_differentiable
 
 from recbench.counts import Count, counted
 from recbench.kernels.devices import require_triton_dtype
+from recbench.kernels.layer.launch import dropped_draws
 from recbench.kernels.layer.ops import Term
 
 _LINE = "input embedding"
-_DROPOUT_LEVELS = 2**16
 _ALIGNMENT = 16
 """Triton compiles anew when a number or an address within a tuple stops being a multiple of this."""
 _WIDEST_TILE = 1024
 _CHUNK = 128
 """The most lookups that one program sums."""
-
-
-class Tuning(NamedTuple):
-    ahead: int
-    """Tiles whose loads are in flight together."""
-    elements_per_thread: int = 8
-
-
-TUNINGS = {"gather": Tuning(4), "sum_chunks": Tuning(4), "sum_rows": Tuning(4)}
+_AHEAD = 4
+"""Tiles whose loads are in flight together."""
 
 
 def embed(terms: Sequence[Term], dropout: float, dtype: torch.dtype) -> Tensor:
@@ -41,9 +34,8 @@ def embed(terms: Sequence[Term], dropout: float, dtype: torch.dtype) -> Tensor:
     for each in (dtype, *(term.rows.dtype for term in terms)):
         require_triton_dtype(each, "FusedOps", "Set model.ops to PlainOps")
     indices, scales = tuple(_dense(term.indices) for term in terms), tuple(float(term.scale) for term in terms)
-    dropped = min(round(dropout * _DROPOUT_LEVELS), _DROPOUT_LEVELS - 1)
     trained = [number for number, term in enumerate(terms) if term.rows.requires_grad and torch.is_grad_enabled()]
-    return _Embed.apply(indices, scales, trained, dropped, dtype, *(term.rows for term in terms))
+    return _Embed.apply(indices, scales, trained, dropped_draws(dropout), dtype, *(term.rows for term in terms))
 
 
 class _Embed(torch.autograd.Function):
@@ -68,7 +60,7 @@ class _Embed(torch.autograd.Function):
         ctx.tables = {number: (len(tables[number]), tables[number].dtype, scales[number]) for number in trained}
         ctx.firsts, ctx.dropped = firsts, dropped
         if tokens:
-            options = _options("gather", out, dropped)
+            options = _options(out, dropped)
             grid = -(-tokens // (options["ROWS"] * options["AHEAD"])), -(-width // options["BLOCK"])
             with counted(_LINE, lambda: Count(sum(each.nbytes for each in (out, *tables, *indices)))):
                 keyed = tuple(indices[number] for number in trained)
@@ -89,13 +81,10 @@ class _Embed(torch.autograd.Function):
             order, starts = _segments(keys.flatten(), firsts[-1])
             sums = d_out.new_empty(-(-len(order) // _CHUNK), width, dtype=torch.float32)
             shared = _dense(d_out), seed, order, starts, sums, tokens
-            for name, programs, own in [
-                ("sum_chunks", len(sums), (keys,)),
-                ("sum_rows", firsts[-1], (gradients, firsts, scales)),
-            ]:
-                options = _options(name, d_out, ctx.dropped)
-                grid = programs, -(-width // options["BLOCK"])
-                getattr(_kernels(), name)[grid](*shared, *own, CHUNK=_CHUNK, **options)
+            options = _options(d_out, ctx.dropped) | {"CHUNK": _CHUNK}
+            across = -(-width // options["BLOCK"])
+            _kernels().sum_chunks[len(sums), across](*shared, keys, **options)
+            _kernels().sum_rows[firsts[-1], across](*shared, gradients, firsts, scales, **options)
         found = {number: gradient[:size] for number, gradient, size in zip(ctx.tables, gradients, sizes, strict=True)}
         return *[None] * 5, *map(found.get, range(len(ctx.needs_input_grad) - 5))
 
@@ -111,13 +100,12 @@ def _segments(keys: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     return order, torch.searchsorted(in_order, every_key, out_int32=True)
 
 
-def _options(name: str, like: Tensor, dropped: int) -> dict[str, Any]:
-    width, tuning = like.shape[1], TUNINGS[name]
+def _options(like: Tensor, dropped: int) -> dict[str, Any]:
+    width = like.shape[1]
     block = min(max(8, 1 << (width - 1).bit_length()), _WIDEST_TILE)
     tile = max(block, 256) if like.is_cuda else 16 * block  # Triton's interpreter takes as long for any tile.
-    warps = max(1, tile // (32 * tuning.elements_per_thread))
-    shape = {"WIDTH": width, "BLOCK": block, "ROWS": tile // block, "AHEAD": tuning.ahead}
-    return shape | {"DROPPED": dropped, "num_warps": warps}
+    shape = {"WIDTH": width, "BLOCK": block, "ROWS": tile // block, "AHEAD": _AHEAD}
+    return shape | {"DROPPED": dropped, "num_warps": max(1, tile // 256)}
 
 
 def _dense(x: Tensor) -> Tensor:

@@ -15,14 +15,13 @@ from recbench.kernels.devices import has_fp8, require_triton, require_triton_dty
 from recbench.kernels.jagged import JaggedMask, aligned, counted_attention
 from recbench.kernels.layer.embed import embed
 from recbench.kernels.layer.fp8 import Role
-from recbench.kernels.layer.launch import Launcher
+from recbench.kernels.layer.launch import Launcher, dropped_draws
 from recbench.kernels.layer.ops import LayerOps, LayerSettings, LayerWeights, Projection, Term, rebuilding
 from recbench.kernels.layer.products import Fp8Products, Operand, Products
 
 MAX_WIDTH = 8192
 _FP8_MULTIPLE = 16
 _FIX = "Set model.ops to PlainOps"
-_DROPOUT_LEVELS = 2**16
 
 
 class FusedOps(LayerOps):
@@ -124,7 +123,7 @@ class _Call:
 
     @property
     def dropped(self) -> int:
-        return min(round(self.settings.dropout * _DROPOUT_LEVELS), _DROPOUT_LEVELS - 1)
+        return dropped_draws(self.settings.dropout)
 
     @property
     def rebuilds_operands(self) -> bool:
@@ -155,8 +154,9 @@ class _Project(torch.autograd.Function):
         # Other ranks' rows come with other scales, so a split layer casts them once it has them all.
         normed = products.room(Role.NORMED if settings.exchange.ranks == 1 else None, *x.shape)
         copy, statistics = torch.empty_like(x) if call.in_place else None, _pairs(x)
-        outputs = copy, statistics, normed.rows, normed.transposed, *normed.scaling
-        call.launch("norm_forward", x, x, weight, bias, *outputs, EPS=settings.eps, transposing=bool(normed.scale))
+        outputs = copy, statistics, normed.rows, *normed.scaling
+        call.launch("norm_forward", x, x, weight, bias, *outputs, EPS=settings.eps)
+        products.transpose(normed)
         normed = products.operand(Role.NORMED, normed._replace(rows=settings.exchange.gather(normed.rows)))
         matrix, b1 = products.operand(Role.W1, Operand(w1)), b1.to(products.dtype)
         if settings.meta:
@@ -253,8 +253,8 @@ class _Output(torch.autograd.Function):
         seed = torch.randint(2**63 - 1, (1,), device=uvqk.device) if call.dropped else None
         gated, statistics = products.room(Role.GATED, len(attended), w2.shape[1]), _pairs(attended)
         tensors = attended, uvqk, weight, bias, seed, statistics
-        outputs = gated.rows, gated.transposed, *gated.scaling
-        _gate("gate_forward", call, attended, *tensors, *outputs, EPS=settings.eps, transposing=bool(gated.scale))
+        _gate("gate_forward", call, attended, *tensors, gated.rows, *gated.scaling, EPS=settings.eps)
+        products.transpose(gated)
         gated, matrix = products.operand(Role.GATED, gated), products.operand(Role.W2, Operand(w2))
         ctx.save_for_backward(*tensors, *matrix.kept, *((None, None) if call.rebuilds_operands else gated.kept))
         ctx.call = call

@@ -13,6 +13,8 @@ from recbench.kernels.devices import multiprocessors
 
 TOKEN_MULTIPLE = 128
 """A transposed operand is padded with zeros to a multiple of so many tokens, which aligns its rows."""
+_TILE = 256
+"""Elements, unless one row is wider. With several rows in a tile, the compiler moves values between threads."""
 _MAX_WARPS = 16
 _STAGED_BYTES = 8192
 """For each input. Six of them fit the shared memory of every GPU since Ampere."""
@@ -23,24 +25,16 @@ class Tuning(NamedTuple):
     """For a tile of 1,024 elements, and in inverse proportion for others. Each takes every so many tiles."""
     stages: int
     """Above 1, a program copies tiles to shared memory ahead of their use."""
-    tile: int = 256
-    """Elements, unless one row is wider. With several rows in a tile, the compiler moves values between threads."""
-    elements_per_thread: int = 8
-    strip: int | None = None
-    """The rows that a program transposes at a time."""
+    elements_per_thread: int
 
 
 # A backward program writes a row of partial sums, so they are only as many as can be resident at once.
 TUNINGS = {
-    "norm_forward": Tuning(64, 3),
-    "silu_forward": Tuning(256, 1),
-    "gate_forward": Tuning(64, 3),
-    "gate_backward": Tuning(4, 3),
-    "norm_backward": Tuning(4, 3),
-}
-TRANSPOSING_TUNINGS = {
-    "norm_forward": Tuning(16, 3, tile=2048, strip=32),
-    "gate_forward": Tuning(16, 3, tile=2048, strip=32),
+    "norm_forward": Tuning(64, 2, 16),
+    "silu_forward": Tuning(256, 1, 8),
+    "gate_forward": Tuning(16, 3, 16),
+    "gate_backward": Tuning(4, 3, 16),
+    "norm_backward": Tuning(6, 3, 16),
 }
 
 
@@ -68,10 +62,7 @@ class Launcher:
         """A kernel of whole rows. Its tokens, width, dtype and device are those of `like`, which is [tokens, width]."""
         if not len(like):
             return
-        tuning = (TRANSPOSING_TUNINGS if constants.pop("transposing", False) else TUNINGS)[name]
-        shape = _shape(tuning, like.shape[1], like.itemsize, like.device)
-        if name in TRANSPOSING_TUNINGS:
-            constants["STRIP"] = tuning.strip and max(tuning.strip, shape.rows)
+        shape = _shape(TUNINGS[name], like.shape[1], like.itemsize, like.device)
         count = None if constants.get("MEANS") == "write" else partial(_count, name, like, tensors)
         line, grid = _KINDS[name.partition("_")[0]].line, (_programs(shape, like),)
         self.run(f"triton_kernels.{name}", grid, line, count, *tensors, len(like), **constants, **shape.options)
@@ -83,6 +74,11 @@ class Launcher:
         with counted(line, count):
             # Left to the compiler, a value rebuilt in the backward pass could be rounded unlike the original.
             _kernel(kernel)[grid](*args, **rest, enable_fp_fusion=False)
+
+
+def dropped_draws(dropout: float) -> int:
+    """The kernels' DROPPED: how many of the values of a 16-bit draw drop an element."""
+    return min(round(dropout * 2**16), 2**16 - 1)
 
 
 def _count(name: str, like: Tensor, tensors: tuple[Tensor | None, ...]) -> Count:
@@ -98,14 +94,14 @@ def _programs(shape: _Shape, like: Tensor) -> int:
 def _shape(tuning: Tuning, width: int, itemsize: int, device: torch.device) -> _Shape:
     block = max(8, 1 << (width - 1).bit_length())
     if device.type == "cuda":
-        tile = max(block, tuning.tile)
+        tile = max(block, _TILE)
         programs = multiprocessors(device) * max(1, tuning.programs_per_sm * 1024 // tile)
     else:  # Triton's interpreter takes as long for any tile.
         tile, programs = max(block, 1024), 3
     options = {
         "WIDTH": width,
         "BLOCK": block,
-        "ROWS": min(tile // block, TOKEN_MULTIPLE),
+        "ROWS": tile // block,
         "STAGES": min(tuning.stages, 1 + _STAGED_BYTES // (tile * itemsize)),
         "num_warps": min(_MAX_WARPS, max(1, tile // (32 * tuning.elements_per_thread))),
     }

@@ -1,5 +1,6 @@
 """The fused layer's matrix products in both passes, and their operands: in the layer's dtype, or in FP8."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from recbench.kernels.layer.fp8 import Role, Scale, Scales
 from recbench.kernels.layer.launch import TOKEN_MULTIPLE, Launcher
 
 
-class Converting(NamedTuple):
+class _Converting(NamedTuple):
     rows: int
     columns: int
     warps: int
@@ -19,8 +20,7 @@ class Converting(NamedTuple):
     programs_per_sm: int
 
 
-EPILOGUES = {("silu", 2), ("silu", 1), ("residual", 2), ("residual", 1)}
-CONVERTING = {"plain": Converting(4, 256, 4, 3, 8), "transposing": Converting(64, 128, 8, 3, 4)}
+_PLAIN, _TRANSPOSING = _Converting(8, 256, 4, 3, 8), _Converting(128, 64, 8, 1, 64)
 
 
 class Operand(NamedTuple):
@@ -48,12 +48,11 @@ class Operand(NamedTuple):
 
 
 class Products:
-    """In `dtype`. They are cuBLAS's, unless an epilogue saves a pass over memory that takes longer than it loses."""
+    """In `dtype`. They are cuBLAS's, but for those that Hopper's own kernel can follow with a SiLU or a residual."""
 
     def __init__(self, launch: Launcher, dtype: torch.dtype, device: torch.device) -> None:
         self.launch, self.dtype, self.device = launch, dtype, device
         self.approximate = device.type == "cuda" and dtype.itemsize == 2
-        self.itemsize = dtype.itemsize
 
     def room(self, role: Role | None, tokens: int, width: int) -> Operand:
         """For a kernel to write an operand to. What it wrote goes through `operand`."""
@@ -74,7 +73,7 @@ class Products:
 
     def activated(self, x: Operand, weight: Operand, bias: Tensor, first: int, inner: int) -> tuple[Tensor, Tensor]:
         """x·weightᵀ + bias, and the SiLU of its columns from `first` on, which are parts of `inner` each."""
-        if self._has_epilogue("silu", x.rows.shape[1], inner):
+        if self._has_epilogue(x.rows.shape[1], inner):
             out, activated = (self.room(None, len(x.rows), len(bias) - skipped).rows for skipped in (0, first))
             return self._with_epilogue(x, weight, out, bias=bias, activated=activated), activated
         out = self.linear(x, weight, bias)
@@ -87,13 +86,13 @@ class Products:
 
     def adds_in_place(self, residual: Tensor, inputs: int) -> bool:
         """Whether `added` overwrites the residual, as cuBLAS does."""
-        return residual.dtype == self.dtype and not self._has_epilogue("residual", inputs, residual.shape[1])
+        return residual.dtype == self.dtype and not self._has_epilogue(inputs, residual.shape[1])
 
     def added(self, x: Operand, weight: Operand, residual: Tensor) -> Tensor:
         """x·weightᵀ + residual"""
         if self.adds_in_place(residual, x.rows.shape[1]):
             return residual.addmm_(x.rows, weight.rows.t())
-        if residual.dtype == self.dtype and self._has_epilogue("residual", x.rows.shape[1], residual.shape[1]):
+        if residual.dtype == self.dtype and self._has_epilogue(x.rows.shape[1], residual.shape[1]):
             return self._with_epilogue(x, weight, torch.empty_like(residual), residual=residual)
         return residual + self.linear(x, weight)
 
@@ -104,7 +103,7 @@ class Products:
         return sums.sum(0)
 
     def transpose(self, operand: Operand) -> None:
-        """For an operand of which a kernel wrote only the rows."""
+        """For an operand of which a kernel wrote only the rows. A kernel of whole rows would take longer for it."""
         if operand.transposed is not None:
             self._convert(operand.rows, None, transposed=operand.transposed)
 
@@ -117,7 +116,7 @@ class Products:
         summing: bool = False,
     ) -> Tensor | None:
         out, transposed = (into.rows, into.transposed) if into else (None, transposed)
-        (tokens, width), shape = x.shape, CONVERTING["plain" if transposed is None else "transposing"]
+        (tokens, width), shape = x.shape, _PLAIN if transposed is None else _TRANSPOSING
         rows = shape.rows if x.is_cuda else TOKEN_MULTIPLE
         across = -(-width // shape.columns)
         down = min(-(-tokens // rows), max(1, multiprocessors(x.device) * shape.programs_per_sm // across))
@@ -143,8 +142,8 @@ class Products:
             )
         return sums
 
-    def _has_epilogue(self, epilogue: str, inputs: int, outputs: int) -> bool:
-        if not (is_hopper(self.device) and self.dtype.itemsize == 2 and (epilogue, self.itemsize) in EPILOGUES):
+    def _has_epilogue(self, inputs: int, outputs: int) -> bool:
+        if not (is_hopper(self.device) and self.dtype.itemsize == 2):
             return False
         from recbench.kernels.hopper.product import fits
 
@@ -168,7 +167,7 @@ class Fp8Products(Products):
 
     def __init__(self, launch: Launcher, dtype: torch.dtype, device: torch.device, scales: Scales) -> None:
         super().__init__(launch, dtype, device)
-        self.scales, self.itemsize = scales, 1
+        self.scales = scales
 
     def room(self, role: Role | None, tokens: int, width: int) -> Operand:
         if role is None or not self.scales.knows(role):
@@ -199,6 +198,22 @@ class Fp8Products(Products):
         shapes = (tokens, width), (width, tokens + -tokens % TOKEN_MULTIPLE)
         rows, transposed = (torch.empty(shape, dtype=role.dtype, device=self.device) for shape in shapes)
         return Operand(rows, transposed, scale)
+
+
+def fp8_passes(weight: Tensor, has_bias: bool, most_rows: int, dtype: torch.dtype) -> Callable[[int], None]:
+    """For `load_product_kernels`."""
+    (outputs, inputs), one = weight.shape, weight.new_ones((), dtype=torch.float32)
+    matrix, bias = torch.zeros_like(weight, dtype=Role.W1.dtype), weight.new_zeros(outputs, dtype=dtype)
+    x = weight.new_zeros(most_rows + TOKEN_MULTIPLE, inputs, dtype=Role.NORMED.dtype)
+    d_out = weight.new_zeros(most_rows + TOKEN_MULTIPLE, outputs, dtype=Role.D_OUT.dtype)
+
+    def run(rows: int) -> None:
+        padded = rows + -rows % TOKEN_MULTIPLE
+        _scaled(x[:rows], one, matrix, one, dtype, bias if has_bias else None)
+        _scaled(d_out[:rows], one, matrix.view(inputs, outputs), one, dtype)
+        _scaled(d_out[:padded].view(-1, padded), one, x[:padded].view(-1, padded), one, torch.float32, fast=False)
+
+    return run
 
 
 def _scaled(

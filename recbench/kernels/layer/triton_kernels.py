@@ -11,14 +11,13 @@ Where ranks split the columns, the gate's norm needs two means for each token ov
 twice: with MEANS="write" they only give those over their own columns, and with "read" they take the ranks' average.
 Otherwise MEANS is "own", and they run once.
 
-Given a `factor`, a kernel writes the product's operand in FP8. For a transposed copy too, a program takes a strip of
-rows at a time, and reads it back while it is still in the cache.
+Given a `factor`, a kernel writes the product's operand in FP8.
 """
 
 import triton
 import triton.language as tl
 
-from recbench.kernels.layer.triton_operands import note_peak, padded, store_operand, transpose_strip
+from recbench.kernels.layer.triton_operands import note_peak, store_operand
 from recbench.kernels.triton_common import silu_and_slope
 
 
@@ -30,7 +29,6 @@ def norm_forward(
     copy_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     normed_ptr: tl.tensor,
-    transposed_ptr: tl.tensor,
     factor_ptr: tl.tensor,
     peak_ptr: tl.tensor,
     tokens: tl.tensor,
@@ -38,26 +36,21 @@ def norm_forward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    STRIP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """It can also copy x, for the product with W2 to add to. A copy by itself would have to read x again."""
-    columns, peak = tile_columns(BLOCK), tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
+    columns, peak = tile_columns(BLOCK), tl.zeros((ROWS, BLOCK // 8), tl.float32)
     weight, bias = load(weight_ptr + columns, columns < WIDTH), load(bias_ptr + columns, columns < WIDTH)
-    for strip in range(tl.program_id(0), _strips(tokens, STRIP), tl.num_programs(0)):
-        first, end, step = _tiles_of(strip, tokens, ROWS, STRIP)
-        for tile in tl.range(first, end, step, num_stages=STAGES):
-            rows = tile_rows(tile, ROWS)
-            at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
-            x = load(x_ptr + at, inside)
-            if copy_ptr is not None:
-                tl.store(copy_ptr + at, x, inside)
-            mean, inverse_deviation = row_statistics(x, inside, EPS, WIDTH)
-            normed = tl.fma((x - mean) * inverse_deviation, weight, bias)
-            peak = store_operand(normed_ptr + at, normed, inside, factor_ptr, peak)
-            store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
-        if transposed_ptr is not None:
-            transpose_strip(normed_ptr, transposed_ptr, strip, tokens, WIDTH, STRIP)
+    for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0), num_stages=STAGES):
+        rows = tile_rows(tile, ROWS)
+        at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+        x = load(x_ptr + at, inside)
+        if copy_ptr is not None:
+            tl.store(copy_ptr + at, x, inside)
+        mean, inverse_deviation = row_statistics(x, inside, EPS, WIDTH)
+        normed = tl.fma((x - mean) * inverse_deviation, weight, bias)
+        peak = store_operand(normed_ptr + at, normed, inside, factor_ptr, peak)
+        store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
     note_peak(peak_ptr, peak)
 
 
@@ -136,7 +129,6 @@ def gate_forward(
     seed_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     gated_ptr: tl.tensor,
-    transposed_ptr: tl.tensor,
     factor_ptr: tl.tensor,
     peak_ptr: tl.tensor,
     means_ptr: tl.tensor,
@@ -149,40 +141,35 @@ def gate_forward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    STRIP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     GATED: tl.constexpr = 3 * WIDTH if META else WIDTH
-    columns, peak = tile_columns(BLOCK), tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
+    columns, peak = tile_columns(BLOCK), tl.zeros((ROWS, BLOCK // 8), tl.float32)
     weight, bias = load(weight_ptr + columns, columns < WIDTH), load(bias_ptr + columns, columns < WIDTH)
     seed = tl.load(seed_ptr) if DROPPED > 0 else 0
-    for strip in range(tl.program_id(0), _strips(tokens, STRIP), tl.num_programs(0)):
-        first, end, step = _tiles_of(strip, tokens, ROWS, STRIP)
-        for tile in tl.range(first, end, step, num_stages=STAGES):
-            rows = tile_rows(tile, ROWS)
-            inside = (rows < tokens) & (columns < WIDTH)
-            attended = load(attended_ptr + rows * WIDTH + columns, inside)
-            if MEANS == "write":
-                mean, mean_square = row_means(attended, attended * attended, WIDTH)
-                store_pair(means_ptr, rows, tokens, mean, mean_square)
+    for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0), num_stages=STAGES):
+        rows = tile_rows(tile, ROWS)
+        inside = (rows < tokens) & (columns < WIDTH)
+        attended = load(attended_ptr + rows * WIDTH + columns, inside)
+        if MEANS == "write":
+            mean, mean_square = row_means(attended, attended * attended, WIDTH)
+            store_pair(means_ptr, rows, tokens, mean, mean_square)
+        else:
+            u = load(uvqk_ptr + rows * (4 * WIDTH) + columns, inside)
+            if MEANS == "read":
+                mean, mean_square = load_pair(means_ptr, rows, tokens)
+                inverse_deviation = tl.rsqrt(tl.maximum(mean_square - mean * mean, 0.0) + EPS)
             else:
-                u = load(uvqk_ptr + rows * (4 * WIDTH) + columns, inside)
-                if MEANS == "read":
-                    mean, mean_square = load_pair(means_ptr, rows, tokens)
-                    inverse_deviation = tl.rsqrt(tl.maximum(mean_square - mean * mean, 0.0) + EPS)
-                else:
-                    mean, inverse_deviation = row_statistics(attended, inside, EPS, WIDTH)
-                gate, target = silu_and_slope(u, APPROXIMATE)[0], gated_ptr + rows * GATED + columns
-                if META:
-                    peak = store_operand(target, gate * _kept(seed, rows, 1, DROPPED, BLOCK), inside, factor_ptr, peak)
-                    kept = attended * _kept(seed, rows, 2, DROPPED, BLOCK)
-                    peak = store_operand(target + WIDTH, kept, inside, factor_ptr, peak)
-                gated = gate * tl.fma((attended - mean) * inverse_deviation, weight, bias)
-                gated *= _kept(seed, rows, 0, DROPPED, BLOCK)
-                peak = store_operand(target + (GATED - WIDTH), gated, inside, factor_ptr, peak)
-                store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
-        if transposed_ptr is not None and MEANS != "write":
-            transpose_strip(gated_ptr, transposed_ptr, strip, tokens, GATED, STRIP)
+                mean, inverse_deviation = row_statistics(attended, inside, EPS, WIDTH)
+            gate, target = silu_and_slope(u, APPROXIMATE)[0], gated_ptr + rows * GATED + columns
+            if META:
+                peak = store_operand(target, gate * _kept(seed, rows, 1, DROPPED, BLOCK), inside, factor_ptr, peak)
+                kept = attended * _kept(seed, rows, 2, DROPPED, BLOCK)
+                peak = store_operand(target + WIDTH, kept, inside, factor_ptr, peak)
+            gated = gate * tl.fma((attended - mean) * inverse_deviation, weight, bias)
+            gated *= _kept(seed, rows, 0, DROPPED, BLOCK)
+            peak = store_operand(target + (GATED - WIDTH), gated, inside, factor_ptr, peak)
+            store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
     note_peak(peak_ptr, peak)
 
 
@@ -217,7 +204,7 @@ def gate_backward(
     `sums` gets the gradients of the norm's weight, of its bias, and of U's part of b1.
     """
     GATED: tl.constexpr = 3 * WIDTH if META else WIDTH
-    columns, peak = tile_columns(BLOCK), tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
+    columns, peak = tile_columns(BLOCK), tl.zeros((ROWS, BLOCK // 8), tl.float32)
     weight, bias = load(weight_ptr + columns, columns < WIDTH), load(bias_ptr + columns, columns < WIDTH)
     seed = tl.load(seed_ptr) if DROPPED > 0 else 0
     d_weight = tl.zeros((ROWS, BLOCK // 8, 8), tl.float32)
@@ -263,22 +250,6 @@ def gate_backward(
         store_sums(sums_ptr, 1, d_bias, 3, WIDTH, BLOCK)
         store_sums(sums_ptr, 2, u_sum, 3, WIDTH, BLOCK)
     note_peak(peak_ptr, peak)
-
-
-@triton.jit
-def _strips(tokens: tl.tensor, STRIP: tl.constexpr) -> tl.tensor:
-    """Without a STRIP, each program has one, which is every so many tiles."""
-    return tl.num_programs(0) if STRIP is None else padded(tokens) // STRIP
-
-
-@triton.jit
-def _tiles_of(strip: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr, STRIP: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """As the arguments of a range."""
-    if STRIP is None:
-        first, end, step = strip, tl.cdiv(tokens, ROWS), tl.num_programs(0)
-    else:
-        first, end, step = strip * (STRIP // ROWS), (strip + 1) * (STRIP // ROWS), 1
-    return first, end, step
 
 
 @triton.jit

@@ -33,7 +33,8 @@ def convert(
     """
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     sums, peak = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for tile in tl.range(tl.program_id(1), padded(tokens) // ROWS, tl.num_programs(1), num_stages=STAGES):
+    padded = tl.cdiv(tokens, _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
+    for tile in tl.range(tl.program_id(1), padded // ROWS, tl.num_programs(1), num_stages=STAGES):
         rows = (tile * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         inside = (rows < tokens) & (columns < WIDTH)
         x = tl.load(x_ptr + rows * X_STRIDE + columns, inside, other=0.0)
@@ -48,7 +49,7 @@ def convert(
         if out_ptr is not None:
             tl.store(out_ptr + rows * STRIDE + columns, x, inside)
         if transposed_ptr is not None:
-            tl.store(transposed_ptr + columns.to(tl.int64) * padded(tokens) + rows, x, columns < WIDTH)
+            tl.store(transposed_ptr + columns.to(tl.int64) * padded + rows, x, columns < WIDTH)
     if sums_ptr is not None:
         tl.store(sums_ptr + tl.program_id(1) * WIDTH + columns, tl.sum(sums, 0, keep_dims=True), columns < WIDTH)
     note_peak(peak_ptr, peak)
@@ -60,7 +61,7 @@ def store_operand(
 ) -> tl.tensor:
     """In FP8 if there is a factor. It returns the largest magnitudes so far, for `note_peak`."""
     if factor_ptr is not None:
-        peak = tl.maximum(peak, tl.where(inside, tl.abs(values), 0.0))
+        peak = tl.maximum(peak, tl.max(tl.where(inside, tl.abs(values), 0.0), 2))
         values = _to_fp8(values, factor_ptr, pointers.dtype.element_ty)
     tl.store(pointers, values, inside)
     return peak
@@ -70,30 +71,6 @@ def store_operand(
 def note_peak(peak_ptr: tl.tensor, peak: tl.tensor) -> None:
     if peak_ptr is not None:
         tl.atomic_max(peak_ptr, tl.max(peak), sem="relaxed")  # A maximum is the same in any order.
-
-
-@triton.jit
-def transpose_strip(
-    rows_ptr: tl.tensor,
-    transposed_ptr: tl.tensor,
-    strip: tl.tensor,
-    tokens: tl.tensor,
-    WIDTH: tl.constexpr,
-    STRIP: tl.constexpr,
-) -> None:
-    """Of rows that this program has just written."""
-    COLUMNS: tl.constexpr = 8192 // STRIP
-    tl.debug_barrier()
-    rows = (strip * STRIP + tl.arange(0, STRIP)[:, None]).to(tl.int64)
-    for first in range(0, WIDTH, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)[None, :]
-        tile = tl.load(rows_ptr + rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH), other=0.0)
-        tl.store(transposed_ptr + columns.to(tl.int64) * padded(tokens) + rows, tile, columns < WIDTH)
-
-
-@triton.jit
-def padded(tokens: tl.tensor) -> tl.tensor:
-    return tl.cdiv(tokens, _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
 
 
 @triton.jit
