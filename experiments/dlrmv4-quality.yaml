@@ -6,14 +6,14 @@ base:
   model:
     class_path: recbench.training.DLRMv4
     init_args:
-      network: {width: 128, heads: 2, head_dim: 64, input_hidden: 64, head_hidden: 128}
+      network: {width: 256, heads: 2, head_dim: 128, input_hidden: 64, head_hidden: 128}
       tables:
         item: {dim: 32}
         artist: {dim: 32}
         album: {dim: 32}
         user: {dim: 32}
         cross: {dim: 32, dynamic: true, rows: 200000}
-      optimizer: {name: adam, lr: 0.005, betas: [0.95, 0.999]}
+      optimizer: {name: adam, lr: 0.003, betas: [0.95, 0.999]}
       table_optimizer: {name: rowwise_adagrad, lr: 0.02}
       schedule: {warmup_steps: 30, decay: linear}
   data:
@@ -34,6 +34,7 @@ small:
   trainer: {accelerator: cpu, precision: 32-true}
   model:
     network: {width: 32, head_dim: 16, input_hidden: 32, head_hidden: 32}
+    optimizer.lr: 0.005
   data: {batch_size: 128, batches: 200, eval_batches: 20, workers: 0, lengths: {max: 39, median: 25}}
 
 variants:

@@ -132,6 +132,19 @@ def test_recompute_changes_no_bit(variant):
         torch.testing.assert_close(other, none, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("recompute", "operands"), [("none", 2), ("selective", 0)])
+def test_only_transposed_operands_are_kept_and_selective_recompute_keeps_none(recompute, operands):
+    layer, saved = fp8_layer(recompute=recompute, variant="meta"), []
+    x = make_inputs(130, 32, HALF)[0].requires_grad_()
+    with (
+        torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each), id),
+        torch.autocast(DEVICE.type, HALF),
+    ):
+        layer(x, None)
+    lengths = [each.shape[1] for each in saved if each.itemsize == 1]
+    assert sorted(lengths) == [128] * 2 + [256] * operands  # The two weights, and the tokens with their padding.
+
+
 def test_a_resumed_layer_goes_on_with_the_same_scales_and_evaluation_leaves_them():
     layer, resumed, (x, d_out) = fp8_layer(), fp8_layer(), make_inputs(11, 32, HALF)
     one_pass(layer, x, d_out / 256)

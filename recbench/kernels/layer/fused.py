@@ -125,10 +125,12 @@ class _Call:
     def dropped(self) -> int:
         return dropped_draws(self.settings.dropout)
 
-    @property
-    def rebuilds_operands(self) -> bool:
-        """Those in FP8 are small enough to keep."""
-        return self.settings.selective and not isinstance(self.products, Fp8Products)
+    def operand(self, role: Role, written: Operand) -> tuple[Operand, tuple[Tensor | None, Tensor | None]]:
+        """From the rows that a kernel wrote: a forward product's operand, and what the backward pass keeps of it."""
+        if not self.settings.selective:
+            self.products.transpose(written)
+        operand = self.products.operand(role, written)
+        return operand, (None, operand.kept[1]) if self.settings.selective else operand.kept
 
 
 @dataclass
@@ -155,16 +157,16 @@ class _Project(torch.autograd.Function):
         normed = products.room(Role.NORMED if settings.exchange.ranks == 1 else None, *x.shape)
         copy, statistics = torch.empty_like(x) if call.in_place else None, _pairs(x)
         outputs = copy, statistics, normed.rows, *normed.scaling
-        call.launch("norm_forward", x, x, weight, bias, *outputs, EPS=settings.eps)
-        products.transpose(normed)
-        normed = products.operand(Role.NORMED, normed._replace(rows=settings.exchange.gather(normed.rows)))
+        call.launch(
+            "norm_forward", x, x, weight, bias, *outputs, EPS=settings.eps, BF16=products.dtype == torch.bfloat16
+        )
+        normed, kept = call.operand(Role.NORMED, normed._replace(rows=settings.exchange.gather(normed.rows)))
         matrix, b1 = products.operand(Role.W1, Operand(w1)), b1.to(products.dtype)
         if settings.meta:
             uvqk = products.linear(normed, matrix, b1)
             vqk = uvqk[:, call.first :]
         else:
             uvqk, vqk = products.activated(normed, matrix, b1, call.first, call.inner)
-        kept = (None, None) if call.rebuilds_operands else normed.kept
         ctx.save_for_backward(x, rows, weight, bias, statistics, uvqk, *matrix.kept, *kept)
         ctx.call = call
         # U's gradient comes in `call.gradient`. The residual's makes autograd wait for it.
@@ -187,7 +189,9 @@ class _Project(torch.autograd.Function):
         call.launch("norm_backward", x, d_normed, added, x, weight, bias, statistics, dx, sums, rebuilt)
         if d_residual is not None and rows is not None:
             dx.index_add_(0, rows, d_residual)
-        d_w1 = products.weight_gradient(d_uvqk, exchange.gather(rebuilt) if normed is None else normed, normed_inverse)
+        if normed is None:
+            normed = products.kept_again(Role.NORMED, exchange.gather(rebuilt), normed_inverse)
+        d_w1 = products.weight_gradient(d_uvqk, normed, normed_inverse)
         if call.settings.fp8:
             call.settings.fp8.end_step()
         return dx, None, *sums.sum(0).unbind(), d_w1, d_b1, None
@@ -254,9 +258,8 @@ class _Output(torch.autograd.Function):
         gated, statistics = products.room(Role.GATED, len(attended), w2.shape[1]), _pairs(attended)
         tensors = attended, uvqk, weight, bias, seed, statistics
         _gate("gate_forward", call, attended, *tensors, gated.rows, *gated.scaling, EPS=settings.eps)
-        products.transpose(gated)
-        gated, matrix = products.operand(Role.GATED, gated), products.operand(Role.W2, Operand(w2))
-        ctx.save_for_backward(*tensors, *matrix.kept, *((None, None) if call.rebuilds_operands else gated.kept))
+        (gated, kept), matrix = call.operand(Role.GATED, gated), products.operand(Role.W2, Operand(w2))
+        ctx.save_for_backward(*tensors, *matrix.kept, *kept)
         ctx.call = call
         if exchange.ranks > 1:
             return residual + exchange.reduce(products.linear(gated, matrix))
@@ -280,13 +283,16 @@ class _Output(torch.autograd.Function):
         _gate("gate_backward", call, attended, *inputs, d_attended, sums, rebuilt, d_uvqk.rows, *d_uvqk.scaling)
         d_weight, d_bias, u_sum = sums.sum(0)
         call.gradient = _Gradient(d_uvqk, [u_sum])
-        d_w2 = products.weight_gradient(d_product, rebuilt if gated is None else gated, gated_inverse)
+        if gated is None:
+            gated = products.kept_again(Role.GATED, rebuilt, gated_inverse)
+        d_w2 = products.weight_gradient(d_product, gated, gated_inverse)
         return d_attended, None, d_out, d_weight, d_bias, d_w2, None
 
 
 def _gate(name: str, call: _Call, like: Tensor, *tensors: Tensor | None, **constants: Any) -> None:
     exchange = call.settings.exchange
     constants |= {"META": call.settings.meta, "DROPPED": call.dropped, "APPROXIMATE": call.products.approximate}
+    constants["BF16"] = call.products.dtype == torch.bfloat16
     launch = partial(call.launch, name, like, *tensors, **constants)
     if exchange.ranks == 1:
         launch(None, MEANS="own")

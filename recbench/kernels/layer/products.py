@@ -61,6 +61,10 @@ class Products:
     def operand(self, role: Role, values: Operand) -> Operand:
         return Operand(values.rows.to(self.dtype))
 
+    def kept_again(self, role: Role, rebuilt: Tensor, inverse: Tensor | None) -> Tensor:
+        """What would have been `kept` of an operand, from its values in `dtype`."""
+        return rebuilt
+
     def linear(self, x: Operand, weight: Operand, bias: Tensor | None = None) -> Tensor:
         return x.rows.mm(weight.rows.t()) if bias is None else torch.addmm(bias, x.rows, weight.rows.t())
 
@@ -180,6 +184,12 @@ class Fp8Products(Products):
         cast = self._room(role, len(values.rows), values.rows.shape[1], self.scales.of(role, values.rows))
         self._convert(values.rows, cast)
         return cast
+
+    def kept_again(self, role: Role, rebuilt: Tensor, inverse: Tensor | None) -> Tensor:
+        assert inverse is not None
+        cast = self._room(role, len(rebuilt), rebuilt.shape[1], Scale(1 / inverse, inverse, None))
+        self._convert(rebuilt, cast)
+        return cast.transposed  # type: ignore[return-value]
 
     def linear(self, x: Operand, weight: Operand, bias: Tensor | None = None) -> Tensor:
         return _scaled(x.rows, x.kept[1], weight.rows, weight.kept[1], self.dtype, bias)

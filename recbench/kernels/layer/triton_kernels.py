@@ -11,7 +11,7 @@ Where ranks split the columns, the gate's norm needs two means for each token ov
 twice: with MEANS="write" they only give those over their own columns, and with "read" they take the ranks' average.
 Otherwise MEANS is "own", and they run once.
 
-Given a `factor`, a kernel writes the product's operand in FP8.
+Given a `factor`, a kernel writes the product's operand in FP8. BF16 says which 16-bit type the layer has.
 """
 
 import triton
@@ -32,6 +32,7 @@ def norm_forward(
     factor_ptr: tl.tensor,
     peak_ptr: tl.tensor,
     tokens: tl.tensor,
+    BF16: tl.constexpr,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -49,7 +50,7 @@ def norm_forward(
             tl.store(copy_ptr + at, x, inside)
         mean, inverse_deviation = row_statistics(x, inside, EPS, WIDTH)
         normed = tl.fma((x - mean) * inverse_deviation, weight, bias)
-        peak = store_operand(normed_ptr + at, normed, inside, factor_ptr, peak)
+        peak = store_operand(normed_ptr + at, normed, inside, factor_ptr, peak, BF16)
         store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
     note_peak(peak_ptr, peak)
 
@@ -133,6 +134,7 @@ def gate_forward(
     peak_ptr: tl.tensor,
     means_ptr: tl.tensor,
     tokens: tl.tensor,
+    BF16: tl.constexpr,
     META: tl.constexpr,
     MEANS: tl.constexpr,
     EPS: tl.constexpr,
@@ -163,12 +165,13 @@ def gate_forward(
                 mean, inverse_deviation = row_statistics(attended, inside, EPS, WIDTH)
             gate, target = silu_and_slope(u, APPROXIMATE)[0], gated_ptr + rows * GATED + columns
             if META:
-                peak = store_operand(target, gate * _kept(seed, rows, 1, DROPPED, BLOCK), inside, factor_ptr, peak)
+                kept = gate * _kept(seed, rows, 1, DROPPED, BLOCK)
+                peak = store_operand(target, kept, inside, factor_ptr, peak, BF16)
                 kept = attended * _kept(seed, rows, 2, DROPPED, BLOCK)
-                peak = store_operand(target + WIDTH, kept, inside, factor_ptr, peak)
+                peak = store_operand(target + WIDTH, kept, inside, factor_ptr, peak, BF16)
             gated = gate * tl.fma((attended - mean) * inverse_deviation, weight, bias)
             gated *= _kept(seed, rows, 0, DROPPED, BLOCK)
-            peak = store_operand(target + (GATED - WIDTH), gated, inside, factor_ptr, peak)
+            peak = store_operand(target + (GATED - WIDTH), gated, inside, factor_ptr, peak, BF16)
             store_pair(statistics_ptr, rows, tokens, mean, inverse_deviation)
     note_peak(peak_ptr, peak)
 
@@ -190,6 +193,7 @@ def gate_backward(
     peak_ptr: tl.tensor,
     means_ptr: tl.tensor,
     tokens: tl.tensor,
+    BF16: tl.constexpr,
     META: tl.constexpr,
     MEANS: tl.constexpr,
     DROPPED: tl.constexpr,
@@ -240,7 +244,7 @@ def gate_backward(
                     tl.store(gated_ptr + gated_at + WIDTH, attended * a_kept, inside)
                 tl.store(gated_ptr + gated_at + (GATED - WIDTH), gate * normed * kept, inside)
             du = d_gate * slope
-            peak = store_operand(d_uvqk_ptr + u_at, du, inside, factor_ptr, peak)
+            peak = store_operand(d_uvqk_ptr + u_at, du, inside, factor_ptr, peak, BF16)
             tl.store(d_attended_ptr + at, d_attended, inside)
             u_sum += du
             d_weight = tl.fma(d_normed, standard, d_weight)

@@ -57,10 +57,17 @@ def convert(
 
 @triton.jit
 def store_operand(
-    pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, factor_ptr: tl.tensor, peak: tl.tensor
+    pointers: tl.tensor,
+    values: tl.tensor,
+    inside: tl.tensor,
+    factor_ptr: tl.tensor,
+    peak: tl.tensor,
+    BF16: tl.constexpr,
 ) -> tl.tensor:
     """In FP8 if there is a factor. It returns the largest magnitudes so far, for `note_peak`."""
     if factor_ptr is not None:
+        # By way of 16 bits, so that `convert` makes the same operand of what the backward pass rebuilds.
+        values = values.to(tl.bfloat16 if BF16 else tl.float16).to(tl.float32)
         peak = tl.maximum(peak, tl.max(tl.where(inside, tl.abs(values), 0.0), 2))
         values = _to_fp8(values, factor_ptr, pointers.dtype.element_ty)
     tl.store(pointers, values, inside)
