@@ -20,10 +20,13 @@ from launches import TOKENS, ProductsOnTheHost, add_block, attend, attend_rows, 
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, jit
+from unwritten import stores_of_unwritten_bytes
 
-from recbench.kernels import TritonAttention, triton_attention
+from recbench.kernels import FusedOps, TritonAttention, triton_attention
 from recbench.kernels.devices import has_fp8
+from recbench.kernels.layer.fp8 import Role, Scales
 from recbench.kernels.layer.fused import MAX_WIDTH
+from recbench.kernels.layer.products import Fp8Products, Operand
 from recbench.kernels.tables import triton_kernels
 from recbench.kernels.tables.arguments import (
     Bags,
@@ -87,6 +90,10 @@ class PretendedGpu:
         most_spilled = MOST_SPILLED_BYTES.get(compiled.name, spilled)
         if shared > SHARED_KIB[self.sm] or columns > TENSOR_MEMORY_COLUMNS or spilled > most_spilled:
             self.misfits.append(line)
+        if compiled.name == "convert" and (
+            stores := stores_of_unwritten_bytes(dump(compiled, knobs.nvidia.nvdisasm, "-c"))
+        ):
+            self.misfits.append(f"{line}: {stores[0]} stores bytes that nothing has written")
 
 
 def on_the_cpu(function):
@@ -96,11 +103,15 @@ def on_the_cpu(function):
     return call
 
 
-def registers_and_stack(compiled):
+def dump(compiled, tool, option):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        return subprocess.check_output([tool.path, option, cubin.name], text=True)
+
+
+def registers_and_stack(compiled):
+    usage = dump(compiled, knobs.nvidia.cuobjdump, "-res-usage")
     return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
 
 
@@ -138,6 +149,17 @@ def dlrmv4():
     embed(512)
 
 
+def casts():
+    """Each way in which `convert` makes an FP8 operand and its transposed copy."""
+    x = random(TOKENS, 512).detach()
+    products = Fp8Products(FusedOps.launch, x.dtype, x.device, Scales(True))
+    products.operand(Role.W1, Operand(x.float()))
+    gradient = products.operand(Role.D_OUT, Operand(x))
+    products.transpose(gradient)
+    for before_silu in (None, x):
+        products.convert(x, gradient, before_silu)
+
+
 def layer():
     variants = [{"dtype": dtype, "selective": True} for dtype in DTYPES]
     variants += [{"fp8": True}] * has_fp8(torch.empty(0).device)
@@ -171,7 +193,7 @@ def tables():
 
 
 def main():
-    parts = {part.__name__: [part] for part in (attention, tightest, tiles, rows, dlrmv4, layer, tables)}
+    parts = {part.__name__: [part] for part in (attention, tightest, tiles, rows, dlrmv4, casts, layer, tables)}
     parts["all"] = [tiles, rows, layer, tables]
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="+", choices=list(parts))

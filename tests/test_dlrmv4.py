@@ -45,6 +45,7 @@ OUR_NAMES = {
 def build(config, schema, dims, attention=None, ops=None, **settings):
     torch.manual_seed(0)
     encoder = DLRMv4Encoder(config, schema, dims, attention or BucketedAttention(), ops or PlainOps(), **settings)
+    encoder.candidates_only = True
     return DLRMv4Model(config, encoder, dims)
 
 

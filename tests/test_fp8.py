@@ -88,11 +88,11 @@ def test_so_is_that_of_a_wide_layer_around_the_triton_attention(variant, head_di
     assert_matches_float64(40011, 4 * head_dim, 4, head_dim, torch.bfloat16, variant=variant)
 
 
-@pytest.mark.parametrize("role", [Role.GATED, Role.D_OUT])
-def test_a_cast_rounds_as_torch_does_saturates_and_notes_its_peak(role):
+@pytest.mark.parametrize(("role", "dtype"), [(Role.GATED, HALF), (Role.W1, torch.float32), (Role.D_OUT, HALF)])
+def test_a_cast_rounds_as_torch_does_saturates_and_notes_its_peak(role, dtype):
     scales = Scales(True).to(DEVICE)
     products = Fp8Products(FusedOps.launch, HALF, DEVICE, scales)
-    x = make_inputs(131, 144, HALF)[1]
+    x = make_inputs(131, 144, HALF)[1].to(dtype)
     products.operand(role, Operand(x / 64))
     scales.end_step()
     scales.prepare()

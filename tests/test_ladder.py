@@ -68,7 +68,8 @@ def test_fp8_is_skipped_on_a_gpu_without_it():
             .skipped
         )
 
-    assert skipped(Resources(1, on_gpu=True, has_fp8=True)) == {}
+    assert skipped(Resources(1, on_gpu=True, has_fp8=lambda: True)) == {}
+    assert skipped(Resources(1, on_gpu=True, has_fp8=lambda: None)) == {"a": "needs a newer build, with FP8"}
     assert skipped(Resources(1, on_gpu=True)) == {"a": "needs a GPU with FP8, which is Ada, Hopper or newer"}
     assert skipped(Resources(1, on_gpu=False)) == {"a": "needs a GPU, and would run on the CPU"}
 

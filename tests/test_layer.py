@@ -34,8 +34,12 @@ def assert_matches_float64(tokens, width, heads, head_dim, dtype, attentions=(No
     layer = make_layer(ops(), width, heads, head_dim, attention=attentions[0], **settings)
     found = one_pass(layer, x, d_out, mask, autocast, rows=rows)
     assert found["out"].dtype == found["x"].dtype == dtype
-    worst = errors(found, one_pass(reference, x.double(), d_out.double(), mask, rows=rows, alone=False))
-    assert max(worst.values()) < TOLERANCES[autocast or dtype], worst
+    exact = one_pass(reference, x.double(), d_out.double(), mask, rows=rows, alone=False)
+    worst, allowed = errors(found, exact), dict.fromkeys(exact, TOLERANCES[autocast or dtype])
+    if worst["out"] > allowed["out"]:  # Where the attention's terms nearly cancel, the plain layer is no closer.
+        plain = one_pass(reference.float(), x, d_out, mask, autocast, rows=rows, alone=False)
+        allowed["out"] = 1.1 * errors(plain, {"out": exact["out"]})["out"]
+    assert all(worst[name] < allowed[name] for name in worst), worst
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from helpers import ROOT, child_environment
+from unwritten import stores_of_unwritten_bytes
 
 from recbench.kernels import triton_attention
 
@@ -36,3 +37,19 @@ def test_the_widest_attention_fits():
 @pytest.mark.slow
 def test_dlrmv4_in_fp8_fits_ada():
     assert {"rows_pass", "gate_backward", "convert", "gather"} <= set(compiled("dlrmv4", 89))
+
+
+@pytest.mark.slow
+def test_the_casts_to_fp8_store_only_what_they_have_made():
+    assert compiled("casts", 89, 90) == ["convert"] * 10
+
+
+def test_a_cast_that_comes_after_its_use_is_found():
+    load, cast = "LDG.E R2, desc[UR8][R6.64]", "F2FP.SATFINITE.E4M3.F32.PACK_AB_MERGE_C R3, R2, R2, R9"
+    use, store = "PRMT R4, R3, 0x1010, R9", "STS [R0], R4"
+
+    def found(*instructions):
+        return stores_of_unwritten_bytes("".join(f"/*0000*/ {each} ;\n" for each in instructions))
+
+    assert not found(load, cast, use, store)
+    assert found(load, use, cast, store)

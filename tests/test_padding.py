@@ -51,6 +51,7 @@ class Case:
         config = HSTUConfig(**{"width": DIM, "head_dim": 5, "dropout": self.dropout} | self.network)
         attention = None if config.variant == "paper" else self.attention
         encoder = HSTU(config, schema, dict.fromkeys(self.features, DIM), attention, self.ops, self.recompute)
+        encoder.candidates_only = schema.candidates
         ranks = self.task in ("candidates", "items")
         return (RankingModel(encoder, [8]) if ranks else RetrievalModel(encoder, DIM, 6, 0.2)).to(device)
 

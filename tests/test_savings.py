@@ -21,9 +21,10 @@ from recbench.data.distinct import with_distinct_ids
 from recbench.embeddings import TableOptimizer
 from recbench.embeddings.eviction import Frequency, TimeToLive
 from recbench.errors import UsageError
-from recbench.kernels import JaggedMask, PlainOps
+from recbench.kernels import BucketedAttention, JaggedMask, PlainOps
 from recbench.models.hstu import HSTUConfig, hstu_flops
-from recbench.training import DenseOptimizer, DLRMv4
+from recbench.models.hstu_tasks import RankingModel
+from recbench.training import DenseOptimizer, DLRMv4, HSTURanking
 from recbench.training import module as training_module
 
 SGD = {"optimizer": DenseOptimizer("sgd", 0.1), "table_optimizer": TableOptimizer("sgd", 0.5)}
@@ -131,6 +132,59 @@ def test_where_repeats_matter_they_stay_and_asking_otherwise_is_refused(settings
     assert not keeps_repeats(table={"rows": 2048, "dynamic": True, "eviction": TimeToLive(3)})
     with pytest.raises(UsageError, match=f"{why}.*Remove model.distinct_inputs"):
         keeps_repeats(distinct_inputs=True, **settings)
+
+
+class OwnEncoder(HSTURanking):
+    def build_encoder(self, schema, dims, device):
+        return super().build_encoder(schema, dims, device)
+
+
+class OwnModel(HSTURanking):
+    def build_model(self, schema, dims, device):
+        return RankingModel(self.build_encoder(schema, dims, device), self.head)
+
+
+class Normalising:
+    def __call__(self, q, k, v, mask, scale):
+        return super().__call__(q / q.norm(dim=-1, keepdim=True), k, v, mask, scale)
+
+
+class OwnAttention(Normalising, BucketedAttention):
+    pass
+
+
+def savings_and_losses(kind=HSTURanking, **settings):
+    module = tiny.module("ranking", dynamic=True, dropout=0, **SGD, **settings)
+    module.__class__ = kind
+    losses = rank_jobs.outcome(module, *fit(module, tiny.data("ranking", batches=3)))["losses"]
+    return [module.kernels()[name] for name in NO_SAVINGS], losses
+
+
+@pytest.mark.parametrize("kind", [OwnEncoder, OwnModel])
+def test_a_subclass_with_its_own_model_gets_only_the_savings_that_it_asks_for(kind):
+    assert savings_and_losses(kind)[0] == [False, False]
+    assert savings_and_losses(kind, candidates_only=True)[0] == [True, False]
+    assert savings_and_losses(kind, distinct_inputs=True)[0] == [False, True]
+
+
+def test_an_attention_of_ones_own_is_never_bypassed():
+    savings, expected = savings_and_losses(attention=OwnAttention())
+    assert savings == [False, True]
+    asked = savings_and_losses(attention=OwnAttention(), candidates_only=True)
+    assert asked == ([True, True], pytest.approx(expected, rel=1e-5))
+
+
+def test_ops_of_ones_own_have_to_say_that_they_have_metas_variant():
+    class Own(PlainOps):
+        def project(self, x, weights, settings):
+            return super().project(x, weights, settings)
+
+    class Knowing(Own):
+        has_meta_variant = True
+
+    with pytest.raises(UsageError, match="Own does not say that it has Meta's variant"):
+        fit(tiny.dlrmv4(ops=Own()), tiny.listening(), max_steps=1)
+    fit(tiny.dlrmv4(ops=Knowing()), tiny.listening(), max_steps=1)
 
 
 def test_without_candidates_there_are_none_to_score_alone():

@@ -29,12 +29,14 @@ def test_each_version_trains_and_supervises_the_others_ranks(leader, release):
     variants = {
         "ours": {},
         "theirs": other,
+        "skipped": other | {"needs": {"ranks": 2}},
         "raises": other | mishap("raises") | {"trainer.devices": 2},
         "hangs": other | mishap("hangs") | strategy(timeout="0:00:04") | {"trainer.devices": 2},
     }
     file = write("versions.yaml", {"base": config(**{"trainer.devices": 1}), "variants": variants})
     code, output = run_alone(*RECBENCH, "run", file, PYTHONPATH=f"{ours}:{ROOT / 'tests'}")
     assert code == 1, output
+    assert "needs at least 2 ranks" in output
 
     runs = {run.info.run_name: run for run in stored_runs("versions")}
     losses = stored_rows(runs["theirs"]).loss.tolist()

@@ -31,9 +31,8 @@ def main(args: Namespace) -> int:
     per_node = _gpus_per_node(args)
     experiment = load(find(args.experiment))
     options = Options(args.size, args.set, args.data, fixed=_ON_THIS_MACHINE)
-    resolved = resolve_one(
-        experiment, args.variant, options, GivenMachine(Resources(args.gpus, on_gpu=True, has_fp8=True))
-    )
+    machine = GivenMachine(Resources(args.gpus, on_gpu=True, has_fp8=lambda: True))
+    resolved = resolve_one(experiment, args.variant, options, machine)
     variant, config = resolved.variants[0].name, resolved.variants[0].config
     for warning in resolved.warnings:
         log.print(text(f"Warning: {warning}"))

@@ -27,6 +27,12 @@ from recbench.kernels.jagged import (
 _KEYS_IN_A_BLOCK = 64
 
 
+def is_newer(cls: type, name: str, than: str) -> bool:
+    """Whether the class has overridden the first attribute since the second, be it through a mixin."""
+    first, second = (next(at for at, base in enumerate(cls.__mro__) if each in vars(base)) for each in (name, than))
+    return first < second
+
+
 class Attention(ABC):
     """An implementation of the attention. Subclass it, and name it in `model.attention`, to try your own."""
 
@@ -38,7 +44,7 @@ class Attention(ABC):
         """q, k, v and the result are [tokens, heads, head_dim]."""
 
     def __init_subclass__(cls) -> None:
-        if "__call__" in vars(cls) and "of_rows" not in vars(cls):  # An inherited short cut would bypass it.
+        if is_newer(cls, "__call__", than="of_rows"):  # An inherited short cut would bypass it.
             cls.of_rows = Attention.of_rows  # type: ignore[method-assign]
 
     def of_rows(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, mask: JaggedMask, scale: float) -> Tensor:
@@ -47,7 +53,8 @@ class Attention(ABC):
         They come in any order, and may repeat. This default is exact, but does the work for all tokens.
         """
         repeats = rows.new_zeros(len(k)).index_add(0, rows, torch.ones_like(rows))[rows]
-        spread = torch.zeros_like(k).index_add(0, rows, q / repeats[:, None, None])
+        # The keys stand in for the other queries. With zeros, an attention that normalises them would divide by 0.
+        spread = k.detach().index_fill(0, rows, 0).index_add(0, rows, q / repeats[:, None, None])
         return self(spread, k, v, mask, scale).index_select(0, rows)
 
     def check(self, device: torch.device, head_dim: int) -> None:  # noqa: B027

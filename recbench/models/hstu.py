@@ -94,8 +94,8 @@ class Encoder(nn.Module):
     def __init__(self, config: HSTUConfig, schema: SequenceSchema) -> None:
         super().__init__()
         self.config, self.schema = config, schema
-        self.candidates_only = schema.candidates
-        """Whether the last layer computes the candidates' outputs alone. Turning it off changes no result."""
+        self.candidates_only = False
+        """Whether the last layer computes the candidates' outputs alone. That changes no result."""
 
     def embed(self, terms: list[Term]) -> Tensor:
         """The tokens, in the type of the first term."""

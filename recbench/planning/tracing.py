@@ -69,7 +69,7 @@ class DenseModel:
                 module.ops = UnlaunchedOps()
         dims = {name: spec.dim for name, spec in tables.specs.items()}
         with self._fake:
-            self.model = module.build_model(module.data.schema, dims, torch.device("cpu"))
+            self.model = module.configured_model(module.data.schema, dims, torch.device("cpu"))
             parallelism.check(self.model, ranks)
             self._mesh = FakeMesh(ranks, parallelism.context.size, parallelism.tensor.size)
             self._split_weights = parallelism.apply(self.model, self._mesh)

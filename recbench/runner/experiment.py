@@ -28,7 +28,8 @@ class Resources(NamedTuple):
 
     ranks: int
     on_gpu: bool
-    has_fp8: bool = False
+    has_fp8: Callable[[], bool | None] = lambda: False
+    """It takes another process. None is the answer of a build that is older than FP8."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,12 @@ class Needs:
         ranks, on_gpu, has_fp8 = resources()
         if (self.gpu or self.fp8) and not on_gpu:
             return "needs a GPU, and would run on the CPU"
-        if self.fp8 and not has_fp8:
-            return "needs a GPU with FP8, which is Ada, Hopper or newer"
+        if self.fp8 and not (answer := has_fp8()):
+            return (
+                "needs a newer build, with FP8"
+                if answer is None
+                else "needs a GPU with FP8, which is Ada, Hopper or newer"
+            )
         if ranks < self.ranks:
             return f"needs at least {self.ranks} ranks, and would have {ranks}"
         if ranks % self.ranks_multiple_of:

@@ -160,6 +160,8 @@ def _serve(runner: Connection) -> None:
             send(runner, loaded)
         elif request == "train":
             _train(runner, loaded["result"], *arguments)
+        elif not hasattr(loaded["result"], request):  # The worker is older than this question.
+            send(runner, {"result": None})
         else:
             send(runner, _call(runner, getattr(loaded["result"], request), *map(Path, arguments)))
 

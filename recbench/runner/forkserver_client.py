@@ -124,9 +124,13 @@ class ForkServer:
         return self._answer()
 
     def resources(self, config: Config) -> Resources:
-        with as_file({"trainer": config.get("trainer") or {}}) as file:
-            self._send("resources", str(file))
-            return Resources(*self._answer())
+        def ask(question: str) -> Any:
+            with as_file({"trainer": config.get("trainer") or {}}) as file:
+                self._send(question, str(file))
+                return self._answer()
+
+        ranks, on_gpu = ask("resources")
+        return Resources(ranks, on_gpu, lambda: ask("has_fp8"))
 
     def check(self, config_file: Path) -> tuple[int, list[str]]:
         """See `worker.check`."""

@@ -10,7 +10,7 @@ import sys
 import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from recbench.credentials import hide_in_logs, hide_in_stream
 from recbench.errors import UsageError
@@ -55,21 +55,24 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def resources(config_file: Path) -> tuple[int, bool, bool]:
-    """The fields of the config's `Resources`. Unlike `check`, it takes one that cannot train here."""
-    from recbench.training.devices import available_ranks, gpus_have_fp8
+def resources(config_file: Path) -> tuple[int, bool]:
+    """The ranks that the config would get, and whether on GPUs. Unlike `check`, it takes one that cannot train here."""
+    from recbench.training.devices import available_ranks
 
-    defaults = {"trainer": {"accelerator": "auto", "devices": "auto"}}
-    trainer = merge(defaults, read_yaml(config_file))["trainer"]
-    if not isinstance(trainer, dict):
-        raise UsageError(f"trainer must be a mapping of keys to values, not {trainer!r}.")
+    trainer = _trainer(config_file)
     strategy = trainer.get("strategy")
     strategy = strategy.get("init_args", strategy) if isinstance(strategy, dict) else None
     sharing = strategy.get("ranks_per_gpu", 1) if isinstance(strategy, dict) else 1
     if type(sharing) is not int:
         raise UsageError(f"trainer.strategy.ranks_per_gpu must be a whole number, not {sharing!r}.")
-    ranks, on_gpu = available_ranks(trainer["accelerator"], trainer["devices"], sharing, Cluster.detect())
-    return ranks, on_gpu, on_gpu and gpus_have_fp8()
+    return available_ranks(trainer["accelerator"], trainer["devices"], sharing, Cluster.detect())
+
+
+def has_fp8(config_file: Path) -> bool:
+    """Whether all the GPUs that the config would get have it."""
+    from recbench.training.devices import gpus_have_fp8
+
+    return gpus_have_fp8(_trainer(config_file)["devices"])
 
 
 def check(config_file: Path) -> tuple[int, list[str]]:
@@ -115,6 +118,13 @@ def train(config_file: Path, spool: Spool, launch_variables: dict[str, str]) -> 
 def after_training(spool: Spool) -> None:
     """In the server, which knows the variant's own variables, and outlives a runner that is killed."""
     hide_in_logs(spool.artifacts)
+
+
+def _trainer(config_file: Path) -> dict[str, Any]:
+    trainer = merge({"trainer": {"accelerator": "auto", "devices": "auto"}}, read_yaml(config_file))["trainer"]
+    if not isinstance(trainer, dict):
+        raise UsageError(f"trainer must be a mapping of keys to values, not {trainer!r}.")
+    return trainer
 
 
 def _send_output_to(path: Path) -> None:

@@ -1,6 +1,7 @@
 """Fits `trainer.devices` and `trainer.num_nodes` to the launcher, and to the GPUs and cores that there are."""
 
 import os
+import re
 import socket
 import warnings
 from typing import Any
@@ -39,8 +40,11 @@ def available_ranks(accelerator: Any, devices: Any, sharing: int, cluster: Clust
     return (min(asked or gpus, gpus) * sharing if gpus else asked or 1), bool(gpus)
 
 
-def gpus_have_fp8() -> bool:
-    return all(has_fp8(torch.device("cuda", number)) for number in range(torch.cuda.device_count()))
+def gpus_have_fp8(devices: Any) -> bool:
+    gpus, count = CUDAAccelerator.auto_device_count(), _count(devices)
+    is_list = isinstance(devices, list) or "," in str(devices)
+    numbers = map(int, re.findall(r"\d+", str(devices))) if is_list else range(count or gpus)
+    return all(has_fp8(torch.device("cuda", number)) for number in numbers if number < gpus)
 
 
 def check_gpus(devices: int, sharing: int, gpus: int, cluster: Cluster | None) -> None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from recbench.data import Batch, ClickBatch, ClickSchema, SequenceBatch, SequenceSchema, keyed_ids
+from recbench.data import Batch, ClickBatch, ClickSchema, Schema, SequenceBatch, SequenceSchema, keyed_ids
 from recbench.data.distinct import with_distinct_ids
 from recbench.data.schema import ITEM
 from recbench.data.vocabulary import for_output
@@ -18,6 +18,7 @@ from recbench.errors import UsageError, require_at_least
 from recbench.kernels import Attention, LayerOps, default_attention, default_ops
 from recbench.kernels.devices import load_product_kernels
 from recbench.kernels.layer.products import fp8_passes
+from recbench.models import Model
 from recbench.models.dlrm import DLRMConfig, DLRMModel
 from recbench.models.dlrmv4 import DLRMv4Config, DLRMv4Encoder, DLRMv4Model
 from recbench.models.hstu import HSTU, Encoder, HSTUConfig, HSTULayer, HSTULayers, Recompute
@@ -122,6 +123,11 @@ class HSTUModule(RecModule):
         elif attention:
             raise UsageError("The paper's HSTU has its own attention, with a bias. Remove model.attention.")
         ops.check(device, network.width, inner, dtype)
+        if network.variant == "meta" and not ops.has_meta_variant:
+            raise UsageError(
+                f"{type(ops).__name__} does not say that it has Meta's variant of the layer. Have it follow "
+                "`settings.meta` and set `has_meta_variant = True`, or remove model.ops."
+            )
         if self.fp8:
             ops.check_fp8(device, network.width, inner // self._tensor_ranks, dtype)
         return attention, ops
@@ -169,15 +175,27 @@ class RankingModule(HSTUModule):
         candidates_only = any(isinstance(part, Encoder) and part.candidates_only for part in model.modules())
         return super().kernels() | {"candidates_only": candidates_only, "distinct_inputs": bool(model.distinct_inputs)}
 
-    def _with_savings(self, model: Ranker) -> Ranker:
-        encoder = model.encoder
+    def configured_model(self, schema: Schema, dims: dict[str, int], device: torch.device) -> Model:
+        model = super().configured_model(schema, dims, device)
+        # Only its author knows whether the savings are exact for a subclass's model, so that has to ask for them.
+        is_ours = self.build_model.__module__ == self.build_encoder.__module__ == __name__
+        if not (is_ours or self.candidates_only or self.distinct_inputs):
+            return model
+        if not isinstance(encoder := getattr(model, "encoder", None), Encoder):
+            raise UsageError(
+                "This model has no HSTU `encoder`. Remove model.candidates_only and model.distinct_inputs."
+            )
+
         if self.candidates_only and not encoder.schema.candidates:
             raise UsageError("The data has no candidates, so every item is scored. Remove model.candidates_only.")
-        encoder.candidates_only &= self.candidates_only is not False
+        has_rows = self.attention is None or type(self.attention).of_rows is not Attention.of_rows
+        by_default = is_ours and has_rows and encoder.schema.candidates
+        encoder.candidates_only = by_default if self.candidates_only is None else self.candidates_only
+
         why_not = self._why_not_distinct({name for names in encoder.inputs for name in names})
         if self.distinct_inputs and why_not:
             raise UsageError(f"{why_not}, so a batch has to keep its repeated ids. Remove model.distinct_inputs.")
-        if not why_not and self.distinct_inputs is not False:
+        if not why_not and (is_ours if self.distinct_inputs is None else self.distinct_inputs):
             model.distinct_inputs = encoder.inputs
         return model
 
@@ -208,7 +226,7 @@ class HSTURanking(RankingModule):
         self.head = list(head)
 
     def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> Ranker:
-        return self._with_savings(RankingModel(self.build_encoder(schema, dims, device), self.head))
+        return RankingModel(self.build_encoder(schema, dims, device), self.head)
 
 
 class DLRMv4(RankingModule):
@@ -228,7 +246,7 @@ class DLRMv4(RankingModule):
 
     def build_model(self, schema: SequenceSchema, dims: dict[str, int], device: torch.device) -> Ranker:
         encoder = DLRMv4Encoder(self.config, schema, dims, *self._checked_kernels(device), self.recompute, self.fp8)
-        return self._with_savings(DLRMv4Model(self.config, encoder, dims))
+        return DLRMv4Model(self.config, encoder, dims)
 
 
 class HSTURetrieval(HSTUModule):

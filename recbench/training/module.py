@@ -193,6 +193,10 @@ class RecModule(KeepsHooks, QuickHooks, ABC):
         pipeline.check(tables)
         return tables
 
+    def configured_model(self, schema: Schema, dims: dict[str, int], device: torch.device) -> Model:
+        """That of `build_model`, with the settings that hold whoever has built it."""
+        return self.build_model(schema, dims, device)
+
     def build_recommender(self, seed: int) -> Recommender:
         device, ranks = self.trainer.strategy.root_device, self.trainer.world_size
         tables = self.build_tables(seed, device, ranks, self.trainer.accumulate_grad_batches)
@@ -200,7 +204,8 @@ class RecModule(KeepsHooks, QuickHooks, ABC):
             tables.check_accumulation()
         if self.inplace_copy and device.type != "cuda":
             warnings.warn("model.inplace_copy changes nothing on a CPU, where no batch is copied.", stacklevel=1)
-        model = self.build_model(self.data.schema, {name: spec.dim for name, spec in tables.specs.items()}, device)
+        dims = {name: spec.dim for name, spec in tables.specs.items()}
+        model = self.configured_model(self.data.schema, dims, device)
         if self.balance:
             check_balancing(model, self.data.schema, ranks)
         return Recommender(tables, model)

@@ -27,7 +27,7 @@ _FIX = "Set model.ops to PlainOps"
 class FusedOps(LayerOps):
     """Its `output` takes only what its own `project` made."""
 
-    compilable = False
+    compilable, has_meta_variant = False, True
     launch = Launcher()
 
     def project(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:

@@ -21,7 +21,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from recbench.errors import UsageError
-from recbench.kernels.attention import Attention
+from recbench.kernels.attention import Attention, is_newer
 from recbench.kernels.jagged import JaggedMask
 from recbench.kernels.layer.fp8 import Scales
 
@@ -116,8 +116,13 @@ class LayerOps(ABC):
     compilable = True
     """Whether torch.compile can trace them. If not, the layers run as they are within a compiled model."""
 
+    has_meta_variant = False
+    """Whether they follow `settings.meta`. A subclass with its own `project` or `output` has to say so anew."""
+
     def __init_subclass__(cls) -> None:
-        if "project" in vars(cls) and "project_keys" not in vars(cls):  # An inherited short cut would bypass it.
+        if any(is_newer(cls, op, than="has_meta_variant") for op in ("project", "output")):
+            cls.has_meta_variant = False
+        if is_newer(cls, "project", than="project_keys"):  # An inherited short cut would bypass it.
             cls.project_keys = LayerOps.project_keys  # type: ignore[method-assign]
 
     @abstractmethod

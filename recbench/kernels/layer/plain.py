@@ -23,6 +23,8 @@ from recbench.kernels.layer.ops import (
 class PlainOps(LayerOps):
     """One PyTorch op for each step, on any device."""
 
+    has_meta_variant = True
+
     def project(self, x: Tensor, weights: LayerWeights, settings: LayerSettings) -> Projection:
         uvqk = _first_product(x, weights, settings)
         if settings.meta:

@@ -137,6 +137,7 @@ class Products:
                 tokens,
                 X_STRIDE=x.stride(0),
                 STRIDE=0 if out is None else out.stride(0),
+                BF16=self.dtype == torch.bfloat16,
                 APPROXIMATE=self.approximate,
                 WIDTH=width,
                 ROWS=rows,

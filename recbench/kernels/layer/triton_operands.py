@@ -21,6 +21,7 @@ def convert(
     tokens: tl.tensor,
     X_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr,
+    BF16: tl.constexpr,
     APPROXIMATE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -44,8 +45,9 @@ def convert(
         if sums_ptr is not None:
             sums += x.to(tl.float32)
         if factor_ptr is not None:
-            peak = tl.maximum(peak, tl.abs(x.to(tl.float32)))
-            x = _to_fp8(x.to(tl.float32), factor_ptr, out_ptr.dtype.element_ty)
+            x = _rounded(x, BF16)
+            peak = tl.maximum(peak, tl.abs(x))
+            x = _to_fp8(x, factor_ptr, out_ptr.dtype.element_ty)
         if out_ptr is not None:
             tl.store(out_ptr + rows * STRIDE + columns, x, inside)
         if transposed_ptr is not None:
@@ -66,8 +68,7 @@ def store_operand(
 ) -> tl.tensor:
     """In FP8 if there is a factor. It returns the largest magnitudes so far, for `note_peak`."""
     if factor_ptr is not None:
-        # By way of 16 bits, so that `convert` makes the same operand of what the backward pass rebuilds.
-        values = values.to(tl.bfloat16 if BF16 else tl.float16).to(tl.float32)
+        values = _rounded(values, BF16)
         peak = tl.maximum(peak, tl.max(tl.where(inside, tl.abs(values), 0.0), 2))
         values = _to_fp8(values, factor_ptr, pointers.dtype.element_ty)
     tl.store(pointers, values, inside)
@@ -78,6 +79,15 @@ def store_operand(
 def note_peak(peak_ptr: tl.tensor, peak: tl.tensor) -> None:
     if peak_ptr is not None:
         tl.atomic_max(peak_ptr, tl.max(peak), sem="relaxed")  # A maximum is the same in any order.
+
+
+@triton.jit
+def _rounded(values: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    """Every cast goes by way of 16 bits, so that an operand is the same whichever kernel makes it.
+
+    Triton then also transposes those, and not a cast's bytes, for which ptxas 12.8 makes wrong code.
+    """
+    return values.to(tl.bfloat16 if BF16 else tl.float16).to(tl.float32)
 
 
 @triton.jit
