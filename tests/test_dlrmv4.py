@@ -38,7 +38,7 @@ OUR_NAMES = {
     r"layer\.(\d)\.norm1(.*)": r"encoder.layers.\1.input_norm\2",
     r"layer\.(\d)\.norm2(.*)": r"encoder.layers.\1.attention_norm\2",
     r"(position|age)": r"encoder.encoding.\1s",
-    r"(\w+_mlp.*|action_vectors|candidate_action)": r"encoder.\1",
+    r"(\w+_mlp.*|context.*|action_vectors|candidate_action)": r"encoder.\1",
 }
 
 
@@ -53,8 +53,6 @@ def as_ours(file, kind):
     """The reference's weights or their gradients, under our names and in our layouts."""
     found = {key.partition("/")[2]: torch.from_numpy(file[key]) for key in file if key.startswith(f"{kind}/")}
     ours = {}
-    for number, (weight, bias) in enumerate(zip(found.pop("context.weight"), found.pop("context.bias"), strict=True)):
-        ours |= {f"encoder.context.{number}.weight": weight.T, f"encoder.context.{number}.bias": bias}
     for name, values in found.items():
         own = next((match.expand(to) for old, to in OUR_NAMES.items() if (match := re.fullmatch(old, name))), name)
         ours[own] = values.T if name.endswith(("W1", "W2")) else values[:32] if name == "age" else values

@@ -102,5 +102,6 @@ def load_product_kernels(
         run = (passes or _plain_passes)(linear.weight, linear.bias is not None, most_rows, dtype)
         tries = min(int(np.clip(_WEIGHTS_TRIED // size, *_TRIES)), (most_rows - fewest_rows) // _ROWS_APART)
         tries = min(tries, _PRODUCTS_TRIED // (max(most_rows, 1) * max(size, _LEAST_WEIGHTS)))
-        for rows in np.geomspace(max(1, fewest_rows), most_rows, tries, dtype=int).tolist():
+        # Downwards, so that each result fits the memory of the one before.
+        for rows in np.geomspace(max(1, most_rows), max(1, fewest_rows), tries, dtype=int).tolist():
             run(rows)

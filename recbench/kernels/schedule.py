@@ -22,7 +22,9 @@ from recbench.kernels.devices import multiprocessors, to_device
 from recbench.kernels.jagged import JaggedMask, PaddedMask, enumerate_jagged
 
 WORKSPACE_BYTES = 2**30
-"""For the score gradients of one round. Four times as much is hardly faster."""
+"""For the score gradients of one round. Four times as much is hardly faster on the device."""
+_QUERY_BYTES = 2**28
+"""With more queries than this, the workspace grows in step, or the host would have too many rounds to launch."""
 WIDEST_WITHOUT_WORKSPACE = 64
 """Up to this head dim, computing the score gradients again is quicker than a trip to memory."""
 _TAIL_WAVES = 1.5
@@ -77,9 +79,15 @@ def key_tiles(mask: JaggedMask, heads: int, sizes: BlockSizes) -> Tensor:
     return mask.kept((key_tiles, heads, sizes), make)
 
 
-def backward_plan(mask: JaggedMask, heads: int, sizes: BlockSizes, stripes: int = 1) -> BackwardPlan:
+def workspace_bytes(query_bytes: int) -> int:
+    return WORKSPACE_BYTES * max(query_bytes, _QUERY_BYTES) // _QUERY_BYTES
+
+
+def backward_plan(
+    mask: JaggedMask, heads: int, sizes: BlockSizes, stripes: int = 1, query_bytes: int = 0
+) -> BackwardPlan:
     """A round's 16-bit score gradients fit the workspace, unless one strand's alone do not, or if padded one head's."""
-    most_slots, spans = WORKSPACE_BYTES // (2 * sizes.queries * sizes.keys), sizes.times(stripes)
+    most_slots, spans = workspace_bytes(query_bytes) // (2 * sizes.queries * sizes.keys), sizes.times(stripes)
     return mask.kept((backward_plan, heads, sizes, stripes), lambda: _kind(mask).plan(mask, heads, spans, most_slots))
 
 

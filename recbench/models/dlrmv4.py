@@ -104,7 +104,7 @@ class DLRMv4Encoder(Encoder):
         width, hidden, side = config.width, config.input_hidden, tuple(schema.of_events)
         self.inputs = [(ITEM,), *([side] if side else []), *([(ACTION,)] if ACTION in dims else [])]
 
-        self.context = nn.ModuleList(nn.Linear(dims[name], width) for name in schema.context)
+        self.context = _Linears([dims[name] for name in schema.context], width) if schema.context else None
         self.item_mlp = _mlp(dims[ITEM], hidden, width)
         self.side_mlp = _mlp(sum(dims[name] for name in side), hidden, width) if side else None
         self.action_mlp = None
@@ -126,7 +126,7 @@ class DLRMv4Encoder(Encoder):
         layout = TokenLayout(batch, item_count(batch, rows[ITEM]), schema, window=None, target_group=1, timed=False)
         indices = distinct_indices(batch, len(self.inputs))
 
-        context = [Lifted(linear(rows[name])) for name, linear in zip(schema.context, self.context, strict=True)]
+        context = [Lifted(self.context([rows[name] for name in schema.context]))] if self.context else []
         terms = [layout.term([Lifted(self.item_mlp(rows[ITEM]), indices[0]), *context], scale)]
         if self.side_mlp is not None:
             side = self.side_mlp(joined([rows[name] for name in schema.of_events], dim=1))
@@ -134,10 +134,10 @@ class DLRMv4Encoder(Encoder):
         if self.action_mlp is not None:
             actions = self._joined_bits(batch) if schema.action_bits else Lifted(rows[ACTION], indices[-1])
             terms.append(self._action_term(layout, actions, scale))
-        terms.append(self.encoding.position_from_the_end(layout, len(context)))
+        terms.append(self.encoding.position_from_the_end(layout, len(schema.context)))
         if batch.timestamps is not None and self.reads_times():
             own, last = layout.times(batch.timestamps)
-            terms.append(self.encoding.age(last - own.masked_fill(layout.places < len(context), 0)))
+            terms.append(self.encoding.age(last - own.masked_fill(layout.places < len(schema.context), 0)))
         return self.encode(self.embed(terms), layout)
 
     def _joined_bits(self, batch: Sequences) -> Lifted:
@@ -198,6 +198,25 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     nn.init.xavier_uniform_(linear.weight)
     nn.init.zeros_(linear.bias)
     return linear
+
+
+class _Linears(nn.Module):
+    """One for each input, in one product. The narrower inputs are padded with zeros."""
+
+    def __init__(self, inputs: list[int], outputs: int) -> None:
+        super().__init__()
+        linears = [nn.Linear(each, outputs) for each in inputs]
+        self.weight = nn.Parameter(_stacked([each.weight for each in linears]).transpose(1, 2).contiguous())
+        self.bias = nn.Parameter(torch.stack([each.bias for each in linears]))
+
+    def forward(self, inputs: list[Tensor]) -> Tensor:
+        """Their results, one after another."""
+        return torch.baddbmm(self.bias[:, None], _stacked(inputs), self.weight).flatten(0, 1)
+
+
+def _stacked(parts: list[Tensor]) -> Tensor:
+    width = max(each.shape[1] for each in parts)
+    return torch.stack([each if each.shape[1] == width else F.pad(each, (0, width - each.shape[1])) for each in parts])
 
 
 class _LayerNorm(nn.LayerNorm):

@@ -120,10 +120,13 @@ class TokenLayout:
         return own, times[self._item_offsets[self._sequence + 1] - 1]
 
     def term(self, parts: list[Lifted], scale: float) -> Term:
-        """From the part of the items, that of the actions, and each contextual feature's. The last may be left out."""
+        """From the part of the items, that of the actions, and the contextual features'. The last may be left out."""
         indices, first = [], 0
         for rows, own in parts:
-            indices.append(first + (torch.arange(len(rows), device=rows.device) if own is None else own))
+            if own is None:
+                indices.append(torch.arange(first, first + len(rows), device=rows.device))
+            else:
+                indices.append(first + own if indices else own)
             first = first + len(rows)
         listed = joined(indices)
         if self._order is not None:

@@ -15,7 +15,7 @@ from recbench.kernels.blocks import BlockKernel
 from recbench.kernels.jagged import Block
 from recbench.kernels.layer import Term
 from recbench.kernels.layer.launch import Launcher
-from recbench.kernels.schedule import WIDEST_WITHOUT_WORKSPACE, WORKSPACE_BYTES
+from recbench.kernels.schedule import WIDEST_WITHOUT_WORKSPACE, workspace_bytes
 from recbench.parallel.mesh import Mesh, Pending, RankGroup
 from recbench.parallel.ring import RingAttention
 
@@ -74,7 +74,7 @@ class FusedAttention(Attention):
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: JaggedMask, scale: float) -> Tensor:
         strands = np.square(mask.lengths)  # Two bytes for each pair under the causal mask.
-        size = min(strands.sum() * q.shape[1], max(WORKSPACE_BYTES, strands.max(initial=0)))
+        size = min(strands.sum() * q.shape[1], max(workspace_bytes(q.numel() * q.itemsize), strands.max(initial=0)))
         return _Fused.apply(q, k, v, int(size) if self._workspace and q.shape[2] > WIDEST_WITHOUT_WORKSPACE else 0)
 
     def of_rows(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, mask: JaggedMask, scale: float) -> Tensor:
@@ -86,15 +86,15 @@ class FusedAttention(Attention):
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, workspace_bytes: int) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, workspace: int) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.workspace_bytes = workspace_bytes
+        ctx.workspace = workspace
         return q.new_empty(q.shape)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [x.new_empty(x.shape) for x in ctx.saved_tensors]
-        d_out.new_empty(ctx.workspace_bytes, dtype=torch.uint8)
+        d_out.new_empty(ctx.workspace, dtype=torch.uint8)
         return *gradients, None
 
 

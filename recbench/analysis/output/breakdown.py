@@ -132,9 +132,12 @@ def _ceilings(profile: Profile) -> str:
     sources = {True: "measured on the device", False: "from the data sheet"}
     known = [f"{sources[measured]}: {', '.join(rates)}" for measured, rates in by_source.items()]
     sentences = [f"The ceilings are {'; and '.join(known)}." if known else "The device's ceilings are not known."]
-    for dtype in sorted(profile.dtypes & ceilings.rates.keys()):
-        if (rate := ceilings.rates.get(dtype + ON_RANDOM, math.inf)) < _LOWER_BY_POWER * ceilings.rates[dtype]:
-            sentences.append(f"On random inputs, which draw more power, it sustains {_rate(dtype, rate)}.")
+    if lower := [
+        _rate(dtype, rate)
+        for dtype in sorted(profile.dtypes & ceilings.rates.keys())
+        if (rate := ceilings.rates.get(dtype + ON_RANDOM, math.inf)) < _LOWER_BY_POWER * ceilings.rates[dtype]
+    ]:
+        sentences.append(f"On random inputs, which draw more power, it sustains {' and '.join(lower)}.")
     return " ".join(sentences)
 
 

@@ -14,7 +14,7 @@ from recbench.kernels import triton_attention as portable
 from recbench.kernels.hopper.forward import attend
 from recbench.kernels.hopper.key_gradients import key_gradients
 from recbench.kernels.hopper.query_gradients import query_gradients
-from recbench.kernels.jagged import BEYOND_ANY_LENGTH, Block, JaggedMask, aligned, pad_heads
+from recbench.kernels.jagged import BEYOND_ANY_LENGTH, Block, JaggedMask, PaddedMask, aligned, pad_heads
 from recbench.kernels.schedule import WIDEST_WITHOUT_WORKSPACE, BlockSizes, backward_plan, key_tiles, query_tiles
 
 FUSED_HEAD_DIMS = (128, 256)
@@ -128,7 +128,11 @@ def _padded(*totals: Tensor) -> Iterator[list[Tensor]]:
 def _forward(block: Block, q: Tensor, k: Tensor, v: Tensor, alpha: float, out: Tensor) -> None:
     _, heads, head_dim = q.shape
     (sizes, slots), _ = TILINGS[head_dim]
-    tiles = query_tiles(block.mask, heads, sizes.times(block.stripes))
+    if head_dim > WIDEST_WITHOUT_WORKSPACE and not isinstance(block.mask, PaddedMask):
+        # The backward pass has the same tiles, and listing a large batch's takes the host milliseconds.
+        tiles = backward_plan(block.mask, heads, sizes, block.stripes, q.nbytes).query_tiles
+    else:
+        tiles = query_tiles(block.mask, heads, sizes.times(block.stripes))
     tensors = _rows(q, sizes.queries), _rows(k, sizes.keys), _rows(v, sizes.keys), out, tiles
     attend[(len(tiles),)](*tensors, alpha, block.scale, *_rules(block.mask), *_stripes(block), out.stride(0), slots)
 
@@ -158,7 +162,7 @@ def _backward(
         key_gradients[(len(tiles),)](*tensors, None, None, tiles, 0, *settings)
         return
 
-    plan = backward_plan(mask, heads, sizes, block.stripes)
+    plan = backward_plan(mask, heads, sizes, block.stripes, q.nbytes)
     d_scores = q.new_empty(plan.slot_count * sizes.keys, 1, sizes.queries)
     for_keys = *tensors, own(d_scores), plan.slots, plan.key_tiles
     inputs_of_dq = (_rows(x, sizes.keys) for x in (k, d_scores, dq.before_silu))
