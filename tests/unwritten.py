@@ -38,7 +38,7 @@ def _result(op, sources, unwritten):
     if op == "PRMT" and sources[1].startswith("0x"):
         return tuple((unwritten[0] + unwritten[2])[int(sources[1], 16) >> 4 * at & 7] for at in range(4))
     if "MERGE_C" in op:
-        return (any(unwritten[0] + unwritten[1]),) * 2 + unwritten[2][:2]
+        return (any(map(any, unwritten[:-1])),) * 2 + unwritten[-1][:2]
     if op.startswith("LOP3") and sources[1] in _MASKS and sources[3] == "0xc0":
         return tuple(byte and bool(int(sources[1], 16) >> 8 * at & 1) for at, byte in enumerate(unwritten[0]))
     if op == "SHF.R.U32.HI" and sources[1] in _WHOLE_BYTES:
