@@ -21,7 +21,9 @@ def stores_of_unwritten_bytes(sass):
 
     for instruction in re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][^;]*);", sass):
         op, *operands = re.split(r",? +", instruction.strip())
-        count = 4 if re.search(r"\.128|LDSM.*\.4", op) else 2 if re.search(r"\.64|WIDE|CS2R$", op) else 1
+        count = (
+            4 if re.search(r"\.128|LDSM.*\.4", op) else 2 if re.search(r"\.64|WIDE|CS2R$|^F(ADD|MUL|FMA)2", op) else 1
+        )
         if op.startswith(("STS", "STG")):
             size = 1 if "U8" in op else 2 if "U16" in op else 4
             found += [instruction] * any(any(read(operands[-1], at)[:size]) for at in range(count))
@@ -43,8 +45,8 @@ def _result(op, sources, unwritten):
         return tuple(byte and bool(int(sources[1], 16) >> 8 * at & 1) for at, byte in enumerate(unwritten[0]))
     if op == "SHF.R.U32.HI" and sources[1] in _WHOLE_BYTES:
         return (unwritten[2] + WRITTEN)[int(sources[1], 16) // 8 :][:4]
-    if op == "IMAD.U32" and sources[1] == "0x10000":
+    if (op, *sources[1:2]) in (("IMAD.U32", "0x10000"), ("SHF.L.U32", "0x10")):
         return WRITTEN[:2] + unwritten[0][:2]
     if op.startswith(("MOV", "IMAD.MOV")):
-        return unwritten[0 if op == "MOV" else 2]
+        return unwritten[0 if op.startswith("MOV") else 2]
     return UNWRITTEN if not op.startswith("LD") and any(map(any, unwritten)) else WRITTEN

@@ -38,10 +38,8 @@ def convert(
     for tile in tl.range(tl.program_id(1), padded // ROWS, tl.num_programs(1), num_stages=STAGES):
         rows = (tile * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         inside = (rows < tokens) & (columns < WIDTH)
-        x = tl.load(x_ptr + rows * X_STRIDE + columns, inside, other=0.0)
-        if before_silu_ptr is not None:
-            before = tl.load(before_silu_ptr + rows * STRIDE + columns, inside, other=0.0).to(tl.float32)
-            x = x.to(tl.float32) * silu_and_slope(before, APPROXIMATE)[1]
+        source, at = x_ptr + rows * X_STRIDE + columns, rows * STRIDE + columns
+        x = _read(source, before_silu_ptr, at, inside, APPROXIMATE)
         if sums_ptr is not None:
             sums += x.to(tl.float32)
         if factor_ptr is not None:
@@ -49,8 +47,12 @@ def convert(
             peak = tl.maximum(peak, tl.abs(x))
             x = _to_fp8(x, factor_ptr, out_ptr.dtype.element_ty)
         if out_ptr is not None:
-            tl.store(out_ptr + rows * STRIDE + columns, x, inside)
+            tl.store(out_ptr + at, x, inside)
         if transposed_ptr is not None:
+            if factor_ptr is not None:
+                # Again, from the cache. If both stores share a cast, ptxas 12.8 uses its result before it is made.
+                x = _rounded(_read(source, before_silu_ptr, at, inside, APPROXIMATE), BF16)
+                x = _to_fp8(x, factor_ptr, out_ptr.dtype.element_ty)
             tl.store(transposed_ptr + columns.to(tl.int64) * padded + rows, x, columns < WIDTH)
     if sums_ptr is not None:
         tl.store(sums_ptr + tl.program_id(1) * WIDTH + columns, tl.sum(sums, 0, keep_dims=True), columns < WIDTH)
@@ -82,11 +84,19 @@ def note_peak(peak_ptr: tl.tensor, peak: tl.tensor) -> None:
 
 
 @triton.jit
-def _rounded(values: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
-    """Every cast goes by way of 16 bits, so that an operand is the same whichever kernel makes it.
+def _read(
+    source: tl.tensor, before_silu_ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, APPROXIMATE: tl.constexpr
+) -> tl.tensor:
+    x = tl.load(source, inside, other=0.0)
+    if before_silu_ptr is not None:
+        before = tl.load(before_silu_ptr + at, inside, other=0.0).to(tl.float32)
+        x = x.to(tl.float32) * silu_and_slope(before, APPROXIMATE)[1]
+    return x
 
-    Triton then also transposes those, and not a cast's bytes, for which ptxas 12.8 makes wrong code.
-    """
+
+@triton.jit
+def _rounded(values: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    """Every cast goes by way of 16 bits, so that an operand is the same whichever kernel makes it."""
     return values.to(tl.bfloat16 if BF16 else tl.float16).to(tl.float32)
 
 
