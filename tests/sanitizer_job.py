@@ -13,6 +13,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from recbench.kernels import JaggedMask, TritonAttention, triton_attention
 from recbench.kernels.devices import has_fp8
+from recbench.kernels.hopper import product
 
 # racecheck misses races through stmatrix. Plain accesses to the same bytes shuffle the values, but show them.
 PLAIN_ACCESSES = {r"\b(st|ld)matrix\S*\.x4\S*": r"\1.shared.v4.b32"}
@@ -84,7 +85,8 @@ PARTS = {part.__name__: part for part in (narrow_heads, wide_heads, ring, portab
 if __name__ == "__main__":
     part, build = sys.argv[1:]
     rewrite_hopper_kernels(BUILDS[build])
-    with ProductsOnTheHost():
+    # With so few programs, each stores one tile while it multiplies the next.
+    with ProductsOnTheHost(), patch.object(product, "multiprocessors", lambda _: 3):
         for result in PARTS[part]():
             assert result.cpu().isfinite().all()
     print("finished")

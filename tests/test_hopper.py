@@ -223,6 +223,39 @@ def test_gradients_in_fp8_are_the_16_bit_ones_scaled_and_saturated(head_dim, sil
 
 
 @on_hopper
+@pytest.mark.parametrize("epilogue", ["silu", "residual"])
+@pytest.mark.parametrize(
+    ("inputs", "dtype"),
+    [(16, torch.bfloat16), (336, torch.float16), (1536, torch.bfloat16), (1024, torch.float8_e4m3fn)],
+    ids=str,
+)
+def test_a_product_matches_float64_however_its_tiles_are_dealt(inputs, dtype, epilogue):
+    from recbench.kernels.hopper import product
+
+    torch.manual_seed(0)
+    tokens, outputs, first, half = 901, 768, 256, dtype if dtype.itemsize == 2 else torch.bfloat16
+    x, weight = (torch.randn(rows, inputs, device="cuda").to(dtype) for rows in (tokens, outputs))
+    added = (inputs**0.5 * torch.randn(*[tokens] * (epilogue == "residual"), outputs, device="cuda")).to(half)
+    inverses = (None, None) if dtype == half else tuple(torch.tensor(each, device="cuda") for each in (0.25, 2.0))
+    exact = x.double() @ weight.double().T * (1 if dtype == half else 0.5) + added.double()
+
+    def multiply(programs):
+        out = torch.full((tokens + 1, outputs), torch.nan, device="cuda", dtype=half)
+        activated = out[:, first:].clone()
+        options = {"residual": added} if epilogue == "residual" else {"bias": added, "activated": activated[:-1]}
+        with patch.object(product, "multiprocessors", lambda _: programs):
+            product.multiply(x, weight, out[:-1], inverses, **options)
+        assert torch.cat([out[-1], activated[-1]]).isnan().all()
+        return [out[:-1]] if epilogue == "residual" else [out[:-1], activated[:-1]]
+
+    one_tile_each = multiply(1000)
+    for found, wanted in zip(one_tile_each, (exact, F.silu(exact[:, first:])), strict=False):
+        assert (found - wanted).abs().max() < 8e-3 * wanted.abs().max()
+    for programs in (1, 5):
+        torch.testing.assert_close(multiply(programs), one_tile_each, rtol=0, atol=0)
+
+
+@on_hopper
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_nothing_leaks_through_the_mask(head_dim):
     qkv = torch.randn(300, 3, 4, head_dim, device="cuda", dtype=torch.bfloat16)

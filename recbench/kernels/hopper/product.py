@@ -1,7 +1,8 @@
 """A layer's forward product, with what follows it in its epilogue: the bias and the SiLU, or the residual.
 
 A program stays on its multiprocessor, and takes every so many tiles. Two groups of four warps have half of a tile's
-rows each. While they store one tile, the next one's inputs are already arriving.
+rows each. They keep a finished tile in registers, in 16 bits, and store it piece by piece between the next tile's
+products. Stored all at once, it would leave the tensor cores waiting.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ _ROW_BYTES = 128
 """Of every tile in shared memory."""
 _SLOTS, _STAGED = 4, 2
 """The tiles of the inputs, and each group's pieces of the result, that shared memory holds."""
+_MOST_OVERLAPPED = gl.constexpr(12)
+"""The steps of a tile over which the stores of the one before are spread. They are unrolled."""
 
 
 def fits(inputs: int, outputs: int) -> bool:
@@ -91,7 +94,7 @@ def product(
             (_load, (x, weight, upper, lower, weights, tokens, INPUTS, OUTPUTS)),
         ],
         [4, 1],
-        [232, 40],
+        [240, 24],
     )
 
 
@@ -136,39 +139,73 @@ def _multiply(
     DEPTH: gl.constexpr = inputs.tiles.shape[2]
     COLUMNS: gl.constexpr = weights.tiles.shape[1]
     ACROSS: gl.constexpr = OUTPUTS // COLUMNS
-    PIECE: gl.constexpr = out.block_shape[1]
+    STEPS: gl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+    OVERLAPPED: gl.constexpr = min(_MOST_OVERLAPPED, STEPS * 3 // 4)
+    STORES: gl.constexpr = 4 if epilogue.activated is None else 8
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, DEPTH // 4])
-    staging = gl.allocate_shared_memory(out.dtype, [STAGED, ROWS, PIECE], out.layout)
+    staging = gl.allocate_shared_memory(out.dtype, [STAGED, ROWS, out.block_shape[1]], out.layout)
+    result, row, first = gl.zeros([ROWS, COLUMNS], out.dtype, LAYOUT), 0, 0
     step, sent = 0, 0
     for tile in range(gl.program_id(0), gl.cdiv(tokens, 2 * ROWS) * ACROSS, gl.num_programs(0)):
-        row, first = (tile // ACROSS * 2 + HALF) * ROWS, tile % ACROSS * COLUMNS
         total = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
-        # These loads have the whole product to hide behind.
+        for store in gl.static_range(STORES):
+            for part in gl.static_range(store * OVERLAPPED // STORES, (store + 1) * OVERLAPPED // STORES):
+                total = _add_product(total, inputs, weights, step, part)
+            if step > 0:
+                sent = _store(epilogue, result, store, row, first, staging, sent, FIRST)
+
+        row, first = (tile // ACROSS * 2 + HALF) * ROWS, tile % ACROSS * COLUMNS
+        # These loads take the stored tile's registers, and hide behind the remaining products.
         if epilogue.bias is not None:
             added = gl.load(epilogue.bias + first + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT)))[None, :]
         else:
             rows, columns = indices_in(total, 0, 0)
             corner = epilogue.residual + row.to(gl.int64) * OUTPUTS + first
             added = gl.load(corner + rows * OUTPUTS + columns, row + rows < tokens)
-        for depth in range(0, INPUTS, DEPTH):
-            x, weight = take(inputs, step), take(weights, step).permute((1, 0))
-            total = warpgroup_mma_wait(1, deps=[warpgroup_mma(x, weight, total, is_async=True)])
-            if depth > 0:
-                release(inputs, step - 1)
-                release(weights, step - 1)
-            step += 1
+        for later in range(OVERLAPPED, STEPS):
+            total = _add_product(total, inputs, weights, step, later)
         total = warpgroup_mma_wait(0, deps=[total])
+        step += STEPS
         release(inputs, step - 1)
         release(weights, step - 1)
+        result = (total * epilogue.inverse + added.to(gl.float32)).to(out.dtype)
 
-        pieces = _quarters((total * epilogue.inverse + added.to(gl.float32)).to(out.dtype))
-        for piece in gl.static_range(4):
-            column = first + piece * PIECE
-            sent = _send(out, row, column, pieces[piece], staging, sent)
-            if epilogue.activated is not None and first >= FIRST:
-                silu = silu_and_slope(pieces[piece].to(gl.float32), True)[0]
-                sent = _send(epilogue.activated, row, column - FIRST, silu.to(out.dtype), staging, sent)
+    for store in gl.static_range(STORES):
+        sent = _store(epilogue, result, store, row, first, staging, sent, FIRST)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _add_product(total: gl.tensor, inputs: Queue, weights: Queue, start: gl.tensor, part: gl.tensor) -> gl.tensor:
+    """Starts a tile's next product, and leaves it running."""
+    x, weight = take(inputs, start + part), take(weights, start + part).permute((1, 0))
+    total = warpgroup_mma_wait(1, deps=[warpgroup_mma(x, weight, total, is_async=True)])
+    if part > 0:
+        release(inputs, start + part - 1)
+        release(weights, start + part - 1)
+    return total
+
+
+@gluon.jit
+def _store(
+    epilogue: Epilogue,
+    result: gl.tensor,
+    STORE: gl.constexpr,
+    row: gl.tensor,
+    first: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    sent: gl.tensor,
+    FIRST: gl.constexpr,
+) -> gl.tensor:
+    """A quarter of the result's columns. With `activated`, every second store is the SiLU of the one before."""
+    EACH: gl.constexpr = 1 if epilogue.activated is None else 2
+    piece, column = _quarters(result)[STORE // EACH], first + STORE // EACH * staging.shape[2]
+    if STORE % EACH == 0:
+        sent = _send(epilogue.out, row, column, piece, staging, sent)
+    elif first >= FIRST:
+        silu = silu_and_slope(piece.to(gl.float32), True)[0]
+        sent = _send(epilogue.activated, row, column - FIRST, silu.to(piece.dtype), staging, sent)
+    return sent
 
 
 @gluon.jit
