@@ -181,12 +181,13 @@ class Watch(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.products, self.storages = 0, weakref.WeakSet()
+        self.products, self.peak, self.storages = 0, 0, weakref.WeakSet()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         self.products += func.overloadpacket.__name__ in ("mm", "addmm", "addmm_")
         self.storages.update(each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor))
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
         return result
 
     def units(self, like):
@@ -234,6 +235,22 @@ def test_what_is_kept_and_what_is_repeated(ops, variant, recompute, units, produ
         layer(x, None)  # With no backward pass.
         watch.storages.discard(x.untyped_storage())
         assert watch.units(x) == 1
+
+
+@both_variants
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.usefixtures("no_collector")
+def test_selective_recompute_lowers_the_peak_of_two_layers(variant, fp8):
+    def peak(recompute):
+        options = {"device": "cpu", "variant": variant, "fp8": fp8}
+        layers = [make_layer(UnlaunchedOps(), 32, 2, 16, 0.2, recompute, **options) for _ in range(2)]
+        x, d_out = make_inputs(1024, 32, torch.bfloat16, "cpu")
+        for _ in range(2):  # FP8's first step measures its scales.
+            with Watch() as watch, torch.autocast("cpu"):
+                layers[1](layers[0](x.requires_grad_(), None), None).backward(d_out)
+        return watch.peak
+
+    assert peak("selective") < peak("none")
 
 
 def test_a_run_uses_and_records_its_ops_and_recompute(device):
