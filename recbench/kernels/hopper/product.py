@@ -24,7 +24,7 @@ _ROW_BYTES = 128
 _SLOTS, _STAGED = 4, 2
 """The tiles of the inputs, and each group's pieces of the result, that shared memory holds."""
 _MOST_OVERLAPPED = gl.constexpr(12)
-"""The steps of a tile over which the stores of the one before are spread. They are unrolled."""
+"""At most this many of a tile's products alternate with the previous tile's stores. Their loop is unrolled."""
 
 
 def fits(inputs: int, outputs: int) -> bool:

@@ -283,7 +283,8 @@ class _Output(torch.autograd.Function):
         _gate("gate_backward", call, attended, *inputs, d_attended, sums, rebuilt, d_uvqk.rows, *d_uvqk.scaling)
         d_weight, d_bias, u_sum = sums.sum(0)
         call.gradient = _Gradient(d_uvqk, [u_sum])
-        del inputs, d_gated  # With FP8's copies of `rebuilt` beside it, recompute would raise the peak.
+        # Free `d_gated` before FP8 copies `rebuilt`, or recompute would raise the peak instead of lowering it.
+        del inputs, d_gated
         if gated is None:
             gated = products.kept_again(Role.GATED, rebuilt, gated_inverse)
         d_w2 = products.weight_gradient(d_product, gated, gated_inverse)
