@@ -48,7 +48,11 @@ def pytest_configure(config):
         warm.install()
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "quick_interpreter" in item.fixturenames:  # What the interpreter runs, a GPU runs compiled.
+            item.add_marker(pytest.mark.gpu(optional=True))
     # Tests that download gigabytes run only if `-m` names them.
     if "install" not in config.option.markexpr:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("install")])
@@ -78,7 +82,7 @@ def pytest_runtest_protocol(item):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if not torch.cuda.is_available() and any(not mark.kwargs.get("optional") for mark in item.iter_markers("gpu")):
         pytest.skip("needs a CUDA device")
 
 

@@ -122,6 +122,7 @@ def test_a_checkpoint_of_split_weights_continues_with_them_split_or_whole(two, f
 
 
 @pytest.mark.slow
+@pytest.mark.gpu(optional=True)
 def test_both_ops_split_by_heads_match_one_rank_under_every_recompute(folder):
     for rank in launch("split_layers", 2, folder, gpu=torch.cuda.is_available(), script=parallel_jobs.__file__):
         assert len(rank) == 4
