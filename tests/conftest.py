@@ -51,7 +51,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "quick_interpreter" in item.fixturenames:  # What the interpreter runs, a GPU runs compiled.
+        if "quick_interpreter" in item.fixturenames:  # It runs Triton's kernels, on the GPU if there is one.
             item.add_marker(pytest.mark.gpu(optional=True))
     # Tests that download gigabytes run only if `-m` names them.
     if "install" not in config.option.markexpr:
