@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from test_ranks import launch, mean_losses
+from torch._dynamo import trace_rules
 
 from recbench import report
-from recbench.data import ClickSchema, SyntheticClicks
+from recbench.data import ClickSchema, Distribution, SyntheticClicks, SyntheticSequences
 from recbench.data.lookups import Block, Embeddings, side_by_side
 from recbench.embeddings import Table, TableOptimizer
 from recbench.errors import UsageError
@@ -47,6 +48,14 @@ class Uneven(SyntheticClicks):
     def batch(self, split, epoch, index):
         self.batch_size = 8 + index % 3
         return super().batch(split, epoch, index)
+
+
+class PaddedLater(SyntheticSequences):
+    """Each batch lies in one buffer, as on a GPU. The first has eight candidates, so its labels need no padding."""
+
+    def batch(self, split, epoch, index):
+        self.candidates = Distribution(max=3) if index else Distribution(min=1, max=1)
+        return super().batch(split, epoch, index)._packed()
 
 
 def train(kind, device, source=None, training=None, batches=12, **settings):
@@ -197,8 +206,8 @@ def test_inductor_trains_dlrm_alike_and_compiles_once(device):
 @pytest.mark.usefixtures("without_kernels")
 def test_hstu_compiles_once_for_jagged_batches(device):
     pipeline, perf = "sparse_dist", spooling_callback(warmup_steps=0)
-    module, found = train("ranking", device, training={"callbacks": [perf]}, compile=True, pipeline=pipeline)
-    assert found == pytest.approx(train("ranking", device, pipeline=pipeline)[1], rel=1e-3)
+    module, found = train("ranking", device, PaddedLater, {"callbacks": [perf]}, compile=True, pipeline=pipeline)
+    assert found == pytest.approx(train("ranking", device, PaddedLater, pipeline=pipeline)[1], rel=1e-3)
     assert module.kernels()["compile"]["graphs"] >= 1
     assert not spooled_rows(perf)["compiles"][1:].any()
 
@@ -279,7 +288,7 @@ def test_all_the_fast_settings_together_match_within_bf16_error(kind):
 
 
 @pytest.mark.usefixtures("without_kernels")
-def test_the_papers_recipe_trains_alike_on_the_same_negatives(device, tmp_path, monkeypatch):
+def test_the_papers_recipe_trains_alike_on_the_same_negatives(device, tmp_path, monkeypatch, request):
     def by_position(high, size, device):
         """Real draws would depend on the padding."""
         return (7 * torch.arange(size[0], device=device)[:, None] + torch.arange(size[1], device=device)) % high
@@ -291,6 +300,7 @@ def test_the_papers_recipe_trains_alike_on_the_same_negatives(device, tmp_path, 
         return fit(module, tiny.log(tmp_path / "log.csv", tiny.histories()), device, max_epochs=8)[1]
 
     monkeypatch.setattr(torch, "randint", by_position)
+    request.addfinalizer(trace_rules.clear_lru_cache)  # Its table of torch's functions would lack the real one.
     plain = losses()
     assert np.mean(plain[-5:]) < 0.5 * plain[0]
     assert losses(compile=True, cuda_graph=device == GPU, table_kernels="recbench") == pytest.approx(plain, rel=2e-3)

@@ -187,6 +187,8 @@ def compiled(model, **options):
 
 
 def marked(batch, embeddings):
+    """As `FastPath` hands them to a compiled model."""
+    batch = replace(batch, **{name: tensor.clone() for name, tensor in tensors_of(batch).items()})
     for tensor in *tensors_of(batch).values(), *embeddings.values():
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return batch, embeddings
