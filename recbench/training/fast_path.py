@@ -79,7 +79,7 @@ class FastPath:
             for at, (features, _) in enumerate(names):
                 if spare := padded.rows.get(features[0], len(rows[at])) - len(rows[at]):
                     rows[at] = torch.nn.functional.pad(rows[at], (0, 0, 0, spare))
-            # A tensor is a view of the batch's buffer unless it was padded. torch.compile would compile for each case.
+            # Copied, or torch.compile would compile once for a view of the batch's buffer and again for a padded one.
             tensors, constants = _fields_of(padded.batch)
             tensors = {name: tensor.clone() for name, tensor in tensors.items()}
             return self._dense(_batch_of(type(padded.batch), tensors | constants), names, rows)
