@@ -30,6 +30,7 @@ from recbench.kernels import FusedOps
 from recbench.kernels.devices import has_fp8
 from recbench.kernels.jagged import JaggedMask
 from recbench.monitor import ceilings
+from recbench.monitor.probes import trim_heap
 from recbench.tracking.traces import trace_name
 
 pytestmark = pytest.mark.usefixtures("empty_store")
@@ -332,6 +333,10 @@ def test_ceilings_leave_no_memory_for_the_next_run_to_be_blamed_for(device, monk
     if device == "cuda":
         torch.cuda.empty_cache()
         torch._C._host_emptyCache()
+    else:  # Training leaves such a hole in the heap. malloc takes the trials' memory from it, and keeps that.
+        blocks = [bytearray(2**16) for _ in range(2**12)]
+        blocks[:] = [max(blocks, key=lambda block: np.frombuffer(block).ctypes.data)]
+        trim_heap()
     resident, reserved = psutil.Process().memory_info().rss, torch.cuda.memory_reserved()
     measure("second")
     assert psutil.Process().memory_info().rss - resident < 2**25

@@ -16,6 +16,7 @@ import torch
 from recbench.counts import FP8
 from recbench.errors import say
 from recbench.monitor.environment import cpu_name
+from recbench.monitor.probes import trim_heap
 from recbench.tracking.ceilings import BUS, MEMORY, ON_RANDOM
 from recbench.tracking.disk import write_whole
 from recbench.user_cache import cache_dir
@@ -51,6 +52,8 @@ def measure_ceilings(device: torch.device, dtypes: Collection[str]) -> dict[str,
         if device.type == "cuda":  # Or the trials' memory would count towards the next run of this process.
             torch.cuda.empty_cache()
             torch._C._host_emptyCache()
+        else:
+            trim_heap()
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, json.dumps(known))

@@ -1,5 +1,6 @@
 """Counters that are read once a step. None of them waits for the device."""
 
+import ctypes
 import gc
 import math
 import os
@@ -85,6 +86,12 @@ class PeakRss:
         status = os.pread(self._status, 4096, 0)
         at = status.index(b"VmHWM:") + 6
         return int(status[at : status.index(b"kB", at)])
+
+
+def trim_heap() -> None:
+    """Gives back what malloc keeps after our own work, which would count in every later step's `rss_gib`."""
+    with suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class GarbageCollection:

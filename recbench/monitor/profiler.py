@@ -1,6 +1,5 @@
 """Traces a window of one rank's steps with torch.profiler, and stores it among the run's artifacts."""
 
-import ctypes
 import gzip
 import json
 import math
@@ -13,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
@@ -27,6 +26,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from recbench.errors import UsageError
 from recbench.frames import frames_of
 from recbench.monitor.annotations import Annotations
+from recbench.monitor.probes import trim_heap
 from recbench.monitor.waits import timing_collective_waits
 from recbench.records import FORMAT_VERSION, StepRow, naming_spans
 from recbench.tracking.spool import PROFILE_FOLDER, StepWriter, memory_name, trace_name
@@ -108,7 +108,7 @@ class TraceWindow:
             self._began.pop(f"{STEP_PREFIX}{self._step}", None)
             if self._began:
                 self._store(snapshot)
-                _trim_heap()
+                trim_heap()  # The records of shapes pin the holes between them.
         finally:
             self._tracing = None
             del self._annotations  # It refers to every module.
@@ -185,12 +185,6 @@ class TraceWindow:
                 if entry["action"] in ("segment_alloc", "segment_free")
             ),
         ]
-
-
-def _trim_heap() -> None:
-    """The records of shapes pin the holes between them, which would count as resident in every later step."""
-    with suppress(AttributeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class LineSample(NamedTuple):
